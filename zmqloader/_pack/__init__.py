@@ -1,0 +1,1 @@
+"""Turns datasets on disk into stores."""

@@ -1,0 +1,1 @@
+"""The on-disk store, as docs/store-format.md specifies it."""

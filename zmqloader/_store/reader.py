@@ -1,0 +1,94 @@
+"""StoreDataset: a packed store as a map-style dataset."""
+
+import operator
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, SupportsIndex
+
+from zmqloader._errors import StoreError
+from zmqloader._store.database import Database, open_database
+from zmqloader._store.images import decode_image
+from zmqloader._store.records import EncodedImage
+
+
+class StoreDataset:
+    """The samples of a store made by `zmqloader pack`.
+
+    Args:
+        path: the store's folder.
+        fields: makes each sample a tuple of these fields, instead of a dict of all of them.
+        decoders: functions by field name. Each gets the stored value, which for an image is the
+            file's bytes, and returns the field. Without one an image is upright RGB, uint8, HWC.
+        transform: takes a sample and returns the one to use.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        fields: Sequence[str] | None = None,
+        decoders: Mapping[str, Callable[[Any], Any]] | None = None,
+        transform: Callable[[Any], Any] | None = None,
+    ) -> None:
+        if isinstance(fields, str):
+            raise TypeError(f"fields must be a sequence of names, such as ({fields!r},)")
+        self.transform = transform
+        self._path = os.path.abspath(path)
+        self._fields = None if fields is None else tuple(fields)
+        self._decoders = dict(decoders or {})
+        database = open_database(self._path)
+        self._database: Database | None = database
+        self._manifest = database.manifest
+        for name in (*(self._fields or ()), *self._decoders):
+            if name not in self._manifest.fields:
+                raise StoreError(
+                    f"the store {self._path} has no field {name!r}; "
+                    f"it has {', '.join(self._manifest.fields)}"
+                )
+
+    @property
+    def classes(self) -> list[str]:
+        """The class names, by label. Empty for a store without classes."""
+        return self._manifest.classes
+
+    def source(self, index: SupportsIndex) -> str:
+        """The sample's path, relative to what was packed."""
+        return self._open().read(self._position(index), ())[0]
+
+    def __len__(self) -> int:
+        return self._manifest.count
+
+    def __getitem__(self, index: SupportsIndex) -> Any:
+        _, stored = self._open().read(self._position(index), self._fields)
+        decoded = {name: self._decode(name, value) for name, value in stored.items()}
+        sample = decoded if self._fields is None else tuple(decoded[name] for name in self._fields)
+        return sample if self.transform is None else self.transform(sample)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_database": None}
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} of {len(self)} samples at {self._path}>"
+
+    def _decode(self, name: str, value: Any) -> Any:
+        if isinstance(value, EncodedImage):
+            return self._decoders.get(name, decode_image)(value.data)
+        return self._decoders[name](value) if name in self._decoders else value
+
+    def _position(self, index: SupportsIndex) -> int:
+        position, count = operator.index(index), self._manifest.count
+        if not -count <= position < count:
+            raise IndexError(f"index {position} is out of range for a store of {count} samples")
+        return position % count
+
+    def _open(self) -> Database:
+        """Open the store again after a fork or a trip through pickle."""
+        if self._database is None or self._database.closed:
+            database = open_database(self._path)
+            if database.manifest.content_id != self._manifest.content_id:
+                raise StoreError(
+                    f"the store {self._path} holds other data than the one this dataset was made "
+                    "from: it was packed again, or differs between hosts"
+                )
+            self._database = database
+        return self._database
