@@ -1,0 +1,1 @@
+"""Worker processes, and the server that lends them to trainers. Imports no torch."""

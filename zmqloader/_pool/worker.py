@@ -1,0 +1,79 @@
+"""A worker process: takes tasks from its crew's socket and sends batches back."""
+
+import signal
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import zmq
+
+from zmqloader._pool.batch_maker import BatchMaker
+from zmqloader._pool.job import Job
+from zmqloader._wire import sockets
+from zmqloader._wire.buffers import Bytes
+from zmqloader._wire.messages import Chunk, Load, Ready, Task, Unload
+from zmqloader._wire.session import Session
+
+_TRIM_INTERVAL_MS = 1000
+
+
+@dataclass(frozen=True)
+class WorkerSetup:
+    """What all the workers of a crew have in common."""
+
+    address: str
+    secret: bytes = field(repr=False)
+    num_workers: int
+    jobs: Mapping[bytes, Job]
+
+
+class Worker:
+    def __init__(self, setup: WorkerSetup, worker_id: int, name: bytes) -> None:
+        self._socket = sockets.open_local_socket(zmq.Context(), zmq.DEALER)
+        self._socket.routing_id = name
+        self._socket.rcvtimeo = _TRIM_INTERVAL_MS
+        self._socket.connect(setup.address)
+        self._session = Session(setup.secret, name, "connect")
+        self._maker = BatchMaker(worker_id, setup.num_workers, setup.jobs)
+        self._in_user_code = False
+        self._stopping = False
+
+    def run(self) -> None:
+        signal.signal(signal.SIGTERM, self._stop)
+        self._socket.send(self._session.sign(Ready()))
+        while True:
+            try:
+                message = self._session.verify(self._socket.recv())
+            except zmq.Again:
+                self._maker.buffers.trim()
+                continue
+            if isinstance(message, Task):
+                self._serve(message)
+            elif isinstance(message, Load):
+                self._maker.load(message.job, message.pickled)
+            elif isinstance(message, Unload):
+                self._maker.unload(message.job)
+
+    def _serve(self, task: Task) -> None:
+        self._in_user_code = True
+        reply, buffers = self._maker.make(task)
+        self._in_user_code = False
+        if self._stopping:
+            sys.exit()
+        self._socket.send(self._session.sign(reply))
+        self._send_chunks(task.ticket, buffers)
+
+    def _send_chunks(self, ticket: int, buffers: list[Bytes]) -> None:
+        remaining = sum(map(len, buffers))
+        for position, buffer in enumerate(buffers):
+            for offset in range(0, len(buffer), sockets.CHUNK_SIZE):
+                data = buffer[offset : offset + sockets.CHUNK_SIZE]
+                remaining -= len(data)
+                chunk = Chunk(ticket, position, offset, len(data), remaining == 0)
+                sockets.send(self._socket, self._session.sign(chunk), data)
+
+    def _stop(self, _signal: int, _frame: object) -> None:
+        # The dataset may be writing a cache file or holding a lock, so let it finish.
+        self._stopping = True
+        if not self._in_user_code:
+            sys.exit()

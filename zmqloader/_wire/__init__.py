@@ -1,0 +1,1 @@
+"""What crosses a socket, as docs/wire-protocol.md specifies it."""

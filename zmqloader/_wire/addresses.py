@@ -1,0 +1,36 @@
+"""Pool addresses, as users write them."""
+
+import re
+import socket
+
+_ADDRESS = re.compile(
+    r"(?:tcp://)?(?P<host>\[[0-9a-fA-F:.]+\]|\w[\w.-]*|\*):(?P<port>\d+)", re.ASCII
+)
+
+
+def parse_address(text: str, *, to_bind: bool = False) -> str:
+    """Return `text` as tcp://HOST:PORT. Only a server may leave the host or the port open."""
+    match = _ADDRESS.fullmatch(text.strip()) if isinstance(text, str) else None
+    if match and int(match["port"]) < 2**16:
+        host, port = match["host"], int(match["port"])
+        if to_bind or (host != "*" and port != 0):
+            return f"tcp://{host}:{port}"
+    raise ValueError(f"{text!r} is not a pool address: write tcp://HOST:PORT")
+
+
+def host_and_port(address: str) -> tuple[str, int]:
+    host, _, port = address.removeprefix("tcp://").rpartition(":")
+    return host.strip("[]"), int(port)
+
+
+def is_ipv6(address: str) -> bool:
+    return "[" in address
+
+
+def resolve_for_bind(address: str) -> str:
+    """ZeroMQ binds to numbers and interface names, but not to host names."""
+    host, port = host_and_port(address)
+    try:
+        return f"tcp://{socket.gethostbyname(host)}:{port}"
+    except (OSError, UnicodeError):
+        return address

@@ -1,0 +1,78 @@
+"""Reused, aligned memory. Fresh pages cost a fault each, which is slower than moving the bytes."""
+
+import time
+import weakref
+from collections import deque
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Bytes: TypeAlias = NDArray[np.uint8]
+
+ALIGNMENT = 64
+SMALLEST_POOLED = 64 << 10  # malloc reuses smaller blocks by itself
+_IDLE_SECONDS = 2.0
+_LOOSEST_FIT = 2
+
+
+class _Spare(NamedTuple):
+    block: Bytes
+    since: float
+
+
+class BufferPool:
+    """Lends out blocks. One returns by itself when the last view of it is gone, and not before."""
+
+    def __init__(self) -> None:
+        self._lent: dict[int, tuple[weakref.ref[Bytes], Bytes]] = {}  # by address
+        self._returned: deque[int] = deque()  # filled from any thread
+        self._spare: list[_Spare] = []
+
+    def take(self, size: int) -> Bytes:
+        if size < SMALLEST_POOLED:
+            return _aligned(size)
+        self.trim()
+        block = self._reuse(size)
+        if block is None:
+            block = _aligned(size)
+        # Behind a memoryview, numpy makes this array the base of all views, not the block.
+        loan = np.frombuffer(block.data, np.uint8, size)
+        address, returned = _address(loan), self._returned
+        self._lent[address] = weakref.ref(loan, lambda _: returned.append(address)), block
+        return loan
+
+    def has_lent(self, array: Bytes) -> bool:
+        """Whether `array` starts at the start of a lent block."""
+        return _address(array) in self._lent
+
+    def trim(self) -> None:
+        """Free the blocks that have not been needed lately."""
+        now = time.monotonic()
+        while self._returned:
+            self._spare.append(_Spare(self._lent.pop(self._returned.popleft())[1], now))
+        while self._spare and now - self._spare[0].since > _IDLE_SECONDS:
+            del self._spare[0]
+
+    def _reuse(self, size: int) -> Bytes | None:
+        outgrown = None
+        for position in reversed(range(len(self._spare))):  # the latest may still be in cache
+            capacity = len(self._spare[position].block)
+            if size <= capacity <= _LOOSEST_FIT * size:
+                return self._spare.pop(position).block
+            if size / _LOOSEST_FIT <= capacity < size:
+                outgrown = position
+        if outgrown is not None:  # or batches of varying size would pile up blocks
+            del self._spare[outgrown]
+        return None
+
+
+def _aligned(size: int) -> Bytes:
+    raw = np.empty(size + ALIGNMENT, np.uint8)
+    start = -_address(raw) % ALIGNMENT
+    return raw[start : start + size]
+
+
+def _address(array: Bytes) -> int:
+    address: int = array.__array_interface__["data"][0]
+    return address

@@ -1,0 +1,99 @@
+"""Takes a batch apart into a msgpack description and contiguous buffers."""
+
+import sys
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import msgpack
+import numpy as np
+from numpy.typing import NDArray
+
+from zmqloader._wire import pickling
+from zmqloader._wire.buffers import BufferPool, Bytes
+
+if TYPE_CHECKING:
+    import torch
+
+LARGEST_INLINE = 16 << 10
+TENSOR_DTYPES = {
+    np.dtype(name): name
+    for name in (
+        "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 "
+        "float16 float32 float64 complex64 complex128"
+    ).split()
+}
+
+
+@dataclass(slots=True)
+class AsTensor:
+    """An array of one of TENSOR_DTYPES that arrives as a tensor, so a worker needs no torch."""
+
+    array: NDArray[Any]
+
+
+def array_at(position: int) -> Any:
+    """Stands for an array in the pickled structure. The decoder swaps in its own lookup."""
+    raise NotImplementedError("only the batch decoder can resolve an array")
+
+
+def encode_batch(batch: Any, pool: BufferPool) -> tuple[bytes, list[Bytes]]:
+    """The buffers all belong to `pool`, so the dataset cannot change them while they are sent."""
+    encoder = _Encoder(pool)
+    structure = encoder.dumps(batch)
+    return msgpack.packb((encoder.arrays, structure)), encoder.buffers
+
+
+class _Encoder(pickling.Pickler):
+    def __init__(self, pool: BufferPool) -> None:
+        super().__init__()
+        self.arrays: list[tuple[str, str, tuple[int, ...], bytes | int]] = []
+        self.buffers: list[Bytes] = []
+        self._pool = pool
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is AsTensor:
+            array = value.array
+            return self._add("tensor", TENSOR_DTYPES[array.dtype], array.shape, array)
+        if kind is np.ndarray and value.dtype.kind in "biufcmMSU":
+            return self._add("ndarray", value.dtype.str, value.shape, value)
+        if "torch" in sys.modules and is_plain_tensor(value):
+            dtype = str(value.dtype).removeprefix("torch.")
+            return self._add("tensor", dtype, tuple(value.shape), _elements(value))
+        return super().reducer_override(value)
+
+    def _add(self, kind: str, dtype: str, shape: tuple[int, ...], array: NDArray[Any]) -> Any:
+        if array.nbytes <= LARGEST_INLINE:
+            self.arrays.append((kind, dtype, shape, array.tobytes()))
+        else:
+            self.arrays.append((kind, dtype, shape, len(self.buffers)))
+            self.buffers.append(self._pooled(array))
+        return array_at, (len(self.arrays) - 1,)
+
+    def _pooled(self, array: NDArray[Any]) -> Bytes:
+        if array.flags.c_contiguous:
+            flat = array.reshape(-1).view(np.uint8)
+            if self._pool.has_lent(flat):
+                return flat
+        buffer = self._pool.take(array.nbytes)
+        buffer.view(array.dtype).reshape(array.shape)[...] = array
+        return buffer
+
+
+def is_plain_tensor(value: Any) -> bool:
+    """Whether dtype, shape and elements say all there is to say. Torch must be loaded."""
+    torch = sys.modules["torch"]
+    return (
+        type(value) is torch.Tensor
+        and value.is_cpu
+        and value.layout is torch.strided
+        and not (value.requires_grad or value.is_nested or value.is_quantized or value.__dict__)
+    )
+
+
+def _elements(tensor: "torch.Tensor") -> NDArray[Any]:
+    try:
+        return tensor.numpy(force=True)
+    except TypeError:  # numpy lacks the dtype, and any other of its size will do
+        stand_in = getattr(sys.modules["torch"], f"int{8 * tensor.element_size()}")
+        return tensor.resolve_conj().resolve_neg().view(stand_in).numpy()

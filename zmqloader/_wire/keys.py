@@ -1,0 +1,66 @@
+"""Key files: the secret that a trainer and its pools share."""
+
+import os
+import secrets
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from zmqloader._errors import ZmqLoaderError
+
+_SHORTEST_KEY = 32
+
+
+@dataclass(frozen=True)
+class Key:
+    secret: bytes = field(repr=False)
+    path: Path
+
+
+def load_key(key_file: str | os.PathLike[str] | None) -> Key:
+    """Read the named file, else $ZMQLOADER_KEY_FILE, else the default one, which is made if new."""
+    named = key_file or os.environ.get("ZMQLOADER_KEY_FILE")
+    if named:
+        path = Path(named).expanduser()
+    else:
+        path = Path(
+            os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "zmqloader", "key"
+        )
+        if not os.path.exists(path):
+            create_key_file(path)
+    try:
+        secret = path.read_bytes().strip()
+    except FileNotFoundError:
+        raise ZmqLoaderError(
+            f"the key file {path} does not exist. Copy the one that the other side uses, "
+            f"or make one with `zmqloader keygen {path}`."
+        ) from None
+    except OSError as error:
+        raise ZmqLoaderError(f"cannot read the key file {path}: {error.strerror}") from None
+    if len(secret) < _SHORTEST_KEY:
+        raise ZmqLoaderError(
+            f"the key in {path} is shorter than {_SHORTEST_KEY} characters. "
+            "Make one with `zmqloader keygen FILE`."
+        )
+    return Key(secret, path)
+
+
+def create_key_file(path: Path) -> bool:
+    """Write a new key with mode 0600. Return False, and change nothing, if the file exists."""
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        # Ranks that start together race for the default file. A link is whole or absent.
+        with tempfile.NamedTemporaryFile("w", dir=path.parent, prefix=".key-") as draft:
+            draft.write(secrets.token_hex(32) + "\n")
+            draft.flush()
+            os.fsync(draft.fileno())
+            try:
+                os.link(draft.name, path)
+            except FileExistsError:
+                return False
+    except OSError as error:
+        raise ZmqLoaderError(
+            f"cannot write the key file {path}: {error.strerror}. "
+            "Keep the key elsewhere, and name it in ZMQLOADER_KEY_FILE."
+        ) from None
+    return True

@@ -1,0 +1,158 @@
+"""Every message of the protocol, and its msgpack form: [code, *fields]."""
+
+import sys
+from typing import NamedTuple, get_args, get_origin
+
+import msgpack
+
+PROTOCOL_VERSION = 1
+PYTHON_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
+PING_SECONDS = 1.0
+
+
+class ProtocolError(Exception):
+    """A peer sent something that must not be acted on."""
+
+
+# The handshake. Only the first three travel unsigned, and they keep their form in every version.
+
+
+class Hello(NamedTuple):
+    version: int
+    nonce: bytes
+
+
+class Challenge(NamedTuple):
+    nonce: bytes
+
+
+class Refused(NamedTuple):
+    reason: str  # "version", "key" or "session"
+    version: int
+
+
+class Join(NamedTuple):
+    name: str
+
+
+class Welcome(NamedTuple):
+    workers: int
+    python: str
+
+
+class Ping(NamedTuple):
+    pass
+
+
+class Bye(NamedTuple):
+    pass
+
+
+# Getting a job, which is a pickled dataset known by its digest, to the workers.
+
+
+class Open(NamedTuple):
+    job: bytes
+
+
+class Need(NamedTuple):
+    job: bytes
+
+
+class JobPart(NamedTuple):
+    job: bytes
+    data: bytes
+    last: bool
+
+
+class Opened(NamedTuple):
+    job: bytes
+
+
+class Ready(NamedTuple):
+    pass
+
+
+class Load(NamedTuple):
+    job: bytes
+    pickled: bytes
+
+
+class Unload(NamedTuple):
+    job: bytes
+
+
+# Making a batch. A ticket names one attempt at one batch, on one connection.
+
+
+class Task(NamedTuple):
+    ticket: int
+    attempt: int
+    job: bytes
+    base_seed: int
+    epoch: int
+    rank: int
+    number: int
+    indices: bytes
+
+
+class Cancel(NamedTuple):
+    pass
+
+
+class Result(NamedTuple):
+    ticket: int
+    description: bytes
+    sizes: list[int]  # of the buffers that follow in chunks
+
+
+class Chunk(NamedTuple):
+    """Followed, in the same ZeroMQ message, by a frame of raw bytes."""
+
+    ticket: int
+    buffer: int
+    offset: int
+    size: int
+    last: bool
+
+
+class Failed(NamedTuple):
+    ticket: int
+    report: str
+    pickles: list[bytes]
+
+
+class Lost(NamedTuple):
+    ticket: int
+    cause: str
+
+
+Unsigned = Hello | Challenge | Refused
+Reply = Result | Chunk | Failed | Lost
+# A message's code is its position here, so new kinds go at the end.
+Message = (
+    Unsigned | Join | Welcome | Ping | Bye | Open | Need | JobPart | Opened | Ready | Load | Unload
+    | Task | Cancel | Reply
+)  # fmt: skip
+
+KINDS = get_args(Message)
+_CODES = {kind: code for code, kind in enumerate(KINDS)}
+_FIELD_TYPES = [[get_origin(t) or t for t in kind.__annotations__.values()] for kind in KINDS]
+
+
+def pack(message: Message) -> bytes:
+    packed: bytes = msgpack.packb((_CODES[type(message)], *message), unicode_errors="surrogatepass")
+    return packed
+
+
+def unpack(body: bytes | memoryview) -> Message:
+    try:
+        code, *fields = msgpack.unpackb(body, unicode_errors="surrogatepass")
+    except (ValueError, TypeError, msgpack.UnpackException):
+        raise ProtocolError("a message is not a msgpack array") from None
+    if type(code) is not int or not 0 <= code < len(KINDS):
+        raise ProtocolError("a message is of an unknown kind")
+    if list(map(type, fields)) != _FIELD_TYPES[code]:
+        raise ProtocolError(f"a {KINDS[code].__name__} message has the wrong fields")
+    message: Message = KINDS[code]._make(fields)
+    return message
