@@ -1,0 +1,26 @@
+"""A PyTorch data loader that streams batches over ZeroMQ instead of /dev/shm."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from zmqloader._errors import PoolError, StoreError, ZmqLoaderError
+
+if TYPE_CHECKING:
+    from zmqloader._store.reader import StoreDataset
+    from zmqloader._trainer.loader import ZmqLoader
+
+__version__ = "0.1.0"
+__all__ = ["PoolError", "StoreDataset", "StoreError", "ZmqLoader", "ZmqLoaderError"]
+
+# Loaded on first use, so that pools and the command line start without torch.
+_LAZY = {"StoreDataset": "zmqloader._store.reader", "ZmqLoader": "zmqloader._trainer.loader"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_LAZY[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

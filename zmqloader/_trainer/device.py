@@ -1,0 +1,103 @@
+"""Copies batches to a device. For CUDA the copy starts early, on a stream of its own."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any, NamedTuple
+
+import torch
+
+from zmqloader._errors import ZmqLoaderError
+from zmqloader._trainer.memory import with_index
+
+
+class Staged(NamedTuple):
+    """A batch whose tensors may still be on their way."""
+
+    batch: Any
+    tensors: list[torch.Tensor]
+    copied: Any  # a CUDA event
+
+
+def check_device(device: torch.device) -> None:
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise ZmqLoaderError(
+            f"device={str(device)!r} was asked for, but torch sees "
+            f"{torch.cuda.device_count()} CUDA devices"
+        )
+
+
+class PlainFeed:
+    """For devices other than CUDA: copies each batch when the loop asks for it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def stage(self, batch: Any) -> Staged:
+        return Staged(batch, [], None)
+
+    def deliver(self, staged: Staged) -> Any:
+        return _map_movable(staged.batch, lambda value: value.to(self._device))
+
+
+class CudaFeed:
+    def __init__(self, device: torch.device) -> None:
+        self._device = with_index(device)
+        self._stream = torch.cuda.Stream(self._device)
+
+    def stage(self, batch: Any) -> Staged:
+        tensors = []
+
+        def start_copy(value: Any) -> Any:
+            if not isinstance(value, torch.Tensor) or not _is_dense(value):
+                return value
+            tensors.append(value.to(self._device, non_blocking=True))
+            return tensors[-1]
+
+        # The host batch may be dropped at once: torch keeps pinned memory until the copy is done.
+        with torch.cuda.stream(self._stream):
+            batch = _map_movable(batch, start_copy)
+        return Staged(batch, tensors, self._stream.record_event())
+
+    def deliver(self, staged: Staged) -> Any:
+        consumer = torch.cuda.current_stream(self._device)
+        consumer.wait_event(staged.copied)
+        for tensor in staged.tensors:
+            # Or its memory would go to a later copy while the consumer's kernels still read it.
+            tensor.record_stream(consumer)
+        # What hides its tensors from record_stream is copied now, on the consumer's stream.
+        return _map_movable(staged.batch, lambda value: value.to(self._device))
+
+
+Feed = PlainFeed | CudaFeed
+
+
+def make_feed(device: torch.device) -> Feed:
+    return CudaFeed(device) if device.type == "cuda" else PlainFeed(device)
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_nested
+
+
+def _map_movable(value: Any, move: Callable[[Any], Any]) -> Any:
+    """Apply `move` to each tensor, and to each other object that has a `to` method."""
+    if isinstance(value, MutableMapping):
+        clone = copy.copy(value)
+        for key, item in value.items():
+            clone[key] = _map_movable(item, move)
+        return clone
+    if callable(getattr(type(value), "to", None)):
+        moved = move(value)
+        return value if moved is None else moved
+    if isinstance(value, Mapping):
+        return {key: _map_movable(item, move) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = [_map_movable(item, move) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        record = copy.copy(value)
+        for field in dataclasses.fields(value):
+            object.__setattr__(record, field.name, _map_movable(getattr(value, field.name), move))
+        return record
+    return value

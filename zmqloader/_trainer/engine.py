@@ -1,0 +1,202 @@
+"""Runs one epoch at a time: keeps the window full, and hands over each batch or error in turn."""
+
+import logging
+import math
+import os
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from zmqloader._errors import PoolError, ZmqLoaderError
+from zmqloader._pool.job import Job
+from zmqloader._trainer.memory import Memory
+from zmqloader._trainer.pool_link import State
+from zmqloader._trainer.switchboard import EpochSeed, Outcome, Settings, Switchboard
+from zmqloader._trainer.turns import Turns
+from zmqloader._wire import pickling, sockets
+from zmqloader._wire.messages import PING_SECONDS
+
+logger = logging.getLogger("zmqloader")
+
+GREETING_SECONDS = 2.0  # how long an epoch's start waits for a pool that has never answered
+OUTAGE_SECONDS = 10.0  # how long the loop waits with no worker to be had
+COMPLAINT_SECONDS = 60.0
+
+T = TypeVar("T")
+
+
+class TimedOut(ZmqLoaderError):
+    """The batch may yet come, so the epoch can go on."""
+
+
+class Engine:
+    def __init__(self, settings: Settings, memory: Memory) -> None:
+        self.settings = settings
+        self.memory = memory
+        self._pid = os.getpid()
+        self._turns = Turns()
+        self._board = Switchboard(settings, memory, self._turns.bell, self._turns.hush)
+        self._scheduler = self._board.scheduler
+        self._sampler: Iterator[Any] | None = None  # None once it is used up
+        self._fault: BaseException | None = None  # met in the background
+        self._greeted = False
+        self._closing = False
+        self._closed = False
+
+    @property
+    def usable(self) -> bool:
+        return not self._closing and self._fault is None and self._pid == os.getpid()
+
+    def begin(self, job: Job, seed: EpochSeed, sampler: Iterator[Any]) -> None:
+        self._in_turn(self._begin, job, seed, sampler)
+
+    def take(self, timeout: float) -> Outcome | None:
+        """Wait for the next outcome, without limit if `timeout` is 0. None ends the epoch."""
+        return self._in_turn(self._take, timeout)
+
+    def take_if_ready(self) -> Outcome | None:
+        return self._in_turn(self._take_ready)
+
+    def end(self) -> None:
+        if self._turns.is_mine() or not self.usable:
+            self.close()
+        else:
+            self._sampler = None
+            self._in_turn(self._board.end)
+
+    def close(self) -> None:
+        if self._pid != os.getpid():  # a forked copy, whose sockets and workers are not ours
+            return
+        self._closing = True
+        if self._turns.is_mine():  # the interrupted turn will see to it
+            self._turns.ring()
+            return
+        with self._turns:
+            self._tear_down()
+        self._turns.join()
+
+    def _in_turn(self, action: Callable[..., T], *arguments: Any) -> T:
+        if self._pid != os.getpid():
+            raise ZmqLoaderError("this iterator belongs to another process. Call iter() again.")
+        try:
+            with self._turns:
+                self._check_open()
+                return action(*arguments)
+        except TimedOut:
+            raise
+        except BaseException:
+            self._closing = True  # even Ctrl-C can leave a message half read
+            raise
+        finally:
+            if self._closing:
+                self.close()
+
+    def _check_open(self) -> None:
+        if self._closing:
+            raise ZmqLoaderError(
+                "this epoch was ended by close(), an interrupt or an earlier error. "
+                "Iterate over the loader again to start another."
+            )
+
+    def _tear_down(self) -> None:
+        if not self._closed:
+            self._closed = True
+            self._sampler = None
+            try:
+                self._board.close()
+            finally:
+                self._turns.stop()
+
+    def _begin(self, job: Job, seed: EpochSeed, sampler: Iterator[Any]) -> None:
+        self._sampler = sampler
+        self._board.begin(job, seed)
+        self._refill()
+        self._meet_pools()
+        self._refill()
+        self._turns.start(self.memory.prepare_thread, self._work_in_background)
+
+    def _meet_pools(self) -> None:
+        """Wait for the pools' answers, so that a wrong key is an error however short the epoch."""
+        links = self._board.links
+        deadline = time.monotonic() + (0 if self._greeted else GREETING_SECONDS)
+        self._greeted = True
+        while not all(link.ready or link.trouble for link in links):
+            remaining = deadline - time.monotonic()
+            if remaining <= 0 or self._closing:
+                break
+            self._board.step(min(remaining, PING_SECONDS))
+        if self._scheduler.window:
+            for link in links:
+                if link.state is not State.JOINED:
+                    logger.warning("zmqloader: %s has not answered; going on without it", link)
+
+    def _work_in_background(self) -> bool:
+        try:
+            if self._fault is None and not self._closing:
+                self._board.step()
+        except Exception as error:
+            self._fault = error
+        if self._closing:
+            self._tear_down()
+        return self._fault is None
+
+    def _take(self, timeout: float) -> Outcome | None:
+        started = served = complained = time.monotonic()
+        deadline = started + (timeout or math.inf)
+        while (outcome := self._take_ready()) is None:
+            if self._sampler is None and self._scheduler.taken == self._scheduler.added:
+                return None
+            if self._fault is not None:
+                raise self._fault
+            self._check_open()
+            now = time.monotonic()
+            if now >= deadline:
+                raise TimedOut(
+                    f"ZmqLoader timed out after {timeout} seconds, "
+                    f"waiting for {self._board.describe_wait()}"
+                )
+            if self._scheduler.window or any(k.state is State.JOINED for k in self._board.links):
+                served = now
+            elif now - served > OUTAGE_SECONDS:
+                raise self._outage()
+            if now - complained > COMPLAINT_SECONDS:
+                complained = now
+                logger.warning(
+                    "zmqloader has waited %.0f s for %s", now - started, self._board.describe_wait()
+                )
+            self._board.step(min(deadline - now, PING_SECONDS))
+        return outcome
+
+    def _take_ready(self) -> Outcome | None:
+        outcome = self._scheduler.take()
+        if self._sampler is not None and self._scheduler.has_room():
+            self._refill()
+            return self._scheduler.take() if outcome is None else outcome
+        return outcome
+
+    def _refill(self) -> None:
+        """Only ever on the caller's thread, as the sampler may use that thread's state."""
+        while self._sampler is not None and self._scheduler.has_room():
+            try:
+                self._scheduler.add(self._pickle_indices(next(self._sampler)))
+            except StopIteration:
+                self._sampler = None
+            except Exception as error:
+                self._scheduler.add_finished(error)  # to be raised in its place
+        self._board.dispatch()
+
+    def _pickle_indices(self, indices: Any) -> bytes:
+        pickled = pickling.dumps(indices)
+        if self.settings.pools and len(pickled) > sockets.LARGEST_REQUEST - 1024:
+            raise PoolError(
+                f"one batch's indices take {len(pickled):,} bytes, and a pool accepts "
+                f"{sockets.LARGEST_REQUEST:,}"
+            )
+        return pickled
+
+    def _outage(self) -> PoolError:
+        causes = "; ".join(link.diagnose() for link in self._board.links)
+        return PoolError(
+            f"{causes}. Gave up after {OUTAGE_SECONDS:g} s. Is `zmqloader serve` running there, "
+            "with a --bind address that this machine can reach?"
+        )

@@ -1,0 +1,77 @@
+"""The host memory that batches are received into."""
+
+import warnings
+from typing import TypeAlias
+
+import torch
+
+from zmqloader._wire.buffers import BufferPool, Bytes
+
+Buffer: TypeAlias = Bytes | torch.Tensor  # flat, of bytes
+
+
+class PlainMemory:
+    pinned = False
+
+    def __init__(self) -> None:
+        self._pool = BufferPool()
+
+    def allocate(self, size: int) -> Buffer:
+        return self._pool.take(size)
+
+    def trim(self) -> None:
+        self._pool.trim()
+
+    def prepare_thread(self) -> None:
+        pass
+
+
+class PinnedMemory:
+    """Every buffer comes from torch's caching allocator, and none is kept.
+
+    The user's `non_blocking` copies may still be reading a batch after they have dropped it. Only
+    torch knows of those copies, and it protects a block only when the block is freed.
+    """
+
+    pinned = True
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def allocate(self, size: int) -> Buffer:
+        return torch.empty(size, dtype=torch.uint8, pin_memory=True)
+
+    def trim(self) -> None:
+        pass
+
+    def prepare_thread(self) -> None:
+        """Or every rank's thread would start a context on the first GPU."""
+        torch.get_device_module(self._device).set_device(self._device)
+
+
+Memory: TypeAlias = PlainMemory | PinnedMemory
+
+
+def pinning_device(pin_memory: bool, target: torch.device | None) -> torch.device | None:
+    """The accelerator to pin memory for, if any. Warns if `pin_memory` cannot be honoured."""
+    if target is not None and target.type == "cuda":
+        return with_index(target)
+    if not pin_memory:
+        return None
+    accelerator = (
+        torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    )
+    if accelerator is None or accelerator.type == "mps":
+        warnings.warn(
+            "'pin_memory' argument is set as true but no accelerator is found that can use it, "
+            "so batches stay in ordinary memory.",
+            stacklevel=5,
+        )
+        return None
+    return with_index(accelerator)
+
+
+def with_index(device: torch.device) -> torch.device:
+    if device.index is not None:
+        return device
+    return torch.device(device.type, torch.get_device_module(device).current_device())

@@ -1,0 +1,130 @@
+"""Decides which batches are in flight, and where. It has no socket, clock or thread.
+
+The rules:
+- The window is the sum of the sources' credits. A batch counts against it from the moment that it
+  is added until the training loop takes it.
+- A batch goes to the source with the smallest share of its credit in use.
+- Each attempt at a batch has a new ticket. News of any ticket that is not in flight is ignored,
+  so a batch is delivered once and two attempts never mix.
+- A batch whose worker dies is tried again, up to ATTEMPTS times in all.
+"""
+
+from collections import deque
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+ATTEMPTS = 3
+
+Source = TypeVar("Source", bound=Hashable)
+Outcome = TypeVar("Outcome")
+
+
+class Work(NamedTuple):
+    number: int
+    indices: bytes
+    attempt: int = 0
+
+
+@dataclass(slots=True)
+class _Account:
+    credit: int
+    used: int = 0
+
+
+class Scheduler(Generic[Source, Outcome]):
+    def __init__(self, in_order: bool) -> None:
+        self.window = 0
+        self.added = 0
+        self.taken = 0
+        self._in_order = in_order
+        self._accounts: dict[Source, _Account] = {}
+        self._waiting: deque[Work] = deque()
+        self._in_flight: dict[int, tuple[Source, Work]] = {}  # by ticket
+        self._finished: dict[int, Outcome] = {}  # by batch number, oldest first
+        self._next_ticket = 0
+
+    def reset(self) -> None:
+        """Forget the epoch and the sources. Tickets go on, as old replies may still come."""
+        self.window = self.added = self.taken = 0
+        self._accounts.clear()
+        self._waiting.clear()
+        self._in_flight.clear()
+        self._finished.clear()
+
+    def add_source(self, source: Source, credit: int) -> None:
+        if source not in self._accounts:
+            self._accounts[source] = _Account(credit)
+            self.window += credit
+
+    def remove_source(self, source: Source) -> list[int]:
+        """Its batches wait for another source. Return their void tickets."""
+        if source in self._accounts:
+            self.window -= self._accounts.pop(source).credit
+        tickets = [ticket for ticket, (held_by, _) in self._in_flight.items() if held_by == source]
+        self._requeue([self._in_flight.pop(ticket)[1] for ticket in tickets])
+        return tickets
+
+    def has_room(self) -> bool:
+        # One batch even without a source, to learn whether there is anything to wait for.
+        return self.added - self.taken < (self.window or 1)
+
+    def add(self, indices: bytes) -> None:
+        self._waiting.append(Work(self.added, indices))
+        self.added += 1
+
+    def add_finished(self, outcome: Outcome) -> None:
+        self._finished[self.added] = outcome
+        self.added += 1
+
+    def assign(self) -> list[tuple[Source, int, Work]]:
+        assignments = []
+        while self._waiting and (source := self._least_used()) is not None:
+            work = self._waiting.popleft()
+            self._accounts[source].used += 1
+            self._in_flight[self._next_ticket] = source, work
+            assignments.append((source, self._next_ticket, work))
+            self._next_ticket += 1
+        return assignments
+
+    def expects(self, ticket: int) -> bool:
+        return ticket in self._in_flight
+
+    def finish(self, ticket: int, outcome: Outcome) -> None:
+        if ticket in self._in_flight:
+            self._finished[self._land(ticket).number] = outcome
+
+    def retry(self, ticket: int) -> Work | None:
+        """After a worker's death. Work with no attempts left is returned, for you to finish."""
+        if ticket not in self._in_flight:
+            return None
+        work = self._in_flight[ticket][1]
+        if work.attempt + 1 >= ATTEMPTS:
+            return work
+        self._requeue([self._land(ticket)._replace(attempt=work.attempt + 1)])
+        return None
+
+    def take(self) -> Outcome | None:
+        number = self.taken if self._in_order else next(iter(self._finished), -1)
+        if number not in self._finished:
+            return None
+        self.taken += 1
+        return self._finished.pop(number)
+
+    def oldest_in_flight(self) -> tuple[Source, Work] | None:
+        return min(self._in_flight.values(), key=lambda flight: flight[1].number, default=None)
+
+    def _land(self, ticket: int) -> Work:
+        source, work = self._in_flight.pop(ticket)
+        self._accounts[source].used -= 1
+        return work
+
+    def _requeue(self, works: list[Work]) -> None:
+        self._waiting = deque(sorted([*works, *self._waiting]))
+
+    def _least_used(self) -> Source | None:
+        best, smallest = None, 1.0
+        for source, account in self._accounts.items():
+            if (share := account.used / account.credit) < smallest:
+                best, smallest = source, share
+        return best

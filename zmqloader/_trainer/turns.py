@@ -1,0 +1,104 @@
+"""Shares the sockets between the training loop and a background thread.
+
+Handing each batch from one thread to another costs more than a small batch does. So the loop works
+the sockets itself while it waits for a batch, and the thread does so only while the loop is away.
+"""
+
+import socket
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+_BRIEF_SECONDS = 0.001
+
+
+class Turns:
+    """`with turns:` gives the calling thread the sockets. Whoever polls them must poll `bell`."""
+
+    def __init__(self) -> None:
+        self._bell, self._clapper = socket.socketpair()
+        self._bell.setblocking(False)
+        self._clapper.setblocking(False)
+        self.bell = self._bell.fileno()
+        self._lock = threading.Lock()
+        # Released when the loop leaves. Unlike an Event, it is safe to use from a finalizer.
+        self._nudge = threading.Lock()
+        self._thread: threading.Thread | None = None
+        self._holder: int | None = None
+        self._wanted = False
+        self._stopped = False
+        self._visits = 0
+        self._left_at = 0.0
+        self._returns_quickly = False
+
+    def __enter__(self) -> None:
+        self._wanted = True
+        self._visits += 1
+        self._returns_quickly = time.monotonic() - self._left_at < _BRIEF_SECONDS
+        if not self._lock.acquire(blocking=False):
+            self.ring()
+            self._lock.acquire()
+        self._holder = threading.get_ident()
+
+    def __exit__(self, *_: object) -> None:
+        self._holder = None
+        self._wanted = False
+        self._left_at = time.monotonic()
+        self._lock.release()
+        self._wake_thread()
+
+    def is_mine(self) -> bool:
+        """Whether a finalizer or signal handler has interrupted the thread whose turn it is."""
+        return self._holder == threading.get_ident()
+
+    def ring(self) -> None:
+        with suppress(OSError):
+            self._clapper.send(b"\0")
+
+    def hush(self) -> None:
+        with suppress(BlockingIOError):
+            self._bell.recv(4096)
+
+    def start(self, prepare: Callable[[], None], work: Callable[[], bool]) -> None:
+        """Call `work` in the background for as long as it returns True. It may block in a poll."""
+        if self._thread is None:
+            self._thread = threading.Thread(
+                target=self._run, args=(prepare, work), name="zmqloader", daemon=True
+            )
+            self._thread.start()
+
+    def stop(self) -> None:
+        """Call during a turn."""
+        self._stopped = True
+        self._wake_thread()
+        self._bell.close()
+        self._clapper.close()
+
+    def join(self) -> None:
+        """Call after `stop`, outside any turn."""
+        if self._thread not in (None, threading.current_thread()):
+            self._thread.join()
+
+    def _wake_thread(self) -> None:
+        if self._nudge.locked():
+            with suppress(RuntimeError):
+                self._nudge.release()
+
+    def _run(self, prepare: Callable[[], None], work: Callable[[], bool]) -> None:
+        prepare()
+        while not self._stopped:
+            self._nudge.acquire()
+            if self._returns_quickly:
+                visits = self._visits
+                time.sleep(_BRIEF_SECONDS)
+                if self._visits != visits:
+                    continue
+            if self._lock.acquire(blocking=False):
+                self._holder = threading.get_ident()
+                try:
+                    while not (self._wanted or self._stopped) and work():
+                        pass
+                finally:
+                    self._holder = None
+                    self._lock.release()
