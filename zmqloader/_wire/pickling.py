@@ -59,9 +59,10 @@ def _find_class(module: str, name: str, senders_id: int) -> type:
 def _all_classes() -> list[type]:
     """Of classes with one base, the newest comes last."""
     classes: list[type] = [object]
-    seen = set()
+    seen: set[int] = set()
     for base in classes:
-        for subclass in type.__subclasses__(base):
+        subclasses: list[type] = type.__subclasses__(base)
+        for subclass in subclasses:
             if id(subclass) not in seen:
                 seen.add(id(subclass))
                 classes.append(subclass)
