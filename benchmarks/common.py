@@ -65,7 +65,14 @@ def loopback_pool() -> Iterator[dict[str, Any]]:
         key_file = os.path.join(folder, "key")
         subprocess.run([*command, "keygen", key_file], check=True, stdout=subprocess.DEVNULL)
         with subprocess.Popen(
-            [*command, "serve", "--bind=127.0.0.1:0", f"--workers={WORKERS}", "--key-file", key_file],
+            [
+                *command,
+                "serve",
+                "--bind=127.0.0.1:0",
+                f"--workers={WORKERS}",
+                "--key-file",
+                key_file,
+            ],
             env={**os.environ, "PYTHONPATH": os.path.dirname(os.path.abspath(__file__))},
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,

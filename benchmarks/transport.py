@@ -71,7 +71,9 @@ def measure_stream(make_loader: MakeLoader, seconds: float, step: float) -> dict
     return {RATE: count / elapsed, CPU: 1000 * cpu / count, WAIT: 1000 * wait}
 
 
-def measure_case(name: str, pool: dict[str, Any], runs: int, seconds: float) -> dict[Any, list[float]]:
+def measure_case(
+    name: str, pool: dict[str, Any], runs: int, seconds: float
+) -> dict[Any, list[float]]:
     arguments = CASES[name].dataset(), CASES[name].batch_size
     makers = {
         "DataLoader": partial(DataLoader, *arguments, num_workers=WORKERS),
@@ -84,7 +86,9 @@ def measure_case(name: str, pool: dict[str, Any], runs: int, seconds: float) -> 
     for run in range(runs):
         order = LOADERS[run % 3 :] + LOADERS[: run % 3]
         for loader in order:
-            for metric, value in measure_stream(makers[loader], seconds, STEP_SECONDS[name]).items():
+            for metric, value in measure_stream(
+                makers[loader], seconds, STEP_SECONDS[name]
+            ).items():
                 results[metric, loader].append(value)
         for loader in order * 3:
             results[FIRST, loader].append(time_first_batch(makers[loader]))

@@ -9,8 +9,8 @@ from zmqloader._pool.collate import Collator
 from zmqloader._pool.job import Job, StepFailed
 from zmqloader._pool.libraries import prepare_libraries, publish_worker_info
 from zmqloader._pool.seeding import BatchSeed, loaded_libraries, run_seeded, seed_generators
-from zmqloader._wire.buffers import BufferPool, Bytes
-from zmqloader._wire.encoder import AsTensor, encode_batch
+from zmqloader._wire.buffers import BufferPool
+from zmqloader._wire.encoder import Payload, encode_batch
 from zmqloader._wire.failures import describe_failure
 from zmqloader._wire.messages import Failed, Result, Task
 
@@ -26,7 +26,7 @@ class BatchMaker:
         self._num_workers = num_workers
         self._jobs: dict[bytes, Job | bytes | StepFailed] = dict(jobs)
         self._initialised: set[bytes] = set()
-        self._collate = Collator(self.buffers.take, AsTensor)
+        self._collate = Collator()
         self._libraries = (False, False)
         self._published: tuple[bytes, int] | None = None
 
@@ -39,18 +39,18 @@ class BatchMaker:
         self._published = None
         publish_worker_info(self._id, self._num_workers, 0, None)
 
-    def make(self, task: Task) -> tuple[Result | Failed, list[Bytes]]:
+    def make(self, task: Task) -> tuple[Result | Failed, list[Payload]]:
         try:
-            description, buffers = self._make(task)
+            description, payloads = self._make(task)
         except StepFailed as failure:
             circumstances = (
                 f"while {failure.step} for batch {task.number}, in zmqloader worker {self._id} "
                 f"(pid {os.getpid()} on {socket.gethostname()})"
             )
             return describe_failure(task.ticket, failure.error, circumstances), []
-        return Result(task.ticket, description, [len(buffer) for buffer in buffers]), buffers
+        return Result(task.ticket, description, [payload.size for payload in payloads]), payloads
 
-    def _make(self, task: Task) -> tuple[bytes, list[Bytes]]:
+    def _make(self, task: Task) -> tuple[bytes, list[Payload]]:
         job = self._start_job(task)
         try:
             indices = pickle.loads(task.indices)

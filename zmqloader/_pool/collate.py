@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from zmqloader._wire.buffers import SMALLEST_POOLED, Bytes
-from zmqloader._wire.encoder import TENSOR_DTYPES
+from zmqloader._wire.encoder import TENSOR_DTYPES, AsTensor, Stack, dtype_name
 
 _NUMBER_DTYPES: dict[type, np.dtype[Any]] = {
     bool: np.dtype(np.bool_),
@@ -23,11 +23,9 @@ _UNUSUAL = object()
 
 
 class Collator:
-    def __init__(
-        self, allocate: Callable[[int], Bytes], to_tensor: Callable[[NDArray[Any]], Any]
-    ) -> None:
-        self._allocate = allocate
-        self._to_tensor = to_tensor
+    def __init__(self, finish: Callable[[AsTensor | Stack], Any] = lambda tensor: tensor) -> None:
+        """Tensors are left for the encoder to make, unless `finish` makes them."""
+        self._finish = finish
 
     def __call__(self, samples: Sequence[Any]) -> Any:
         if len(set(map(type, samples))) == 1 and not _has_custom_rule(type(samples[0])):
@@ -45,7 +43,7 @@ class Collator:
             return self._stack_arrays(samples)
         if kind in _NUMBER_DTYPES:
             try:
-                return self._to_tensor(np.array(samples, _NUMBER_DTYPES[kind]))
+                return self._finish(AsTensor(np.array(samples, _NUMBER_DTYPES[kind])))
             except OverflowError:
                 return _UNUSUAL
         if kind is str or kind is bytes:
@@ -65,27 +63,32 @@ class Collator:
         native = dtype if dtype.isnative else dtype.newbyteorder("=")
         if native not in TENSOR_DTYPES or any(a.shape != shape or a.dtype != dtype for a in arrays):
             return _UNUSUAL
-        size = len(arrays) * arrays[0].nbytes
-        if size < SMALLEST_POOLED:
-            return self._to_tensor(np.array(arrays, native))
-        stacked = self._allocate(size).view(native).reshape(len(arrays), *shape)
-        for position, array in enumerate(arrays):
-            stacked[position] = array
-        return self._to_tensor(stacked)
+        row_size = arrays[0].nbytes
+        if len(arrays) * row_size < SMALLEST_POOLED:
+            return self._finish(AsTensor(np.array(arrays, native)))
+
+        def write(rows: slice, out: Bytes) -> None:
+            stacked = out.view(native).reshape(-1, *shape)
+            for position, array in enumerate(arrays[rows]):
+                stacked[position] = array
+
+        return self._finish(Stack(TENSOR_DTYPES[native], (len(arrays), *shape), row_size, write))
 
     def _stack_tensors(self, tensors: Sequence[Any]) -> Any:
         torch, first = sys.modules["torch"], tensors[0]
         if first.layout is not torch.strided or first.is_nested or first.is_quantized:
             return _UNUSUAL
-        size = len(tensors) * first.nbytes
-        if (
-            size < SMALLEST_POOLED
-            or not first.is_cpu
-            or any(t.dtype is not first.dtype or t.requires_grad for t in tensors)
+        shape, dtype = first.shape, first.dtype
+        if len(tensors) * first.nbytes < SMALLEST_POOLED or any(
+            t.shape != shape or t.dtype is not dtype or t.requires_grad or not t.is_cpu
+            for t in tensors
         ):
             return torch.stack(tensors)
-        out = torch.from_numpy(self._allocate(size)).view(first.dtype)
-        return torch.stack(tensors, out=out.view(len(tensors), *first.shape))
+
+        def write(rows: slice, out: Bytes) -> None:
+            torch.stack(tensors[rows], out=torch.from_numpy(out).view(dtype).view(-1, *shape))
+
+        return self._finish(Stack(dtype_name(first), (len(tensors), *shape), first.nbytes, write))
 
 
 def _has_custom_rule(kind: type) -> bool:

@@ -57,7 +57,7 @@ class Crew:
         self._pickled: dict[bytes, bytes] = {}
         self._dispatcher = Dispatcher(depth)
         self._members: dict[bytes, _Member] = {}
-        self.socket = sockets.open_local_socket(context, zmq.ROUTER)
+        self.socket = sockets.open_local_socket(context, zmq.ROUTER, size)
         try:
             setup = WorkerSetup(_bind_privately(self.socket), self._secret, size, inherited)
             self._supervisor = Supervisor(setup, [self._enrol(i, 0) for i in range(size)])

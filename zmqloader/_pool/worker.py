@@ -1,5 +1,6 @@
 """A worker process: takes tasks from its crew's socket and sends batches back."""
 
+import math
 import signal
 import sys
 from collections.abc import Mapping
@@ -11,6 +12,7 @@ from zmqloader._pool.batch_maker import BatchMaker
 from zmqloader._pool.job import Job
 from zmqloader._wire import sockets
 from zmqloader._wire.buffers import Bytes
+from zmqloader._wire.encoder import Payload
 from zmqloader._wire.messages import Chunk, Load, Ready, Task, Unload
 from zmqloader._wire.session import Session
 
@@ -56,24 +58,32 @@ class Worker:
 
     def _serve(self, task: Task) -> None:
         self._in_user_code = True
-        reply, buffers = self._maker.make(task)
+        reply, payloads = self._maker.make(task)
         self._in_user_code = False
         if self._stopping:
             sys.exit()
         self._socket.send(self._session.sign(reply))
-        self._send_chunks(task.ticket, buffers)
+        self._send_chunks(task.ticket, payloads)
 
-    def _send_chunks(self, ticket: int, buffers: list[Bytes]) -> None:
-        remaining = sum(map(len, buffers))
-        for position, buffer in enumerate(buffers):
-            for offset in range(0, len(buffer), sockets.CHUNK_SIZE):
-                data = buffer[offset : offset + sockets.CHUNK_SIZE]
-                remaining -= len(data)
-                chunk = Chunk(ticket, position, offset, len(data), remaining == 0)
-                sockets.send(self._socket, self._session.sign(chunk), data)
+    def _send_chunks(self, ticket: int, payloads: list[Payload]) -> None:
+        remaining = sum(payload.size for payload in payloads)
+        for position, payload in enumerate(payloads):
+            offset = 0
+            for piece in payload.pieces:
+                for data in _split(piece):
+                    remaining -= len(data)
+                    chunk = Chunk(ticket, position, offset, len(data), remaining == 0)
+                    sockets.send(self._socket, self._session.sign(chunk), data)
+                    offset += len(data)
 
     def _stop(self, _signal: int, _frame: object) -> None:
         # The dataset may be writing a cache file or holding a lock, so let it finish.
         self._stopping = True
         if not self._in_user_code:
             sys.exit()
+
+
+def _split(piece: Bytes) -> list[Bytes]:
+    """Into equal chunks, as the receiver's malloc reuses blocks best when they are alike."""
+    step = math.ceil(len(piece) / math.ceil(len(piece) / sockets.CHUNK_SIZE))
+    return [piece[start : start + step] for start in range(0, len(piece), step)]

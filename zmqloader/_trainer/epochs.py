@@ -4,6 +4,7 @@ import random
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from zmqloader._trainer.receiver import Arrival
 from zmqloader._trainer.resources import Resources
 from zmqloader._trainer.switchboard import EpochSeed, Outcome
 from zmqloader._wire.buffers import BufferPool
+from zmqloader._wire.encoder import AsTensor, Stack
 from zmqloader._wire.failures import add_context, restore_failure
 from zmqloader._wire.messages import Failed
 
@@ -57,7 +59,7 @@ class InProcessEpoch:
         self._job = job
         self._seed = seed
         self._numbered = enumerate(sampler)
-        self._collate = Collator(BufferPool().take, torch.from_numpy)
+        self._collate = Collator(partial(_make_tensor, BufferPool()))
 
     def next_batch(self) -> Any:
         number, indices = next(self._numbered)
@@ -76,6 +78,14 @@ class InProcessEpoch:
 
     def close(self) -> None:
         self._numbered = enumerate(())
+
+
+def _make_tensor(pool: BufferPool, recipe: AsTensor | Stack) -> torch.Tensor:
+    if isinstance(recipe, AsTensor):
+        return torch.from_numpy(recipe.array)
+    buffer = pool.take(recipe.size)
+    recipe.write(slice(None), buffer)
+    return torch.from_numpy(buffer).view(getattr(torch, recipe.dtype)).view(recipe.shape)
 
 
 @contextmanager

@@ -1,9 +1,11 @@
 """Decides which batches are in flight, and where. It has no socket, clock or thread.
 
 The rules:
-- The window is the sum of the sources' credits. A batch counts against it from the moment that it
-  is added until the training loop takes it.
-- A batch goes to the source with the smallest share of its credit in use.
+- The window is `prefetch_factor` batches for each worker. A batch counts against it from the
+  moment that it is added until the training loop takes it.
+- A batch goes to the source that has the fewest in flight for each of its workers.
+- Until an epoch's first batch is back, each worker gets only one. A second would compete with the
+  first for CPU and fresh memory, while the loop waits.
 - Each attempt at a batch has a new ticket. News of any ticket that is not in flight is ignored,
   so a batch is delivered once and two attempts never mix.
 - A batch whose worker dies is tried again, up to ATTEMPTS times in all.
@@ -28,15 +30,17 @@ class Work(NamedTuple):
 
 @dataclass(slots=True)
 class _Account:
-    credit: int
+    workers: int
     used: int = 0
 
 
 class Scheduler(Generic[Source, Outcome]):
-    def __init__(self, in_order: bool) -> None:
+    def __init__(self, prefetch_factor: int, in_order: bool) -> None:
         self.window = 0
         self.added = 0
         self.taken = 0
+        self._prefetch_factor = prefetch_factor
+        self._depth = 1
         self._in_order = in_order
         self._accounts: dict[Source, _Account] = {}
         self._waiting: deque[Work] = deque()
@@ -47,20 +51,21 @@ class Scheduler(Generic[Source, Outcome]):
     def reset(self) -> None:
         """Forget the epoch and the sources. Tickets go on, as old replies may still come."""
         self.window = self.added = self.taken = 0
+        self._depth = 1
         self._accounts.clear()
         self._waiting.clear()
         self._in_flight.clear()
         self._finished.clear()
 
-    def add_source(self, source: Source, credit: int) -> None:
+    def add_source(self, source: Source, workers: int) -> None:
         if source not in self._accounts:
-            self._accounts[source] = _Account(credit)
-            self.window += credit
+            self._accounts[source] = _Account(workers)
+            self.window += workers * self._prefetch_factor
 
     def remove_source(self, source: Source) -> list[int]:
         """Its batches wait for another source. Return their void tickets."""
         if source in self._accounts:
-            self.window -= self._accounts.pop(source).credit
+            self.window -= self._accounts.pop(source).workers * self._prefetch_factor
         tickets = [ticket for ticket, (held_by, _) in self._in_flight.items() if held_by == source]
         self._requeue([self._in_flight.pop(ticket)[1] for ticket in tickets])
         return tickets
@@ -93,6 +98,7 @@ class Scheduler(Generic[Source, Outcome]):
     def finish(self, ticket: int, outcome: Outcome) -> None:
         if ticket in self._in_flight:
             self._finished[self._land(ticket).number] = outcome
+            self._depth = self._prefetch_factor
 
     def retry(self, ticket: int) -> Work | None:
         """After a worker's death. Work with no attempts left is returned, for you to finish."""
@@ -123,8 +129,8 @@ class Scheduler(Generic[Source, Outcome]):
         self._waiting = deque(sorted([*works, *self._waiting]))
 
     def _least_used(self) -> Source | None:
-        best, smallest = None, 1.0
+        best, smallest = None, float(self._depth)
         for source, account in self._accounts.items():
-            if (share := account.used / account.credit) < smallest:
+            if (share := account.used / account.workers) < smallest:
                 best, smallest = source, share
         return best

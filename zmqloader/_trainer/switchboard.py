@@ -57,7 +57,9 @@ class Switchboard:
     def __init__(
         self, settings: Settings, memory: Memory, bell: int, hush: Callable[[], None]
     ) -> None:
-        self.scheduler: Scheduler[Crew | PoolLink, Outcome] = Scheduler(settings.in_order)
+        self.scheduler: Scheduler[Crew | PoolLink, Outcome] = Scheduler(
+            settings.prefetch_factor, settings.in_order
+        )
         self.links: list[PoolLink] = []
         self._settings = settings
         self._receiver = Receiver(memory)
@@ -80,7 +82,7 @@ class Switchboard:
                 self._crew = Crew(
                     self._context, settings.num_workers, settings.prefetch_factor, {_LOCAL: job}
                 )
-            self.scheduler.add_source(self._crew, settings.num_workers * settings.prefetch_factor)
+            self.scheduler.add_source(self._crew, settings.num_workers)
         if settings.key and not self.links:
             for address in settings.pools:
                 self.links.append(PoolLink(self._context, address, settings.key))
@@ -170,7 +172,7 @@ class Switchboard:
         if (reply := link.receive()) is not None:
             self._accept(reply, link.socket, link.address)
         elif link.ready and self._seed is not None:
-            self.scheduler.add_source(link, link.workers * self._settings.prefetch_factor)
+            self.scheduler.add_source(link, link.workers)
             self.dispatch()
 
     def _guard(self, link: PoolLink, action: Callable[[PoolLink], None]) -> None:
@@ -206,6 +208,7 @@ class Switchboard:
             outcome = reply
         if outcome is not None:
             self.scheduler.finish(reply.ticket, outcome)
+            self.dispatch()
 
     def _retry(self, lost: Lost, address: str) -> PoolError | None:
         self._receiver.forget(lost.ticket)

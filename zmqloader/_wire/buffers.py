@@ -1,5 +1,6 @@
 """Reused, aligned memory. Fresh pages cost a fault each, which is slower than moving the bytes."""
 
+import mmap
 import time
 import weakref
 from collections import deque
@@ -35,7 +36,9 @@ class BufferPool:
         self.trim()
         block = self._reuse(size)
         if block is None:
-            block = _aligned(size)
+            # Private and anonymous. Unlike np.empty it asks for no huge pages: a reused block
+            # gains little from them, and faulting them in delayed the first batch.
+            block = np.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), np.uint8)
         # Behind a memoryview, numpy makes this array the base of all views, not the block.
         loan = np.frombuffer(block.data, np.uint8, size)
         address, returned = _address(loan), self._returned

@@ -1,8 +1,9 @@
 """Takes a batch apart into a msgpack description and contiguous buffers."""
 
 import sys
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgpack
 import numpy as np
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 
 from zmqloader._wire import pickling
 from zmqloader._wire.buffers import BufferPool, Bytes
+from zmqloader._wire.sockets import CHUNK_SIZE
 
 if TYPE_CHECKING:
     import torch
@@ -31,53 +33,102 @@ class AsTensor:
     array: NDArray[Any]
 
 
+@dataclass(slots=True)
+class Stack:
+    """A tensor whose rows are yet to be copied together.
+
+    That is done a chunk at a time, as it is sent. So sending starts at once, and a few buffers
+    that stay in cache do the work of one as large as the batch.
+    """
+
+    dtype: str
+    shape: tuple[int, ...]
+    row_size: int
+    write: Callable[[slice, Bytes], object]  # copies those rows into that buffer
+
+    @property
+    def size(self) -> int:
+        return self.shape[0] * self.row_size
+
+    def pieces(self, pool: BufferPool) -> Iterator[Bytes]:
+        count, step = self.shape[0], max(1, CHUNK_SIZE // self.row_size)
+        for start in range(0, count, step):
+            rows = min(step, count - start)
+            piece = pool.take(rows * self.row_size)
+            self.write(slice(start, start + rows), piece)
+            yield piece
+
+
+class Payload(NamedTuple):
+    """The bytes of one large array. Read the pieces before any more user code runs."""
+
+    size: int
+    pieces: Iterable[Bytes]
+
+
 def array_at(position: int) -> Any:
     """Stands for an array in the pickled structure. The decoder swaps in its own lookup."""
     raise NotImplementedError("only the batch decoder can resolve an array")
 
 
-def encode_batch(batch: Any, pool: BufferPool) -> tuple[bytes, list[Bytes]]:
-    """The buffers all belong to `pool`, so the dataset cannot change them while they are sent."""
+def encode_batch(batch: Any, pool: BufferPool) -> tuple[bytes, list[Payload]]:
+    """The pieces all belong to `pool`, so the dataset cannot change them while they are sent."""
     encoder = _Encoder(pool)
     structure = encoder.dumps(batch)
-    return msgpack.packb((encoder.arrays, structure)), encoder.buffers
+    return msgpack.packb((encoder.arrays, structure)), encoder.payloads
 
 
 class _Encoder(pickling.Pickler):
     def __init__(self, pool: BufferPool) -> None:
         super().__init__()
         self.arrays: list[tuple[str, str, tuple[int, ...], bytes | int]] = []
-        self.buffers: list[Bytes] = []
+        self.payloads: list[Payload] = []
         self._pool = pool
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
+        if kind is Stack:
+            payload = Payload(value.size, value.pieces(self._pool))
+            return self._describe("tensor", value.dtype, value.shape, payload)
         if kind is AsTensor:
             array = value.array
             return self._add("tensor", TENSOR_DTYPES[array.dtype], array.shape, array)
         if kind is np.ndarray and value.dtype.kind in "biufcmMSU":
             return self._add("ndarray", value.dtype.str, value.shape, value)
         if "torch" in sys.modules and is_plain_tensor(value):
-            dtype = str(value.dtype).removeprefix("torch.")
-            return self._add("tensor", dtype, tuple(value.shape), _elements(value))
+            return self._add("tensor", dtype_name(value), tuple(value.shape), _elements(value))
         return super().reducer_override(value)
 
     def _add(self, kind: str, dtype: str, shape: tuple[int, ...], array: NDArray[Any]) -> Any:
         if array.nbytes <= LARGEST_INLINE:
-            self.arrays.append((kind, dtype, shape, array.tobytes()))
+            return self._describe(kind, dtype, shape, array.tobytes())
+        return self._describe(kind, dtype, shape, Payload(array.nbytes, self._pieces(array)))
+
+    def _describe(
+        self, kind: str, dtype: str, shape: tuple[int, ...], data: bytes | Payload
+    ) -> Any:
+        if isinstance(data, bytes):
+            self.arrays.append((kind, dtype, shape, data))
         else:
-            self.arrays.append((kind, dtype, shape, len(self.buffers)))
-            self.buffers.append(self._pooled(array))
+            self.arrays.append((kind, dtype, shape, len(self.payloads)))
+            self.payloads.append(data)
         return array_at, (len(self.arrays) - 1,)
 
-    def _pooled(self, array: NDArray[Any]) -> Bytes:
-        if array.flags.c_contiguous:
-            flat = array.reshape(-1).view(np.uint8)
-            if self._pool.has_lent(flat):
-                return flat
-        buffer = self._pool.take(array.nbytes)
-        buffer.view(array.dtype).reshape(array.shape)[...] = array
-        return buffer
+    def _pieces(self, array: NDArray[Any]) -> Iterable[Bytes]:
+        if not array.flags.c_contiguous:
+            buffer = self._pool.take(array.nbytes)
+            buffer.view(array.dtype).reshape(array.shape)[...] = array
+            return [buffer]
+        flat = array.reshape(-1).view(np.uint8)
+        if self._pool.has_lent(flat):
+            return [flat]
+        return Stack("uint8", flat.shape, 1, lambda rows, out: np.copyto(out, flat[rows])).pieces(
+            self._pool
+        )
+
+
+def dtype_name(tensor: "torch.Tensor") -> str:
+    return str(tensor.dtype).removeprefix("torch.")
 
 
 def is_plain_tensor(value: Any) -> bool:

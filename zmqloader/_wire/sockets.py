@@ -12,27 +12,29 @@ MORE = int(zmq.SNDMORE)
 POLLIN = int(zmq.POLLIN)
 _RCVMORE = int(zmq.RCVMORE)
 
-CHUNK_SIZE = 1 << 20
+CHUNK_SIZE = (
+    4 << 20
+)  # each costs the trainer a turn at the GIL, and malloc must be able to reuse it
 LARGEST_REQUEST = 32 << 20  # a pool disconnects a peer that sends a larger frame
-_BACKLOG = 8
+_BACKLOG = 12  # messages that may wait in one socket
 _KERNEL_BUFFER = 1 << 20
 
 
-def open_socket(context: Context, kind: int) -> Socket:
+def open_socket(context: Context, kind: int, peers: int = 1) -> Socket:
     socket = context.socket(kind)
     socket.linger = 0
     # Credit bounds what is sent. At a high-water mark a ROUTER would drop messages instead.
     socket.sndhwm = 0
     # This mark only pauses reading, so that chunks wait in the sender's buffer and not in a copy.
-    socket.rcvhwm = _BACKLOG
+    socket.rcvhwm = max(2, _BACKLOG // peers)
     if kind == zmq.ROUTER:
         socket.router_mandatory = True
     return socket
 
 
-def open_local_socket(context: Context, kind: int) -> Socket:
+def open_local_socket(context: Context, kind: int, peers: int = 1) -> Socket:
     """A socket between a worker and the process that owns it."""
-    socket = open_socket(context, kind)
+    socket = open_socket(context, kind, peers)
     socket.sndbuf = _KERNEL_BUFFER
     return socket
 
