@@ -90,7 +90,8 @@ class _Supervision:
         signal.signal(signal.SIGCHLD, lambda *_: None)
         # These reach the whole process group, and it is for the owner to decide what they mean.
         signal.signal(signal.SIGINT, signal.SIG_IGN)
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        # Blocked and not ignored, so that one sent to a newborn worker waits for its handler.
+        signal.pthread_sigmask(signal.SIG_SETMASK, [signal.SIGTERM])
 
     def run(self, names: Sequence[bytes]) -> None:
         try:
@@ -125,6 +126,7 @@ class _Supervision:
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_SETMASK, [])
         for inherited in (self._lifeline, self._woken, self._waker):
             inherited.close()
         # Or a Manager proxy in the dataset would share one connection with the trainer.

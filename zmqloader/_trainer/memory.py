@@ -65,7 +65,7 @@ def pinning_device(pin_memory: bool, target: torch.device | None) -> torch.devic
         warnings.warn(
             "'pin_memory' argument is set as true but no accelerator is found that can use it, "
             "so batches stay in ordinary memory.",
-            stacklevel=5,
+            stacklevel=7,  # the user's loop
         )
         return None
     return with_index(accelerator)

@@ -7,12 +7,11 @@ import secrets
 import socket
 from typing import NamedTuple
 
-import cloudpickle
 import zmq
 
 from zmqloader._errors import PoolError
 from zmqloader._pool.job import Job
-from zmqloader._wire import addresses, messages, sockets
+from zmqloader._wire import addresses, messages, pickling, sockets
 from zmqloader._wire.keys import Key
 from zmqloader._wire.messages import PROTOCOL_VERSION, PYTHON_VERSION, Message, ProtocolError, Reply
 from zmqloader._wire.session import (
@@ -40,7 +39,7 @@ class PickledJob(NamedTuple):
     @classmethod
     def of(cls, job: Job) -> "PickledJob":
         try:
-            data = cloudpickle.dumps(job)
+            data = pickling.dumps_with_code(job)
         except Exception as error:
             raise PoolError(
                 f"the dataset, collate_fn or worker_init_fn cannot be pickled for a pool: {error}. "

@@ -51,6 +51,9 @@ def restore_failure(failed: Failed) -> BaseException:
 def add_context(error: BaseException, context: str) -> BaseException:
     """Make `context` part of what is printed for `error`."""
     arguments, text = error.args, str(error)
+    if isinstance(error, ImportError) and error.msg == text:
+        error.msg = f"{text}\n\n{context}"
+        return error
     if len(arguments) <= 1:
         kind = _Verbatim if isinstance(error, KeyError) else str
         error.args = (kind(f"{text}\n\n{context}".lstrip()),)

@@ -1,15 +1,22 @@
-"""Pickle between a trainer and its workers, where classes travel by name.
+"""Pickle between a trainer and its workers.
 
-A class from the user's script or from inside a function cannot be imported, yet both sides have
-it, by fork or with the job. Sending it by value would give the trainer a lookalike that fails
-`isinstance`, so the receiver looks for the class that it already has.
+A class from the user's script or from inside a function cannot be imported. It reaches a worker
+once, by fork or with the job, and from then on travels by name: sent back by value, it would give
+the trainer a lookalike that fails `isinstance`.
 """
 
 import functools
 import io
 import pickle
 import sys
+import types
+import weakref
 from typing import Any
+
+import cloudpickle
+
+# For each class that came with a job, the id of the trainer's original.
+_original_ids: weakref.WeakKeyDictionary[type, int] = weakref.WeakKeyDictionary()
 
 
 class Pickler(pickle.Pickler):
@@ -25,12 +32,42 @@ class Pickler(pickle.Pickler):
         if isinstance(value, type) and value.__module__ != "builtins":
             module, name = value.__module__, value.__qualname__
             if module == "__main__" or _look_up(module, name) is not value:
-                return _find_class, (module, name, id(value))
+                return _find_class, (module, name, _original_ids.get(value, id(value)))
         return NotImplemented
 
 
 def dumps(value: Any) -> bytes:
     return Pickler().dumps(value)
+
+
+def dumps_with_code(value: Any) -> bytes:
+    """For a process that has not run the user's script: what it cannot import goes by value."""
+    output = io.BytesIO()
+    _CodePickler(output, 5).dump(value)
+    return output.getvalue()
+
+
+class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Keeps what cloudpickle drops: file names for tracebacks, and which class a copy is of."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, types.CodeType):
+            return _restore_code, (*self.dispatch_table[types.CodeType](value), value.co_filename)
+        recipe = super().reducer_override(value)
+        if isinstance(value, type) and recipe is not NotImplemented and len(recipe) > 2:
+            return _restore_class, (*recipe[:2], value.__qualname__, id(value)), *recipe[2:]
+        return recipe
+
+
+def _restore_code(make: Any, arguments: tuple[Any, ...], filename: str) -> Any:
+    return make(*arguments).replace(co_filename=filename)
+
+
+def _restore_class(make: Any, arguments: tuple[Any, ...], name: str, original_id: int) -> type:
+    restored: type = make(*arguments)
+    restored.__qualname__ = name
+    _original_ids[restored] = original_id
+    return restored
 
 
 def _look_up(module: str, name: str) -> Any:
@@ -41,14 +78,14 @@ def _look_up(module: str, name: str) -> Any:
 
 
 @functools.lru_cache(maxsize=256)
-def _find_class(module: str, name: str, senders_id: int) -> type:
+def _find_class(module: str, name: str, original_id: int) -> type:
     namesakes = [
         candidate
         for candidate in _all_classes()
         if candidate.__qualname__ == name and candidate.__module__ == module
     ]
     for candidate in namesakes:
-        if id(candidate) == senders_id:  # ids survive a fork
+        if _original_ids.get(candidate, id(candidate)) == original_id:  # ids survive a fork
             return candidate
     if not namesakes:
         raise pickle.UnpicklingError(f"the class {module}.{name} is not defined in this process")

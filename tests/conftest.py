@@ -1,0 +1,83 @@
+import itertools
+import os
+import threading
+
+import psutil
+import pytest
+from hypothesis import HealthCheck, settings
+from support import Pool, wait_until
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_default_key(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
+        patch.delenv("ZMQLOADER_KEY_FILE", raising=False)
+        patch.delenv("RANK", raising=False)
+        yield
+
+
+@pytest.fixture(scope="session")
+def pool(tmp_path_factory, private_default_key):
+    """Shared by the tests that do it no harm."""
+    running = Pool(tmp_path_factory.mktemp("pool") / "log")
+    yield running
+    running.stop()
+
+
+@pytest.fixture
+def start_pool(tmp_path):
+    pools, numbers = [], itertools.count()
+
+    def start(*options, **keywords):
+        pools.append(Pool(tmp_path / f"pool{next(numbers)}.log", *options, **keywords))
+        return pools[-1]
+
+    yield start
+    for started in pools:
+        started.stop()
+
+
+def _placement(request):
+    arguments = {"num_workers": 2 if request.param in ("local", "both") else 0}
+    if request.param in ("pool", "both"):
+        arguments["pools"] = [request.getfixturevalue("pool").address]
+    return arguments
+
+
+@pytest.fixture(params=["local", "pool"])
+def workers(request):
+    """ZmqLoader arguments for two workers."""
+    return _placement(request)
+
+
+@pytest.fixture(params=["in-process", "local", "pool", "both"])
+def anywhere(request):
+    return _placement(request)
+
+
+@pytest.fixture
+def leftovers():
+    """A function that waits until this process holds no more than it did before the test."""
+    me = psutil.Process()
+
+    def holdings():
+        children = {child.pid for child in me.children()}
+        threads = {thread.ident for thread in threading.enumerate()}
+        return children, threads, set(os.listdir("/proc/self/fd"))
+
+    before = holdings()
+    return lambda: wait_until(
+        lambda: all(now <= then for now, then in zip(holdings(), before, strict=True)),
+        "no process, thread or descriptor is left",
+        seconds=10,
+    )

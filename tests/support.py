@@ -1,0 +1,148 @@
+"""Helpers for tests that use real processes. Every wait has a deadline."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import torch
+
+TESTS = Path(__file__).parent
+ROOT = TESTS.parent
+DEADLINE = 60
+ZMQLOADER = [sys.executable, "-m", "zmqloader"]
+
+
+def wait_until(condition, what, seconds=DEADLINE):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting until {what}"
+        time.sleep(0.01)
+    return value
+
+
+def environment(**changes):
+    """With the tests' datasets importable."""
+    return {**os.environ, "PYTHONPATH": str(TESTS), **changes}
+
+
+def run(command, *, check=True, seconds=DEADLINE, **options):
+    options.setdefault("env", environment())
+    done = subprocess.run(
+        list(map(str, command)), capture_output=True, text=True, timeout=seconds, **options
+    )
+    assert not check or done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def cli(*arguments, **options):
+    return run([*ZMQLOADER, *arguments], **options)
+
+
+def cli_error(*arguments, **options):
+    done = cli(*arguments, check=False, **options)
+    assert done.returncode != 0
+    assert "Traceback" not in done.stderr
+    return done.stderr
+
+
+def write_script(folder, source, name="script.py"):
+    path = folder / name
+    path.write_text(textwrap.dedent(source))
+    return [sys.executable, str(path)]
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def lacking(reason):
+    """CI must not pass by skipping."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def need(tool):
+    if not shutil.which(tool):
+        lacking(f"needs {tool}")
+
+
+def in_container(command, shm="ro"):
+    """Run `command` with its own /dev/shm, and no network but loopback."""
+    need("unshare")
+    need("ip")
+    unshare = ["unshare", "--mount", "--net", *(["--map-root-user"] if os.geteuid() else [])]
+    setup = f'mount -t tmpfs -o {shm} tmpfs /dev/shm && ip link set lo up && exec "$@"'
+    prefix = [*unshare, "sh", "-c", setup, "sh"]
+    if run([*prefix, "true"], check=False).returncode:
+        lacking("needs permission to make namespaces")
+    return [*prefix, *command]
+
+
+class Pool:
+    """A real `zmqloader serve` on loopback."""
+
+    def __init__(self, log, *options, workers=2, bind="tcp://127.0.0.1:0", env=None):
+        self._log = log
+        with log.open("w") as output:
+            self.process = subprocess.Popen(
+                [
+                    *ZMQLOADER,
+                    "serve",
+                    "--bind",
+                    bind,
+                    "--workers",
+                    str(workers),
+                    *map(str, options),
+                ],
+                stdout=output,
+                stderr=output,
+                env=env or environment(),
+            )
+        try:
+            self.address = self.wait_for_log(r"Serving on (\S+)")[1]
+        except BaseException:
+            self.stop()
+            raise
+
+    def log(self):
+        return self._log.read_text()
+
+    def wait_for_log(self, pattern):
+        return wait_until(lambda: re.search(pattern, self.log()), f"the pool logs {pattern!r}")
+
+    def stop(self):
+        self.process.terminate()
+        try:
+            self.process.wait(DEADLINE)
+        finally:
+            self.process.kill()
+
+
+def assert_same(actual, expected):
+    """Equal, and of the same types all the way down."""
+    assert type(actual) is type(expected)
+    if isinstance(expected, torch.Tensor):
+        assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+    elif isinstance(expected, np.ndarray | np.generic):
+        assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+        np.testing.assert_array_equal(actual, expected)
+    elif isinstance(expected, dict):
+        assert list(actual) == list(expected)
+        assert_same(list(actual.values()), list(expected.values()))
+    elif isinstance(expected, list | tuple):
+        assert len(actual) == len(expected)
+        for pair in zip(actual, expected, strict=True):
+            assert_same(*pair)
+    else:
+        assert actual == expected

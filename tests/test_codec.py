@@ -1,0 +1,131 @@
+"""Batches through the encoder and decoder, and collation, without a socket in between."""
+
+import collections
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import assert_same
+from torch.utils.data import default_collate
+from torch.utils.data._utils.collate import default_collate_fn_map
+
+from zmqloader._pool.collate import Collator
+from zmqloader._trainer.decoder import decode_batch
+from zmqloader._wire.buffers import BufferPool
+from zmqloader._wire.encoder import encode_batch
+
+Pair = collections.namedtuple("Pair", "left right")
+# Inline, in a buffer that pyzmq copies, in a pooled one, and in several chunks.
+SIZES = [0, 1, 30, 20_000, 70_000, 1_500_000]
+TORCH_DTYPES = [
+    getattr(torch, name)
+    for name in "bool uint8 int16 int64 uint16 float16 bfloat16 float32 complex64".split()
+]
+NUMPY_DTYPES = ["?", "u1", ">i4", "f2", "f8", "c8", "M8[s]", "U2", "S3"]
+
+
+def round_trip(batch):
+    description, payloads = encode_batch(batch, BufferPool())
+    buffers = [np.concatenate(list(payload.pieces)) for payload in payloads]
+    assert [len(buffer) for buffer in buffers] == [payload.size for payload in payloads]
+    return decode_batch(description, buffers, pinned=False)
+
+
+@st.composite
+def arrays(draw):
+    size = draw(st.sampled_from(SIZES[:-1]))
+    grid = (np.arange(2 * size) % 251).reshape(2, size)
+    if draw(st.booleans()):
+        grid = torch.from_numpy(grid).to(draw(st.sampled_from(TORCH_DTYPES)))
+        views = []
+    else:
+        grid = grid.astype(draw(st.sampled_from(NUMPY_DTYPES)))
+        views = [grid[::-1], grid[:1][::-1], grid[:, ::-1]]
+    views += [grid, grid.T, grid[:, ::2], grid[1], *([grid[0, 0, ...]] if size else [])]
+    return views[draw(st.integers(0, len(views) - 1))]
+
+
+scalars = st.one_of(
+    st.none(), st.booleans(), st.integers(), st.text(), st.binary(), st.just(bytearray(b"a")),
+    st.floats(allow_nan=False), st.just(np.float64(1.5)), st.just("\udcff"),
+)  # fmt: skip
+batches = st.recursive(
+    scalars | arrays(),
+    lambda inner: st.one_of(
+        st.lists(inner, max_size=3),
+        st.tuples(inner, inner),
+        st.builds(Pair, inner, inner),
+        st.dictionaries(st.text() | st.integers() | st.tuples(st.integers()), inner, max_size=3),
+    ),
+    max_leaves=6,
+)
+
+
+@given(batches)
+def test_any_batch_comes_back_equal_and_of_the_same_type(batch):
+    assert_same(round_trip(batch), batch)
+
+
+def test_arrays_inside_other_objects_travel_as_raw_buffers():
+    @dataclasses.dataclass
+    class Local:
+        tensor: torch.Tensor
+
+    batch = Local(torch.arange(100_000))
+    description, payloads = encode_batch([batch, batch.tensor], BufferPool())
+    assert len(description) < 1000
+    assert [payload.size for payload in payloads] == [800_000]
+    restored, tensor = round_trip([batch, batch.tensor])
+    assert type(restored) is Local
+    assert restored.tensor is tensor
+    assert_same(tensor, batch.tensor)
+
+
+def test_a_view_does_not_send_its_whole_storage():
+    description, payloads = encode_batch(torch.zeros(100_000)[:2], BufferPool())
+    assert len(description) < 1000
+    assert not payloads
+
+
+@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize("count", [1, 3])
+def test_collation_matches_torch(size, count):
+    samples = [
+        {
+            "array": np.arange(size, dtype=np.float32).reshape(1, size) + i,
+            "tensor": (torch.arange(size) + i).to(torch.bfloat16),
+            "numbers": (i, float(i), i > 0, np.uint8(i), np.float32(i), np.array(i)),
+            "nested": [Pair(str(i), b"x"), collections.OrderedDict(a=i)],
+            "promoted": (torch.ones(size, dtype=torch.int32 if i else torch.uint8), i or 0.5),
+        }
+        for i in range(count)
+    ]
+    assert_same(round_trip(Collator()(samples)), default_collate(samples))
+
+
+@pytest.mark.parametrize(
+    "samples",
+    [
+        [np.zeros(2), np.zeros(3)],
+        [np.zeros(100_000), np.zeros(1)],
+        [torch.zeros(100_000), torch.zeros(1)],
+        [(1, 2), (1,)],
+        [np.array(["a"])],
+        [None],
+        [2**70],
+    ],
+)
+def test_collation_fails_as_torch_does(samples):
+    with pytest.raises(Exception) as theirs:
+        default_collate(samples)
+    with pytest.raises(theirs.type) as ours:
+        Collator()(samples)
+    assert str(ours.value) == str(theirs.value)
+
+
+def test_collation_obeys_a_rule_given_to_torch(monkeypatch):
+    monkeypatch.setitem(default_collate_fn_map, int, lambda batch, collate_fn_map: sum(batch))
+    assert Collator()([(1,), (2,)]) == [3]

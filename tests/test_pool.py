@@ -1,0 +1,149 @@
+import os
+import signal
+import socket
+import sys
+import threading
+import types
+
+import psutil
+import pytest
+from samples import Computed, filled
+from support import DEADLINE, assert_same, cli_error, is_alive, wait_until
+from torch.utils.data import DataLoader
+
+from zmqloader import PoolError, ZmqLoader
+from zmqloader._cli.serve import serve
+from zmqloader._trainer import engine, pool_link
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setattr(engine, "GREETING_SECONDS", 0.2)
+    monkeypatch.setattr(engine, "OUTAGE_SECONDS", 0.2)
+
+
+@pytest.fixture
+def idle_port():
+    """A socket of our own, bound but not listening."""
+    with socket.socket() as holder:
+        holder.bind(("127.0.0.1", 0))
+        yield holder, f"tcp://127.0.0.1:{holder.getsockname()[1]}"
+
+
+def test_a_pool_listens_on_one_port_and_by_default_on_loopback(pool):
+    server = psutil.Process(pool.process.pid)
+    listening = [
+        f"tcp://{connection.laddr.ip}:{connection.laddr.port}"
+        for process in (server, *server.children(recursive=True))
+        for connection in process.net_connections()
+        if connection.status == psutil.CONN_LISTEN
+    ]
+    assert listening == [pool.address]
+    assert serve.make_context("serve", []).params["bind"] == "tcp://127.0.0.1:5555"
+
+
+def test_one_pool_serves_several_trainers_at_once(pool):
+    datasets = [filled(40, size) for size in (10, 100_000, 100_000, 1_200_000)]
+    loaders = [ZmqLoader(dataset, 2, pools=[pool.address]) for dataset in datasets]
+    expected = zip(*(DataLoader(dataset, 2) for dataset in datasets), strict=True)
+    for ours, theirs in zip(zip(*loaders, strict=True), expected, strict=True):
+        assert_same(ours, theirs)
+
+
+def test_a_dataset_is_sent_once_and_released_with_the_last_loader(start_pool):
+    pool = start_pool(workers=1)
+    dataset = [bytes([i]) * 3_000_000 for i in range(3)]  # more than one part
+    first, second = (ZmqLoader(dataset, None, pools=pool.address) for _ in range(2))
+    assert list(first) == list(first) == list(second) == dataset
+    first.close()
+    pool.wait_for_log("left")
+    assert list(second) == dataset
+    assert (pool.log().count("sent dataset"), pool.log().count("released")) == (1, 0)
+    second.close()
+    pool.wait_for_log("released dataset")
+
+
+def test_an_unreachable_pool_is_named(impatient, idle_port):
+    holder, address = idle_port
+    with pytest.raises(PoolError, match=f"cannot reach the pool at {address}: Connection refused"):
+        list(ZmqLoader(range(3), pools=[address]))
+    holder.listen()
+    with pytest.raises(PoolError, match=f"something listens at {address}, but"):
+        list(ZmqLoader(range(3), pools=[address]))
+
+
+def test_other_workers_carry_on_without_an_unreachable_pool(impatient, idle_port, caplog):
+    assert len(list(ZmqLoader(range(9), num_workers=1, pools=[idle_port[1]]))) == 9
+    assert f"{idle_port[1]} has not answered" in caplog.text
+
+
+@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_lost_pools_batches_are_made_elsewhere(start_pool, monkeypatch, caplog, ending):
+    monkeypatch.setattr(pool_link, "SILENT_TICKS", 3)
+    pool, dataset = start_pool(workers=1), filled(60, 100_000)
+    batches = iter(ZmqLoader(dataset, 2, num_workers=1, pools=pool.address))
+    received = [next(batches) for _ in range(5)]
+    pool.process.send_signal(ending)
+    try:
+        assert_same([*received, *batches], list(DataLoader(dataset, 2)))
+    finally:
+        pool.process.kill()
+    assert "trying to reconnect" in caplog.text
+
+
+def test_a_restarted_pool_is_rejoined(start_pool, monkeypatch):
+    monkeypatch.setattr(engine, "OUTAGE_SECONDS", DEADLINE)
+    pool = start_pool(workers=1)
+    batches = iter(ZmqLoader(range(50), None, pools=pool.address))
+    assert next(batches) == 0
+    pool.stop()
+    start_pool(workers=1, bind=pool.address)
+    assert list(batches) == list(range(1, 50))
+
+
+def test_a_dataset_that_cannot_be_pickled_is_explained(pool):
+    with pytest.raises(PoolError, match=r"cannot be pickled for a pool.*lock"):
+        list(ZmqLoader([threading.Lock()], pools=pool.address))
+
+
+def test_a_module_that_the_pool_lacks_is_named_with_its_host(pool, monkeypatch):
+    module = types.ModuleType("only_on_the_trainer")
+    module.__file__ = "/nowhere/only_on_the_trainer.py"
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    with pytest.raises(
+        ModuleNotFoundError, match=f"(?s)only_on_the_trainer.*{socket.gethostname()}"
+    ):
+        list(ZmqLoader(Computed(2, lambda _: module.__name__), pools=pool.address))
+
+
+def test_another_python_is_refused(pool, monkeypatch):
+    monkeypatch.setattr(pool_link, "PYTHON_VERSION", "3.99")
+    with pytest.raises(PoolError, match=f"{pool.address} runs Python 3.*this trainer 3.99"):
+        list(ZmqLoader(range(3), pools=pool.address))
+
+
+def test_another_protocol_version_is_refused(pool, monkeypatch):
+    monkeypatch.setattr(pool_link, "PROTOCOL_VERSION", 99)
+    with pytest.raises(PoolError, match=r"speaks protocol version \d+, and this trainer 99"):
+        list(ZmqLoader(range(3), pools=pool.address))
+
+
+def test_mistakes_in_serve_are_named(pool, tmp_path):
+    assert "the port is already in use" in cli_error("serve", "--bind", pool.address)
+    assert "not a pool address" in cli_error("serve", "--bind", "5555")
+    assert "--workers" in cli_error("serve", "--workers", 0)
+    assert "does not exist" in cli_error("serve", "--key-file", tmp_path / "missing")
+
+
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
+def test_a_pools_workers_end_with_it(start_pool, ending):
+    pool = start_pool(bind="localhost:0")
+    assert (
+        len({int(b) for b in ZmqLoader(Computed(8, lambda _: os.getpid()), pools=pool.address)})
+        == 2
+    )
+    family = psutil.Process(pool.process.pid).children(recursive=True)
+    pool.process.send_signal(ending)
+    assert pool.process.wait(DEADLINE) == (-ending if ending == signal.SIGKILL else 0)
+    wait_until(lambda: not any(map(is_alive, family)), "the workers are gone")
+    assert "Traceback" not in pool.log()
