@@ -5,13 +5,20 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test lint bench
+# torchvision's wheels need PyPI's own build of torch, so the frameworks get their own environment.
+FRAMEWORKS_TORCH ?= torch==2.14.1
+FRAMEWORKS_VENV ?= .venv-integration
+
+.PHONY: demo test test-integration lint bench
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
 
 test: $(INSTALLED)
 	$(BIN)/python -m pytest
+
+test-integration: $(FRAMEWORKS_VENV)/.installed
+	$(FRAMEWORKS_VENV)/bin/python -m pytest tests/integration
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -21,9 +28,15 @@ lint: $(INSTALLED)
 bench: $(INSTALLED)
 	$(BIN)/python benchmarks/transport.py
 	$(BIN)/python benchmarks/memory.py
+	$(BIN)/python benchmarks/workers.py
 	$(BIN)/python benchmarks/gpu.py
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet '$(TORCH)' --editable '.[dev]'
+	touch $@
+
+$(FRAMEWORKS_VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(FRAMEWORKS_VENV)
+	$(FRAMEWORKS_VENV)/bin/python -m pip install --quiet '$(FRAMEWORKS_TORCH)' --editable '.[dev,integration]'
 	touch $@

@@ -49,6 +49,8 @@ def start_pool(tmp_path):
 
 def _placement(request):
     arguments = {"num_workers": 2 if request.param in ("local", "both") else 0}
+    if request.param == "spawn":
+        arguments.update(num_workers=2, multiprocessing_context="spawn")
     if request.param in ("pool", "both"):
         arguments["pools"] = [request.getfixturevalue("pool").address]
     return arguments
@@ -62,6 +64,12 @@ def workers(request):
 
 @pytest.fixture(params=["in-process", "local", "pool", "both"])
 def anywhere(request):
+    return _placement(request)
+
+
+@pytest.fixture(params=["in-process", "local", "spawn", "pool"])
+def any_copy(request):
+    """Each way in which a dataset can get to where it is read. Spawning torch takes seconds."""
     return _placement(request)
 
 

@@ -133,6 +133,7 @@ def assert_same(actual, expected):
     assert type(actual) is type(expected)
     if isinstance(expected, torch.Tensor):
         assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+        assert actual.requires_grad == expected.requires_grad
         torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
     elif isinstance(expected, np.ndarray | np.generic):
         assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)

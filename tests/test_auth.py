@@ -55,7 +55,7 @@ class Tripwire:
         self.path = path
 
     def __reduce__(self):
-        return Path.touch, (self.path,)
+        return Path.touch, (self.path,), "a state that cannot be set, so unpickling then fails"
 
 
 def test_keygen_writes_a_private_key_and_never_replaces_one(tmp_path):

@@ -2,14 +2,16 @@
 
 import collections
 import dataclasses
+import pathlib
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 from support import assert_same
-from torch.utils.data import default_collate
+from torch.utils.data import default_collate, default_convert
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 from zmqloader._pool.collate import Collator
@@ -24,6 +26,9 @@ TORCH_DTYPES = [
     getattr(torch, name)
     for name in "bool uint8 int16 int64 uint16 float16 bfloat16 float32 complex64".split()
 ]
+UNQUANTIZED_DTYPES = sorted(
+    {str(t)[6:] for t in vars(torch).values() if isinstance(t, torch.dtype) and str(t)[6] != "q"}
+)
 NUMPY_DTYPES = ["?", "u1", ">i4", "f2", "f8", "c8", "M8[s]", "U2", "S3"]
 
 
@@ -82,6 +87,79 @@ def test_arrays_inside_other_objects_travel_as_raw_buffers():
     assert type(restored) is Local
     assert restored.tensor is tensor
     assert_same(tensor, batch.tensor)
+
+
+class Labelled(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize("name", UNQUANTIZED_DTYPES)
+@pytest.mark.parametrize("size", [16, 160_000])
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_every_dtype(name, size):
+    raw = (torch.arange(size) % 2).to(torch.uint8)
+    restored = round_trip(raw.view(getattr(torch, name)))
+    assert restored.dtype == getattr(torch, name)
+    assert torch.equal(restored.view(torch.uint8), raw)
+
+
+@pytest.mark.parametrize("side", [3, 300])
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_unusual_tensors(side):
+    grid = torch.arange(side * side, dtype=torch.float32).reshape(side, side)
+    labelled = grid[1:].as_subclass(Labelled)
+    labelled.canvas = (1, 2)
+    alike = [
+        grid.to_sparse(),
+        grid.to_sparse_csr(),
+        torch.quantize_per_tensor(grid, 0.5, 1, torch.quint8),
+        torch.complex(grid, grid).conj(),
+        grid[0].expand(side, side),
+        torch.nn.Parameter(grid),
+        grid.clone().requires_grad_(),
+        labelled,
+    ]
+    restored = round_trip(alike)
+    assert_same(restored, alike)
+    assert restored[-1].canvas == (1, 2)
+    for layout in torch.strided, torch.jagged:
+        nested = round_trip(torch.nested.nested_tensor([grid, grid[1:]], layout=layout))
+        assert (nested.is_nested, nested.layout) == (True, layout)
+        assert_same(nested.unbind(), (grid, grid[1:]))
+    images = grid.expand(2, 3, side, side).contiguous(memory_format=torch.channels_last)
+    assert_same(round_trip(images), images)
+    assert round_trip(images).stride() == images.stride()
+
+
+def test_other_values():
+    image = Image.new("P", (300, 300), 7)
+    values = [
+        image,
+        collections.OrderedDict({(1, 2): None, frozenset("a"): {3}}),
+        collections.defaultdict(list, a=[2**80]),
+        np.array([[1], "x"], object),
+        np.ones(3, [("a", "i2"), ("b", "f4")]),
+        np.ma.masked_array([1, 2], [True, False]),
+        pathlib.Path("a"),
+        torch.Size([1, 2]),
+    ]
+    assert_same(round_trip(values), values)
+
+
+def test_conversion_matches_torch():
+    sample = {
+        "arrays": (np.arange(3), np.float32(1), np.array(2), np.array(["a"]), torch.ones(1)),
+        "others": Pair([1, 2.0, None, "a", np.str_("b")], collections.OrderedDict(a=np.ones(1))),
+    }
+    assert_same(round_trip(Collator().convert(sample)), default_convert(sample))
+
+
+def test_a_subclass_travels_as_a_raw_buffer():
+    description, payloads = encode_batch(
+        torch.zeros(9, 9_000)[2].as_subclass(Labelled), BufferPool()
+    )
+    assert len(description) < 1000
+    assert [payload.size for payload in payloads] == [36_000]
 
 
 def test_a_view_does_not_send_its_whole_storage():

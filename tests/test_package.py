@@ -11,7 +11,17 @@ from support import ROOT, environment, need, run
 import zmqloader
 
 PACKAGE = ROOT / "zmqloader"
-LAYERS = {"_cli": 3, "_trainer": 2, "_pack": 2, "_pool": 1, "_wire": 0, "_store": 0, "_errors": -1}
+LAYERS = {
+    "_cli": 3,
+    "_trainer": 2,
+    "_pack": 2,
+    "_pool": 1,
+    "_wire": 0,
+    "_store": 0,
+    "_errors": -1,
+    "_imports": -1,
+    "_install": 0,
+}
 
 
 def test_the_public_names():
@@ -21,6 +31,7 @@ def test_the_public_names():
         "StoreError",
         "ZmqLoader",
         "ZmqLoaderError",
+        "install",
     ]
     assert all(getattr(zmqloader, name) for name in zmqloader.__all__)
 
@@ -38,7 +49,7 @@ def test_only_the_trainer_imports_torch():
     modules = [
         f"zmqloader.{path.parent.name}.{path.stem}".removesuffix(".__init__")
         for path in PACKAGE.glob("_*/*.py")
-        if path.parent.name != "_trainer"
+        if path.parent.name not in ("_trainer", "_startup")
     ]
     code = f"import sys, {', '.join(modules)}; print('torch' in sys.modules)"
     assert run([sys.executable, "-c", code]).stdout == "False\n"

@@ -102,7 +102,7 @@ def test_a_restarted_pool_is_rejoined(start_pool, monkeypatch):
 
 
 def test_a_dataset_that_cannot_be_pickled_is_explained(pool):
-    with pytest.raises(PoolError, match=r"cannot be pickled for a pool.*lock"):
+    with pytest.raises(PoolError, match=r"cannot be pickled for a pool.*_thread.lock"):
         list(ZmqLoader([threading.Lock()], pools=pool.address))
 
 

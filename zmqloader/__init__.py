@@ -4,13 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from zmqloader._errors import PoolError, StoreError, ZmqLoaderError
+from zmqloader._install import install
 
 if TYPE_CHECKING:
     from zmqloader._store.reader import StoreDataset
     from zmqloader._trainer.loader import ZmqLoader
 
 __version__ = "0.1.0"
-__all__ = ["PoolError", "StoreDataset", "StoreError", "ZmqLoader", "ZmqLoaderError"]
+__all__ = ["PoolError", "StoreDataset", "StoreError", "ZmqLoader", "ZmqLoaderError", "install"]
 
 # Loaded on first use, so that pools and the command line start without torch.
 _LAZY = {"StoreDataset": "zmqloader._store.reader", "ZmqLoader": "zmqloader._trainer.loader"}

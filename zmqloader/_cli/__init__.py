@@ -10,6 +10,7 @@ from zmqloader import ZmqLoaderError, __version__
 from zmqloader._cli.info import info
 from zmqloader._cli.keygen import keygen
 from zmqloader._cli.pack import pack
+from zmqloader._cli.run import run
 from zmqloader._cli.serve import serve
 
 
@@ -25,7 +26,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[pack, info, keygen, serve],
+    commands=[pack, info, keygen, serve, run],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="zmqloader")

@@ -3,9 +3,12 @@
 The common cases need only numpy. All others go to torch, so results and errors are always its own.
 """
 
+import copy
 import sys
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +22,9 @@ _NUMBER_DTYPES: dict[type, np.dtype[Any]] = {
     float: np.dtype(np.float64),
     **{dtype.type: dtype for dtype in TENSOR_DTYPES},
 }
+_ARRAYS = (np.ndarray, np.memmap)
+_DICTS = (dict, OrderedDict, defaultdict)
+_TORCH_COLLATE = "torch.utils.data._utils.collate"
 _UNUSUAL = object()
 
 
@@ -28,7 +34,8 @@ class Collator:
         self._finish = finish
 
     def __call__(self, samples: Sequence[Any]) -> Any:
-        if len(set(map(type, samples))) == 1 and not _has_custom_rule(type(samples[0])):
+        kinds = set(map(type, samples)) if isinstance(samples, list | tuple) else set()
+        if len(kinds) == 1 and not _has_custom_rule(*kinds):
             batch = self._collate_alike(samples)
             if batch is not _UNUSUAL:
                 return batch
@@ -36,10 +43,31 @@ class Collator:
 
         return default_collate(samples)  # type: ignore[arg-type]
 
+    def convert(self, sample: Any) -> Any:
+        """What DataLoader does to a sample when `batch_size` is None."""
+        kind = type(sample)
+        if isinstance(sample, np.ndarray | np.generic) and _native(sample.dtype) in TENSOR_DTYPES:
+            if kind in _ARRAYS or kind in _NUMBER_DTYPES:
+                return self._finish(AsTensor(_fit_for_torch(np.asarray(sample))))
+        elif kind in (str, bytes, bool, int, float, type(None)):
+            return sample
+        elif kind in _DICTS:
+            return _like(sample, {key: self.convert(value) for key, value in sample.items()})
+        elif kind is tuple or kind is list or _is_namedtuple(sample):
+            items = [self.convert(item) for item in sample]
+            return kind(*items) if _is_namedtuple(sample) else items
+        import torch.utils.data
+
+        if isinstance(sample, MutableMapping):  # which may look at what is put into it
+            eager = Collator(lambda recipe: torch.from_numpy(cast(AsTensor, recipe).array))
+            with suppress(TypeError):
+                return _like(sample, {key: eager.convert(sample[key]) for key in sample})
+        return torch.utils.data.default_convert(sample)
+
     def _collate_alike(self, samples: Sequence[Any]) -> Any:
         first = samples[0]
         kind = type(first)
-        if kind is np.ndarray:
+        if kind in _ARRAYS:
             return self._stack_arrays(samples)
         if kind in _NUMBER_DTYPES:
             try:
@@ -48,9 +76,9 @@ class Collator:
                 return _UNUSUAL
         if kind is str or kind is bytes:
             return samples
-        if kind is dict:
-            return {key: self([sample[key] for sample in samples]) for key in first}
-        is_namedtuple = isinstance(first, tuple) and hasattr(first, "_fields")
+        if kind in _DICTS:
+            return _like(first, {key: self([sample[key] for sample in samples]) for key in first})
+        is_namedtuple = _is_namedtuple(first)
         if (kind is tuple or kind is list or is_namedtuple) and len(set(map(len, samples))) == 1:
             columns = [self(column) for column in zip(*samples, strict=True)]
             return kind(*columns) if is_namedtuple else columns
@@ -60,7 +88,7 @@ class Collator:
 
     def _stack_arrays(self, arrays: Sequence[NDArray[Any]]) -> Any:
         shape, dtype = arrays[0].shape, arrays[0].dtype
-        native = dtype if dtype.isnative else dtype.newbyteorder("=")
+        native = _native(dtype)
         if native not in TENSOR_DTYPES or any(a.shape != shape or a.dtype != dtype for a in arrays):
             return _UNUSUAL
         row_size = arrays[0].nbytes
@@ -91,8 +119,57 @@ class Collator:
         return self._finish(Stack(dtype_name(first), (len(tensors), *shape), first.nbytes, write))
 
 
+def accept_any_strides() -> Any:
+    """Let torch's default_collate take flipped arrays, for a collate_fn that calls it.
+
+    Returns the rule that was there before.
+    """
+    rules = sys.modules[_TORCH_COLLATE].default_collate_fn_map
+    previous = rules[np.ndarray]
+    if not _has_custom_rule(np.ndarray):
+        rules[np.ndarray] = _collate_any_strides
+    return previous
+
+
+@contextmanager
+def any_strides_accepted() -> Iterator[None]:
+    previous = accept_any_strides()
+    try:
+        yield
+    finally:
+        sys.modules[_TORCH_COLLATE].default_collate_fn_map[np.ndarray] = previous
+
+
+def _collate_any_strides(batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
+    arrays = [_fit_for_torch(item) if isinstance(item, np.ndarray) else item for item in batch]
+    return sys.modules[_TORCH_COLLATE].collate_numpy_array_fn(arrays, collate_fn_map=collate_fn_map)
+
+
 def _has_custom_rule(kind: type) -> bool:
     """Whether the user has told torch's `default_collate_fn_map` how to collate this type."""
-    module = sys.modules.get("torch.utils.data._utils.collate")
-    rule = module and module.default_collate_fn_map.get(kind)
-    return bool(module and rule and getattr(rule, "__module__", None) != module.__name__)
+    rule = _TORCH_COLLATE in sys.modules and sys.modules[_TORCH_COLLATE].default_collate_fn_map.get(
+        kind
+    )
+    return bool(rule) and getattr(rule, "__module__", None) not in (_TORCH_COLLATE, __name__)
+
+
+def _fit_for_torch(array: NDArray[Any]) -> NDArray[Any]:
+    if array.dtype.isnative and array.flags.writeable and min(array.strides, default=0) >= 0:
+        return array
+    return array.astype(_native(array.dtype), order="C")
+
+
+def _native(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
+
+
+def _is_namedtuple(value: Any) -> bool:
+    return isinstance(value, tuple) and hasattr(value, "_fields")
+
+
+def _like(model: MutableMapping[Any, Any], items: dict[Any, Any]) -> MutableMapping[Any, Any]:
+    if type(model) is dict:
+        return items
+    clone = copy.copy(model)
+    clone.update(items)
+    return clone

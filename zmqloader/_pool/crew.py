@@ -6,7 +6,6 @@ A trainer's local workers are a crew, and so are a pool's. The owner polls `sock
 import logging
 import os
 import secrets
-import signal
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -14,13 +13,16 @@ from dataclasses import dataclass, field
 import zmq
 
 from zmqloader._errors import PoolError
-from zmqloader._pool.dispatcher import Dispatcher
+from zmqloader._pool.dispatcher import Assignment, Dispatcher
 from zmqloader._pool.job import Job
-from zmqloader._pool.supervisor import NAME_SIZE, Exit, Supervisor
+from zmqloader._pool.processes import NAME_SIZE
+from zmqloader._pool.spawner import Spawner
+from zmqloader._pool.supervisor import Supervisor
 from zmqloader._pool.worker import WorkerSetup
 from zmqloader._wire import sockets
 from zmqloader._wire.messages import (
     Chunk,
+    Exhausted,
     Failed,
     Load,
     Lost,
@@ -50,21 +52,30 @@ class _Member:
 
 class Crew:
     def __init__(
-        self, context: sockets.Context, size: int, depth: int, inherited: Mapping[bytes, Job]
+        self,
+        context: sockets.Context,
+        size: int,
+        depth: int,
+        inherited: Mapping[bytes, Job],
+        *,
+        fork: bool,
     ) -> None:
+        """Only forked workers can inherit jobs. Others are given them with `add_job`."""
         self._secret = secrets.token_bytes(32)
         self._inherited = set(inherited)
         self._pickled: dict[bytes, bytes] = {}
         self._dispatcher = Dispatcher(depth)
         self._members: dict[bytes, _Member] = {}
+        self._names: dict[int, bytes] = {}  # by worker id
         self.socket = sockets.open_local_socket(context, zmq.ROUTER, size)
         try:
             setup = WorkerSetup(_bind_privately(self.socket), self._secret, size, inherited)
-            self._supervisor = Supervisor(setup, [self._enrol(i, 0) for i in range(size)])
+            names = [self._enrol(worker_id, 0) for worker_id in range(size)]
+            self._launcher = (Supervisor if fork else Spawner)(setup, names)
         except BaseException:
             self.socket.close()
             raise
-        self.exits = self._supervisor.fileno()
+        self.exits = self._launcher.fileno()
 
     def add_job(self, digest: bytes, pickled: bytes) -> None:
         self._pickled[digest] = pickled
@@ -84,6 +95,9 @@ class Crew:
         self._dispatcher.submit(client, task)
         self._dispatch()
 
+    def submit_to(self, worker_id: int, client: bytes, task: Task) -> None:
+        self._hand_over(self._dispatcher.assign_to(self._names[worker_id], client, task))
+
     def cancel(self, client: bytes) -> None:
         self._dispatcher.cancel(client)
 
@@ -98,7 +112,7 @@ class Crew:
             message = member.session.verify(envelope) if member else None
         except ProtocolError:
             message = None
-        if isinstance(message, Result | Chunk | Failed):
+        if isinstance(message, Result | Chunk | Failed | Exhausted):
             order = self._dispatcher.order_of(name, message.ticket)
             if _ends_task(message):
                 self._dispatcher.finish(name, message.ticket)
@@ -111,39 +125,48 @@ class Crew:
                 sockets.send_to(self.socket, name, envelope)
         return None
 
-    def replace_dead_worker(self) -> list[tuple[bytes, Lost]]:
-        """Call when `exits` is readable. Return the tasks that were lost, with their clients."""
-        exit = self._supervisor.next_exit()
-        member = self._members.pop(exit.name)
-        cause = f"worker {member.worker_id} (pid {exit.pid}) {_describe_exit(exit)}"
+    def next_death(self) -> tuple[bytes, str]:
+        """Call when `exits` is readable. Return the dead worker's name, and what became of it."""
+        exit = self._launcher.next_exit()
+        worker_id = self._members[exit.name].worker_id
+        return exit.name, f"worker {worker_id} (pid {exit.pid}) {exit.describe()}"
+
+    def replace(self, name: bytes, cause: str) -> list[tuple[bytes, Lost]]:
+        """Return the tasks that were lost with the dead worker, and their clients."""
+        member = self._members.pop(name)
         failed_starts = 0 if member.outbox is None else member.failed_starts + 1
         if failed_starts >= _MOST_FAILED_STARTS:
             raise PoolError(f"workers cannot start: {cause} before it took a task")
         logger.warning("zmqloader %s; starting another", cause)
-        lost = self._dispatcher.remove_worker(exit.name)
-        self._supervisor.start(self._enrol(member.worker_id, failed_starts), member.worker_id)
+        lost = self._dispatcher.remove_worker(name)
+        self._launcher.start(self._enrol(member.worker_id, failed_starts), member.worker_id)
         self._dispatch()
         return [(order.client, Lost(order.task.ticket, cause)) for order in lost]
 
     def close(self) -> None:
         self.socket.close()
-        self._supervisor.stop()
+        self._launcher.stop()
 
     def _enrol(self, worker_id: int, failed_starts: int) -> bytes:
         # The name is new for each process, so it is also the nonce of its session.
         name = secrets.token_hex(NAME_SIZE // 2).encode()
         session = Session(self._secret, name, "bind")
         self._members[name] = _Member(worker_id, session, failed_starts, set(self._inherited))
+        self._names[worker_id] = name
         self._dispatcher.add_worker(name)
         return name
 
     def _dispatch(self) -> None:
-        for name, task in self._dispatcher.assign():
-            jobs = self._members[name].jobs
-            if task.job not in jobs:
-                jobs.add(task.job)
-                self._send(name, Load(task.job, self._pickled[task.job]))
-            self._send(name, task)
+        for assignment in self._dispatcher.assign():
+            self._hand_over(assignment)
+
+    def _hand_over(self, assignment: Assignment) -> None:
+        name, task = assignment
+        jobs = self._members[name].jobs
+        if task.job not in jobs:
+            jobs.add(task.job)
+            self._send(name, Load(task.job, self._pickled[task.job]))
+        self._send(name, task)
 
     def _send(self, name: bytes, message: Message) -> None:
         member = self._members[name]
@@ -155,7 +178,7 @@ class Crew:
 
 
 def _bind_privately(router: sockets.Socket) -> str:
-    if sys.platform == "linux":
+    if sys.platform == "linux" and zmq.has("ipc"):
         # An abstract socket leaves no file behind. It has no permissions either, hence the filter.
         router.set(zmq.IPC_FILTER_UID, os.geteuid())
         router.bind(f"ipc://@zmqloader-{secrets.token_hex(12)}")
@@ -164,16 +187,7 @@ def _bind_privately(router: sockets.Socket) -> str:
     return router.get_string(zmq.LAST_ENDPOINT)
 
 
-def _ends_task(message: Result | Chunk | Failed) -> bool:
+def _ends_task(message: Result | Chunk | Failed | Exhausted) -> bool:
     if isinstance(message, Chunk):
         return message.last
-    return isinstance(message, Failed) or not message.sizes
-
-
-def _describe_exit(exit: Exit) -> str:
-    if exit.code >= 0:
-        return f"exited with code {exit.code}"
-    if exit.code == -signal.SIGKILL:
-        return "was killed by SIGKILL, perhaps for lack of memory"
-    names = {member.value: member.name for member in signal.Signals}
-    return f"was killed by {names.get(-exit.code, f'signal {-exit.code}')}"
+    return not (isinstance(message, Result) and message.sizes)

@@ -68,10 +68,14 @@ class Dispatcher:
                 self._queues[client] = queue
             if retried:
                 self._reserved.add(worker)
-            self._held[worker][self._next_ticket] = Order(client, task)
-            assignments.append(Assignment(worker, Task(self._next_ticket, *task[1:])))
-            self._next_ticket += 1
+            assignments.append(self.assign_to(worker, client, task))
         return assignments
+
+    def assign_to(self, worker: bytes, client: bytes, task: Task) -> Assignment:
+        """Outside the rules, for a task that only this worker can do."""
+        ticket, self._next_ticket = self._next_ticket, self._next_ticket + 1
+        self._held[worker][ticket] = Order(client, task)
+        return Assignment(worker, Task(ticket, *task[1:]))
 
     def _least_loaded(self, below: int) -> bytes | None:
         best = None

@@ -1,19 +1,22 @@
-"""Seeds the global random generators, so that a batch is the same wherever it is made."""
+"""Seeds the global random generators: anew for each batch, or once per worker as DataLoader does.
+
+Torch and OpenCV are never imported here. If the dataset imports one later, it is seeded then.
+"""
 
 import hashlib
 import random
 import struct
-import sys
-from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.random  # loaded lazily otherwise, which every forked worker would pay for
 
-T = TypeVar("T")
+from zmqloader._imports import when_imported
 
 _INPUT = struct.Struct(">qqqq")
 _SEEDS = struct.Struct(">QIQi")
+
+_latest = {"torch": 0, "opencv": 0}
 
 
 class BatchSeed(NamedTuple):
@@ -22,29 +25,31 @@ class BatchSeed(NamedTuple):
     rank: int
     number: int
 
+    def to_bytes(self) -> bytes:
+        return _INPUT.pack(*self)
 
-def seed_generators(seed: BatchSeed) -> None:
+
+def seed_for_batch(seed: BatchSeed) -> None:
     # One seed each, because numpy and torch turn the same seed into the same integers.
-    digest = hashlib.blake2b(_INPUT.pack(*seed), digest_size=_SEEDS.size).digest()
-    for_python, for_numpy, for_torch, for_opencv = _SEEDS.unpack(digest)
+    digest = hashlib.blake2b(seed.to_bytes(), digest_size=_SEEDS.size).digest()
+    for_python, for_numpy, _latest["torch"], _latest["opencv"] = _SEEDS.unpack(digest)
     random.seed(for_python)
     np.random.seed(for_numpy)
-    if torch := sys.modules.get("torch"):
-        torch.default_generator.manual_seed(for_torch)  # torch.manual_seed would reseed CUDA too
-    if cv2 := sys.modules.get("cv2"):
-        cv2.setRNGSeed(for_opencv)
+    when_imported("torch", _seed_torch_on_cpu)
+    when_imported("cv2", _seed_opencv)
 
 
-def loaded_libraries() -> tuple[bool, bool]:
-    """Torch and OpenCV are never imported here, only seeded if the dataset has imported them."""
-    return "torch" in sys.modules, "cv2" in sys.modules
+def seed_for_worker(base_seed: int, worker_id: int) -> None:
+    seed = base_seed + worker_id
+    random.seed(seed)
+    entropy = [worker_id, base_seed & 0xFFFFFFFF, base_seed >> 32, 0]
+    np.random.seed(np.random.SeedSequence(entropy).generate_state(4))
+    when_imported("torch", lambda torch: torch.manual_seed(seed))
 
 
-def run_seeded(seed: BatchSeed, make: Callable[[], T]) -> T:
-    while True:
-        libraries = loaded_libraries()
-        seed_generators(seed)
-        result = make()
-        # A library that `make` imported has missed its seed, so then it all has to be done again.
-        if loaded_libraries() == libraries:
-            return result
+def _seed_torch_on_cpu(torch: Any) -> None:
+    torch.default_generator.manual_seed(_latest["torch"])  # torch.manual_seed is 100 times slower
+
+
+def _seed_opencv(cv2: Any) -> None:
+    cv2.setRNGSeed(_latest["opencv"])

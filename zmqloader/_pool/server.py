@@ -13,6 +13,7 @@ import zmq
 from zmqloader._errors import PoolError
 from zmqloader._pool.crew import Crew
 from zmqloader._pool.gate import Admitted, Gate, refusal
+from zmqloader._pool.processes import FORKS_BY_DEFAULT
 from zmqloader._wire import addresses, messages, sockets
 from zmqloader._wire.keys import Key
 from zmqloader._wire.messages import PING_SECONDS, Message, ProtocolError
@@ -39,7 +40,7 @@ class Server:
         self._trainers: dict[bytes, _Trainer] = {}
         self._context: sockets.Context = zmq.Context()
         # The crew comes first, so that no worker inherits the port.
-        self._crew = Crew(self._context, workers, _WORKER_DEPTH, {})
+        self._crew = Crew(self._context, workers, _WORKER_DEPTH, {}, fork=FORKS_BY_DEFAULT)
         self._front = sockets.open_socket(self._context, zmq.ROUTER)
         self._front.maxmsgsize = sockets.LARGEST_REQUEST
         # A suspended trainer's kernel still answers these probes, and a dead host does not.
@@ -135,7 +136,7 @@ class Server:
             self._send(peer, reply, self._crew.socket.recv(copy=False) if is_chunk else None)
 
     def _replace_worker(self) -> None:
-        for peer, lost in self._crew.replace_dead_worker():
+        for peer, lost in self._crew.replace(*self._crew.next_death()):
             self._send(peer, lost)
 
     def _send(self, peer: bytes, message: Message, chunk: Any = None) -> None:

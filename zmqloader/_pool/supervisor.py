@@ -14,43 +14,38 @@ import socket
 import struct
 import sys
 import time
-import traceback
-import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import NamedTuple
 
 from zmqloader._errors import PoolError
+from zmqloader._pool.inherited_files import readable_file_positions, reopen_privately
+from zmqloader._pool.processes import (
+    GRACE_SECONDS,
+    NAME_SIZE,
+    Exit,
+    flush_output,
+    lifelines,
+    run_and_exit,
+)
 from zmqloader._pool.worker import Worker, WorkerSetup
 
-NAME_SIZE = 24
 _START = struct.Struct(f"{NAME_SIZE}si")  # a worker's name and id
 _EXIT = struct.Struct(f"{NAME_SIZE}sii")  # a worker's name, pid and exit code
-_GRACE_SECONDS = 2.0
 _PR_SET_PDEATHSIG = 1
 _prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
-
-_lifelines: weakref.WeakSet[socket.socket] = weakref.WeakSet()
-
-
-class Exit(NamedTuple):
-    name: bytes
-    pid: int
-    code: int  # as in subprocess: negative for a signal
 
 
 class Supervisor:
     """The owner's handle on the supervisor process."""
 
     def __init__(self, setup: WorkerSetup, names: Sequence[bytes]) -> None:
-        if not hasattr(os, "fork"):
-            raise PoolError("workers need fork(), which this platform lacks. Use a remote pool.")
+        files = readable_file_positions()
         self._lifeline, far_end = socket.socketpair()
         self._lifeline.setblocking(True)
-        _lifelines.add(self._lifeline)
+        lifelines.add(self._lifeline)
         with far_end:
-            self._pid = _fork(lambda: _Supervision(setup, far_end).run(names))
+            self._pid = _fork(lambda: _Supervision(setup, far_end, files).run(names))
 
     def fileno(self) -> int:
         """Readable when `next_exit` has something to say."""
@@ -77,10 +72,11 @@ class Supervisor:
 class _Supervision:
     """Runs in the supervisor process."""
 
-    def __init__(self, setup: WorkerSetup, lifeline: socket.socket) -> None:
+    def __init__(self, setup: WorkerSetup, lifeline: socket.socket, files: dict[int, int]) -> None:
         # Collecting inherited objects would copy their pages and run the owner's finalizers.
         gc.freeze()
         self._setup = setup
+        self._files = files
         self._lifeline = lifeline
         self._lifeline.setblocking(True)
         self._names: dict[int, bytes] = {}  # by pid
@@ -129,6 +125,7 @@ class _Supervision:
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
         for inherited in (self._lifeline, self._woken, self._waker):
             inherited.close()
+        reopen_privately(self._files)
         # Or a Manager proxy in the dataset would share one connection with the trainer.
         multiprocessing.util._run_after_forkers()  # type: ignore[attr-defined]
         Worker(self._setup, worker_id, name).run()
@@ -145,7 +142,7 @@ class _Supervision:
     def _end_workers(self) -> None:
         for pid in self._names:
             os.kill(pid, signal.SIGTERM)
-        deadline = time.monotonic() + _GRACE_SECONDS
+        deadline = time.monotonic() + GRACE_SECONDS
         while self._names and (remaining := deadline - time.monotonic()) > 0:
             self._woken.settimeout(remaining)
             with suppress(TimeoutError):
@@ -157,29 +154,8 @@ class _Supervision:
 
 
 def _fork(main: Callable[[], None]) -> int:
-    _flush_output()
-    pid = os.fork()
-    if pid:
-        return pid
-    code = 1
-    try:
-        main()
-        code = 0
-    except SystemExit as request:
-        code = request.code if isinstance(request.code, int) else int(request.code is not None)
-    except BaseException:
-        traceback.print_exc()
-    finally:
-        try:
-            _flush_output()
-        finally:
-            os._exit(code)
-
-
-def _flush_output() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(AttributeError, OSError, ValueError):
-            stream.flush()
+    flush_output()
+    return os.fork() or run_and_exit(main)
 
 
 def _receive(connection: socket.socket, size: int) -> bytes:
@@ -188,13 +164,3 @@ def _receive(connection: socket.socket, size: int) -> bytes:
         return connection.recv(size, socket.MSG_WAITALL)
     except ConnectionError:
         return b""
-
-
-def _close_inherited_lifelines() -> None:
-    """A copy in any child would hide the owner's death from the supervisor."""
-    for lifeline in list(_lifelines):
-        lifeline.close()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_close_inherited_lifelines)

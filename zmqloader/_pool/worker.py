@@ -2,7 +2,6 @@
 
 import math
 import signal
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -10,6 +9,7 @@ import zmq
 
 from zmqloader._pool.batch_maker import BatchMaker
 from zmqloader._pool.job import Job
+from zmqloader._pool.processes import exit_now
 from zmqloader._wire import sockets
 from zmqloader._wire.buffers import Bytes
 from zmqloader._wire.encoder import Payload
@@ -41,7 +41,7 @@ class Worker:
         self._stopping = False
 
     def run(self) -> None:
-        signal.signal(signal.SIGTERM, self._stop)
+        signal.signal(signal.SIGTERM, lambda *_: self.stop())
         self._socket.send(self._session.sign(Ready()))
         while True:
             try:
@@ -61,7 +61,7 @@ class Worker:
         reply, payloads = self._maker.make(task)
         self._in_user_code = False
         if self._stopping:
-            sys.exit()
+            exit_now(0)
         self._socket.send(self._session.sign(reply))
         self._send_chunks(task.ticket, payloads)
 
@@ -76,11 +76,11 @@ class Worker:
                     sockets.send(self._socket, self._session.sign(chunk), data)
                     offset += len(data)
 
-    def _stop(self, _signal: int, _frame: object) -> None:
-        # The dataset may be writing a cache file or holding a lock, so let it finish.
+    def stop(self) -> None:
+        """The dataset may be writing a cache file or holding a lock, so let it finish first."""
         self._stopping = True
         if not self._in_user_code:
-            sys.exit()
+            exit_now(0)
 
 
 def _split(piece: Bytes) -> list[Bytes]:

@@ -11,10 +11,11 @@ from zmqloader._errors import PoolError, ZmqLoaderError
 from zmqloader._pool.job import Job
 from zmqloader._trainer.memory import Memory
 from zmqloader._trainer.pool_link import State
-from zmqloader._trainer.switchboard import EpochSeed, Outcome, Settings, Switchboard
+from zmqloader._trainer.settings import EpochSeed, Settings
+from zmqloader._trainer.switchboard import Outcome, Switchboard
 from zmqloader._trainer.turns import Turns
 from zmqloader._wire import pickling, sockets
-from zmqloader._wire.messages import PING_SECONDS
+from zmqloader._wire.messages import PING_SECONDS, Exhausted
 
 logger = logging.getLogger("zmqloader")
 
@@ -168,14 +169,19 @@ class Engine:
         return outcome
 
     def _take_ready(self) -> Outcome | None:
-        outcome = self._scheduler.take()
-        if self._sampler is not None and self._scheduler.has_room():
+        while True:
+            outcome = self._scheduler.take()
             self._refill()
-            return self._scheduler.take() if outcome is None else outcome
-        return outcome
+            outcome = self._scheduler.take() if outcome is None else outcome
+            if not isinstance(outcome, Exhausted):
+                return outcome
 
     def _refill(self) -> None:
         """Only ever on the caller's thread, as the sampler may use that thread's state."""
+        if self.settings.stateful and not self._scheduler.window:  # every stream has run out
+            self._sampler = None
+        if self._sampler is None or not self._scheduler.has_room():
+            return
         while self._sampler is not None and self._scheduler.has_room():
             try:
                 self._scheduler.add(self._pickle_indices(next(self._sampler)))

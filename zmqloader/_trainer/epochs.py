@@ -1,23 +1,25 @@
 """The two ways to get one epoch's batches into host memory: from workers, or in this process."""
 
-import random
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
+from torch.utils.data import IterDataPipe, MapDataPipe, dataloader, graph_settings
 
-from zmqloader._pool.collate import Collator
-from zmqloader._pool.job import Job, StepFailed
-from zmqloader._pool.seeding import BatchSeed, run_seeded
+from zmqloader._pool.collate import Collator, any_strides_accepted
+from zmqloader._pool.fetcher import EndOfStream, Fetcher, StepFailed
+from zmqloader._pool.job import Job
+from zmqloader._pool.owned_generators import OwnedGenerators
+from zmqloader._pool.seeding import BatchSeed, seed_for_batch
 from zmqloader._trainer.decoder import decode_batch
 from zmqloader._trainer.engine import Engine
 from zmqloader._trainer.receiver import Arrival
-from zmqloader._trainer.resources import Resources
-from zmqloader._trainer.switchboard import EpochSeed, Outcome
+from zmqloader._trainer.resources import Engines
+from zmqloader._trainer.settings import EpochSeed
+from zmqloader._trainer.switchboard import Outcome
 from zmqloader._wire.buffers import BufferPool
 from zmqloader._wire.encoder import AsTensor, Stack
 from zmqloader._wire.failures import add_context, restore_failure
@@ -27,11 +29,11 @@ NOT_READY = object()
 
 
 class WorkerEpoch:
-    def __init__(self, resources: Resources, engine: Engine, timeout: float) -> None:
+    def __init__(self, engines: Engines, engine: Engine, timeout: float) -> None:
         self._engine: Engine | None = engine
         self._timeout = timeout
         self._pinned = engine.memory.pinned
-        self._return_engine = weakref.finalize(self, resources.return_engine, engine)
+        self._return_engine = weakref.finalize(self, engines.take_back, engine)
 
     def next_batch(self) -> Any:
         outcome = self._engine.take(self._timeout) if self._engine else None
@@ -56,22 +58,25 @@ class WorkerEpoch:
 
 class InProcessEpoch:
     def __init__(self, job: Job, seed: EpochSeed, sampler: Iterator[Any]) -> None:
-        self._job = job
         self._seed = seed
         self._numbered = enumerate(sampler)
-        self._collate = Collator(partial(_make_tensor, BufferPool()))
+        self._fetcher = Fetcher(job, Collator(partial(_make_tensor, BufferPool())))
+        self._owned = OwnedGenerators(job) if job.seeding == "batch" else None
+        if isinstance(job.dataset, IterDataPipe | MapDataPipe):
+            graph_settings.apply_sharding(job.dataset, *dataloader._get_distributed_settings())
+        if job.iterable:
+            with _explained(0):
+                self._fetcher.start_stream(shared_seed=next(sampler))
 
     def next_batch(self) -> Any:
         number, indices = next(self._numbered)
+        seed = BatchSeed(*self._seed, number)
+        conditions = nullcontext() if self._owned is None else _as_in_a_worker(seed, self._owned)
         try:
-            with _generators_restored():
-                return run_seeded(
-                    BatchSeed(*self._seed, number),
-                    lambda: self._job.make_batch(indices, self._collate),
-                )
-        except StepFailed as failure:
-            step, error = failure.step, failure.error
-        raise add_context(error, f"Raised while {step} for batch {number}.")
+            with conditions, any_strides_accepted(), _explained(number):
+                return self._fetcher.fetch(indices)
+        except EndOfStream:
+            raise StopIteration from None
 
     def next_batch_if_ready(self) -> Any:
         return NOT_READY
@@ -89,13 +94,23 @@ def _make_tensor(pool: BufferPool, recipe: AsTensor | Stack) -> torch.Tensor:
 
 
 @contextmanager
-def _generators_restored() -> Iterator[None]:
-    """Keeps the per-batch seeds away from the model. OpenCV's state cannot be read."""
-    for_python, for_numpy = random.getstate(), np.random.get_state(legacy=False)
-    for_torch = torch.get_rng_state()
+def _explained(number: int) -> Iterator[None]:
     try:
         yield
-    finally:
-        random.setstate(for_python)
-        np.random.set_state(for_numpy)
-        torch.set_rng_state(for_torch)
+    except StepFailed as failure:
+        error = add_context(failure.error, failure.explain(number))
+        raise error from error.__cause__
+
+
+@contextmanager
+def _as_in_a_worker(seed: BatchSeed, owned: OwnedGenerators) -> Iterator[None]:
+    """Seeded, and on one thread, as a sum's rounding depends on how many threads share it."""
+    threads = torch.get_num_threads()
+    with owned.all_restored():
+        seed_for_batch(seed)
+        owned.seed(seed)
+        try:
+            torch.set_num_threads(1)
+            yield
+        finally:
+            torch.set_num_threads(threads)

@@ -2,17 +2,17 @@
 
 import os
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
 from zmqloader._trainer.device import check_device
 from zmqloader._trainer.iterator import BatchIterator
+from zmqloader._trainer.options import Options, TaggedTimeout
 from zmqloader._trainer.resources import Resources
-from zmqloader._trainer.switchboard import Settings
+from zmqloader._trainer.settings import seeding_of
 from zmqloader._wire.addresses import parse_address
-from zmqloader._wire.keys import load_key
 
 T = TypeVar("T")
 Self = TypeVar("Self", bound="ZmqLoader[Any]")
@@ -29,6 +29,9 @@ class ZmqLoader(DataLoader[T]):
         key_file: the key shared with the pools. By default $ZMQLOADER_KEY_FILE, or else the user's
             default key file.
         device: deliver batches on this device. For CUDA they are pinned and copied ahead of time.
+        seeding: "batch" seeds each batch anew, so that it is the same whichever worker makes it.
+            "worker" gives DataLoader's own seeds and batches. An IterableDataset always uses that.
+        check_finite: raise on a NaN or an infinity, naming the sample and the field.
     """
 
     def __init__(
@@ -54,9 +57,9 @@ class ZmqLoader(DataLoader[T]):
         pools: str | Sequence[str] | None = None,
         key_file: str | os.PathLike[str] | None = None,
         device: torch.device | str | int | None = None,
+        seeding: Literal["batch", "worker"] = "batch",
+        check_finite: bool = False,
     ) -> None:
-        if isinstance(dataset, IterableDataset):
-            raise TypeError("ZmqLoader needs a map-style dataset, and this is an IterableDataset")
         if prefetch_factor is not None and prefetch_factor < 1:
             raise ValueError("prefetch_factor must be at least 1")
         self.pools = [
@@ -66,10 +69,19 @@ class ZmqLoader(DataLoader[T]):
         self.device = None if device is None else torch.device(device)
         if self.device is not None:
             check_device(self.device)
-        self._resources = Resources()
-
+        self.seeding = seeding
+        self.check_finite = check_finite
         # DataLoader allows these two only with local workers, but they apply to pools as well.
-        remote_only = bool(self.pools) and num_workers == 0
+        self._pool_only: tuple[int | None, bool] = None, False
+        if self.pools and num_workers == 0:
+            self._pool_only = prefetch_factor, persistent_workers
+            if isinstance(timeout, TaggedTimeout) and self._pool_only == (None, False):  # a rebuild
+                self._pool_only = (
+                    timeout.options.pool_prefetch_factor,
+                    timeout.options.pool_persistent,
+                )
+            prefetch_factor, persistent_workers = None, False
+        seeding_of(dataset, self._options())
         super().__init__(
             dataset,
             batch_size,
@@ -84,26 +96,24 @@ class ZmqLoader(DataLoader[T]):
             worker_init_fn,
             multiprocessing_context,
             generator,
-            prefetch_factor=None if remote_only else prefetch_factor,
-            persistent_workers=persistent_workers and not remote_only,
+            prefetch_factor=prefetch_factor,
+            persistent_workers=persistent_workers,
             pin_memory_device=pin_memory_device,
             in_order=in_order,
         )
-        if remote_only:
-            vars(self).update(
-                prefetch_factor=prefetch_factor or 2, persistent_workers=persistent_workers
-            )
-        context = self.multiprocessing_context
-        if context is not None and context.get_start_method() != "fork":
-            raise ValueError(
-                f"ZmqLoader forks its workers, and cannot {context.get_start_method()} them. "
-                "Leave out multiprocessing_context, or use a pool."
-            )
+
+    @property
+    def timeout(self) -> float:
+        return TaggedTimeout(vars(self)["timeout"], self._options())
+
+    @timeout.setter
+    def timeout(self, seconds: float) -> None:
+        vars(self)["timeout"] = TaggedTimeout(seconds, self._options())  # Lightning reads vars()
 
     def close(self) -> None:
         """Stop the workers and leave the pools now. Iterating again starts afresh."""
         self._iterator = None
-        self._resources.close()
+        Resources.of(self).close()
 
     def __enter__(self: Self) -> Self:
         return self
@@ -115,14 +125,14 @@ class ZmqLoader(DataLoader[T]):
         return {**vars(self), "_iterator": None}
 
     def _get_iterator(self) -> Any:
-        return BatchIterator(self)
+        return BatchIterator(self, self._options())
 
-    def _settings(self) -> Settings:
-        return Settings(
-            num_workers=self.num_workers,
-            pools=tuple(self.pools),
-            key=load_key(self.key_file) if self.pools else None,
-            prefetch_factor=self.prefetch_factor or 2,
-            in_order=self.in_order,
-            persistent=self.persistent_workers,
+    def _options(self) -> Options:
+        return Options(
+            self.seeding,
+            tuple(self.pools),
+            self.key_file,
+            self.device,
+            self.check_finite,
+            *self._pool_only,
         )

@@ -42,8 +42,9 @@ class PickledJob(NamedTuple):
             data = pickling.dumps_with_code(job)
         except Exception as error:
             raise PoolError(
-                f"the dataset, collate_fn or worker_init_fn cannot be pickled for a pool: {error}. "
-                "Open files, locks and connections on first use, not in __init__."
+                f"the dataset, collate_fn or worker_init_fn cannot be pickled for a pool or a "
+                f"spawned worker: {error}. Open files, locks and connections on first use, "
+                "not in __init__."
             ) from error
         return cls(hashlib.sha256(data).digest(), data)
 
@@ -78,14 +79,18 @@ class PoolLink:
         self._job = job
         if self.state is State.JOINED:
             self._unanswered += 1
-            self.send(messages.Open(job.digest))
+            self._send(messages.Open(job.digest))
 
     def cancel(self) -> None:
         """The pool keeps the job, in case the next epoch has the same one."""
         if self.state is State.JOINED:
-            self.send(messages.Cancel())
+            self._send(messages.Cancel())
 
-    def send(self, message: Message) -> None:
+    def submit(self, task: messages.Task) -> None:
+        assert self._job is not None
+        self._send(task._replace(job=self._job.digest))
+
+    def _send(self, message: Message) -> None:
         self.socket.send(self._session.sign(message))
 
     def receive(self) -> Reply | None:
@@ -120,7 +125,7 @@ class PoolLink:
 
     def close(self) -> None:
         if self.state is State.JOINED:
-            self.send(messages.Bye())
+            self._send(messages.Bye())
             self.socket.linger = _GOODBYE_MS
         self._disconnect()
 
@@ -159,7 +164,7 @@ class PoolLink:
             case messages.Challenge(nonce), State.GREETING:
                 self._session = Session(self._key.secret, self._nonce + nonce, "connect")
                 self.state = State.PROVING
-                self.send(messages.Join(f"trainer {os.getpid()} on {socket.gethostname()}"))
+                self._send(messages.Join(f"trainer {os.getpid()} on {socket.gethostname()}"))
             case messages.Refused("key"), State.PROVING:
                 self._give_up(
                     f"refused the key in {self._key.path}. Both sides need the same key: copy the "
@@ -200,7 +205,7 @@ class PoolLink:
     def _upload(self, job: PickledJob) -> None:
         for start in range(0, len(job.data), _PART_SIZE):
             end = start + _PART_SIZE
-            self.send(messages.JobPart(job.digest, job.data[start:end], end >= len(job.data)))
+            self._send(messages.JobPart(job.digest, job.data[start:end], end >= len(job.data)))
 
     def _give_up(self, reason: str) -> None:
         """A mistake in the set-up is an error. Later, other pools may be able to carry the run."""

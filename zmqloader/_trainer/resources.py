@@ -1,33 +1,90 @@
 """What a loader keeps from one epoch to the next."""
 
 import weakref
+from typing import Any
 
 import torch
 
 from zmqloader._trainer.device import Feed, make_feed
 from zmqloader._trainer.engine import Engine
 from zmqloader._trainer.memory import PinnedMemory, PlainMemory, pinning_device
-from zmqloader._trainer.switchboard import Settings
+from zmqloader._trainer.settings import Settings
+
+
+class Engines:
+    """Lends an engine to each epoch, and closes them all when its last user goes.
+
+    It refers to no loader or iterator, so that clean-up never waits for the cycle collector.
+    """
+
+    def __init__(self) -> None:
+        self.base_seed: int | None = None  # persistent workers keep the first one
+        self._all: set[Engine] = set()
+        self._idle: list[Engine] = []
+        weakref.finalize(self, _close_all, self._all)
+
+    def borrow(self, settings: Settings, pinning: torch.device | None) -> Engine:
+        while self._idle:
+            engine = self._idle.pop()
+            pinned = pinning is not None
+            if engine.usable and engine.settings == settings and engine.memory.pinned == pinned:
+                return engine
+            self._discard(engine)
+        engine = Engine(settings, PlainMemory() if pinning is None else PinnedMemory(pinning))
+        self._all.add(engine)
+        return engine
+
+    def take_back(self, engine: Engine) -> None:
+        """Keep it if it has persistent workers, or connections whose pools hold the dataset."""
+        if (engine.settings.persistent or engine.settings.pools) and not self._idle:
+            engine.end()
+            if engine.usable:
+                self._idle.append(engine)
+                return
+        self._discard(engine)
+
+    def close(self) -> None:
+        self.base_seed = None
+        self._idle.clear()
+        _close_all(self._all)
+
+    def _discard(self, engine: Engine) -> None:
+        self._all.discard(engine)
+        engine.close()
+
+
+def _close_all(engines: set[Engine]) -> None:
+    while engines:
+        engines.pop().close()
 
 
 class Resources:
-    """Shared by a loader and its iterators, and closed when the last of them goes.
-
-    It refers to none of them, so that clean-up never has to wait for the cycle collector.
-    """
-
-    def __init__(self, epoch: int = 0, base_seed: int | None = None) -> None:
+    def __init__(self, epoch: int = 0) -> None:
         self.epoch = epoch
-        self.base_seed = base_seed
-        self._engines: set[Engine] = set()
-        self._idle: list[Engine] = []
+        self._shared = Engines()
+        self._private: weakref.WeakSet[Engines] = weakref.WeakSet()
         self._feeds: dict[torch.device, Feed] = {}
         self._cannot_pin = False
-        weakref.finalize(self, _close_all, self._engines)
 
-    def __reduce__(self) -> tuple[type, tuple[int, int | None]]:
-        """A copy of a loader goes on with the same seeds, and gets workers of its own."""
-        return Resources, (self.epoch, self.base_seed)
+    @classmethod
+    def of(cls, loader: Any) -> "Resources":
+        """Made on first use, as the loader may be a plain DataLoader."""
+        if "_zmqloader" not in vars(loader):
+            vars(loader)["_zmqloader"] = cls()
+        resources: Resources = vars(loader)["_zmqloader"]
+        return resources
+
+    def __reduce__(self) -> tuple[type, tuple[int]]:
+        """A copy of a loader goes on counting epochs, and gets workers of its own."""
+        return Resources, (self.epoch,)
+
+    def engines(self, settings: Settings) -> Engines:
+        """As in DataLoader, persistent local workers belong to their iterator."""
+        if not (settings.persistent and settings.num_workers):
+            return self._shared
+        engines = Engines()
+        self._private.add(engines)
+        return engines
 
     def pinning(self, pin_memory: bool, target: torch.device | None) -> torch.device | None:
         device = pinning_device(pin_memory and not self._cannot_pin, target)
@@ -41,35 +98,6 @@ class Resources:
             self._feeds[device] = make_feed(device)
         return self._feeds[device]
 
-    def borrow_engine(self, settings: Settings, pinning: torch.device | None) -> Engine:
-        while self._idle:
-            engine = self._idle.pop()
-            pinned = pinning is not None
-            if engine.usable and engine.settings == settings and engine.memory.pinned == pinned:
-                return engine
-            self._discard(engine)
-        engine = Engine(settings, PlainMemory() if pinning is None else PinnedMemory(pinning))
-        self._engines.add(engine)
-        return engine
-
-    def return_engine(self, engine: Engine) -> None:
-        """Keep it if it has persistent workers, or connections whose pools hold the dataset."""
-        if (engine.settings.persistent or engine.settings.pools) and not self._idle:
-            engine.end()
-            if engine.usable:
-                self._idle.append(engine)
-                return
-        self._discard(engine)
-
     def close(self) -> None:
-        self._idle.clear()
-        _close_all(self._engines)
-
-    def _discard(self, engine: Engine) -> None:
-        self._engines.discard(engine)
-        engine.close()
-
-
-def _close_all(engines: set[Engine]) -> None:
-    while engines:
-        engines.pop().close()
+        for engines in (self._shared, *self._private):
+            engines.close()

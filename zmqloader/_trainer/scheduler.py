@@ -9,6 +9,9 @@ The rules:
 - Each attempt at a batch has a new ticket. News of any ticket that is not in flight is ignored,
   so a batch is delivered once and two attempts never mix.
 - A batch whose worker dies is tried again, up to ATTEMPTS times in all.
+
+When workers have a state of their own, each is a source, and they get their whole share at once.
+If order is kept too, they take strict turns, as DataLoader's do.
 """
 
 from collections import deque
@@ -35,13 +38,15 @@ class _Account:
 
 
 class Scheduler(Generic[Source, Outcome]):
-    def __init__(self, prefetch_factor: int, in_order: bool) -> None:
+    def __init__(self, prefetch_factor: int, in_order: bool, stateful: bool = False) -> None:
         self.window = 0
         self.added = 0
         self.taken = 0
         self._prefetch_factor = prefetch_factor
-        self._depth = 1
+        self._depth = self._first_depth = prefetch_factor if stateful else 1
         self._in_order = in_order
+        self._by_turns = stateful and in_order
+        self._open: deque[Source] = deque()  # the sources that take work, whose turn is next first
         self._accounts: dict[Source, _Account] = {}
         self._waiting: deque[Work] = deque()
         self._in_flight: dict[int, tuple[Source, Work]] = {}  # by ticket
@@ -51,8 +56,9 @@ class Scheduler(Generic[Source, Outcome]):
     def reset(self) -> None:
         """Forget the epoch and the sources. Tickets go on, as old replies may still come."""
         self.window = self.added = self.taken = 0
-        self._depth = 1
+        self._depth = self._first_depth
         self._accounts.clear()
+        self._open.clear()
         self._waiting.clear()
         self._in_flight.clear()
         self._finished.clear()
@@ -60,15 +66,20 @@ class Scheduler(Generic[Source, Outcome]):
     def add_source(self, source: Source, workers: int) -> None:
         if source not in self._accounts:
             self._accounts[source] = _Account(workers)
+            self._open.append(source)
             self.window += workers * self._prefetch_factor
 
     def remove_source(self, source: Source) -> list[int]:
         """Its batches wait for another source. Return their void tickets."""
-        if source in self._accounts:
-            self.window -= self._accounts.pop(source).workers * self._prefetch_factor
+        self._retire(source)
+        self._accounts.pop(source, None)
         tickets = [ticket for ticket, (held_by, _) in self._in_flight.items() if held_by == source]
         self._requeue([self._in_flight.pop(ticket)[1] for ticket in tickets])
         return tickets
+
+    def retire_source_of(self, ticket: int) -> None:
+        """It gets no more work, but still answers for what it has."""
+        self._retire(self._in_flight[ticket][0])
 
     def has_room(self) -> bool:
         # One batch even without a source, to learn whether there is anything to wait for.
@@ -84,7 +95,8 @@ class Scheduler(Generic[Source, Outcome]):
 
     def assign(self) -> list[tuple[Source, int, Work]]:
         assignments = []
-        while self._waiting and (source := self._least_used()) is not None:
+        choose = self._next_in_turn if self._by_turns else self._least_used
+        while self._waiting and self._open and (source := choose()) is not None:
             work = self._waiting.popleft()
             self._accounts[source].used += 1
             self._in_flight[self._next_ticket] = source, work
@@ -128,9 +140,19 @@ class Scheduler(Generic[Source, Outcome]):
     def _requeue(self, works: list[Work]) -> None:
         self._waiting = deque(sorted([*works, *self._waiting]))
 
+    def _retire(self, source: Source) -> None:
+        if source in self._open:
+            self._open.remove(source)
+            self.window -= self._accounts[source].workers * self._prefetch_factor
+
+    def _next_in_turn(self) -> Source:
+        self._open.rotate(-1)
+        return self._open[-1]
+
     def _least_used(self) -> Source | None:
         best, smallest = None, float(self._depth)
-        for source, account in self._accounts.items():
+        for source in self._open:
+            account = self._accounts[source]
             if (share := account.used / account.workers) < smallest:
                 best, smallest = source, share
         return best

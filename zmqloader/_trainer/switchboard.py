@@ -3,9 +3,9 @@
 import logging
 import pickle
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import zmq
 
@@ -16,11 +16,12 @@ from zmqloader._trainer.memory import Memory
 from zmqloader._trainer.pool_link import LinkLost, PickledJob, PoolLink, State
 from zmqloader._trainer.receiver import Arrival, Receiver
 from zmqloader._trainer.scheduler import ATTEMPTS, Scheduler, Work
+from zmqloader._trainer.settings import EpochSeed, Settings
 from zmqloader._wire import sockets
-from zmqloader._wire.keys import Key
 from zmqloader._wire.messages import (
     PING_SECONDS,
     Chunk,
+    Exhausted,
     Failed,
     Lost,
     ProtocolError,
@@ -31,24 +32,10 @@ from zmqloader._wire.messages import (
 
 logger = logging.getLogger("zmqloader")
 
+Source: TypeAlias = Crew | int | PoolLink  # an int is one worker of the crew
 Outcome: TypeAlias = Arrival | Failed | Exception
 
 _LOCAL = b""  # the only client of the local crew, and the name of its only job
-
-
-class Settings(NamedTuple):
-    num_workers: int
-    pools: Sequence[str]
-    key: Key | None
-    prefetch_factor: int
-    in_order: bool
-    persistent: bool
-
-
-class EpochSeed(NamedTuple):
-    base_seed: int
-    epoch: int
-    rank: int
 
 
 class Switchboard:
@@ -57,8 +44,8 @@ class Switchboard:
     def __init__(
         self, settings: Settings, memory: Memory, bell: int, hush: Callable[[], None]
     ) -> None:
-        self.scheduler: Scheduler[Crew | PoolLink, Outcome] = Scheduler(
-            settings.prefetch_factor, settings.in_order
+        self.scheduler: Scheduler[Source, Outcome | Exhausted] = Scheduler(
+            settings.prefetch_factor, settings.in_order, settings.stateful
         )
         self.links: list[PoolLink] = []
         self._settings = settings
@@ -75,14 +62,16 @@ class Switchboard:
     def begin(self, job: Job, seed: EpochSeed) -> None:
         settings = self._settings
         self._job, self._seed = job, seed
-        if settings.pools and not (settings.persistent and self._pickled):
+        spawns = settings.num_workers and not settings.fork
+        if (settings.pools or spawns) and not (settings.persistent and self._pickled):
             self._pickled = PickledJob.of(job)
         if settings.num_workers:
-            if self._crew is None:
-                self._crew = Crew(
-                    self._context, settings.num_workers, settings.prefetch_factor, {_LOCAL: job}
-                )
-            self.scheduler.add_source(self._crew, settings.num_workers)
+            self._crew = self._crew or self._start_crew(job)
+            if settings.stateful:
+                for worker_id in range(settings.num_workers):
+                    self.scheduler.add_source(worker_id, 1)
+            else:
+                self.scheduler.add_source(self._crew, settings.num_workers)
         if settings.key and not self.links:
             for address in settings.pools:
                 self.links.append(PoolLink(self._context, address, settings.key))
@@ -120,12 +109,13 @@ class Switchboard:
         if self._seed is None:
             return
         for source, ticket, work in self.scheduler.assign():
-            job = self._pickled.digest if self._pickled and source is not self._crew else _LOCAL
-            task = Task(ticket, work.attempt, job, *self._seed, work.number, work.indices)
-            if isinstance(source, Crew):
+            task = Task(ticket, work.attempt, _LOCAL, *self._seed, work.number, work.indices)
+            if isinstance(source, PoolLink):
+                source.submit(task)
+            elif isinstance(source, Crew):
                 source.submit(_LOCAL, task)
-            else:
-                source.send(task)
+            elif self._crew is not None:
+                self._crew.submit_to(source, _LOCAL, task)
 
     def step(self, timeout: float = PING_SECONDS) -> None:
         """Wait for the next messages, or for the bell, and act on them."""
@@ -145,7 +135,19 @@ class Switchboard:
         if flight is None:
             return "a pool to take work: " + ", ".join(link.address for link in self.links)
         source, work = flight
-        return f"{self._name(work)} from {'a local worker' if source is self._crew else source}"
+        maker = source if isinstance(source, PoolLink) else "a local worker"
+        return f"{self._name(work)} from {maker}"
+
+    def _start_crew(self, job: Job) -> Crew:
+        size, depth, fork = (
+            self._settings.num_workers,
+            self._settings.prefetch_factor,
+            self._settings.fork,
+        )
+        crew = Crew(self._context, size, depth, {_LOCAL: job} if fork else {}, fork=fork)
+        if self._pickled and not fork:
+            crew.add_job(_LOCAL, self._pickled.data)
+        return crew
 
     def _watch(self) -> None:
         self._handlers: dict[Any, Callable[[], None]] = dict(self._bell)
@@ -165,7 +167,13 @@ class Switchboard:
             self._accept(received[1], crew.socket, "")
 
     def _replace_worker(self, crew: Crew) -> None:
-        for _, lost in crew.replace_dead_worker():
+        name, cause = crew.next_death()
+        if self._settings.stateful:
+            raise PoolError(
+                f"zmqloader {cause}. Under seeding='worker' or with an IterableDataset, no other "
+                "worker can take its place."
+            )
+        for _, lost in crew.replace(name, cause):
             self._accept(lost, crew.socket, "")
 
     def _read_link(self, link: PoolLink) -> None:
@@ -195,7 +203,7 @@ class Switchboard:
         self.dispatch()
 
     def _accept(self, reply: Reply, socket: sockets.Socket, address: str) -> None:
-        outcome: Outcome | None = None
+        outcome: Outcome | Exhausted | None = None
         if isinstance(reply, Chunk):
             outcome = self._receiver.fill(reply, socket)
         elif not self.scheduler.expects(reply.ticket):
@@ -206,6 +214,8 @@ class Switchboard:
             outcome = self._retry(reply, address)
         else:
             outcome = reply
+            if isinstance(reply, Exhausted):
+                self.scheduler.retire_source_of(reply.ticket)
         if outcome is not None:
             self.scheduler.finish(reply.ticket, outcome)
             self.dispatch()

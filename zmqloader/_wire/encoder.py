@@ -95,9 +95,24 @@ class _Encoder(pickling.Pickler):
             return self._add("tensor", TENSOR_DTYPES[array.dtype], array.shape, array)
         if kind is np.ndarray and value.dtype.kind in "biufcmMSU":
             return self._add("ndarray", value.dtype.str, value.shape, value)
-        if "torch" in sys.modules and is_plain_tensor(value):
-            return self._add("tensor", dtype_name(value), tuple(value.shape), _elements(value))
+        if "torch" in sys.modules and _is_dense_tensor(value):
+            return self._reduce_tensor(value)
         return super().reducer_override(value)
+
+    def _reduce_tensor(self, tensor: "torch.Tensor") -> Any:
+        """Torch's own way would copy the whole storage, of a small view too, into the pickle."""
+        torch = sys.modules["torch"]
+        if type(tensor) is not torch.Tensor or tensor.requires_grad or tensor.__dict__:
+            with torch._C.DisableTorchFunctionSubclass():
+                plain, requires_grad = (
+                    tensor.detach().as_subclass(torch.Tensor),
+                    tensor.requires_grad,
+                )
+            state = torch._utils._get_obj_state(tensor)
+            return _dress_tensor, (plain, type(tensor), requires_grad, state)
+        if tensor.ndim > 3 and not tensor.is_contiguous() and tensor.movedim(1, -1).is_contiguous():
+            return torch.movedim, (tensor.movedim(1, -1), -1, 1)  # keeps channels_last
+        return self._add("tensor", dtype_name(tensor), tuple(tensor.shape), _elements(tensor))
 
     def _add(self, kind: str, dtype: str, shape: tuple[int, ...], array: NDArray[Any]) -> Any:
         if array.nbytes <= LARGEST_INLINE:
@@ -122,23 +137,36 @@ class _Encoder(pickling.Pickler):
         flat = array.reshape(-1).view(np.uint8)
         if self._pool.has_lent(flat):
             return [flat]
-        return Stack("uint8", flat.shape, 1, lambda rows, out: np.copyto(out, flat[rows])).pieces(
-            self._pool
-        )
+        copy = Stack("uint8", flat.shape, 1, lambda rows, out: np.copyto(out, flat[rows]))
+        return copy.pieces(self._pool)
 
 
 def dtype_name(tensor: "torch.Tensor") -> str:
     return str(tensor.dtype).removeprefix("torch.")
 
 
-def is_plain_tensor(value: Any) -> bool:
-    """Whether dtype, shape and elements say all there is to say. Torch must be loaded."""
-    torch = sys.modules["torch"]
+def _is_dense_tensor(value: Any) -> bool:
+    """Whether its elements lie in host memory, and it has no way of its own to be pickled."""
+    torch, kind = sys.modules["torch"], type(value)
+    if kind is not torch.Tensor and not (
+        issubclass(kind, torch.Tensor)
+        and kind.__reduce_ex__ in (torch.Tensor.__reduce_ex__, torch.nn.Parameter.__reduce_ex__)
+        and kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    ):
+        return False
     return (
-        type(value) is torch.Tensor
-        and value.is_cpu
+        value.is_cpu
         and value.layout is torch.strided
-        and not (value.requires_grad or value.is_nested or value.is_quantized or value.__dict__)
+        and not (value.is_nested or value.is_quantized)
+    )
+
+
+def _dress_tensor(plain: "torch.Tensor", kind: type, requires_grad: bool, state: Any) -> Any:
+    import torch
+
+    arguments = kind, plain, requires_grad
+    return torch._tensor._rebuild_from_type_v2(
+        torch.Tensor._make_subclass, kind, arguments, state or {}
     )
 
 

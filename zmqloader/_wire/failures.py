@@ -20,7 +20,7 @@ class _Verbatim(str):
     __repr__ = str.__str__
 
 
-def describe_failure(ticket: int, error: BaseException, circumstances: str) -> Failed:
+def describe_failure(ticket: int, error: BaseException, explanation: str) -> Failed:
     trace = "".join(traceback.format_exception(error)).rstrip()
     builtin = _builtin_base(type(error))
     text = traceback.format_exception_only(error)[0].partition(": ")[2].rstrip()
@@ -36,7 +36,7 @@ def describe_failure(ticket: int, error: BaseException, circumstances: str) -> F
     for candidate in candidates:
         with suppress(Exception):
             pickles.append(pickling.dumps(candidate))
-    return Failed(ticket, f"Raised {circumstances}. The worker's traceback:\n{trace}", pickles)
+    return Failed(ticket, f"{explanation} The worker's traceback:\n{trace}", pickles)
 
 
 def restore_failure(failed: Failed) -> BaseException:

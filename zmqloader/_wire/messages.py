@@ -127,8 +127,14 @@ class Lost(NamedTuple):
     cause: str
 
 
+class Exhausted(NamedTuple):
+    """The worker's copy of an iterable dataset has run out."""
+
+    ticket: int
+
+
 Unsigned = Hello | Challenge | Refused
-Reply = Result | Chunk | Failed | Lost
+Reply = Result | Chunk | Failed | Lost | Exhausted
 # A message's code is its position here, so new kinds go at the end.
 Message = (
     Unsigned | Join | Welcome | Ping | Bye | Open | Need | JobPart | Opened | Ready | Load | Unload

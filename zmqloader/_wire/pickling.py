@@ -6,14 +6,18 @@ the trainer a lookalike that fails `isinstance`.
 """
 
 import functools
+import importlib
 import io
 import pickle
+import random
 import sys
 import types
+import warnings
 import weakref
 from typing import Any
 
 import cloudpickle
+import numpy as np
 
 # For each class that came with a job, the id of the trainer's original.
 _original_ids: weakref.WeakKeyDictionary[type, int] = weakref.WeakKeyDictionary()
@@ -31,7 +35,7 @@ class Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, type) and value.__module__ != "builtins":
             module, name = value.__module__, value.__qualname__
-            if module == "__main__" or _look_up(module, name) is not value:
+            if module in ("__main__", "__mp_main__") or _look_up(module, name) is not value:
                 return _find_class, (module, name, _original_ids.get(value, id(value)))
         return NotImplemented
 
@@ -42,21 +46,55 @@ def dumps(value: Any) -> bytes:
 
 def dumps_with_code(value: Any) -> bytes:
     """For a process that has not run the user's script: what it cannot import goes by value."""
+    # In a rank that multiprocessing spawned, the script goes by a name that cloudpickle trusts.
+    if script := sys.modules.get("__mp_main__"):
+        cloudpickle.register_pickle_by_value(script)
     output = io.BytesIO()
-    _CodePickler(output, 5).dump(value)
+    _CodePickler(output).dump(value)
     return output.getvalue()
 
 
 class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Keeps what cloudpickle drops: file names for tracebacks, and which class a copy is of."""
 
+    def __init__(self, output: io.BytesIO) -> None:
+        super().__init__(output, 5)
+        self._global_names = {id(value): name for name, value in global_generators().items()}
+        self._tensor_type = getattr(sys.modules.get("torch"), "Tensor", None)
+
     def reducer_override(self, value: Any) -> Any:
+        # `from random import choice` binds a method, and a copy of its owner would miss the seeds.
+        if id(value) in self._global_names:
+            return _global_generator, (self._global_names[id(value)],)
+        if type(value) is self._tensor_type and value.is_cpu and _is_shared(value):
+            warnings.warn(
+                "The dataset holds a tensor in shared memory. Pools and spawned workers get a "
+                "copy, so changes to it during an epoch do not reach them.",
+                stacklevel=1,
+            )
         if isinstance(value, types.CodeType):
             return _restore_code, (*self.dispatch_table[types.CodeType](value), value.co_filename)
         recipe = super().reducer_override(value)
         if isinstance(value, type) and recipe is not NotImplemented and len(recipe) > 2:
             return _restore_class, (*recipe[:2], value.__qualname__, id(value)), *recipe[2:]
         return recipe
+
+
+def _is_shared(tensor: Any) -> bool:
+    return tensor.layout is sys.modules["torch"].strided and bool(tensor.is_shared())
+
+
+def global_generators() -> dict[str, Any]:
+    """The generators behind the functions of `random`, `numpy.random` and torch."""
+    generators = {"random": random._inst, "numpy": np.random.mtrand._rand}
+    if torch := sys.modules.get("torch"):
+        generators["torch"] = torch.default_generator
+    return generators
+
+
+def _global_generator(name: str) -> Any:
+    importlib.import_module(name)
+    return global_generators()[name]
 
 
 def _restore_code(make: Any, arguments: tuple[Any, ...], filename: str) -> Any:

@@ -1,0 +1,22 @@
+"""Runs one scenario with DataLoader and then with ZmqLoader, each in a process of its own."""
+
+import subprocess
+import sys
+from collections.abc import Callable
+
+from torch.utils.data import DataLoader
+
+from zmqloader import ZmqLoader
+
+LOADERS = {"DataLoader": DataLoader, "ZmqLoader": ZmqLoader}
+
+
+def side_by_side(scenario: Callable[[type[DataLoader]], str]) -> None:
+    if len(sys.argv) > 1:
+        print(scenario(LOADERS[sys.argv[1]]))
+        return
+    for name in LOADERS:
+        done = subprocess.run([sys.executable, sys.argv[0], name], capture_output=True, text=True)
+        errors = [line for line in done.stderr.splitlines() if "Error" in line.partition(" ")[0]]
+        failure = "FAILED " + (errors[-1] if errors else done.stderr)
+        print(f"{name:10}  {failure if done.returncode else done.stdout.strip()}", flush=True)

@@ -1,0 +1,53 @@
+"""zmqloader run"""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import click
+
+from zmqloader._install import child_environment
+
+
+class _Run(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """As with python itself, all that follows `-m MODULE` belongs to the module."""
+        position = 0
+        while position < len(args) and args[position].startswith("--seeding"):
+            position += 1 if "=" in args[position] else 2
+        if args[position : position + 1] == ["-m"]:
+            args = [*args[:position], "--", *args[position:]]
+        return super().parse_args(ctx, args)
+
+
+@click.command(cls=_Run, context_settings={"allow_interspersed_args": False})
+@click.option(
+    "--seeding",
+    type=click.Choice(["worker", "batch"]),
+    default="worker",
+    show_default=True,
+    help="'worker' gives DataLoader's own batches; 'batch' gives the same with any workers.",
+)
+@click.argument("program", nargs=-1, required=True, metavar="(SCRIPT | -m MODULE | COMMAND) ...")
+def run(seeding: str, program: tuple[str, ...]) -> None:
+    """Run unmodified code with every DataLoader using zmqloader.
+
+    That includes the processes that it starts, so COMMAND may be torchrun.
+    """
+    first, *arguments = program
+    if first == "-m" and not arguments:
+        raise click.UsageError("-m needs a module's name")
+    beside_python = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
+    if first == "-m" or (first.endswith(".py") and os.path.exists(first)):
+        command = [sys.executable, *program]
+    elif executable := shutil.which(first, path=beside_python):
+        command = [executable, *arguments]
+    elif os.path.isfile(first):
+        command = [sys.executable, *program]
+    else:
+        raise click.ClickException(f"{first} is neither a script nor a command")
+    environment = {**os.environ, **child_environment(seeding)}
+    if sys.platform == "win32":  # where exec would not wait
+        sys.exit(subprocess.call(command, env=environment))
+    os.execve(command[0], command, environment)

@@ -1,0 +1,66 @@
+"""What forked and fresh workers have in common."""
+
+import os
+import signal
+import sys
+import traceback
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NamedTuple, NoReturn
+
+FORKS_BY_DEFAULT = sys.platform == "linux"  # on macOS, system libraries crash after a fork
+NAME_SIZE = 24
+GRACE_SECONDS = 2.0  # for a worker to finish the batch in hand once it is told to stop
+
+# The owner's ends of the connections whose closing tells a process that the owner has gone.
+lifelines: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+class Exit(NamedTuple):
+    name: bytes
+    pid: int
+    code: int  # as in subprocess: negative for a signal
+
+    def describe(self) -> str:
+        if self.code >= 0:
+            return f"exited with code {self.code}"
+        name = next((s.name for s in signal.Signals if s == -self.code), f"signal {-self.code}")
+        return f"was killed by {name}" + (", perhaps for lack of memory" * (name == "SIGKILL"))
+
+
+def flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(AttributeError, OSError, RuntimeError, ValueError):
+            stream.flush()
+
+
+def exit_now(code: int) -> NoReturn:
+    """Without atexit handlers or finalizers, which may be the trainer's."""
+    try:
+        flush_output()
+    finally:
+        os._exit(code)
+
+
+def run_and_exit(main: Callable[[], None]) -> NoReturn:
+    code = 1
+    try:
+        main()
+        code = 0
+    except SystemExit as request:
+        code = request.code if isinstance(request.code, int) else int(request.code is not None)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        exit_now(code)
+
+
+def _close_inherited_lifelines() -> None:
+    """A copy in any child would hide the owner's death."""
+    for lifeline in list(lifelines):
+        lifeline.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_inherited_lifelines)

@@ -1,0 +1,29 @@
+"""Found through PYTHONPATH by interpreters under `zmqloader run` or `zmqloader.install()`."""
+
+import importlib.machinery
+import importlib.util
+import os
+import sys
+
+
+def _install() -> None:
+    seeding = os.environ.get("ZMQLOADER_INSTALL")
+    if seeding and importlib.util.find_spec("zmqloader"):
+        import zmqloader
+
+        zmqloader.install(seeding="batch" if seeding == "batch" else "worker")
+    elif seeding and importlib.util.find_spec("torch"):
+        print(f"{sys.executable} lacks zmqloader, so it uses torch's DataLoader", file=sys.stderr)
+
+
+def _run_the_sitecustomize_that_this_one_hides() -> None:
+    here = os.path.dirname(__file__)
+    later = sys.path[sys.path.index(here) + 1 :] if here in sys.path else []
+    spec = importlib.machinery.PathFinder.find_spec("sitecustomize", later)
+    if spec and spec.loader:
+        module = sys.modules["sitecustomize"] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+
+
+_install()
+_run_the_sitecustomize_that_this_one_hides()

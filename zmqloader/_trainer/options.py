@@ -1,0 +1,45 @@
+"""The arguments that ZmqLoader has and DataLoader lacks, and how they follow a loader around."""
+
+import os
+from dataclasses import dataclass
+from typing import Any, get_args
+
+import torch
+
+from zmqloader._install import patch_dataloader
+from zmqloader._pool.job import Seeding
+
+
+@dataclass(frozen=True)
+class Options:
+    seeding: Seeding
+    pools: tuple[str, ...] = ()
+    key_file: str | os.PathLike[str] | None = None
+    device: torch.device | None = None
+    check_finite: bool = False
+    # For a loader with pools alone, on which DataLoader would refuse its own two arguments.
+    pool_prefetch_factor: int | None = None
+    pool_persistent: bool = False
+
+    def __post_init__(self) -> None:
+        if self.seeding not in get_args(Seeding):
+            raise ValueError(f"seeding must be 'batch' or 'worker', not {self.seeding!r}")
+
+
+class TaggedTimeout(float):
+    """A loader's `timeout`, which also carries its options.
+
+    accelerate and others rebuild a loader as a plain DataLoader from its attributes, which would
+    bring shared memory back. They all copy `timeout`, and DataLoader accepts it with any workers.
+    """
+
+    options: Options
+
+    def __new__(cls, seconds: float, options: Options) -> "TaggedTimeout":
+        patch_dataloader()
+        tagged = super().__new__(cls, seconds)
+        tagged.options = options
+        return tagged
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TaggedTimeout, (float(self), self.options)

@@ -1,0 +1,85 @@
+"""Reads a loader's attributes: where its batches are made, and what the workers are to do."""
+
+import multiprocessing
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch.utils.data import (
+    IterableDataset,
+    IterDataPipe,
+    MapDataPipe,
+    dataloader,
+    default_collate,
+    default_convert,
+)
+
+from zmqloader._pool.job import Job, Seeding
+from zmqloader._pool.processes import FORKS_BY_DEFAULT
+from zmqloader._trainer.options import Options
+from zmqloader._wire.keys import Key, load_key
+
+
+class Settings(NamedTuple):
+    num_workers: int
+    fork: bool
+    pools: tuple[str, ...]
+    key: Key | None
+    prefetch_factor: int
+    in_order: bool
+    persistent: bool
+    stateful: bool  # each worker has a state of its own, so none can stand in for another
+
+    @property
+    def has_workers(self) -> bool:
+        return bool(self.num_workers or self.pools)
+
+
+class EpochSeed(NamedTuple):
+    base_seed: int
+    epoch: int
+    rank: int
+
+
+def seeding_of(dataset: Any, options: Options) -> Seeding:
+    seeding = "worker" if isinstance(dataset, IterableDataset) else options.seeding
+    if seeding == "worker" and options.pools:
+        raise ValueError(
+            "pools need a map-style dataset and seeding='batch', because any of their workers may "
+            "make any batch. Use num_workers instead."
+        )
+    return seeding
+
+
+def read_settings(loader: Any, options: Options) -> Settings:
+    context = loader.multiprocessing_context
+    method = (context or multiprocessing).get_start_method(allow_none=True)
+    return Settings(
+        num_workers=loader.num_workers,
+        fork=FORKS_BY_DEFAULT if method is None else method == "fork",
+        pools=options.pools,
+        key=load_key(options.key_file) if options.pools else None,
+        prefetch_factor=loader.prefetch_factor or options.pool_prefetch_factor or 2,
+        in_order=getattr(loader, "in_order", True),
+        persistent=loader.persistent_workers or options.pool_persistent,
+        stateful=seeding_of(loader.dataset, options) == "worker",
+    )
+
+
+def read_job(loader: Any, options: Options) -> Job:
+    batched, init = loader._auto_collation, loader.worker_init_fn
+    default = default_collate if batched else default_convert
+    if isinstance(loader.dataset, IterDataPipe | MapDataPipe):
+        init = partial(
+            dataloader._sharding_worker_init_fn, init, *dataloader._get_distributed_settings()
+        )
+    return Job(
+        dataset=loader.dataset,
+        iterable=isinstance(loader.dataset, IterableDataset),
+        batched=batched,
+        batch_size=loader.batch_size,
+        drop_last=loader.drop_last,
+        collate_fn=None if loader.collate_fn is default else loader.collate_fn,
+        worker_init_fn=init,
+        seeding=seeding_of(loader.dataset, options),
+        check_finite=options.check_finite,
+    )
