@@ -14,19 +14,21 @@ def outcomes(example, shm="rw"):
 
 def test_too_many_open_files():
     theirs, ours = outcomes("too_many_open_files.py")
-    assert theirs.startswith("FAILED")
+    assert re.match("FAILED.*(Too many open files|ancdata|Connection reset)", theirs)
     assert ours == "kept 3000 batches"
 
 
 def test_small_shared_memory():
     theirs, ours = outcomes("small_shared_memory.py", shm="size=64m")
-    assert theirs.startswith("FAILED")
+    assert re.match("FAILED.*(shared memory|Bus error|No space left)", theirs)
     assert ours == "every rank got its batches of 150 MB"
 
 
 def test_nan_only_with_workers():
-    theirs, ours = (line.split()[-3:] for line in outcomes("nan_only_with_workers.py"))
-    assert theirs[0] != theirs[2]
+    theirs, ours = (
+        line.split("workers: ")[1].split() for line in outcomes("nan_only_with_workers.py")
+    )
+    assert theirs[0] == theirs[1] != theirs[2]
     assert ours[0] == ours[1] == ours[2] != "nan"
 
 

@@ -43,7 +43,9 @@ def scenario(loader_class):
         for num_workers in 0, 1, 3:
             torch.manual_seed(0)
             with open(saved.name, "rb", buffering=0) as file:
-                loader = loader_class(Mosaic(file, len(tiles)), 8, num_workers=num_workers)
+                loader = loader_class(
+                    Mosaic(file, len(tiles)), 8, num_workers=num_workers, timeout=0
+                )
                 losses.append(sum(batch.mean().item() for batch in loader))
     return "loss with 0, 1 and 3 workers: " + " ".join(map(repr, losses))
 

@@ -1,4 +1,4 @@
-"""Workers started as on Windows. Each of DataLoader's imports torch, which fills the paging file."""
+"""Workers started as on Windows. DataLoader's each import torch, which fills the paging file."""
 
 import sys
 

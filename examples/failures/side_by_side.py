@@ -3,20 +3,22 @@
 import subprocess
 import sys
 from collections.abc import Callable
+from functools import partial
 
 from torch.utils.data import DataLoader
 
 from zmqloader import ZmqLoader
 
-LOADERS = {"DataLoader": DataLoader, "ZmqLoader": ZmqLoader}
+# With a timeout, as DataLoader waits for ever when a worker cannot send its batch.
+LOADERS = {"DataLoader": partial(DataLoader, timeout=12), "ZmqLoader": ZmqLoader}
 
 
-def side_by_side(scenario: Callable[[type[DataLoader]], str]) -> None:
+def side_by_side(scenario: Callable[[Callable[..., DataLoader]], str]) -> None:
     if len(sys.argv) > 1:
         print(scenario(LOADERS[sys.argv[1]]))
         return
     for name in LOADERS:
         done = subprocess.run([sys.executable, sys.argv[0], name], capture_output=True, text=True)
         errors = [line for line in done.stderr.splitlines() if "Error" in line.partition(" ")[0]]
-        failure = "FAILED " + (errors[-1] if errors else done.stderr)
+        failure = "FAILED " + (errors[0] if errors else done.stderr)
         print(f"{name:10}  {failure if done.returncode else done.stdout.strip()}", flush=True)

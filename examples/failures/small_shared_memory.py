@@ -31,9 +31,7 @@ def train(rank, loader_class):
     by_length = sorted(range(len(LENGTHS)), key=LENGTHS.__getitem__)
     buckets = [by_length[i : i + BATCH_SIZE] for i in range(0, len(LENGTHS), BATCH_SIZE)]
     mine = buckets[rank::RANKS]
-    loader = loader_class(
-        Utterances(), batch_sampler=mine, collate_fn=pad, num_workers=1, timeout=20
-    )
+    loader = loader_class(Utterances(), batch_sampler=mine, collate_fn=pad, num_workers=1)
     for bucket, (waves, indices) in zip(mine, loader, strict=True):
         assert waves.nbytes >= 150e6
         assert waves[:, 0].tolist() == list(indices) == bucket

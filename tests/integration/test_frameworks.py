@@ -92,6 +92,12 @@ def test_ultralytics_closes_its_mosaic(tmp_path):
     (tmp_path / "data.yaml").write_text(f"path: {tmp_path}\ntrain: images\nval: images\nnames: [a]")
     (tmp_path / "Ultralytics").mkdir()  # with a font, or it would try to download one
     (tmp_path / "Ultralytics/Arial.ttf").write_bytes(ImageFont.load_default(10).font_bytes)
+    # Its first scan of the labels uses a ThreadPool, which needs /dev/shm. Later runs use a cache.
+    scan = (
+        "import os; from ultralytics.data import YOLODataset; "
+        "YOLODataset(os.path.abspath('images'), data={'names': {0: 'a'}, 'channels': 3})"
+    )
+    run_offline([sys.executable, "-c", scan], tmp_path, shm="rw")
     run_offline([*ZMQLOADER, "run", PROGRAMS / "with_ultralytics.py"], tmp_path)
 
     lines = (tmp_path / "mosaics").read_text().splitlines()
