@@ -49,8 +49,8 @@ def test_a_fresh_worker_does_without_torch_in_under_80_mb(tmp_path, batch_size):
     watched = StoreDataset(tmp_path / "store", fields=["image", "label"], transform=describe_worker)
     batches = list(ZmqLoader(watched, batch_size, **SPAWN))
     assert_same([batch[:2] for batch in batches], list(DataLoader(plain, batch_size)))
-    assert not np.any([batch[2] for batch in batches])
-    assert np.max([batch[3] for batch in batches]) < 80e6
+    assert not any(np.asarray(batch[2]).any() for batch in batches)
+    assert max(np.asarray(batch[3]).max() for batch in batches) < 80e6
 
 
 def test_a_dead_worker_is_replaced(tmp_path):
@@ -90,6 +90,30 @@ def test_workers_end_with_a_killed_trainer_and_never_run_its_script(tmp_path):
             trainer.send_signal(signal.SIGKILL)
             trainer.wait(DEADLINE)
     wait_until(lambda: not any(map(is_alive, family)), "the workers are gone")
+
+
+def test_ranks_under_mp_spawn_fork_unless_told_otherwise(tmp_path):
+    script = """
+        import sys, torch
+        from zmqloader import ZmqLoader
+
+        class Probe:
+            def __len__(self):
+                return 1
+
+            def __getitem__(self, _):
+                return self, "torch" in sys.modules
+
+        def train(_):
+            for context in None, "spawn":
+                workers = {"num_workers": 1, "multiprocessing_context": context}
+                [[(probe, has_torch)]] = ZmqLoader(Probe(), collate_fn=list, **workers)
+                print(type(probe) is Probe, has_torch)
+
+        if __name__ == "__main__":
+            torch.multiprocessing.spawn(train)
+    """
+    assert run(write_script(tmp_path, script)).stdout == "True True\nTrue False\n"
 
 
 def test_it_needs_neither_ipc_nor_any_unix_only_call(tmp_path):

@@ -1,5 +1,6 @@
 """Runs one scenario with DataLoader and then with ZmqLoader, each in a process of its own."""
 
+import re
 import subprocess
 import sys
 from collections.abc import Callable
@@ -19,6 +20,6 @@ def side_by_side(scenario: Callable[[Callable[..., DataLoader]], str]) -> None:
         return
     for name in LOADERS:
         done = subprocess.run([sys.executable, sys.argv[0], name], capture_output=True, text=True)
-        errors = [line for line in done.stderr.splitlines() if "Error" in line.partition(" ")[0]]
+        errors = re.findall(r"^\w+Error: (?!Caught ).*", done.stderr, re.MULTILINE)
         failure = "FAILED " + (errors[0] if errors else done.stderr)
         print(f"{name:10}  {failure if done.returncode else done.stdout.strip()}", flush=True)

@@ -11,10 +11,17 @@ from zmqloader._wire.addresses import parse_address
 from zmqloader._wire.keys import load_key
 
 
+def _parse_bind(_ctx: object, _option: object, text: str) -> str:
+    try:
+        return parse_address(text, to_bind=True)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
+
+
 @click.command()
 @click.option(
     "--bind",
-    type=lambda text: parse_address(text, to_bind=True),
+    callback=_parse_bind,
     metavar="tcp://HOST:PORT",
     default="tcp://127.0.0.1:5555",
     show_default=True,

@@ -51,11 +51,9 @@ def seeding_of(dataset: Any, options: Options) -> Seeding:
 
 
 def read_settings(loader: Any, options: Options) -> Settings:
-    context = loader.multiprocessing_context
-    method = (context or multiprocessing).get_start_method(allow_none=True)
     return Settings(
         num_workers=loader.num_workers,
-        fork=FORKS_BY_DEFAULT if method is None else method == "fork",
+        fork=_should_fork(loader.multiprocessing_context),
         pools=options.pools,
         key=load_key(options.key_file) if options.pools else None,
         prefetch_factor=loader.prefetch_factor or options.pool_prefetch_factor or 2,
@@ -63,6 +61,15 @@ def read_settings(loader: Any, options: Options) -> Settings:
         persistent=loader.persistent_workers or options.pool_persistent,
         stateful=seeding_of(loader.dataset, options) == "worker",
     )
+
+
+def _should_fork(context: Any) -> bool:
+    # A rank under mp.spawn inherits "spawn" without asking for it. A fork keeps more of what
+    # DataLoader's spawned workers would have: the script's side effects, and shared flags.
+    if context is None and multiprocessing.parent_process() is not None:
+        return FORKS_BY_DEFAULT
+    method = (context or multiprocessing).get_start_method(allow_none=True)
+    return FORKS_BY_DEFAULT if method is None else method == "fork"
 
 
 def read_job(loader: Any, options: Options) -> Job:
