@@ -7,6 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
+GENERATOR = np.random.default_rng(0)
+
 
 class Computed:
     """`function(index)` as a dataset. The function may be a lambda, as a user's might be."""

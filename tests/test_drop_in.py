@@ -1,6 +1,7 @@
 """ZmqLoader against DataLoader, argument for argument."""
 
 import itertools
+import multiprocessing
 import os
 import random
 import threading
@@ -221,6 +222,31 @@ def test_each_call_of_get_iterator_sees_the_dataset_afresh(leftovers):
     assert list(loader._get_iterator()) == [1] * 4
     first._shutdown_workers()
     leftovers()
+
+
+def test_what_workers_put_on_a_queue_arrives():
+    queue, received = multiprocessing.get_context("fork").Queue(), []
+    reader = threading.Thread(target=lambda: received.extend(iter(queue.get, None)), daemon=True)
+    reader.start()
+    list(ZmqLoader(Computed(2000, lambda i: queue.put("line" * 50) or i), 500, num_workers=2))
+    queue.put(None)
+    reader.join(30)
+    queue.cancel_join_thread()
+    assert len(received) == 2000
+
+
+@pytest.mark.parametrize("early", [False, True])
+def test_a_subclass_may_have_a_device_of_its_own(early):
+    class OnDevice(ZmqLoader):
+        def __init__(self, dataset, device):
+            if early:
+                self.device = device
+            super().__init__(dataset)
+            if not early:
+                self.device = device
+
+    loader = OnDevice([1], "meta")
+    assert (loader.device, next(iter(loader)).is_cpu) == ("meta", True)
 
 
 def test_the_profiler_sees_the_loader():

@@ -3,6 +3,7 @@ import json
 import logging
 import os
 import signal
+import sys
 import threading
 import traceback
 
@@ -11,6 +12,7 @@ import pytest
 import torch
 from samples import Computed, block_until, draws, first_time
 from support import assert_same
+from torch.utils.data import Subset
 
 from zmqloader import PoolError, ZmqLoader, ZmqLoaderError
 from zmqloader._pool.worker import Worker
@@ -68,6 +70,18 @@ def test_the_message_itself_tells_the_whole_story(workers):
     error = error_of_third_batch(failing_at_five(lambda: ValueError("bad")), ValueError, **workers)
     assert str(error).startswith("bad\n\nRaised while loading the sample at index 5 for batch 2")
     assert "raise make_error()" in str(error)
+
+
+def test_an_error_in_a_subset_names_both_indices(anywhere):
+    dataset = Subset(Subset(failing_at_five(ValueError), [7, 6, 5]), [0, 2])
+    with pytest.raises(ValueError, match=r"index 1 of a Subset \(index 5 of its Computed\)"):
+        list(ZmqLoader(dataset, 2, **anywhere))
+
+
+def test_the_message_of_sys_exit_is_printed(capfd):
+    with pytest.raises(PoolError, match="exited with code 1"):
+        list(ZmqLoader(Computed(1, lambda _: sys.exit("cannot read x.jpg")), num_workers=1))
+    assert "cannot read x.jpg" in capfd.readouterr().err
 
 
 def test_an_error_keeps_its_attributes():

@@ -8,6 +8,7 @@ from random import random as imported_function
 
 import numpy as np
 import pytest
+import samples
 import torch
 from samples import Computed
 from support import assert_same
@@ -40,6 +41,7 @@ def owning_dataset():
         ),
         "closure": lambda: enclosed.standard_normal(),
         "global": lambda: MODULES_OWN.random(),
+        "attribute": lambda: samples.GENERATOR.random(),
         "imported": lambda: imported_function(),
         "rounding": lambda: torch.rand(500_001).mul(1e3).sub(500).sum().double(),
     }

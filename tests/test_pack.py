@@ -49,6 +49,13 @@ def test_class_folders(source, store):
     assert raw == (source / names[0]).read_bytes()
 
 
+def test_a_train_can_be_a_class(source, store):
+    for name in "bus", "train":
+        save_image(source / name / "0.png")
+    cli("pack", source, store)
+    assert StoreDataset(store).classes == ["bus", "train"]
+
+
 def test_images_decode_to_upright_rgb(source, store):
     (source / "a").mkdir()
     Image.new("L", (2, 1), 9).save(source / "a/0.png")
@@ -121,7 +128,7 @@ def test_keys_settle_arrays_of_different_lengths(tmp_path, store):
     assert "val_x: float64 [2, 2]" in message
     assert "--keys train_x,train_y" in message
     assert "no array 'x'" in cli_error("pack", path, store, "--keys", "x")
-    cli("pack", path, store, "--keys", "image=train_x,train_y")
+    cli("pack", path, store, "--keys", "image=train_x", "--keys", "train_y")
     assert_same(StoreDataset(store)[4], {"image": np.ones(2), "train_y": np.int64(4)})
 
 
@@ -180,6 +187,9 @@ def test_a_killed_pack_leaves_nothing_that_opens(tmp_path, store, ending):
         (["notes.txt"], ["notes.txt"], "must be class folders"),
         (["0.png"], ["."], "not in class folders"),
         (["train/a/0.png", "val/a/0.png"], ["."], "splits (train, val), not classes"),
+        (["train2017/0.png", "val2017/0.png"], ["."], "not classes"),
+        (["train/a/0.png", "extra/a/0.png"], ["."], "not classes"),
+        (["a/0.png"], [".."], "would pass for data"),
         (["a/0.png"], [".", "--keys", "x"], "holds none"),
         (["a/0.png"], [".", "--keys", "x="], "neither KEY nor FIELD=KEY"),
         (["a/0.png", "a/0.npz"], ["."], "as many images as npz files"),

@@ -8,7 +8,7 @@ import types
 import psutil
 import pytest
 from samples import Computed, filled
-from support import DEADLINE, assert_same, cli_error, is_alive, wait_until
+from support import DEADLINE, assert_same, cli_error, environment, is_alive, run, wait_until
 from torch.utils.data import DataLoader
 
 from zmqloader import PoolError, ZmqLoader
@@ -114,6 +114,31 @@ def test_a_module_that_the_pool_lacks_is_named_with_its_host(pool, monkeypatch):
         ModuleNotFoundError, match=f"(?s)only_on_the_trainer.*{socket.gethostname()}"
     ):
         list(ZmqLoader(Computed(2, lambda _: module.__name__), pools=pool.address))
+
+
+def test_a_pool_never_runs_another_version_of_the_users_module(start_pool, tmp_path):
+    def train(folder, check=True):
+        code = (
+            "import mine, zmqloader;"
+            f"print(*zmqloader.ZmqLoader([1], None, collate_fn=mine.scale, pools='{pool.address}'))"
+        )
+        return run([sys.executable, "-B", "-c", code], cwd=folder, check=check)
+
+    def edit(folder, factor):
+        folder.mkdir(exist_ok=True)
+        (folder / "mine.py").write_text(f"def scale(x): return {factor} * x")
+
+    shared = tmp_path / "shared"
+    edit(shared, 2)
+    pool = start_pool(workers=1, env=environment(PYTHONPATH=str(shared)))
+    assert train(shared).stdout == "2\n"
+    pool.wait_for_log("released dataset")
+    edit(shared, 300)
+    assert train(shared).stdout == "300\n"
+    edit(tmp_path / "laptop", 4)
+    assert (
+        "module mine differs from the trainer's" in train(tmp_path / "laptop", check=False).stderr
+    )
 
 
 def test_another_python_is_refused(pool, monkeypatch):

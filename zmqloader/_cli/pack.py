@@ -11,11 +11,11 @@ from zmqloader._pack.driver import pack_source
 from zmqloader._pack.layouts import detect_source
 
 
-def _parse_keys(_ctx: object, _option: object, text: str | None) -> dict[str, str] | None:
-    if text is None:
+def _parse_keys(_ctx: object, _option: object, texts: tuple[str, ...]) -> dict[str, str] | None:
+    if not texts:
         return None
     keys: dict[str, str] = {}
-    for item in text.split(","):
+    for item in ",".join(texts).split(","):
         field, equals, key = (part.strip() for part in item.partition("="))
         if not field or (equals and not key):
             raise click.BadParameter(f"{item!r} is neither KEY nor FIELD=KEY")
@@ -31,6 +31,7 @@ def _parse_keys(_ctx: object, _option: object, text: str | None) -> dict[str, st
 @click.option(
     "--keys",
     metavar="[FIELD=]KEY,...",
+    multiple=True,
     callback=_parse_keys,
     help="The npz arrays to keep, and their names in the store.  [default: all]",
 )
@@ -50,6 +51,10 @@ def pack(
     SRC is a folder with one folder of images per class, a folder with one npz file per sample, or
     one npz file whose arrays share a leading sample axis.
     """
+    if src.resolve() in store.resolve().parents:
+        raise click.ClickException(
+            f"{store} is inside {src}, where it would pass for data. Put the store beside it."
+        )
     source = detect_source(src, keys)
     click.echo(f"Packing {src} as {source.layout}")
     if source.ignored:

@@ -1,5 +1,6 @@
 """Images in one folder per class, labelled as torchvision's ImageFolder labels them."""
 
+import re
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ _SUFFIXES = tuple(
     f".{suffix}"
     for suffix in "avif bmp gif jfif jp2 jpe jpeg jpg mpo pbm pgm png pnm ppm tif tiff webp".split()
 )
-_SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
+_SPLIT = re.compile(r"(train(ing)?|val(id(ation)?)?|test(ing)?)[-_ ]?(\d*|set|data|images)", re.I)
 
 
 def is_image(name: str) -> bool:
@@ -32,9 +33,10 @@ def class_folders(root: Path, files: list[str]) -> Source:
         )
     # An empty folder keeps its label, so that splits with the same folders agree on labels.
     classes = sorted(p.name for p in root.iterdir() if p.is_dir() and not is_hidden(p.name))
-    splits = [name for name in classes if name.lower() in _SPLITS]
-    # "train" alone may be a class of vehicle, so one split's name is not enough.
-    if len(splits) > 1 or len(splits) == len(classes):
+    splits = [name for name in classes if _SPLIT.fullmatch(name)]
+    # "train" alone may be a class of vehicle, so that name needs folders beneath it to count.
+    with_own_images = {name.partition("/")[0] for name in images if name.count("/") == 1}
+    if len(splits) > 1 or splits == classes or not with_own_images.issuperset(splits):
         raise StoreError(
             f"{root} holds splits ({', '.join(splits)}), not classes. "
             f"Pack each one to a store of its own, starting with {root / splits[0]}."

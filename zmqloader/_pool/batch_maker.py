@@ -1,11 +1,13 @@
 """The part of a worker that runs the user's code: loads jobs, and makes their batches."""
 
+import io
 import os
 import pickle
 import socket
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from zmqloader._pool import user_code
 from zmqloader._pool.collate import Collator
 from zmqloader._pool.fetcher import EndOfStream, Fetcher, StepFailed
 from zmqloader._pool.job import Job
@@ -17,7 +19,7 @@ from zmqloader._wire.encoder import Payload, encode_batch
 from zmqloader._wire.failures import describe_failure
 from zmqloader._wire.messages import Exhausted, Failed, Result, Task
 
-_UNPICKLING = "unpickling the dataset (a worker must be able to import what the trainer imports)"
+_UNPICKLING = "unpickling the dataset (a worker needs the modules that the trainer imports)"
 
 
 @dataclass
@@ -40,6 +42,7 @@ class BatchMaker:
 
     def unload(self, digest: bytes) -> None:
         self._jobs.pop(digest, None)
+        user_code.code_versions()  # takes note of what the job imported late
         self._libraries.publish_worker_info(0, None)
 
     def make(self, task: Task) -> tuple[Result | Failed | Exhausted, list[Payload]]:
@@ -83,9 +86,18 @@ class BatchMaker:
             return entry
         raise entry.with_traceback(None)
 
+    def _unpickle(self, pickled: bytes) -> Job:
+        stream = io.BytesIO(pickled)
+        trainers_code = pickle.load(stream)
+        if not any(isinstance(entry, _Started) for entry in self._jobs.values()):
+            user_code.forget_if_outdated(trainers_code)
+        job: Job = pickle.load(stream)
+        user_code.require_same(trainers_code)
+        return job
+
     def _start(self, entry: bytes | Job, task: Task) -> _Started | StepFailed:
         try:
-            job: Job = pickle.loads(entry) if isinstance(entry, bytes) else entry
+            job = self._unpickle(entry) if isinstance(entry, bytes) else entry
         except Exception as error:
             return StepFailed(_UNPICKLING, error)
         if job.seeding == "worker":

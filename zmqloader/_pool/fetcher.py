@@ -5,7 +5,7 @@ from typing import Any
 
 from zmqloader._pool.collate import Collator
 from zmqloader._pool.finite import require_finite
-from zmqloader._pool.job import Job, name_sample
+from zmqloader._pool.job import Job
 
 _FLIP_A_TENSOR = "A tensor cannot be sliced with a negative step. Use torch.flip(tensor, dims)."
 _COPY_THE_ARRAY = "Return the flipped numpy array as it is, or call .copy() before making a tensor."
@@ -65,7 +65,7 @@ class Fetcher:
             samples = self._pull_batch()
         elif not job.batched:
             samples = self._load(indices)
-        elif getattr(job.dataset, "__getitems__", None):
+        elif job.loads_batches:
             samples = self._load_together(indices)
         else:
             samples = [self._load(index) for index in indices]
@@ -81,7 +81,7 @@ class Fetcher:
         try:
             return self._checked(self._job.dataset[index])
         except Exception as error:
-            raise StepFailed(f"loading {name_sample(index)}", error) from None
+            raise StepFailed(f"loading {self._job.name_sample(index)}", error) from None
 
     def _load_together(self, indices: Any) -> Any:
         culprit = None
@@ -89,7 +89,7 @@ class Fetcher:
             samples = self._job.dataset.__getitems__(indices)
             if self._job.check_finite and isinstance(samples, list):
                 for index, sample in zip(indices, samples, strict=False):
-                    culprit = name_sample(index)
+                    culprit = self._job.name_sample(index)
                     self._checked(sample)
         except Exception as error:
             raise StepFailed(

@@ -1,7 +1,9 @@
 """A job: everything a worker needs to turn indices into a batch."""
 
 import reprlib
+import sys
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -28,8 +30,25 @@ class Job:
             return "the next samples of the IterableDataset"
         if self.batched:
             return f"the samples at indices {_short.repr(indices)}"
-        return name_sample(indices)
+        return self.name_sample(indices)
+
+    def name_sample(self, index: Any) -> str:
+        name, dataset = f"the sample at index {_short.repr(index)}", self.dataset
+        if _is_subset(dataset):
+            with suppress(Exception):  # the index itself may be what is wrong
+                while _is_subset(dataset):
+                    index, dataset = dataset.indices[index], dataset.dataset
+                name += f" of a Subset (index {index} of its {type(dataset).__name__})"
+        return name
+
+    @property
+    def loads_batches(self) -> bool:
+        """Whether to call `__getitems__`. A Subset's may be just a loop that hides the index."""
+        dataset = self.dataset
+        while _is_subset(dataset):
+            dataset = dataset.dataset
+        return bool(getattr(dataset, "__getitems__", None))
 
 
-def name_sample(index: Any) -> str:
-    return f"the sample at index {_short.repr(index)}"
+def _is_subset(dataset: Any) -> bool:
+    return type(dataset) is getattr(sys.modules.get("torch.utils.data"), "Subset", None)

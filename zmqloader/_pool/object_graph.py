@@ -3,12 +3,13 @@
 import dis
 import functools
 import itertools
-import sys
 import types
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
+
+from zmqloader._pool.user_code import is_library
 
 _ATOMS = (str, bytes, int, float, bool, type(None), types.ModuleType)
 _LONGEST_FULLY_READ = 64
@@ -81,7 +82,7 @@ def _members(value: Any) -> Iterator[tuple[str, Any]]:
     elif issubclass(kind, functools.partial):
         yield "partial", (value.func, value.args, value.keywords)
     elif issubclass(kind, type):
-        if _is_users_class(value):
+        if not is_library(value.__module__):
             yield from vars(value).items()
             yield "bases", value.__bases__
     else:
@@ -107,29 +108,23 @@ def _function_members(function: types.FunctionType) -> Iterator[tuple[str, Any]]
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # an empty cell
             yield name, cell.cell_contents
-    if _is_users_function(function):
-        for name in _global_names(code) & function.__globals__.keys():
-            yield name, function.__globals__[name]
+    if not is_library(function.__module__, code.co_filename):
+        global_names, all_names = _names(code)
+        for name in global_names & function.__globals__.keys():
+            value = function.__globals__[name]
+            if type(value) is types.ModuleType and not is_library(value.__name__):
+                yield from ((f"{name}.{n}", vars(value)[n]) for n in all_names & vars(value).keys())
+            else:
+                yield name, value
 
 
 @functools.lru_cache(maxsize=4096)
-def _global_names(code: types.CodeType) -> set[str]:
-    """Not co_names, which holds attributes too: a pickled copy has just these globals."""
-    inner = (_global_names(item) for item in code.co_consts if isinstance(item, types.CodeType))
-    return {i.argval for i in dis.get_instructions(code) if i.opname == "LOAD_GLOBAL"}.union(*inner)
-
-
-def _is_users_function(function: types.FunctionType) -> bool:
-    return not _is_library(function.__module__, function.__code__.co_filename)
-
-
-def _is_users_class(kind: type) -> bool:
-    module = kind.__module__
-    return not _is_library(module, getattr(sys.modules.get(module), "__file__", None) or "")
-
-
-def _is_library(module: str | None, filename: str) -> bool:
-    package = str(module).partition(".")[0]
-    if package == "__main__":
-        return False
-    return package in sys.stdlib_module_names or package == "zmqloader" or "-packages" in filename
+def _names(code: types.CodeType) -> tuple[set[str], set[str]]:
+    """The globals that it reads, which are all that a pickled copy has, and all its names."""
+    global_names = {i.argval for i in dis.get_instructions(code) if i.opname == "LOAD_GLOBAL"}
+    all_names = set(code.co_names)
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            global_names |= _names(constant)[0]
+            all_names |= _names(constant)[1]
+    return global_names, all_names

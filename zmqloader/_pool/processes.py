@@ -1,5 +1,6 @@
 """What forked and fresh workers have in common."""
 
+import multiprocessing.util
 import os
 import signal
 import sys
@@ -43,13 +44,24 @@ def exit_now(code: int) -> NoReturn:
         os._exit(code)
 
 
+def finish_and_exit() -> NoReturn:
+    """As a multiprocessing child does: flush Queues, free their locks, end daemon processes."""
+    try:
+        multiprocessing.util._run_finalizers()  # type: ignore[attr-defined]
+    finally:
+        exit_now(0)
+
+
 def run_and_exit(main: Callable[[], None]) -> NoReturn:
     code = 1
     try:
         main()
         code = 0
     except SystemExit as request:
-        code = request.code if isinstance(request.code, int) else int(request.code is not None)
+        if request.code is None or isinstance(request.code, int):
+            code = request.code or 0
+        else:
+            print(request.code, file=sys.stderr)
     except BaseException:
         traceback.print_exc()
     finally:

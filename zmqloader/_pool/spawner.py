@@ -103,6 +103,5 @@ def run_worker() -> None:
 
 def _end_with_owner(lifeline: IO[bytes], worker: Worker) -> None:
     os.read(lifeline.fileno(), 1)
+    threading.Timer(GRACE_SECONDS, exit_now, [0]).start()
     worker.stop()
-    time.sleep(GRACE_SECONDS)
-    exit_now(0)

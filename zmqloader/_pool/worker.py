@@ -9,7 +9,7 @@ import zmq
 
 from zmqloader._pool.batch_maker import BatchMaker
 from zmqloader._pool.job import Job
-from zmqloader._pool.processes import exit_now
+from zmqloader._pool.processes import finish_and_exit
 from zmqloader._wire import sockets
 from zmqloader._wire.buffers import Bytes
 from zmqloader._wire.encoder import Payload
@@ -61,7 +61,7 @@ class Worker:
         reply, payloads = self._maker.make(task)
         self._in_user_code = False
         if self._stopping:
-            exit_now(0)
+            finish_and_exit()
         self._socket.send(self._session.sign(reply))
         self._send_chunks(task.ticket, payloads)
 
@@ -80,7 +80,7 @@ class Worker:
         """The dataset may be writing a cache file or holding a lock, so let it finish first."""
         self._stopping = True
         if not self._in_user_code:
-            exit_now(0)
+            finish_and_exit()
 
 
 def _split(piece: Bytes) -> list[Bytes]:

@@ -1,5 +1,6 @@
 """ZmqLoader: DataLoader's arguments, and ours."""
 
+import dataclasses
 import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, TypeVar
@@ -62,26 +63,26 @@ class ZmqLoader(DataLoader[T]):
     ) -> None:
         if prefetch_factor is not None and prefetch_factor < 1:
             raise ValueError("prefetch_factor must be at least 1")
-        self.pools = [
-            parse_address(p) for p in ([pools] if isinstance(pools, str) else pools or ())
-        ]
-        self.key_file = key_file
-        self.device = None if device is None else torch.device(device)
-        if self.device is not None:
-            check_device(self.device)
-        self.seeding = seeding
-        self.check_finite = check_finite
-        # DataLoader allows these two only with local workers, but they apply to pools as well.
-        self._pool_only: tuple[int | None, bool] = None, False
-        if self.pools and num_workers == 0:
-            self._pool_only = prefetch_factor, persistent_workers
-            if isinstance(timeout, TaggedTimeout) and self._pool_only == (None, False):  # a rebuild
-                self._pool_only = (
-                    timeout.options.pool_prefetch_factor,
-                    timeout.options.pool_persistent,
-                )
+        addresses = [parse_address(p) for p in ([pools] if isinstance(pools, str) else pools or ())]
+        device = None if device is None else torch.device(device)
+        if device is not None:
+            check_device(device)
+        options = Options(seeding, tuple(addresses), key_file, device, check_finite)
+        if addresses and num_workers == 0:
+            # DataLoader allows these two only with local workers, but they apply to pools as well.
+            model = timeout.options if isinstance(timeout, TaggedTimeout) else options  # if rebuilt
+            options = dataclasses.replace(
+                options,
+                pool_prefetch_factor=prefetch_factor or model.pool_prefetch_factor,
+                pool_persistent=persistent_workers or model.pool_persistent,
+            )
             prefetch_factor, persistent_workers = None, False
-        seeding_of(dataset, self._options())
+        seeding_of(dataset, options)
+        self._zmqloader_options = options
+        # For frameworks to read. We do not, as a subclass may have a `device` of its own.
+        for name in "pools", "key_file", "device", "seeding", "check_finite":
+            if not hasattr(self, name):
+                setattr(self, name, getattr(options, name))
         super().__init__(
             dataset,
             batch_size,
@@ -102,13 +103,10 @@ class ZmqLoader(DataLoader[T]):
             in_order=in_order,
         )
 
-    @property
-    def timeout(self) -> float:
-        return TaggedTimeout(vars(self)["timeout"], self._options())
-
-    @timeout.setter
-    def timeout(self, seconds: float) -> None:
-        vars(self)["timeout"] = TaggedTimeout(seconds, self._options())  # Lightning reads vars()
+    def __setattr__(self, attr: str, val: Any) -> None:
+        if attr == "timeout":
+            val = TaggedTimeout(val, self._zmqloader_options)
+        super().__setattr__(attr, val)
 
     def close(self) -> None:
         """Stop the workers and leave the pools now. Iterating again starts afresh."""
@@ -125,14 +123,4 @@ class ZmqLoader(DataLoader[T]):
         return {**vars(self), "_iterator": None}
 
     def _get_iterator(self) -> Any:
-        return BatchIterator(self, self._options())
-
-    def _options(self) -> Options:
-        return Options(
-            self.seeding,
-            tuple(self.pools),
-            self.key_file,
-            self.device,
-            self.check_finite,
-            *self._pool_only,
-        )
+        return BatchIterator(self, self._zmqloader_options)

@@ -11,6 +11,7 @@ import zmq
 
 from zmqloader._errors import PoolError
 from zmqloader._pool.job import Job
+from zmqloader._pool.user_code import code_versions
 from zmqloader._wire import addresses, messages, pickling, sockets
 from zmqloader._wire.keys import Key
 from zmqloader._wire.messages import PROTOCOL_VERSION, PYTHON_VERSION, Message, ProtocolError, Reply
@@ -37,9 +38,12 @@ class PickledJob(NamedTuple):
     data: bytes
 
     @classmethod
-    def of(cls, job: Job) -> "PickledJob":
+    def of(cls, job: Job, for_pools: bool) -> "PickledJob":
         try:
-            data = pickling.dumps_with_code(job)
+            # Two pickles, so that a worker can read the first before it imports anything.
+            data = pickling.dumps(code_versions() if for_pools else {}) + pickling.dumps_with_code(
+                job
+            )
         except Exception as error:
             raise PoolError(
                 f"the dataset, collate_fn or worker_init_fn cannot be pickled for a pool or a "

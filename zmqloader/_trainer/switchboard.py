@@ -64,7 +64,7 @@ class Switchboard:
         self._job, self._seed = job, seed
         spawns = settings.num_workers and not settings.fork
         if (settings.pools or spawns) and not (settings.persistent and self._pickled):
-            self._pickled = PickledJob.of(job)
+            self._pickled = PickledJob.of(job, for_pools=bool(settings.pools))
         if settings.num_workers:
             self._crew = self._crew or self._start_crew(job)
             if settings.stateful:

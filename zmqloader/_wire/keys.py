@@ -60,7 +60,7 @@ def create_key_file(path: Path) -> bool:
                 return False
     except OSError as error:
         raise ZmqLoaderError(
-            f"cannot write the key file {path}: {error.strerror}. "
-            "Keep the key elsewhere, and name it in ZMQLOADER_KEY_FILE."
+            f"cannot write the key file {path}: {error}. "
+            "The key can be kept anywhere, and named in ZMQLOADER_KEY_FILE."
         ) from None
     return True
