@@ -172,6 +172,21 @@ def test_an_error_in_a_stream_names_its_place(num_workers):
         list(ZmqLoader(dataset, num_workers=num_workers))
 
 
+def test_a_stream_whose_worker_cannot_start_ends_after_the_error():
+    batches = iter(ZmqLoader(Stream([5]), num_workers=1, worker_init_fn=lambda _: 1 / 0))
+    with pytest.raises(ZeroDivisionError):
+        next(batches)
+    assert list(batches) == []
+
+
+def test_new_persistent_workers_do_not_repeat_the_old_ones_draws():
+    dataset = Computed(2, lambda _: random.random())
+    loader = ZmqLoader(dataset, None, num_workers=1, persistent_workers=True, seeding="worker")
+    first = list(loader)
+    loader._iterator._engines._idle[0].close()  # as after a death between epochs
+    assert not set(first) & set(loader)
+
+
 def test_a_stream_longer_than_its_length_is_pointed_out():
     class Sized(Stream):
         def __len__(self):

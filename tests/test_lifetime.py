@@ -1,15 +1,18 @@
 """Nothing outlives the loop, the loader or the trainer."""
 
 import gc
+import multiprocessing
 import os
+import random
 import signal
 import subprocess
 import threading
+import time
 
 import psutil
 import pytest
 from samples import Computed, block_until
-from support import DEADLINE, environment, is_alive, wait_until, write_script
+from support import DEADLINE, environment, is_alive, run, wait_until, write_script
 
 from zmqloader import PoolError, ZmqLoader, ZmqLoaderError
 
@@ -69,6 +72,70 @@ def test_close_interrupts_a_wait(tmp_path, leftovers, closer):
         thread.join(DEADLINE)
         signal.signal(signal.SIGUSR1, previous)
     leftovers()
+
+
+def test_an_interrupt_at_any_moment_leaves_nothing(leftovers):
+    class Interrupt(BaseException):
+        pass
+
+    def interrupt(*_):
+        raise Interrupt
+
+    rng, previous = random.Random(0), signal.signal(signal.SIGVTALRM, interrupt)
+    try:
+        for _ in range(40):
+            with ZmqLoader(range(10**9), None, num_workers=1) as loader:
+                batches = iter(loader)
+                with pytest.raises(Interrupt):
+                    signal.setitimer(signal.ITIMER_VIRTUAL, rng.uniform(0.001, 0.01))
+                    for _ in range(100_000):
+                        next(batches)
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, previous)
+    leftovers()
+
+
+def test_a_thread_that_waits_for_a_batch_does_not_hold_up_the_exit(tmp_path):
+    script = """
+        import threading, time
+        from samples import Computed, block_until
+        from zmqloader import ZmqLoader
+
+        dataset = Computed(2, lambda _: open("stuck", "w") and time.sleep(600))
+        batches = iter(ZmqLoader(dataset, num_workers=1, persistent_workers=True))
+        threading.Thread(target=next, args=[batches], daemon=True).start()
+        block_until("stuck")
+        print("done")
+    """
+    assert run(write_script(tmp_path, script), cwd=tmp_path).stdout == "done\n"
+
+
+@pytest.mark.parametrize("device", [None, "cpu"])
+def test_an_error_does_not_keep_the_workers_alive(leftovers, device):
+    def train(dataset):
+        try:
+            for _ in ZmqLoader(dataset, num_workers=1, device=device):
+                time.sleep(0.05)
+        except (PoolError, ZeroDivisionError) as error:
+            return type(error)
+
+    assert train(Computed(9, lambda i: 1 / (2 - i))) is ZeroDivisionError
+    assert train(Computed(9, lambda i: i and os._exit(1))) is PoolError
+    leftovers()
+
+
+def test_a_workers_daemon_process_ends_with_it():
+    def start_helper(_):
+        context = multiprocessing.get_context("fork")
+        helper = context.Process(target=time.sleep, args=[DEADLINE], daemon=True)
+        helper.start()
+        return helper.pid
+
+    batches = iter(ZmqLoader(Computed(1, start_helper), None, num_workers=1))
+    helper = psutil.Process(next(batches))
+    assert list(batches) == []
+    wait_until(lambda: not is_alive(helper), "the helper is gone", seconds=20)
 
 
 def test_a_dead_supervisor_is_an_error_and_takes_its_workers_along(leftovers):

@@ -7,7 +7,7 @@ import types
 
 import psutil
 import pytest
-from samples import Computed, filled
+from samples import Computed, block_until, filled
 from support import DEADLINE, assert_same, cli_error, environment, is_alive, run, wait_until
 from torch.utils.data import DataLoader
 
@@ -139,6 +139,27 @@ def test_a_pool_never_runs_another_version_of_the_users_module(start_pool, tmp_p
     assert (
         "module mine differs from the trainer's" in train(tmp_path / "laptop", check=False).stderr
     )
+
+
+def test_a_worker_stuck_for_a_departed_trainer_is_replaced(start_pool, tmp_path):
+    pool = start_pool(workers=1)
+    dataset = Computed(1, lambda _: (tmp_path / "stuck").touch() or block_until(tmp_path / "never"))
+    with ZmqLoader(dataset, pools=pool.address) as loader:
+        batches = iter(loader)
+        wait_until((tmp_path / "stuck").exists, "the worker is stuck")
+    del batches
+    assert list(ZmqLoader(range(3), None, pools=pool.address, timeout=30)) == [0, 1, 2]
+
+
+def test_a_start_that_failed_is_tried_again(pool, tmp_path):
+    loader = ZmqLoader(
+        [7], None, pools=pool.address, worker_init_fn=lambda _: (tmp_path / "x").stat()
+    )
+    for _ in range(2):
+        with pytest.raises(FileNotFoundError):
+            list(loader)
+    (tmp_path / "x").touch()
+    assert list(loader) == [7]
 
 
 def test_another_python_is_refused(pool, monkeypatch):

@@ -34,7 +34,8 @@ class BatchMaker:
     def __init__(self, worker_id: int, num_workers: int, jobs: Mapping[bytes, Job]) -> None:
         self.buffers = BufferPool()
         self._id = worker_id
-        self._jobs: dict[bytes, bytes | Job | _Started | StepFailed] = dict(jobs)
+        self._jobs: dict[bytes, bytes | Job | _Started] = dict(jobs)
+        self._failed_epoch: int | None = None  # in which a stream's worker_init_fn raised
         self._libraries = Libraries(self.buffers, worker_id, num_workers)
 
     def load(self, digest: bytes, pickled: bytes) -> None:
@@ -80,11 +81,9 @@ class BatchMaker:
 
     def _started(self, task: Task) -> _Started:
         entry = self._jobs[task.job]
-        if isinstance(entry, bytes | Job):
+        if not isinstance(entry, _Started):  # a start that fails is tried again with the next task
             entry = self._jobs[task.job] = self._start(entry, task)
-        if isinstance(entry, _Started):
-            return entry
-        raise entry.with_traceback(None)
+        return entry
 
     def _unpickle(self, pickled: bytes) -> Job:
         stream = io.BytesIO(pickled)
@@ -95,11 +94,13 @@ class BatchMaker:
         user_code.require_same(trainers_code)
         return job
 
-    def _start(self, entry: bytes | Job, task: Task) -> _Started | StepFailed:
+    def _start(self, entry: bytes | Job, task: Task) -> _Started:
+        if task.epoch == self._failed_epoch:
+            raise EndOfStream
         try:
             job = self._unpickle(entry) if isinstance(entry, bytes) else entry
         except Exception as error:
-            return StepFailed(_UNPICKLING, error)
+            raise StepFailed(_UNPICKLING, error) from None
         if job.seeding == "worker":
             seed_for_worker(task.base_seed, self._id)
         else:  # batch numbers are never negative, so these seeds are the worker's own
@@ -109,6 +110,7 @@ class BatchMaker:
             if job.worker_init_fn is not None:
                 job.worker_init_fn(self._id)
         except Exception as error:
-            return StepFailed("running worker_init_fn", error)
+            self._failed_epoch = task.epoch if job.iterable else None
+            raise StepFailed("running worker_init_fn", error) from None
         owned = OwnedGenerators(job) if job.seeding == "batch" else None
         return _Started(job, Fetcher(job, Collator()), owned)

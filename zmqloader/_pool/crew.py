@@ -47,7 +47,9 @@ class _Member:
     session: Session
     failed_starts: int  # by the workers that this one replaces
     jobs: set[bytes]
-    outbox: list[bytes] | None = field(default_factory=list)  # None once it has connected
+    outbox: list[tuple[bytes, bytes | None]] | None = field(
+        default_factory=list
+    )  # None once it has connected
 
 
 class Crew:
@@ -101,6 +103,14 @@ class Crew:
     def cancel(self, client: bytes) -> None:
         self._dispatcher.cancel(client)
 
+    def kill_workers_of(self, client: bytes) -> None:
+        """They are replaced like any that die."""
+        for name in self._dispatcher.workers_of(client):
+            logger.warning(
+                "worker %d is stuck on an abandoned batch", self._members[name].worker_id
+            )
+            self._launcher.kill(name)
+
     def receive(self) -> tuple[bytes, Reply] | None:
         """Read one message, and return any reply in it with its client, under the client's ticket.
 
@@ -121,8 +131,8 @@ class Crew:
         sockets.skip_rest(self.socket)
         if member and isinstance(message, Ready):
             waiting, member.outbox = member.outbox or [], None
-            for envelope in waiting:
-                sockets.send_to(self.socket, name, envelope)
+            for frames in waiting:
+                sockets.send_to(self.socket, name, *frames)
         return None
 
     def next_death(self) -> tuple[bytes, str]:
@@ -165,16 +175,16 @@ class Crew:
         jobs = self._members[name].jobs
         if task.job not in jobs:
             jobs.add(task.job)
-            self._send(name, Load(task.job, self._pickled[task.job]))
+            self._send(name, Load(task.job), self._pickled[task.job])
         self._send(name, task)
 
-    def _send(self, name: bytes, message: Message) -> None:
+    def _send(self, name: bytes, message: Message, raw: bytes | None = None) -> None:
         member = self._members[name]
         envelope = member.session.sign(message)
         if member.outbox is None:
-            sockets.send_to(self.socket, name, envelope)  # if it is dead, `exits` will say so
+            sockets.send_to(self.socket, name, envelope, raw)  # if it is dead, `exits` says so
         else:
-            member.outbox.append(envelope)
+            member.outbox.append((envelope, raw))
 
 
 def _bind_privately(router: sockets.Socket) -> str:

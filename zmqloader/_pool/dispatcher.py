@@ -47,6 +47,13 @@ class Dispatcher:
         """Forget the client's tasks that no worker has yet."""
         self._queues.pop(client, None)
 
+    def workers_of(self, client: bytes) -> list[bytes]:
+        return [
+            worker
+            for worker, orders in self._held.items()
+            if any(order.client == client for order in orders.values())
+        ]
+
     def order_of(self, worker: bytes, ticket: int) -> Order:
         return self._held[worker][ticket]
 

@@ -30,6 +30,25 @@ class Exit(NamedTuple):
         return f"was killed by {name}" + (", perhaps for lack of memory" * (name == "SIGKILL"))
 
 
+def on_sigterm(handler: Callable[[], None]) -> None:
+    """For this process alone: one that the dataset forks gets the default back."""
+
+    def mask(how: int) -> None:
+        signal.pthread_sigmask(how, [signal.SIGTERM])
+
+    def restore_default() -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        mask(signal.SIG_UNBLOCK)
+
+    signal.signal(signal.SIGTERM, lambda *_: handler())
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(
+            before=lambda: mask(signal.SIG_BLOCK),  # or a newborn child would lose the signal
+            after_in_parent=lambda: mask(signal.SIG_UNBLOCK),
+            after_in_child=restore_default,
+        )
+
+
 def flush_output() -> None:
     for stream in (sys.stdout, sys.stderr):
         with suppress(AttributeError, OSError, RuntimeError, ValueError):
@@ -47,7 +66,7 @@ def exit_now(code: int) -> NoReturn:
 def finish_and_exit() -> NoReturn:
     """As a multiprocessing child does: flush Queues, free their locks, end daemon processes."""
     try:
-        multiprocessing.util._run_finalizers()  # type: ignore[attr-defined]
+        multiprocessing.util._exit_function()  # type: ignore[attr-defined]
     finally:
         exit_now(0)
 

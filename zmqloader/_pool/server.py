@@ -4,6 +4,7 @@ import errno
 import hashlib
 import logging
 import time
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,6 +24,7 @@ logger = logging.getLogger("zmqloader")
 
 _WORKER_DEPTH = 2  # the next task waits at the worker, so that it never idles for a round trip
 _KEEPALIVE_SECONDS = 60
+_ABANDONED_SECONDS = 3  # then a worker that is still busy for a departed trainer is replaced
 
 
 @dataclass
@@ -38,6 +40,7 @@ class Server:
         self._workers = workers
         self._gate = Gate(key.secret)
         self._trainers: dict[bytes, _Trainer] = {}
+        self._departed: deque[tuple[float, bytes]] = deque()  # when, and who
         self._context: sockets.Context = zmq.Context()
         # The crew comes first, so that no worker inherits the port.
         self._crew = Crew(self._context, workers, _WORKER_DEPTH, {}, fork=FORKS_BY_DEFAULT)
@@ -70,6 +73,8 @@ class Server:
                 # A ROUTER learns that a peer has gone only by failing to send to it.
                 for peer in list(self._trainers):
                     self._send(peer, messages.Ping())
+                while self._departed and now - self._departed[0][0] > _ABANDONED_SECONDS:
+                    self._crew.kill_workers_of(self._departed.popleft()[1])
 
     def close(self) -> None:
         self._front.close()
@@ -147,6 +152,7 @@ class Server:
     def _dismiss(self, peer: bytes, how: str) -> None:
         trainer = self._trainers.pop(peer)
         logger.info("%s %s", trainer.name, how)
+        self._departed.append((time.monotonic(), peer))
         self._release(peer, trainer.job)
 
     def _release(self, peer: bytes, job: bytes) -> None:

@@ -57,6 +57,9 @@ class Spawner:
         with suppress(OSError):  # it has died, and the watcher will say so
             process.stdin.write(pickle.dumps((self._setup, worker_id, name, sys.argv, authkey)))
 
+    def kill(self, name: bytes) -> None:
+        self._running[name][0].kill()
+
     def next_exit(self) -> Exit:
         self._notices.recv(1)
         exit = self._exits.get()

@@ -6,6 +6,7 @@ same snapshot of the dataset. It ends the workers when its owner closes the life
 
 import ctypes
 import gc
+import multiprocessing.process
 import multiprocessing.util
 import os
 import selectors
@@ -30,7 +31,8 @@ from zmqloader._pool.processes import (
 )
 from zmqloader._pool.worker import Worker, WorkerSetup
 
-_START = struct.Struct(f"{NAME_SIZE}si")  # a worker's name and id
+_REQUEST = struct.Struct(f"{NAME_SIZE}si")  # a worker's name, and its id or _KILL
+_KILL = -1
 _EXIT = struct.Struct(f"{NAME_SIZE}sii")  # a worker's name, pid and exit code
 _PR_SET_PDEATHSIG = 1
 _prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
@@ -53,7 +55,10 @@ class Supervisor:
 
     def start(self, name: bytes, worker_id: int) -> None:
         with suppress(OSError):  # next_exit reports a dead supervisor
-            self._lifeline.sendall(_START.pack(name, worker_id))
+            self._lifeline.sendall(_REQUEST.pack(name, worker_id))
+
+    def kill(self, name: bytes) -> None:
+        self.start(name, _KILL)
 
     def next_exit(self) -> Exit:
         report = _receive(self._lifeline, _EXIT.size)
@@ -106,10 +111,18 @@ class _Supervision:
                     if key.fileobj is self._woken:
                         self._woken.recv(4096)
                         self._reap()
-                    elif request := _receive(self._lifeline, _START.size):
-                        self._start(*_START.unpack(request))
+                    elif request := _receive(self._lifeline, _REQUEST.size):
+                        self._obey(*_REQUEST.unpack(request))
                     else:
                         return
+
+    def _obey(self, name: bytes, worker_id: int) -> None:
+        if worker_id != _KILL:
+            self._start(name, worker_id)
+            return
+        for pid in self._names:
+            if self._names[pid] == name:
+                os.kill(pid, signal.SIGKILL)
 
     def _start(self, name: bytes, worker_id: int) -> None:
         self._names[_fork(partial(self._become_worker, name, worker_id, os.getpid()))] = name
@@ -126,6 +139,7 @@ class _Supervision:
         for inherited in (self._lifeline, self._woken, self._waker):
             inherited.close()
         reopen_privately(self._files)
+        multiprocessing.process._children.clear()  # type: ignore[attr-defined]
         # Or a Manager proxy in the dataset would share one connection with the trainer.
         multiprocessing.util._run_after_forkers()  # type: ignore[attr-defined]
         Worker(self._setup, worker_id, name).run()

@@ -1,7 +1,7 @@
 """A worker process: takes tasks from its crew's socket and sends batches back."""
 
+import hashlib
 import math
-import signal
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -9,11 +9,11 @@ import zmq
 
 from zmqloader._pool.batch_maker import BatchMaker
 from zmqloader._pool.job import Job
-from zmqloader._pool.processes import finish_and_exit
+from zmqloader._pool.processes import finish_and_exit, on_sigterm
 from zmqloader._wire import sockets
 from zmqloader._wire.buffers import Bytes
 from zmqloader._wire.encoder import Payload
-from zmqloader._wire.messages import Chunk, Load, Ready, Task, Unload
+from zmqloader._wire.messages import Chunk, Load, ProtocolError, Ready, Task, Unload
 from zmqloader._wire.session import Session
 
 _TRIM_INTERVAL_MS = 1000
@@ -41,7 +41,7 @@ class Worker:
         self._stopping = False
 
     def run(self) -> None:
-        signal.signal(signal.SIGTERM, lambda *_: self.stop())
+        on_sigterm(self.stop)
         self._socket.send(self._session.sign(Ready()))
         while True:
             try:
@@ -52,9 +52,14 @@ class Worker:
             if isinstance(message, Task):
                 self._serve(message)
             elif isinstance(message, Load):
-                self._maker.load(message.job, message.pickled)
+                self._load(message.job, self._socket.recv())
             elif isinstance(message, Unload):
                 self._maker.unload(message.job)
+
+    def _load(self, digest: bytes, pickled: bytes) -> None:
+        if hashlib.sha256(pickled).digest() != digest:
+            raise ProtocolError("a dataset does not match its digest")
+        self._maker.load(digest, pickled)
 
     def _serve(self, task: Task) -> None:
         self._in_user_code = True

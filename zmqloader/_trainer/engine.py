@@ -59,7 +59,8 @@ class Engine:
         return self._in_turn(self._take_ready)
 
     def end(self) -> None:
-        if self._turns.is_mine() or not self.usable:
+        # In the middle of a turn, here or on another thread, there is no orderly way to stop.
+        if self._turns.is_mine() or self._turns.is_wanted() or not self.usable:
             self.close()
         else:
             self._sampler = None
@@ -69,20 +70,17 @@ class Engine:
         if self._pid != os.getpid():  # a forked copy, whose sockets and workers are not ours
             return
         self._closing = True
-        if self._turns.is_mine():  # the interrupted turn will see to it
-            self._turns.ring()
-            return
-        with self._turns:
-            self._tear_down()
-        self._turns.join()
+        self._turns.ring()
+        if not self._turns.is_mine():  # or the interrupted turn will see to it
+            self._turns.take(self._tear_down)
+            self._turns.join()
 
     def _in_turn(self, action: Callable[..., T], *arguments: Any) -> T:
         if self._pid != os.getpid():
             raise ZmqLoaderError("this iterator belongs to another process. Call iter() again.")
         try:
-            with self._turns:
-                self._check_open()
-                return action(*arguments)
+            result: T = self._turns.take(self._if_open, action, arguments)
+            return result
         except TimedOut:
             raise
         except BaseException:
@@ -91,6 +89,10 @@ class Engine:
         finally:
             if self._closing:
                 self.close()
+
+    def _if_open(self, action: Callable[..., T], arguments: tuple[Any, ...]) -> T:
+        self._check_open()
+        return action(*arguments)
 
     def _check_open(self) -> None:
         if self._closing:

@@ -36,24 +36,28 @@ class WorkerEpoch:
         self._return_engine = weakref.finalize(self, engines.take_back, engine)
 
     def next_batch(self) -> Any:
-        outcome = self._engine.take(self._timeout) if self._engine else None
-        if outcome is None:
+        batch = self._open(self._engine.take(self._timeout) if self._engine else None)
+        if batch is NOT_READY:
             self.close()
             raise StopIteration
-        return self._open(outcome)
+        return batch
 
     def next_batch_if_ready(self) -> Any:
-        outcome = self._engine.take_if_ready() if self._engine else None
-        return NOT_READY if outcome is None else self._open(outcome)
+        return self._open(self._engine.take_if_ready() if self._engine else None)
 
     def close(self) -> None:
         self._engine = None
         self._return_engine()
 
-    def _open(self, outcome: Outcome) -> Any:
+    def _open(self, outcome: Outcome | None) -> Any:
+        if outcome is None:
+            return NOT_READY
         if isinstance(outcome, Arrival):
             return decode_batch(outcome.description, outcome.buffers, self._pinned)
-        raise restore_failure(outcome) if isinstance(outcome, Failed) else outcome
+        try:
+            raise restore_failure(outcome) if isinstance(outcome, Failed) else outcome
+        finally:
+            del outcome  # or its traceback would keep the workers alive, in a cycle
 
 
 class InProcessEpoch:

@@ -79,7 +79,7 @@ class BatchIterator:
         """
         shared_seed = self._draw_shared_seed(loader)
         sampler = iter(self._index_sampler)
-        base_seed = self._engines.base_seed if self._settings.persistent else None
+        base_seed = self._engines.kept_seed(self._settings)
         if base_seed is None:
             draw = torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
             base_seed = self._engines.base_seed = int(draw)
@@ -123,7 +123,10 @@ class BatchIterator:
             return self._pin(self._epoch.next_batch())
         staged, self._ahead = self._ahead, None
         if isinstance(staged, Exception):
-            raise staged
+            try:
+                raise staged
+            finally:
+                del staged  # or its traceback would keep the workers alive, in a cycle
         batch = self._feed.deliver(staged or self._feed.stage(self._pin(self._epoch.next_batch())))
         self._ahead = self._stage_ahead(self._feed)
         return batch
@@ -134,7 +137,7 @@ class BatchIterator:
             batch = self._epoch.next_batch_if_ready()
             return None if batch is NOT_READY else feed.stage(self._pin(batch))
         except Exception as error:
-            return error
+            return error.with_traceback(None)
 
     def _pin(self, batch: Any) -> Any:
         # Received tensors are pinned already and pass untouched. This is for batches made in this

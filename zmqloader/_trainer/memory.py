@@ -39,7 +39,7 @@ class PinnedMemory:
         self._device = device
 
     def allocate(self, size: int) -> Buffer:
-        return torch.empty(size, dtype=torch.uint8, pin_memory=True)
+        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
 
     def trim(self) -> None:
         pass

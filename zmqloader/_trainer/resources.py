@@ -18,10 +18,15 @@ class Engines:
     """
 
     def __init__(self) -> None:
-        self.base_seed: int | None = None  # persistent workers keep the first one
+        self.base_seed: int | None = None
         self._all: set[Engine] = set()
         self._idle: list[Engine] = []
         weakref.finalize(self, _close_all, self._all)
+
+    def kept_seed(self, settings: Settings) -> int | None:
+        """Persistent workers keep their base seed. New ones given it would repeat old draws."""
+        replaced = settings.stateful and not any(engine.usable for engine in self._idle)
+        return self.base_seed if settings.persistent and not replaced else None
 
     def borrow(self, settings: Settings, pinning: torch.device | None) -> Engine:
         while self._idle:

@@ -35,7 +35,7 @@ logger = logging.getLogger("zmqloader")
 Source: TypeAlias = Crew | int | PoolLink  # an int is one worker of the crew
 Outcome: TypeAlias = Arrival | Failed | Exception
 
-_LOCAL = b""  # the only client of the local crew, and the name of its only job
+_LOCAL = b""  # the only client of the local crew, and the name of a job that it inherits
 
 
 class Switchboard:
@@ -53,6 +53,7 @@ class Switchboard:
         self._context: sockets.Context = zmq.Context()
         self._crew: Crew | None = None
         self._job: Job | None = None
+        self._local_job = _LOCAL
         self._pickled: PickledJob | None = None
         self._seed: EpochSeed | None = None  # None between epochs
         self._bell = {bell: hush}
@@ -109,7 +110,9 @@ class Switchboard:
         if self._seed is None:
             return
         for source, ticket, work in self.scheduler.assign():
-            task = Task(ticket, work.attempt, _LOCAL, *self._seed, work.number, work.indices)
+            task = Task(
+                ticket, work.attempt, self._local_job, *self._seed, work.number, work.indices
+            )
             if isinstance(source, PoolLink):
                 source.submit(task)
             elif isinstance(source, Crew):
@@ -146,7 +149,8 @@ class Switchboard:
         )
         crew = Crew(self._context, size, depth, {_LOCAL: job} if fork else {}, fork=fork)
         if self._pickled and not fork:
-            crew.add_job(_LOCAL, self._pickled.data)
+            crew.add_job(*self._pickled)
+            self._local_job = self._pickled.digest
         return crew
 
     def _watch(self) -> None:

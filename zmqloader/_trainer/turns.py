@@ -9,48 +9,54 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 _BRIEF_SECONDS = 0.001
 
 
 class Turns:
-    """`with turns:` gives the calling thread the sockets. Whoever polls them must poll `bell`."""
+    """`take` gives the calling thread the sockets. Whoever polls them must poll `bell` too."""
 
     def __init__(self) -> None:
         self._bell, self._clapper = socket.socketpair()
         self._bell.setblocking(False)
         self._clapper.setblocking(False)
         self.bell = self._bell.fileno()
-        self._lock = threading.Lock()
+        self._lock: Any = threading.RLock()  # for its _is_owned; it is never taken twice
         # Released when the loop leaves. Unlike an Event, it is safe to use from a finalizer.
         self._nudge = threading.Lock()
         self._thread: threading.Thread | None = None
-        self._holder: int | None = None
-        self._wanted = False
+        self._callers: set[int] = set()  # threads that have a turn or wait for one
+        self._thread_at_work = False
         self._stopped = False
         self._visits = 0
         self._left_at = 0.0
         self._returns_quickly = False
 
-    def __enter__(self) -> None:
-        self._wanted = True
-        self._visits += 1
-        self._returns_quickly = time.monotonic() - self._left_at < _BRIEF_SECONDS
-        if not self._lock.acquire(blocking=False):
-            self.ring()
-            self._lock.acquire()
-        self._holder = threading.get_ident()
-
-    def __exit__(self, *_: object) -> None:
-        self._holder = None
-        self._wanted = False
-        self._left_at = time.monotonic()
-        self._lock.release()
-        self._wake_thread()
+    def take(self, action: Callable[..., T], *arguments: Any) -> T:
+        caller = threading.get_ident()
+        try:
+            self._callers.add(caller)
+            self._visits += 1
+            self._returns_quickly = time.monotonic() - self._left_at < _BRIEF_SECONDS
+            if self._thread_at_work:
+                self.ring()
+            # Only a bare `with` on the lock itself cannot be split by Ctrl-C.
+            with self._lock:
+                return action(*arguments)
+        finally:
+            self._callers.discard(caller)
+            self._left_at = time.monotonic()
+            self._wake_thread()
 
     def is_mine(self) -> bool:
         """Whether a finalizer or signal handler has interrupted the thread whose turn it is."""
-        return self._holder == threading.get_ident()
+        return bool(self._lock._is_owned())
+
+    def is_wanted(self) -> bool:
+        return bool(self._callers)
 
     def ring(self) -> None:
         with suppress(OSError):
@@ -95,10 +101,11 @@ class Turns:
                 if self._visits != visits:
                     continue
             if self._lock.acquire(blocking=False):
-                self._holder = threading.get_ident()
+                # Set before `_callers` is read, so that a caller either is seen or rings.
+                self._thread_at_work = True
                 try:
-                    while not (self._wanted or self._stopped) and work():
+                    while not (self._callers or self._stopped) and work():
                         pass
                 finally:
-                    self._holder = None
+                    self._thread_at_work = False
                     self._lock.release()

@@ -74,8 +74,9 @@ class Ready(NamedTuple):
 
 
 class Load(NamedTuple):
+    """Followed by the job in a raw frame, which all the workers' messages share."""
+
     job: bytes
-    pickled: bytes
 
 
 class Unload(NamedTuple):
