@@ -69,7 +69,7 @@ class Crew:
         self._dispatcher = Dispatcher(depth)
         self._members: dict[bytes, _Member] = {}
         self._names: dict[int, bytes] = {}  # by worker id
-        self.socket = sockets.open_local_socket(context, zmq.ROUTER, size)
+        self.socket = sockets.open_socket(context, zmq.ROUTER, size)
         try:
             setup = WorkerSetup(_bind_privately(self.socket), self._secret, size, inherited)
             names = [self._enrol(worker_id, 0) for worker_id in range(size)]

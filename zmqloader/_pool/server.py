@@ -41,7 +41,7 @@ class Server:
         self._gate = Gate(key.secret)
         self._trainers: dict[bytes, _Trainer] = {}
         self._departed: deque[tuple[float, bytes]] = deque()  # when, and who
-        self._context: sockets.Context = zmq.Context()
+        self._context = sockets.new_context()
         # The crew comes first, so that no worker inherits the port.
         self._crew = Crew(self._context, workers, _WORKER_DEPTH, {}, fork=FORKS_BY_DEFAULT)
         self._front = sockets.open_socket(self._context, zmq.ROUTER)

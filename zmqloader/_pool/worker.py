@@ -31,7 +31,7 @@ class WorkerSetup:
 
 class Worker:
     def __init__(self, setup: WorkerSetup, worker_id: int, name: bytes) -> None:
-        self._socket = sockets.open_local_socket(zmq.Context(), zmq.DEALER)
+        self._socket = sockets.open_socket(zmq.Context(), zmq.DEALER)
         self._socket.routing_id = name
         self._socket.rcvtimeo = _TRIM_INTERVAL_MS
         self._socket.connect(setup.address)

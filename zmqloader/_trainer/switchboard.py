@@ -50,7 +50,7 @@ class Switchboard:
         self.links: list[PoolLink] = []
         self._settings = settings
         self._receiver = Receiver(memory)
-        self._context: sockets.Context = zmq.Context()
+        self._context = sockets.new_context()
         self._crew: Crew | None = None
         self._job: Job | None = None
         self._local_job = _LOCAL

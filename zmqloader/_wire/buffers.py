@@ -1,6 +1,7 @@
 """Reused, aligned memory. Fresh pages cost a fault each, which is slower than moving the bytes."""
 
 import mmap
+import sys
 import time
 import weakref
 from collections import deque
@@ -36,9 +37,7 @@ class BufferPool:
         self.trim()
         block = self._reuse(size)
         if block is None:
-            # Private and anonymous. Unlike np.empty it asks for no huge pages: a reused block
-            # gains little from them, and faulting them in delayed the first batch.
-            block = np.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), np.uint8)
+            block = np.frombuffer(_fresh_pages(size), np.uint8)
         # Behind a memoryview, numpy makes this array the base of all views, not the block.
         loan = np.frombuffer(block.data, np.uint8, size)
         address, returned = _address(loan), self._returned
@@ -68,6 +67,14 @@ class BufferPool:
         if outgrown is not None:  # or batches of varying size would pile up blocks
             del self._spare[outgrown]
         return None
+
+
+def _fresh_pages(size: int) -> mmap.mmap:
+    # Not np.empty, which asks for huge pages. A reused block gains little from them, and faulting
+    # them in delayed the first batch.
+    if sys.platform == "linux":  # one call is quicker than a fault for each page
+        return mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
+    return mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
 
 
 def _aligned(size: int) -> Bytes:

@@ -2,7 +2,9 @@
 
 from typing import Any, TypeAlias
 
+import numpy as np
 import zmq
+import zmq.utils.garbage  # or each forked worker would import it for its first chunk
 
 Socket: TypeAlias = "zmq.Socket[bytes]"
 Context: TypeAlias = "zmq.Context[Socket]"
@@ -12,12 +14,17 @@ MORE = int(zmq.SNDMORE)
 POLLIN = int(zmq.POLLIN)
 _RCVMORE = int(zmq.RCVMORE)
 
-CHUNK_SIZE = (
-    4 << 20
-)  # each costs the trainer a turn at the GIL, and malloc must be able to reuse it
+CHUNK_SIZE = 2 << 20  # small enough to stay in cache; each costs the trainer a turn at the GIL
 LARGEST_REQUEST = 32 << 20  # a pool disconnects a peer that sends a larger frame
-_BACKLOG = 12  # messages that may wait in one socket
-_KERNEL_BUFFER = 1 << 20
+_BACKLOG = 16  # messages that may wait in one socket
+_LARGEST_COPIED = 512 << 10  # copying less is quicker than the thread that zero-copy has to wake
+
+
+def new_context() -> Context:
+    # libzmq mallocs every chunk. Once glibc has freed a block of almost 32 MiB, it keeps up to
+    # twice that for reuse, instead of handing pages back and faulting them in for the next chunk.
+    np.empty(31 << 20, np.uint8)
+    return zmq.Context()
 
 
 def open_socket(context: Context, kind: int, peers: int = 1) -> Socket:
@@ -29,13 +36,6 @@ def open_socket(context: Context, kind: int, peers: int = 1) -> Socket:
     socket.rcvhwm = max(2, _BACKLOG // peers)
     if kind == zmq.ROUTER:
         socket.router_mandatory = True
-    return socket
-
-
-def open_local_socket(context: Context, kind: int, peers: int = 1) -> Socket:
-    """A socket between a worker and the process that owns it."""
-    socket = open_socket(context, kind, peers)
-    socket.sndbuf = _KERNEL_BUFFER
     return socket
 
 
@@ -52,12 +52,12 @@ def send_to(router: Socket, peer: bytes, envelope: bytes, chunk: Any = None) -> 
 
 
 def send(socket: Socket, envelope: bytes, chunk: Any = None) -> None:
-    """ZeroMQ reads `chunk` after this returns, and holds a reference to it until it is done."""
+    """ZeroMQ may read `chunk` after this returns, and holds a reference to it until it is done."""
     if chunk is None:
         socket.send(envelope)
     else:
         socket.send(envelope, MORE)
-        socket.send(chunk, copy=False)
+        socket.send(chunk, copy=len(chunk) <= _LARGEST_COPIED and not isinstance(chunk, zmq.Frame))
 
 
 def has_more(socket: Socket) -> bool:
