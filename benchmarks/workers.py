@@ -19,8 +19,8 @@ class Annotated:
     def __len__(self) -> int:
         return len(self.records)
 
-    def __getitem__(self, index: int) -> np.ndarray:
-        return np.full((32, 32, 3), self.records[index]["box"][1], np.float32)
+    def __getitem__(self, index: int) -> float:
+        return self.records[index]["box"][1]  # so small that batches in flight do not count
 
 
 def megabytes_per_worker(
@@ -47,6 +47,7 @@ def main() -> None:
     print(f"{describe_machine()}. {WORKERS} workers.")
     large = Annotated(RECORDS)
     cases = {
+        "forked, 1,000 records": (Annotated(1000), "fork", 1000),
         "forked, reading 0.1% of 1M records": (large, "fork", RECORDS // 1000),
         "forked, reading all of them": (large, "fork", RECORDS),
         "spawned, 1,000 records": (Annotated(1000), "spawn", 1000),

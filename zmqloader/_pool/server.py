@@ -12,6 +12,7 @@ from typing import Any
 import zmq
 
 from zmqloader._errors import PoolError
+from zmqloader._pool import heap
 from zmqloader._pool.crew import Crew
 from zmqloader._pool.gate import Admitted, Gate, refusal
 from zmqloader._pool.processes import FORKS_BY_DEFAULT
@@ -42,8 +43,9 @@ class Server:
         self._trainers: dict[bytes, _Trainer] = {}
         self._departed: deque[tuple[float, bytes]] = deque()  # when, and who
         self._context = sockets.new_context()
-        # The crew comes first, so that no worker inherits the port.
+        # The crew comes first, so that no worker inherits the port or the heap's settings.
         self._crew = Crew(self._context, workers, _WORKER_DEPTH, {}, fork=FORKS_BY_DEFAULT)
+        heap.keep_freed_memory()
         self._front = sockets.open_socket(self._context, zmq.ROUTER)
         self._front.maxmsgsize = sockets.LARGEST_REQUEST
         # A suspended trainer's kernel still answers these probes, and a dead host does not.
@@ -75,6 +77,7 @@ class Server:
                     self._send(peer, messages.Ping())
                 while self._departed and now - self._departed[0][0] > _ABANDONED_SECONDS:
                     self._crew.kill_workers_of(self._departed.popleft()[1])
+                    heap.return_freed_memory()
 
     def close(self) -> None:
         self._front.close()
