@@ -62,6 +62,12 @@ def workers(request):
     return _placement(request)
 
 
+@pytest.fixture(params=["local", "pool"])
+def idle_workers(request, start_pool):
+    """The same, where both must get work: the shared pool may be busy for an earlier test."""
+    return {"num_workers": 2} if request.param == "local" else {"pools": start_pool().address}
+
+
 @pytest.fixture(params=["in-process", "local", "pool", "both"])
 def anywhere(request):
     return _placement(request)

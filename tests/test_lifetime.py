@@ -172,8 +172,10 @@ def test_nothing_outlives_the_trainer(tmp_path, start_pool, ending):
     ) as trainer:
         try:
             assert trainer.stdout.readline()
-            family = psutil.Process(trainer.pid).children(recursive=True)
-            assert len(family) == 5
+            process = psutil.Process(trainer.pid)
+            # The first batch can arrive before the last worker is forked.
+            wait_until(lambda: len(process.children(recursive=True)) == 5, "all have started")
+            family = process.children(recursive=True)
             if ending == "SIGKILL":
                 trainer.kill()
             elif ending == "Ctrl-C":

@@ -89,10 +89,10 @@ def test_local_workers_and_a_pool_share_an_epoch(pool):
     assert len(set(flatten(loader))) == 2
 
 
-def test_out_of_order_batches_do_not_wait_for_a_slow_one(workers, tmp_path):
+def test_out_of_order_batches_do_not_wait_for_a_slow_one(idle_workers, tmp_path):
     gate = tmp_path / "gate"
     dataset = Computed(4, lambda index: index or block_until(gate) or 0)
-    batches = iter(ZmqLoader(dataset, in_order=False, **workers))
+    batches = iter(ZmqLoader(dataset, in_order=False, **idle_workers))
     first = int(next(batches))
     gate.touch()
     assert first != 0
@@ -130,7 +130,7 @@ def test_an_abandoned_epoch_does_not_leak_into_the_next(workers, persistent):
     assert_same(list(loader), list(DataLoader(dataset, 2)))
 
 
-def test_worker_init_fn_and_worker_info(workers):
+def test_worker_init_fn_and_worker_info(idle_workers):
     def label(worker_id):
         get_worker_info().dataset.label = worker_id + 100
 
@@ -138,7 +138,7 @@ def test_worker_init_fn_and_worker_info(workers):
         info = get_worker_info()
         return info.id, info.num_workers, info.dataset.label, torch.get_num_threads()
 
-    loader = ZmqLoader(Computed(8, describe), None, worker_init_fn=label, **workers)
+    loader = ZmqLoader(Computed(8, describe), None, worker_init_fn=label, **idle_workers)
     assert {tuple(batch) for batch in loader} == {(0, 2, 100, 1), (1, 2, 101, 1)}
 
 
