@@ -24,10 +24,14 @@ def install(*, seeding: Literal["batch", "worker"] = "worker") -> None:
     when_imported("torch", lambda _: patch_dataloader())
 
 
-def child_environment(seeding: str) -> dict[str, str]:
-    """The variables that make a new interpreter call `install` as it starts."""
+def check_seeding(seeding: str) -> None:
     if seeding not in ("batch", "worker"):
         raise ValueError(f"seeding must be 'batch' or 'worker', not {seeding!r}")
+
+
+def child_environment(seeding: str) -> dict[str, str]:
+    """The variables that make a new interpreter call `install` as it starts."""
+    check_seeding(seeding)
     path = os.environ.get("PYTHONPATH", "")
     if STARTUP_FOLDER not in path.split(os.pathsep):
         path = STARTUP_FOLDER + (os.pathsep + path if path else "")

@@ -53,9 +53,9 @@ class Collator:
             return sample
         elif kind in _DICTS:
             return _like(sample, {key: self.convert(value) for key, value in sample.items()})
-        elif kind is tuple or kind is list or _is_namedtuple(sample):
+        elif kind is tuple or kind is list or is_namedtuple(sample):
             items = [self.convert(item) for item in sample]
-            return kind(*items) if _is_namedtuple(sample) else items
+            return kind(*items) if is_namedtuple(sample) else items
         import torch.utils.data
 
         if isinstance(sample, MutableMapping):  # which may look at what is put into it
@@ -78,10 +78,10 @@ class Collator:
             return samples
         if kind in _DICTS:
             return _like(first, {key: self([sample[key] for sample in samples]) for key in first})
-        is_namedtuple = _is_namedtuple(first)
-        if (kind is tuple or kind is list or is_namedtuple) and len(set(map(len, samples))) == 1:
+        named = is_namedtuple(first)
+        if (kind is tuple or kind is list or named) and len(set(map(len, samples))) == 1:
             columns = [self(column) for column in zip(*samples, strict=True)]
-            return kind(*columns) if is_namedtuple else columns
+            return kind(*columns) if named else columns
         if "torch" in sys.modules and kind is sys.modules["torch"].Tensor:
             return self._stack_tensors(samples)
         return _UNUSUAL
@@ -163,7 +163,7 @@ def _native(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return dtype if dtype.isnative else dtype.newbyteorder("=")
 
 
-def _is_namedtuple(value: Any) -> bool:
+def is_namedtuple(value: Any) -> bool:
     return isinstance(value, tuple) and hasattr(value, "_fields")
 
 

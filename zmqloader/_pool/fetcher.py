@@ -84,17 +84,16 @@ class Fetcher:
             raise StepFailed(f"loading {self._job.name_sample(index)}", error) from None
 
     def _load_together(self, indices: Any) -> Any:
-        culprit = None
         try:
             samples = self._job.dataset.__getitems__(indices)
-            if self._job.check_finite and isinstance(samples, list):
-                for index, sample in zip(indices, samples, strict=False):
-                    culprit = self._job.name_sample(index)
-                    self._checked(sample)
         except Exception as error:
-            raise StepFailed(
-                f"loading {culprit or self._job.name_samples(indices)}", error
-            ) from None
+            raise StepFailed(f"loading {self._job.name_samples(indices)}", error) from None
+        if self._job.check_finite and isinstance(samples, list):
+            for index, sample in zip(indices, samples, strict=False):
+                try:
+                    self._checked(sample)
+                except Exception as error:
+                    raise StepFailed(f"loading {self._job.name_sample(index)}", error) from None
         return samples
 
     def _pull_batch(self) -> Any:

@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from zmqloader._pool.collate import is_namedtuple
+
 
 def require_finite(value: Any, name: str) -> None:
     for path, leaf in _leaves(value, name, set()):
@@ -30,7 +32,7 @@ def _leaves(value: Any, path: str, seen: set[int]) -> Iterator[tuple[str, Any]]:
 def _parts(value: Any) -> list[tuple[str, Any]]:
     if isinstance(value, Mapping):
         return [(f"[{key!r}]", item) for key, item in value.items()]
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
+    if is_namedtuple(value):
         return [(f".{name}", item) for name, item in zip(value._fields, value, strict=True)]
     if isinstance(value, list | tuple):
         return [(f"[{position}]", item) for position, item in enumerate(value)]

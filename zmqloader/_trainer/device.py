@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from zmqloader._errors import ZmqLoaderError
+from zmqloader._pool.collate import is_namedtuple
 from zmqloader._trainer.memory import with_index
 
 
@@ -94,7 +95,7 @@ def _map_movable(value: Any, move: Callable[[Any], Any]) -> Any:
         return {key: _map_movable(item, move) for key, item in value.items()}
     if isinstance(value, list | tuple):
         items = [_map_movable(item, move) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+        return type(value)(*items) if is_namedtuple(value) else type(value)(items)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         record = copy.copy(value)
         for field in dataclasses.fields(value):

@@ -2,11 +2,11 @@
 
 import os
 from dataclasses import dataclass
-from typing import Any, get_args
+from typing import Any
 
 import torch
 
-from zmqloader._install import patch_dataloader
+from zmqloader._install import check_seeding, patch_dataloader
 from zmqloader._pool.job import Seeding
 
 
@@ -22,8 +22,7 @@ class Options:
     pool_persistent: bool = False
 
     def __post_init__(self) -> None:
-        if self.seeding not in get_args(Seeding):
-            raise ValueError(f"seeding must be 'batch' or 'worker', not {self.seeding!r}")
+        check_seeding(self.seeding)
 
 
 class TaggedTimeout(float):
