@@ -1,9 +1,11 @@
 import itertools
 import os
 import threading
+from contextlib import ExitStack, closing
 
 import psutil
 import pytest
+from faults import Cable
 from hypothesis import HealthCheck, settings
 from support import Pool, wait_until
 
@@ -45,6 +47,12 @@ def start_pool(tmp_path):
     yield start
     for started in pools:
         started.stop()
+
+
+@pytest.fixture
+def lay_cable():
+    with ExitStack() as cables:
+        yield lambda pool: cables.enter_context(closing(Cable(pool.address)))
 
 
 def _placement(request):

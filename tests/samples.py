@@ -47,6 +47,16 @@ def draws(length):
     return Computed(length, draw)
 
 
+def noisy(length, size=50_000, seconds=0.0):
+    """Random, and free of torch, so that a new pool serves it at once."""
+
+    def draw(index):
+        time.sleep(seconds)
+        return index, random.random(), np.random.randint(0, 256, size, np.uint8)
+
+    return Computed(length, draw)
+
+
 def recorded(length, folder):
     """Leaves a file for each sample that is read."""
 

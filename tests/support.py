@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import textwrap
@@ -13,6 +14,10 @@ import numpy as np
 import psutil
 import pytest
 import torch
+
+from zmqloader._link.discovery import parse_pools
+from zmqloader._link.inquiry import ask_pools
+from zmqloader._wire.keys import load_key
 
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
@@ -76,11 +81,15 @@ def need(tool):
         lacking(f"needs {tool}")
 
 
-def in_container(command, shm="ro"):
-    """Run `command` with its own /dev/shm, and no network but loopback."""
+def in_container(command, shm="ro", alone=False):
+    """Run `command` with its own /dev/shm, and no network but loopback.
+
+    If `alone`, it sees no other process either, and all that it starts ends with it.
+    """
     need("unshare")
     need("ip")
     unshare = ["unshare", "--mount", "--net", *(["--map-root-user"] if os.geteuid() else [])]
+    unshare += ["--pid", "--kill-child", "--mount-proc"] * alone
     setup = f'mount -t tmpfs -o {shm} tmpfs /dev/shm && ip link set lo up && exec "$@"'
     prefix = [*unshare, "sh", "-c", setup, "sh"]
     if run([*prefix, "true"], check=False).returncode:
@@ -120,7 +129,13 @@ class Pool:
     def wait_for_log(self, pattern):
         return wait_until(lambda: re.search(pattern, self.log()), f"the pool logs {pattern!r}")
 
+    def status(self):
+        entries = parse_pools(self.address)
+        ((_, answer),) = ask_pools(entries, load_key(None), "", DEADLINE)
+        return answer
+
     def stop(self):
+        self.process.send_signal(signal.SIGCONT)
         self.process.terminate()
         try:
             self.process.wait(DEADLINE)

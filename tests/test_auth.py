@@ -4,19 +4,22 @@ import pickle
 import stat
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import zmq
-from hypothesis import given
-from hypothesis import strategies as st
+from samples import Computed
 from support import DEADLINE, cli, cli_error
 
 from zmqloader import PoolError, ZmqLoader, ZmqLoaderError
-from zmqloader._wire import messages
+from zmqloader._pool.server import PoolSetup, Server
+from zmqloader._wire import messages, sockets
 from zmqloader._wire.keys import load_key
 from zmqloader._wire.messages import ProtocolError
 from zmqloader._wire.session import Session, unwrap_unsigned, wrap_unsigned
+from zmqloader._wire.transport_security import Doorman, secure_client
 
 NONCE = bytes(32)
 
@@ -39,6 +42,7 @@ def open_socket():
 
 def greet(open_socket, address, secret):
     socket = open_socket(zmq.DEALER)
+    secure_client(socket, load_key(None).secret, encrypt=False)  # as if it had been overheard
     socket.connect(address)
     socket.send(wrap_unsigned(messages.Hello(messages.PROTOCOL_VERSION, NONCE)))
     return socket, Session(secret, NONCE + unwrap_unsigned(socket.recv()).nonce, "connect")
@@ -75,8 +79,9 @@ def test_ranks_that_start_together_agree_on_the_default_key(tmp_path, monkeypatc
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
     with ThreadPoolExecutor(8) as threads:
         (key,) = set(threads.map(load_key, [None] * 8, timeout=DEADLINE))
-    assert key.path == tmp_path / "zmqloader/key"
-    assert stat.S_IMODE(key.path.stat().st_mode) == 0o600
+    path = tmp_path / "zmqloader/key"
+    assert key.secret == path.read_bytes().strip()
+    assert stat.S_IMODE(path.stat().st_mode) == 0o600
 
 
 def test_the_argument_wins_over_the_environment(tmp_path, monkeypatch):
@@ -107,7 +112,7 @@ def test_a_wrong_key_is_refused_and_the_pool_serves_on(pool, tmp_path):
 
 def test_a_signature_is_good_once_in_one_place():
     trainer, pool = Session(b"key", b"nonces", "connect"), Session(b"key", b"nonces", "bind")
-    first, second = trainer.sign(messages.Open(b"a")), trainer.sign(messages.Open(b"b"))
+    first, second = trainer.sign(messages.Open(b"a", 1)), trainer.sign(messages.Open(b"b", 1))
     for receiver, envelope in (
         (pool, second),  # out of order
         (pool, first[:-1] + b"b"),
@@ -117,7 +122,7 @@ def test_a_signature_is_good_once_in_one_place():
     ):
         with pytest.raises(ProtocolError):
             receiver.verify(envelope)
-    assert pool.verify(first) == messages.Open(b"a")
+    assert pool.verify(first) == messages.Open(b"a", 1)
     with pytest.raises(ProtocolError):
         pool.verify(first)
 
@@ -143,9 +148,9 @@ def test_a_pool_unpickles_only_for_a_holder_of_the_key(pool, open_socket, tmp_pa
     digest = hashlib.sha256(job).digest()
     script = [
         messages.Join("test"),
-        messages.Open(digest),
+        messages.Open(digest, 1),
         messages.JobPart(digest, job, True),
-        messages.Task(0, 0, digest, 0, 0, 0, 0, pickle.dumps([0])),
+        messages.Task(0, 0, digest, 0, 0, 0, 0, pickle.dumps([0]), 60.0),
     ]
     for message in script:
         socket.send(session.sign(message))
@@ -162,9 +167,13 @@ def test_a_pool_unpickles_only_for_a_holder_of_the_key(pool, open_socket, tmp_pa
 
 def test_a_trainer_sends_nothing_to_a_pool_that_lacks_the_key(open_socket):
     impostor = open_socket(zmq.ROUTER)
+    doorman = Doorman(impostor, load_key(None).secret, encrypt=False)
     port = impostor.bind_to_random_port("tcp://127.0.0.1")
 
     def pretend():
+        with doorman.requests:
+            doorman.requests.rcvtimeo = 1000 * DEADLINE
+            doorman.answer()
         peer, hello = impostor.recv_multipart()
         impostor.send_multipart([peer, wrap_unsigned(messages.Challenge(NONCE))])
         impostor.recv_multipart()
@@ -179,8 +188,70 @@ def test_a_trainer_sends_nothing_to_a_pool_that_lacks_the_key(open_socket):
     assert not impostor.poll(100)
 
 
-@given(st.binary(max_size=40))
-def test_noise_is_a_protocol_error(noise):
-    for body in noise, b"\x93\x11" + noise:
-        with pytest.raises(ProtocolError):
-            unwrap_unsigned(b"\0" + body)
+def is_cut_off(socket, send):
+    with socket.get_monitor_socket(zmq.EVENT_DISCONNECTED) as monitor:
+        send()
+        disconnected = monitor.poll(1000 * DEADLINE)
+        socket.disable_monitor()
+    return disconnected
+
+
+@pytest.mark.parametrize("password", [None, b"a guess" * 5])
+def test_a_stranger_is_cut_off_before_it_can_send_a_frame(pool, open_socket, password):
+    socket = open_socket(zmq.DEALER)
+    if password:
+        secure_client(socket, password, encrypt=False)
+    assert is_cut_off(socket, lambda: socket.connect(pool.address))
+    assert list(ZmqLoader([7], None, pools=pool.address)) == [7]
+
+
+def test_an_oversized_frame_ends_only_its_own_connection(pool, open_socket):
+    bystander = iter(ZmqLoader(range(50), None, pools=pool.address))
+    socket, _ = greet(open_socket, pool.address, b"")
+    assert is_cut_off(socket, lambda: socket.send(bytes(sockets.LARGEST_REQUEST + 1)))
+    assert list(bystander) == list(range(50))
+
+
+@pytest.mark.parametrize("encrypt", [False, True])
+def test_encryption_hides_the_dataset_and_the_batches(start_pool, lay_cable, encrypt):
+    cable = lay_cable(start_pool(*["--encrypt"] * encrypt, workers=1))
+    cable.tap = bytearray()
+    dataset = Computed(3, lambda _: np.frombuffer(b"confidential".upper() * 300_000, np.uint8))
+    for demanded in {False, encrypt}:
+        loader = ZmqLoader(dataset, pools=cable.address, encrypt=demanded)
+        assert [bytes(batch[0, :12]) for batch in loader] == [b"CONFIDENTIAL"] * 3
+    assert (b"confidential" in cable.tap, b"CONFIDENTIAL" in cable.tap) == (not encrypt,) * 2
+
+
+def test_a_trainer_that_demands_encryption_tells_a_plain_pool_nothing(pool, lay_cable):
+    cable = lay_cable(pool)
+    cable.tap = bytearray()
+    with pytest.raises(PoolError, match=r"does not encrypt\. Start it with --encrypt"):
+        list(ZmqLoader(["confidential"], num_workers=1, pools=cable.address, encrypt=True))
+    assert b"confidential" not in cable.tap
+
+
+def test_an_encrypted_pool_admits_neither_plain_text_nor_another_key(
+    start_pool, open_socket, tmp_path
+):
+    pool, secret = start_pool("--encrypt", workers=1), load_key(None).secret
+    plain, unknown = open_socket(zmq.DEALER), open_socket(zmq.DEALER)
+    secure_client(plain, secret, encrypt=False)
+    secure_client(unknown, secret, encrypt=True)
+    unknown.curve_publickey, unknown.curve_secretkey = zmq.curve_keypair()
+    for socket in plain, unknown:
+        assert is_cut_off(socket, partial(socket.connect, pool.address))
+    cli("keygen", tmp_path / "other")
+    for encrypt in False, True:
+        with pytest.raises(PoolError, match="refused the key"):
+            list(ZmqLoader([0], pools=pool.address, key_file=tmp_path / "other", encrypt=encrypt))
+    assert list(ZmqLoader([7], None, pools=pool.address)) == [7]
+    assert pool.status()["encrypted"]
+
+
+def test_encryption_that_is_not_to_be_had_is_an_error(monkeypatch, pool):
+    monkeypatch.setattr(zmq, "has", lambda feature: feature != "curve")
+    with pytest.raises(PoolError, match="cannot encrypt"):
+        Server(PoolSetup("tcp://127.0.0.1:0", 1, load_key(None), encrypt=True))
+    with pytest.raises(PoolError, match="cannot encrypt"):
+        list(ZmqLoader([0], pools=pool.address, encrypt=True))

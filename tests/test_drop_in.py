@@ -199,7 +199,7 @@ def test_a_stream_longer_than_its_length_is_pointed_out():
 
 
 def test_the_death_of_a_worker_with_a_state_is_an_error():
-    with pytest.raises(PoolError, match=r"exited with code 4\. Under seeding='worker'"):
+    with pytest.raises(PoolError, match=r"exited with code 4\.\sUnder seeding='worker'"):
         list(ZmqLoader(Computed(4, lambda _: os._exit(4)), num_workers=1, seeding="worker"))
 
 

@@ -157,7 +157,7 @@ def test_a_sample_that_kills_every_worker_is_reported(workers):
     dataset = Computed(8, lambda index: os._exit(3) if index == 5 else index)
     message = str(error_of_third_batch(dataset, PoolError, **workers))
     assert "indices [4, 5]" in message
-    assert "exited with code 3" in message
+    assert "exited with code 3 while loading the sample at index 5" in message
 
 
 def test_workers_that_cannot_start_are_reported(monkeypatch):

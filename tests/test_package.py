@@ -13,14 +13,18 @@ import zmqloader
 PACKAGE = ROOT / "zmqloader"
 LAYERS = {
     "_cli": 3,
+    "ray": 3,
     "_trainer": 2,
     "_pack": 2,
+    "_dataset": 2,
+    "_ray_actors": 2,
     "_pool": 1,
+    "_link": 1,
     "_wire": 0,
     "_store": 0,
+    "_install": 0,
     "_errors": -1,
     "_imports": -1,
-    "_install": 0,
 }
 
 
@@ -37,8 +41,8 @@ def test_the_public_names():
 
 
 def test_imports_run_one_way():
-    for path in PACKAGE.glob("_*/*.py"):
-        importer = path.parent.name
+    for path in *PACKAGE.glob("_*/*.py"), *PACKAGE.glob("_dataset.py"), *PACKAGE.glob("*ray*.py"):
+        importer = path.stem if path.parent == PACKAGE else path.parent.name
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("zmqloader."):
                 imported = node.module.split(".")[1]
@@ -51,7 +55,7 @@ def test_only_the_trainer_imports_torch():
         for path in PACKAGE.glob("_*/*.py")
         if path.parent.name not in ("_trainer", "_startup")
     ]
-    code = f"import sys, {', '.join(modules)}; print('torch' in sys.modules)"
+    code = f"import sys, zmqloader._dataset, {', '.join(modules)}; print('torch' in sys.modules)"
     assert run([sys.executable, "-c", code]).stdout == "False\n"
 
 

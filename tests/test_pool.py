@@ -1,25 +1,24 @@
 import os
 import signal
 import socket
-import sys
 import threading
-import types
 
 import psutil
 import pytest
 from samples import Computed, block_until, filled
-from support import DEADLINE, assert_same, cli_error, environment, is_alive, run, wait_until
+from support import DEADLINE, assert_same, cli_error, is_alive, wait_until
 from torch.utils.data import DataLoader
 
 from zmqloader import PoolError, ZmqLoader
 from zmqloader._cli.serve import serve
+from zmqloader._link import connection, discovery
 from zmqloader._trainer import engine, pool_link
 
 
 @pytest.fixture
 def impatient(monkeypatch):
     monkeypatch.setattr(engine, "GREETING_SECONDS", 0.2)
-    monkeypatch.setattr(engine, "OUTAGE_SECONDS", 0.2)
+    monkeypatch.setattr(discovery, "FIRST_CONTACT_SECONDS", 0.2)
 
 
 @pytest.fixture
@@ -33,10 +32,10 @@ def idle_port():
 def test_a_pool_listens_on_one_port_and_by_default_on_loopback(pool):
     server = psutil.Process(pool.process.pid)
     listening = [
-        f"tcp://{connection.laddr.ip}:{connection.laddr.port}"
+        f"tcp://{held.laddr.ip}:{held.laddr.port}"
         for process in (server, *server.children(recursive=True))
-        for connection in process.net_connections()
-        if connection.status == psutil.CONN_LISTEN
+        for held in process.net_connections()
+        if held.status == psutil.CONN_LISTEN
     ]
     assert listening == [pool.address]
     assert serve.make_context("serve", []).params["bind"] == "tcp://127.0.0.1:5555"
@@ -77,68 +76,9 @@ def test_other_workers_carry_on_without_an_unreachable_pool(impatient, idle_port
     assert f"{idle_port[1]} has not answered" in caplog.text
 
 
-@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGSTOP])
-def test_a_lost_pools_batches_are_made_elsewhere(start_pool, monkeypatch, caplog, ending):
-    monkeypatch.setattr(pool_link, "SILENT_TICKS", 3)
-    pool, dataset = start_pool(workers=1), filled(60, 100_000)
-    batches = iter(ZmqLoader(dataset, 2, num_workers=1, pools=pool.address))
-    received = [next(batches) for _ in range(5)]
-    pool.process.send_signal(ending)
-    try:
-        assert_same([*received, *batches], list(DataLoader(dataset, 2)))
-    finally:
-        pool.process.kill()
-    assert "trying to reconnect" in caplog.text
-
-
-def test_a_restarted_pool_is_rejoined(start_pool, monkeypatch):
-    monkeypatch.setattr(engine, "OUTAGE_SECONDS", DEADLINE)
-    pool = start_pool(workers=1)
-    batches = iter(ZmqLoader(range(50), None, pools=pool.address))
-    assert next(batches) == 0
-    pool.stop()
-    start_pool(workers=1, bind=pool.address)
-    assert list(batches) == list(range(1, 50))
-
-
 def test_a_dataset_that_cannot_be_pickled_is_explained(pool):
     with pytest.raises(PoolError, match=r"cannot be pickled for a pool.*_thread.lock"):
         list(ZmqLoader([threading.Lock()], pools=pool.address))
-
-
-def test_a_module_that_the_pool_lacks_is_named_with_its_host(pool, monkeypatch):
-    module = types.ModuleType("only_on_the_trainer")
-    module.__file__ = "/nowhere/only_on_the_trainer.py"
-    monkeypatch.setitem(sys.modules, module.__name__, module)
-    with pytest.raises(
-        ModuleNotFoundError, match=f"(?s)only_on_the_trainer.*{socket.gethostname()}"
-    ):
-        list(ZmqLoader(Computed(2, lambda _: module.__name__), pools=pool.address))
-
-
-def test_a_pool_never_runs_another_version_of_the_users_module(start_pool, tmp_path):
-    def train(folder, check=True):
-        code = (
-            "import mine, zmqloader;"
-            f"print(*zmqloader.ZmqLoader([1], None, collate_fn=mine.scale, pools='{pool.address}'))"
-        )
-        return run([sys.executable, "-B", "-c", code], cwd=folder, check=check)
-
-    def edit(folder, factor):
-        folder.mkdir(exist_ok=True)
-        (folder / "mine.py").write_text(f"def scale(x): return {factor} * x")
-
-    shared = tmp_path / "shared"
-    edit(shared, 2)
-    pool = start_pool(workers=1, env=environment(PYTHONPATH=str(shared)))
-    assert train(shared).stdout == "2\n"
-    pool.wait_for_log("released dataset")
-    edit(shared, 300)
-    assert train(shared).stdout == "300\n"
-    edit(tmp_path / "laptop", 4)
-    assert (
-        "module mine differs from the trainer's" in train(tmp_path / "laptop", check=False).stderr
-    )
 
 
 def test_a_worker_stuck_for_a_departed_trainer_is_replaced(start_pool, tmp_path):
@@ -169,7 +109,7 @@ def test_another_python_is_refused(pool, monkeypatch):
 
 
 def test_another_protocol_version_is_refused(pool, monkeypatch):
-    monkeypatch.setattr(pool_link, "PROTOCOL_VERSION", 99)
+    monkeypatch.setattr(connection, "PROTOCOL_VERSION", 99)
     with pytest.raises(PoolError, match=r"speaks protocol version \d+, and this trainer 99"):
         list(ZmqLoader(range(3), pools=pool.address))
 

@@ -1,63 +1,49 @@
-"""The two pure state machines."""
+"""Single rules of the pure state machines. test_simulation.py has them work together."""
 
-from hypothesis import given
-from hypothesis import strategies as st
+import math
 
-from zmqloader._pool.dispatcher import Dispatcher
-from zmqloader._trainer.scheduler import ATTEMPTS, Scheduler
+import pytest
+
+from zmqloader._pool.dispatcher import ABANDONED_SECONDS, Dispatcher
+from zmqloader._trainer.scheduler import CRASHES, LOSSES, Scheduler, Work
+from zmqloader._wire import clock
 from zmqloader._wire.messages import Task
 
 
-def task(ticket, attempt=0):
-    return Task(ticket, attempt, b"", 0, 0, 0, ticket, b"")
-
-
-@given(st.randoms(use_true_random=True), st.booleans())
-def test_each_batch_is_taken_once_whatever_happens_to_the_sources(rng, in_order):
-    scheduler = Scheduler(prefetch_factor=2, in_order=in_order)
-    tickets, taken = [], []
-    for _ in range(100_000):
-        while scheduler.added < 40 and scheduler.has_room():
-            scheduler.add(b"")
-        assert scheduler.added - scheduler.taken <= 2 * (1 + 2 + 3)
-        tickets += [(ticket, work.number) for _, ticket, work in scheduler.assign()]
-        event = rng.random()
-        if event < 0.1:
-            source = rng.randint(1, 3)
-            scheduler.add_source(source, workers=source)
-        elif event < 0.12:
-            scheduler.remove_source(rng.randint(1, 3))
-        elif event < 0.7 and tickets:
-            ticket, number = rng.choice(tickets)  # stale and repeated news too
-            if rng.random() < 0.8 or scheduler.retry(ticket):
-                scheduler.finish(ticket, number)
-        elif (number := scheduler.take()) is not None:
-            taken.append(number)
-        if len(taken) == 40:
-            break
-    assert (taken if in_order else sorted(taken)) == list(range(40))
+def task(ticket, attempt=0, hang_timeout=math.inf):
+    return Task(ticket, attempt, b"", 0, 0, 0, ticket, b"", hang_timeout)
 
 
 def test_workers_get_one_batch_each_until_the_first_is_back():
     scheduler = Scheduler(prefetch_factor=2, in_order=True)
-    scheduler.add_source("small", workers=1)
-    scheduler.add_source("large", workers=2)
+    scheduler.set_source("small", 1, 1, 0)
+    scheduler.set_source("large", 2, 2, 0)
     while scheduler.has_room():
         scheduler.add(b"")
-    assert [source for source, _, _ in scheduler.assign()] == ["small", "large", "large"]
-    scheduler.finish(0, "done")
-    assert len(scheduler.assign()) == 3
+    assert sorted(source for source, _, _ in scheduler.assign(0)) == ["large", "large", "small"]
+    scheduler.finish(0, "done", 1)
+    assert len(scheduler.assign(1)) == 3
     assert not scheduler.has_room()
     assert scheduler.take() == "done"
     assert scheduler.has_room()
 
 
-def test_attempts_run_out():
+@pytest.mark.parametrize(
+    ("ending", "tries"), [("crash", CRASHES), ("kill", LOSSES), ("link", LOSSES)]
+)
+def test_attempts_run_out(ending, tries):
     scheduler = Scheduler(prefetch_factor=1, in_order=True)
-    scheduler.add_source("only", workers=1)
     scheduler.add(b"")
-    given_up = [scheduler.retry(scheduler.assign()[0][1]) is not None for _ in range(ATTEMPTS)]
-    assert given_up == [False] * (ATTEMPTS - 1) + [True]
+    for _ in range(tries):
+        assert scheduler.take() is None
+        scheduler.set_source("only", 1, 1, 0)
+        ((_, ticket, _),) = scheduler.assign(0)
+        if ending == "link":
+            scheduler.remove_source("only", "why")
+        else:
+            scheduler.retry(ticket, "why", ending == "crash")
+    given_up = scheduler.take()
+    assert (type(given_up), given_up.cause) == (Work, "why")
 
 
 def test_clients_take_turns():
@@ -67,19 +53,39 @@ def test_clients_take_turns():
             dispatcher.submit(client, task(ticket))
     dispatcher.add_worker(b"w")
     served = []
-    while assignments := dispatcher.assign():
+    while assignments := dispatcher.assign(0):
         ((worker, assigned),) = assignments
-        order = dispatcher.order_of(worker, assigned.ticket)
+        order = dispatcher.hear(worker, assigned.ticket, 0)
         served.append((order.client, order.task.ticket))
-        dispatcher.finish(worker, assigned.ticket)
+        dispatcher.finish(worker, assigned.ticket, 0)
     assert served == [(b"a", 0), (b"b", 0), (b"a", 1), (b"b", 1)]
 
 
-def test_a_retried_task_has_its_worker_to_itself():
+def test_a_repeated_attempt_goes_first_and_has_its_worker_to_itself():
     dispatcher = Dispatcher(depth=2)
     dispatcher.add_worker(b"v")
     dispatcher.add_worker(b"w")
-    for submitted in task(0, attempt=1), task(1), task(2), task(3):
+    for submitted in task(1), task(2), task(3), task(0, attempt=1):
         dispatcher.submit(b"a", submitted)
-    assert [(w, t.number) for w, t in dispatcher.assign()] == [(b"v", 0), (b"w", 1), (b"w", 2)]
+    assert [(w, t.number) for w, t in dispatcher.assign(0)] == [(b"v", 0), (b"w", 1), (b"w", 2)]
     assert [order.task.number for order in dispatcher.remove_worker(b"w")] == [1, 2]
+
+
+def test_a_worker_that_moves_on_has_not_hung_unless_its_client_has_gone():
+    dispatcher = Dispatcher(depth=1)
+    dispatcher.add_worker(b"w")
+    dispatcher.submit(b"a", task(0, hang_timeout=10))
+    dispatcher.assign(100)
+    dispatcher.hear(b"w", 0, 109)
+    dispatcher.hear(b"w", 0, 115, moved=False)
+    assert [len(dispatcher.stuck_workers(now)) for now in (118, 120)] == [0, 1]
+    dispatcher.cancel(b"a", abandoned_at=110)
+    assert not dispatcher.stuck_workers(110 + ABANDONED_SECONDS)
+    assert dispatcher.stuck_workers(111 + ABANDONED_SECONDS)
+
+
+def test_an_hour_of_suspension_counts_as_a_moment(monkeypatch):
+    readings = iter([50, 51, 3651, 3652])
+    monkeypatch.setattr(clock, "time", type("Time", (), {"monotonic": lambda: next(readings)}))
+    awake = clock.AwakeClock()
+    assert [awake.now() for _ in range(3)] == [1, 2.5, 3.5]

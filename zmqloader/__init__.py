@@ -7,14 +7,14 @@ from zmqloader._errors import PoolError, StoreError, ZmqLoaderError
 from zmqloader._install import install
 
 if TYPE_CHECKING:
-    from zmqloader._store.reader import StoreDataset
+    from zmqloader._dataset import StoreDataset
     from zmqloader._trainer.loader import ZmqLoader
 
 __version__ = "0.1.0"
 __all__ = ["PoolError", "StoreDataset", "StoreError", "ZmqLoader", "ZmqLoaderError", "install"]
 
 # Loaded on first use, so that pools and the command line start without torch.
-_LAZY = {"StoreDataset": "zmqloader._store.reader", "ZmqLoader": "zmqloader._trainer.loader"}
+_LAZY = {"StoreDataset": "zmqloader._dataset", "ZmqLoader": "zmqloader._trainer.loader"}
 
 
 def __getattr__(name: str) -> Any:

@@ -12,6 +12,7 @@ from zmqloader._cli.keygen import keygen
 from zmqloader._cli.pack import pack
 from zmqloader._cli.run import run
 from zmqloader._cli.serve import serve
+from zmqloader._cli.status import status
 
 
 class _Commands(click.Group):
@@ -26,7 +27,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[pack, info, keygen, serve, run],
+    commands=[pack, info, keygen, serve, status, run],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="zmqloader")

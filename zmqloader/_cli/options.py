@@ -18,3 +18,9 @@ workers_option = click.option(
     default=_usable_cpus,
     help="How many work at once.  [default: one per CPU]",
 )
+
+key_file_option = click.option(
+    "--key-file",
+    type=click.Path(),
+    help="The shared key.  [default: $ZMQLOADER_KEY_FILE, else your default key file]",
+)

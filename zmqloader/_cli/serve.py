@@ -1,13 +1,15 @@
 """zmqloader serve"""
 
 import logging
+import signal
 from contextlib import closing, suppress
+from pathlib import Path
 
 import click
 
-from zmqloader._cli.options import workers_option
-from zmqloader._pool.server import Server
-from zmqloader._wire.addresses import parse_address
+from zmqloader._cli.options import key_file_option, workers_option
+from zmqloader._pool.server import PoolSetup, Server
+from zmqloader._wire.addresses import join_address, parse_address
 from zmqloader._wire.keys import load_key
 
 
@@ -16,6 +18,15 @@ def _parse_bind(_ctx: object, _option: object, text: str) -> str:
         return parse_address(text, to_bind=True)
     except ValueError as error:
         raise click.BadParameter(str(error)) from None
+
+
+def _parse_host(_ctx: object, _option: object, text: str | None) -> str | None:
+    try:
+        if text is not None:
+            parse_address(join_address(text.strip("[]"), 1))
+    except ValueError:
+        raise click.BadParameter(f"{text!r} is not a host's name or address") from None
+    return text and text.strip("[]")
 
 
 @click.command()
@@ -28,16 +39,47 @@ def _parse_bind(_ctx: object, _option: object, text: str) -> str:
     help="Where to listen. Host 0.0.0.0 admits other machines; port 0 picks a free one.",
 )
 @workers_option
+@key_file_option
 @click.option(
-    "--key-file",
+    "--store",
+    "stores",
     type=click.Path(),
-    help="The shared key.  [default: $ZMQLOADER_KEY_FILE, else your default key file]",
+    multiple=True,
+    help="This host's copy of a store, wherever trainers have theirs. May be repeated.",
 )
-def serve(bind: str, workers: int, key_file: str | None) -> None:
-    """Run a pool of workers for trainers to use."""
+@click.option("--encrypt", is_flag=True, help="Encrypt all traffic, with ZeroMQ CURVE.")
+@click.option(
+    "--announce",
+    type=click.Path(file_okay=False, path_type=Path),
+    metavar="FOLDER",
+    help="Keep this pool's address in a shared folder, which trainers can give as pools=.",
+)
+@click.option(
+    "--advertise",
+    callback=_parse_host,
+    metavar="HOST",
+    help="The host to announce.  [default: that of --bind, or this host's name for 0.0.0.0]",
+)
+def serve(
+    bind: str,
+    workers: int,
+    key_file: str | None,
+    stores: tuple[str, ...],
+    encrypt: bool,
+    announce: Path | None,
+    advertise: str | None,
+) -> None:
+    """Run a pool of workers for trainers to use.
+
+    On SIGTERM it finishes the batches that it has been asked for, and then stops.
+    """
+    if advertise and not announce:
+        raise click.UsageError("--advertise needs --announce")
     logging.basicConfig(format="%(asctime)s %(message)s")
     logging.getLogger("zmqloader").setLevel(logging.INFO)
     key = load_key(key_file)
-    with suppress(KeyboardInterrupt, SystemExit), closing(Server(bind, workers, key)) as server:
-        click.echo(f"Serving on {server.address} with {workers} workers and the key in {key.path}")
+    setup = PoolSetup(bind, workers, key, stores, encrypt, announce, advertise)
+    with suppress(KeyboardInterrupt, SystemExit), closing(Server(setup)) as server:
+        signal.signal(signal.SIGTERM, lambda *_: server.drain())
+        click.echo(f"Serving on {server.address} with {workers} workers and the key {key.origin}")
         server.run()

@@ -1,25 +1,31 @@
 """The part of a worker that runs the user's code: loads jobs, and makes their batches."""
 
+import gc
 import io
 import os
 import pickle
 import socket
-from collections.abc import Mapping
+import sys
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
-from zmqloader._pool import user_code
+from zmqloader._pool.code_spaces import CodeSpaces
 from zmqloader._pool.collate import Collator
 from zmqloader._pool.fetcher import EndOfStream, Fetcher, StepFailed
 from zmqloader._pool.job import Job
 from zmqloader._pool.libraries import Libraries
 from zmqloader._pool.owned_generators import OwnedGenerators
+from zmqloader._pool.progress import Progress, describe
 from zmqloader._pool.seeding import BatchSeed, seed_for_batch, seed_for_worker
 from zmqloader._wire.buffers import BufferPool
 from zmqloader._wire.encoder import Payload, encode_batch
 from zmqloader._wire.failures import describe_failure
 from zmqloader._wire.messages import Exhausted, Failed, Result, Task
 
-_UNPICKLING = "unpickling the dataset (a worker needs the modules that the trainer imports)"
+_REHEARSED_ATTEMPT = 2  # by then the batch itself is the likely cause
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -33,9 +39,12 @@ class _Started:
 class BatchMaker:
     def __init__(self, worker_id: int, num_workers: int, jobs: Mapping[bytes, Job]) -> None:
         self.buffers = BufferPool()
+        self.progress = Progress()
         self._id = worker_id
+        self._code = CodeSpaces()
         self._jobs: dict[bytes, bytes | Job | _Started] = dict(jobs)
         self._failed_epoch: int | None = None  # in which a stream's worker_init_fn raised
+        self._has_garbage = False
         self._libraries = Libraries(self.buffers, worker_id, num_workers)
 
     def load(self, digest: bytes, pickled: bytes) -> None:
@@ -43,30 +52,41 @@ class BatchMaker:
 
     def unload(self, digest: bytes) -> None:
         self._jobs.pop(digest, None)
-        user_code.code_versions()  # takes note of what the job imported late
+        self._code.remove(digest)
         self._libraries.publish_worker_info(0, None)
+        self.progress.enter("waiting for a task")  # the last step refers to its dataset
+        self._has_garbage = True
+
+    def tidy(self) -> None:
+        """Call when idle."""
+        self.buffers.trim()
+        if self._has_garbage:  # a dataset may be in a cycle
+            self._has_garbage = False
+            gc.collect()
 
     def make(self, task: Task) -> tuple[Result | Failed | Exhausted, list[Payload]]:
+        self._code.activate(task.job)
         try:
             description, payloads = self._make(self._started(task), task)
         except EndOfStream:
             return Exhausted(task.ticket), []
         except StepFailed as failure:
-            where = (
-                f", in zmqloader worker {self._id} (pid {os.getpid()} on {socket.gethostname()})"
-            )
+            host = socket.gethostname()
+            where = f", in zmqloader worker {self._id} (pid {os.getpid()} on {host})"
             explanation = failure.explain(task.number, where)
+            if isinstance(failure.error, ModuleNotFoundError) and failure.error.name:
+                explanation += f" Install {failure.error.name!r} for {sys.executable} on {host}."
             return describe_failure(task.ticket, failure.error, explanation), []
         return Result(task.ticket, description, [payload.size for payload in payloads]), payloads
 
     def _make(self, started: _Started, task: Task) -> tuple[bytes, list[Payload]]:
         job = started.job
-        try:
-            indices = pickle.loads(task.indices)
-        except Exception as error:
-            raise StepFailed("unpickling the sampler's indices", error) from None
+        self.progress.enter("unpickling the sampler's indices")
+        indices = self._attempt(pickle.loads, task.indices)
         self._libraries.publish_worker_info(task.base_seed + self._id, job.dataset)
         if started.owned is not None:
+            if task.attempt >= _REHEARSED_ATTEMPT:
+                started.fetcher.rehearse(indices)
             seed = BatchSeed(task.base_seed, task.epoch, task.rank, task.number)
             seed_for_batch(seed)
             started.owned.seed(seed)
@@ -74,10 +94,14 @@ class BatchMaker:
             started.epoch = task.epoch
             started.fetcher.start_stream(shared_seed=indices)
         batch = started.fetcher.fetch(indices)
+        self.progress.enter("sending", job.name_samples, indices)
+        return self._attempt(encode_batch, batch, self.buffers)
+
+    def _attempt(self, action: Callable[..., T], *arguments: Any) -> T:
         try:
-            return encode_batch(batch, self.buffers)
+            return action(*arguments)
         except Exception as error:
-            raise StepFailed(f"sending {job.name_samples(indices)}", error) from None
+            raise StepFailed(describe(self.progress.step), error) from None
 
     def _started(self, task: Task) -> _Started:
         entry = self._jobs[task.job]
@@ -85,32 +109,27 @@ class BatchMaker:
             entry = self._jobs[task.job] = self._start(entry, task)
         return entry
 
-    def _unpickle(self, pickled: bytes) -> Job:
+    def _unpickle(self, digest: bytes, pickled: bytes) -> Job:
         stream = io.BytesIO(pickled)
-        trainers_code = pickle.load(stream)
-        if not any(isinstance(entry, _Started) for entry in self._jobs.values()):
-            user_code.forget_if_outdated(trainers_code)
+        if (code := pickle.load(stream)) is not None:
+            self._code.add(digest, code)
         job: Job = pickle.load(stream)
-        user_code.require_same(trainers_code)
         return job
 
     def _start(self, entry: bytes | Job, task: Task) -> _Started:
         if task.epoch == self._failed_epoch:
             raise EndOfStream
-        try:
-            job = self._unpickle(entry) if isinstance(entry, bytes) else entry
-        except Exception as error:
-            raise StepFailed(_UNPICKLING, error) from None
+        self.progress.enter("unpickling the dataset")
+        job = self._attempt(self._unpickle, task.job, entry) if isinstance(entry, bytes) else entry
         if job.seeding == "worker":
             seed_for_worker(task.base_seed, self._id)
         else:  # batch numbers are never negative, so these seeds are the worker's own
             seed_for_batch(BatchSeed(task.base_seed, task.epoch, task.rank, -1 - self._id))
         self._libraries.publish_worker_info(task.base_seed + self._id, job.dataset)
-        try:
-            if job.worker_init_fn is not None:
-                job.worker_init_fn(self._id)
-        except Exception as error:
+        if job.worker_init_fn is not None:
+            self.progress.enter("running worker_init_fn")
             self._failed_epoch = task.epoch if job.iterable else None
-            raise StepFailed("running worker_init_fn", error) from None
+            self._attempt(job.worker_init_fn, self._id)
+            self._failed_epoch = None
         owned = OwnedGenerators(job) if job.seeding == "batch" else None
-        return _Started(job, Fetcher(job, Collator()), owned)
+        return _Started(job, Fetcher(job, Collator(), self.progress), owned)

@@ -1,26 +1,31 @@
 """A crew: worker processes on this machine, and the socket that reaches them.
 
-A trainer's local workers are a crew, and so are a pool's. The owner polls `socket` and `exits`.
+A trainer's local workers are a crew, and so are a pool's. The owner polls `socket` and `exits`,
+and calls `tick` once a second.
 """
 
 import logging
+import math
 import os
 import secrets
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import zmq
 
 from zmqloader._errors import PoolError
-from zmqloader._pool.dispatcher import Assignment, Dispatcher
+from zmqloader._pool.dispatcher import Assignment, Dispatcher, Order
 from zmqloader._pool.job import Job
-from zmqloader._pool.processes import NAME_SIZE
+from zmqloader._pool.processes import NAME_SIZE, Ending
 from zmqloader._pool.spawner import Spawner
 from zmqloader._pool.supervisor import Supervisor
 from zmqloader._pool.worker import WorkerSetup
 from zmqloader._wire import sockets
+from zmqloader._wire.clock import AwakeClock
 from zmqloader._wire.messages import (
+    Busy,
     Chunk,
     Exhausted,
     Failed,
@@ -39,6 +44,9 @@ from zmqloader._wire.session import Session
 logger = logging.getLogger("zmqloader")
 
 _MOST_FAILED_STARTS = 3
+_STOPPED_SECONDS = 3  # of silence, before we ask whether a worker has been stopped
+
+Frames = tuple[bytes, bytes | None]
 
 
 @dataclass
@@ -47,9 +55,19 @@ class _Member:
     session: Session
     failed_starts: int  # by the workers that this one replaces
     jobs: set[bytes]
-    outbox: list[tuple[bytes, bytes | None]] | None = field(
-        default_factory=list
-    )  # None once it has connected
+    outbox: list[Frames] | None = field(default_factory=list)  # None once it has connected
+    busy: Busy | None = None  # the last word on its running task
+    verdict: str = ""  # why we are killing it
+
+
+class Death(NamedTuple):
+    name: bytes
+    cause: str
+    stack: str
+    crashed: bool
+
+    def __str__(self) -> str:
+        return self.cause + (f". Its stack:\n{self.stack}" if self.stack else ".")
 
 
 class Crew:
@@ -61,17 +79,21 @@ class Crew:
         inherited: Mapping[bytes, Job],
         *,
         fork: bool,
+        stores: Mapping[str, str] | None = None,
     ) -> None:
         """Only forked workers can inherit jobs. Others are given them with `add_job`."""
         self._secret = secrets.token_bytes(32)
         self._inherited = set(inherited)
         self._pickled: dict[bytes, bytes] = {}
-        self._dispatcher = Dispatcher(depth)
+        self.dispatcher = Dispatcher(depth)
+        self.restarts = 0
+        self._clock = AwakeClock()
+        self._proven: Order | None = None  # the last task that went well
         self._members: dict[bytes, _Member] = {}
         self._names: dict[int, bytes] = {}  # by worker id
         self.socket = sockets.open_socket(context, zmq.ROUTER, size)
         try:
-            setup = WorkerSetup(_bind_privately(self.socket), self._secret, size, inherited)
+            setup = WorkerSetup(_bind_privately(self.socket), self._secret, size, inherited, stores)
             names = [self._enrol(worker_id, 0) for worker_id in range(size)]
             self._launcher = (Supervisor if fork else Spawner)(setup, names)
         except BaseException:
@@ -88,28 +110,44 @@ class Crew:
     def drop_job(self, digest: bytes) -> None:
         """No task of this job may still be waiting for a worker."""
         self._pickled.pop(digest, None)
+        self._proven = None
         for name, member in self._members.items():
             if digest in member.jobs:
                 member.jobs.remove(digest)
                 self._send(name, Unload(digest))
 
     def submit(self, client: bytes, task: Task) -> None:
-        self._dispatcher.submit(client, task)
+        self.dispatcher.submit(client, task)
         self._dispatch()
 
     def submit_to(self, worker_id: int, client: bytes, task: Task) -> None:
-        self._hand_over(self._dispatcher.assign_to(self._names[worker_id], client, task))
+        self._assign_to(self._names[worker_id], Order(client, task))
 
-    def cancel(self, client: bytes) -> None:
-        self._dispatcher.cancel(client)
+    def drop(self, client: bytes, ticket: int) -> None:
+        self.dispatcher.drop(client, ticket)
+        self._dispatch()
 
-    def kill_workers_of(self, client: bytes) -> None:
-        """They are replaced like any that die."""
-        for name in self._dispatcher.workers_of(client):
-            logger.warning(
-                "worker %d is stuck on an abandoned batch", self._members[name].worker_id
-            )
-            self._launcher.kill(name)
+    def cancel(self, client: bytes, gone: bool = False) -> None:
+        self.dispatcher.cancel(client, self._clock.now() if gone else math.inf)
+        self._proven = None
+        self._dispatch()
+
+    def tick(self) -> None:
+        """Kill the workers that are stuck. They are replaced like any that die."""
+        now = self._clock.now()
+        for name, member in self._members.items():
+            if member.verdict:  # it has had a tick in which to write its stack
+                self._launcher.end(name, Ending.KILL)
+        for name, order in self.dispatcher.stuck_workers(now):
+            if not self._members[name].verdict:
+                self._members[name].verdict = (
+                    f"hung for {order.task.hang_timeout:g} s (hang_timeout)"
+                    if order.abandoned_at == math.inf
+                    else "was killed, as its trainer has gone"
+                )
+                self._launcher.end(name, Ending.DUMP_STACK)
+        for name in self.dispatcher.silent_workers(now, _STOPPED_SECONDS):
+            self._launcher.end(name, Ending.KILL_IF_STOPPED)
 
     def receive(self) -> tuple[bytes, Reply] | None:
         """Read one message, and return any reply in it with its client, under the client's ticket.
@@ -122,12 +160,10 @@ class Crew:
             message = member.session.verify(envelope) if member else None
         except ProtocolError:
             message = None
-        if isinstance(message, Result | Chunk | Failed | Exhausted):
-            order = self._dispatcher.order_of(name, message.ticket)
-            if _ends_task(message):
-                self._dispatcher.finish(name, message.ticket)
-                self._dispatch()
-            return order.client, message._replace(ticket=order.task.ticket)
+        if member and isinstance(message, Result | Chunk | Failed | Exhausted | Busy):
+            order = self._follow(name, member, message)
+            if order.wanted:
+                return order.client, message._replace(ticket=order.task.ticket)
         sockets.skip_rest(self.socket)
         if member and isinstance(message, Ready):
             waiting, member.outbox = member.outbox or [], None
@@ -135,23 +171,39 @@ class Crew:
                 sockets.send_to(self.socket, name, *frames)
         return None
 
-    def next_death(self) -> tuple[bytes, str]:
-        """Call when `exits` is readable. Return the dead worker's name, and what became of it."""
+    def next_death(self) -> Death:
+        """Call when `exits` is readable."""
         exit = self._launcher.next_exit()
-        worker_id = self._members[exit.name].worker_id
-        return exit.name, f"worker {worker_id} (pid {exit.pid}) {exit.describe()}"
+        member = self._members[exit.name]
+        step, stack = exit.step, exit.stack
+        if member.busy and member.verdict:
+            step, stack = step or member.busy.step, stack or member.busy.stack
+        cause = f"worker {member.worker_id} (pid {exit.pid}) {member.verdict or exit.describe()}"
+        cause += f" while {step}" if step else ""
+        return Death(exit.name, cause, stack, exit.is_crash or bool(member.verdict))
 
-    def replace(self, name: bytes, cause: str) -> list[tuple[bytes, Lost]]:
+    def replace(self, death: Death) -> list[tuple[bytes, Lost]]:
         """Return the tasks that were lost with the dead worker, and their clients."""
-        member = self._members.pop(name)
+        member = self._members.pop(death.name)
         failed_starts = 0 if member.outbox is None else member.failed_starts + 1
-        if failed_starts >= _MOST_FAILED_STARTS:
-            raise PoolError(f"workers cannot start: {cause} before it took a task")
-        logger.warning("zmqloader %s; starting another", cause)
-        lost = self._dispatcher.remove_worker(name)
-        self._launcher.start(self._enrol(member.worker_id, failed_starts), member.worker_id)
+        if failed_starts >= (_MOST_FAILED_STARTS if death.crashed else 3 * _MOST_FAILED_STARTS):
+            raise PoolError(f"workers cannot start: before it took a task, {death}")
+        logger.warning("zmqloader %s; starting another", death.cause)
+        self.restarts += 1
+        orders = self.dispatcher.remove_worker(death.name)
+        name = self._enrol(member.worker_id, failed_starts)
+        self._launcher.start(name, member.worker_id)
+        if any(not order.wanted for order in orders):  # it may have died of a warm-up
+            self._proven = None
+        if self._proven and len(self._members) > 1:
+            # Its imports may take seconds. Let it do them for a batch that nobody waits for.
+            self._assign_to(name, Order(self._proven.client, self._proven.task, wanted=False))
         self._dispatch()
-        return [(order.client, Lost(order.task.ticket, cause)) for order in lost]
+        return [
+            (order.client, Lost(order.task.ticket, str(death), death.crashed))
+            for order in orders
+            if order.wanted
+        ]
 
     def close(self) -> None:
         self.socket.close()
@@ -163,12 +215,30 @@ class Crew:
         session = Session(self._secret, name, "bind")
         self._members[name] = _Member(worker_id, session, failed_starts, set(self._inherited))
         self._names[worker_id] = name
-        self._dispatcher.add_worker(name)
+        self.dispatcher.add_worker(name)
         return name
 
+    def _follow(
+        self, name: bytes, member: _Member, message: Result | Chunk | Failed | Exhausted | Busy
+    ) -> Order:
+        now = self._clock.now()
+        member.busy = message if isinstance(message, Busy) else None
+        order = self.dispatcher.hear(
+            name, message.ticket, now, not member.busy or member.busy.moved
+        )
+        if ends_task(message):
+            if order.wanted and not isinstance(message, Failed):
+                self._proven = order
+            self.dispatcher.finish(name, message.ticket, now)
+            self._dispatch()
+        return order
+
     def _dispatch(self) -> None:
-        for assignment in self._dispatcher.assign():
+        for assignment in self.dispatcher.assign(self._clock.now()):
             self._hand_over(assignment)
+
+    def _assign_to(self, name: bytes, order: Order) -> None:
+        self._hand_over(self.dispatcher.assign_to(name, order, self._clock.now()))
 
     def _hand_over(self, assignment: Assignment) -> None:
         name, task = assignment
@@ -197,7 +267,7 @@ def _bind_privately(router: sockets.Socket) -> str:
     return router.get_string(zmq.LAST_ENDPOINT)
 
 
-def _ends_task(message: Result | Chunk | Failed | Exhausted) -> bool:
-    if isinstance(message, Chunk):
-        return message.last
-    return not (isinstance(message, Result) and message.sizes)
+def ends_task(reply: Reply) -> bool:
+    if isinstance(reply, Chunk):
+        return reply.last
+    return not (isinstance(reply, Busy) or (isinstance(reply, Result) and reply.sizes))

@@ -1,22 +1,37 @@
-"""Decides which worker gets which task. It has no socket, clock or thread.
+"""Decides which worker gets which task, and which is stuck. It has no socket, clock or thread.
 
 The rules:
-- Clients take turns, and each client's tasks start in the order in which they came.
-- A task goes to the worker that holds the fewest, and none holds more than `depth`.
-- A retried task has its worker to itself, so that another death can be blamed on it.
+- The client that has had the least of the workers' time goes next. Its tasks start in the order in
+  which they came, but a repeated attempt goes first.
+- A task goes to the worker that holds the fewest, and none holds more than `depth`. Where clients
+  share the workers, a task waits only behind a brief one.
+- A repeated attempt has its worker to itself. So it never waits behind the one that is stuck, and
+  another death can be blamed on it.
+- A worker that holds a task which nobody wants any more gets no other until it is done with it.
+- A worker has hung when it has spent its task's `hang_timeout` on one sample.
 """
 
+import heapq
+import itertools
+import math
 from collections import deque
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from zmqloader._wire.messages import Task
 
+ABANDONED_SECONDS = 1.5  # for a worker to finish the task of a client that has gone
+_BRIEF_SECONDS = 0.02
 
-class Order(NamedTuple):
+
+@dataclass(slots=True)
+class Order:
     """A task as its client sent it."""
 
     client: bytes
     task: Task
+    wanted: bool = True
+    abandoned_at: float = math.inf
 
 
 class Assignment(NamedTuple):
@@ -24,69 +39,152 @@ class Assignment(NamedTuple):
     task: Task  # under the dispatcher's own ticket, as clients' tickets collide
 
 
+@dataclass(slots=True)
+class _Client:
+    queue: deque[Task] = field(default_factory=deque)
+    served: float = 0.0  # seconds of the workers' time
+    cost: float | None = None  # seconds that one of its tasks takes
+    in_line: bool = False
+
+
+@dataclass(slots=True)
+class _Worker:
+    orders: dict[int, Order] = field(default_factory=dict)  # by ticket, the running one first
+    started: float = 0.0  # the running task
+    moved: float = 0.0
+    reserved: bool = False  # until it holds nothing
+
+
 class Dispatcher:
     def __init__(self, depth: int) -> None:
         self._depth = depth
-        self._queues: dict[bytes, deque[Task]] = {}  # by client, whose turn is next first
-        self._held: dict[bytes, dict[int, Order]] = {}  # by worker, then by ticket
-        self._reserved: set[bytes] = set()  # workers that hold a retried task
-        self._next_ticket = 0
+        self._clients: dict[bytes, _Client] = {}
+        self._workers: dict[bytes, _Worker] = {}
+        self._line: list[tuple[float, int, bytes]] = []  # a heap of the clients that have tasks
+        self._arrivals = itertools.count()
+        self._tickets = itertools.count()
+        self._level = 0.0  # what the last client in turn had been served
 
     def add_worker(self, worker: bytes) -> None:
-        self._held[worker] = {}
+        self._workers[worker] = _Worker()
 
     def remove_worker(self, worker: bytes) -> list[Order]:
         """Return what it held."""
-        self._reserved.discard(worker)
-        return list(self._held.pop(worker).values())
+        return list(self._workers.pop(worker).orders.values())
 
     def submit(self, client: bytes, task: Task) -> None:
-        self._queues.setdefault(client, deque()).append(task)
+        account = self._clients.get(client) or self._clients.setdefault(client, _Client())
+        if task.attempt:
+            urgent = sum(1 for _ in itertools.takewhile(lambda t: t.attempt, account.queue))
+            account.queue.insert(urgent, task)
+        else:
+            account.queue.append(task)
+        if not account.in_line:
+            account.in_line = True
+            account.served = max(account.served, self._level)  # idle time earns no credit
+            heapq.heappush(self._line, (account.served, next(self._arrivals), client))
 
-    def cancel(self, client: bytes) -> None:
-        """Forget the client's tasks that no worker has yet."""
-        self._queues.pop(client, None)
+    def drop(self, client: bytes, ticket: int) -> None:
+        if account := self._clients.get(client):
+            account.queue = deque(task for task in account.queue if task.ticket != ticket)
+        for worker, order in self._orders_of(client):
+            if order.task.ticket == ticket:
+                order.wanted, worker.reserved = False, True
 
-    def workers_of(self, client: bytes) -> list[bytes]:
-        return [
-            worker
-            for worker, orders in self._held.items()
-            if any(order.client == client for order in orders.values())
-        ]
+    def cancel(self, client: bytes, abandoned_at: float = math.inf) -> None:
+        """Drop all its tasks. Give the time if the client has gone for good."""
+        if self._clients.pop(client, None):
+            self._line = [place for place in self._line if place[2] != client]
+            heapq.heapify(self._line)
+        for worker, order in self._orders_of(client):
+            order.wanted, worker.reserved = False, True
+            order.abandoned_at = min(order.abandoned_at, abandoned_at)
 
-    def order_of(self, worker: bytes, ticket: int) -> Order:
-        return self._held[worker][ticket]
+    def hear(self, worker: bytes, ticket: int, now: float, moved: bool = True) -> Order:
+        """The worker has said something of this task."""
+        state = self._workers[worker]
+        if moved:
+            state.moved = now
+        return state.orders[ticket]
 
-    def finish(self, worker: bytes, ticket: int) -> None:
-        del self._held[worker][ticket]
-        self._reserved.discard(worker)
+    def finish(self, worker: bytes, ticket: int, now: float) -> None:
+        state = self._workers[worker]
+        if account := self._clients.get(state.orders.pop(ticket).client):
+            took = now - state.started
+            account.cost = took if account.cost is None else 0.7 * account.cost + 0.3 * took
+        state.started = state.moved = now
+        state.reserved = state.reserved and bool(state.orders)
 
-    def assign(self) -> list[Assignment]:
+    def assign(self, now: float) -> list[Assignment]:
         assignments = []
-        while self._queues:
-            client, queue = next(iter(self._queues.items()))
-            retried = queue[0].attempt > 0
-            worker = self._least_loaded(below=1 if retried else self._depth)
-            if worker is None:
-                break
-            task = queue.popleft()
-            del self._queues[client]
-            if queue:
-                self._queues[client] = queue
-            if retried:
-                self._reserved.add(worker)
-            assignments.append(self.assign_to(worker, client, task))
+        while self._line:
+            served, _, client = self._line[0]
+            account = self._clients[client]
+            if account.queue:
+                worker = self._least_loaded(below=1 if account.queue[0].attempt else self._depth)
+                if worker is None:
+                    break
+                order = Order(client, account.queue.popleft())
+                assignments.append(self.assign_to(worker, order, now))
+                self._level = served
+                account.served += account.cost or _BRIEF_SECONDS
+            if account.queue:
+                heapq.heapreplace(self._line, (account.served, next(self._arrivals), client))
+            else:
+                account.in_line = False
+                heapq.heappop(self._line)
         return assignments
 
-    def assign_to(self, worker: bytes, client: bytes, task: Task) -> Assignment:
+    def assign_to(self, worker: bytes, order: Order, now: float) -> Assignment:
         """Outside the rules, for a task that only this worker can do."""
-        ticket, self._next_ticket = self._next_ticket, self._next_ticket + 1
-        self._held[worker][ticket] = Order(client, task)
-        return Assignment(worker, Task(ticket, *task[1:]))
+        state, ticket = self._workers[worker], next(self._tickets)
+        if not state.orders:
+            state.started = state.moved = now
+        state.orders[ticket] = order
+        state.reserved = state.reserved or order.task.attempt > 0 or not order.wanted
+        return Assignment(worker, Task(ticket, *order.task[1:]))
+
+    def silent_workers(self, now: float, seconds: float) -> list[bytes]:
+        return [name for name, w in self._workers.items() if w.orders and now - w.moved > seconds]
+
+    def stuck_workers(self, now: float) -> list[tuple[bytes, Order]]:
+        """Those to be killed, each with the task that it is stuck on."""
+        stuck = []
+        for name, worker in self._workers.items():
+            order = next(iter(worker.orders.values()), None)
+            if order and (
+                now - worker.moved > order.task.hang_timeout
+                or now - max(worker.started, order.abandoned_at) > ABANDONED_SECONDS
+            ):
+                stuck.append((name, order))
+        return stuck
+
+    def count_busy(self) -> int:
+        return sum(bool(worker.orders) for worker in self._workers.values())
+
+    def count_tasks(self, client: bytes) -> int:
+        queued = len(self._clients[client].queue) if client in self._clients else 0
+        return queued + sum(order.wanted for _, order in self._orders_of(client))
+
+    def _orders_of(self, client: bytes) -> list[tuple[_Worker, Order]]:
+        return [
+            (worker, order)
+            for worker in self._workers.values()
+            for order in worker.orders.values()
+            if order.client == client
+        ]
 
     def _least_loaded(self, below: int) -> bytes | None:
         best = None
-        for worker, orders in self._held.items():
-            if len(orders) < below and worker not in self._reserved:
-                best, below = worker, len(orders)
+        for name, worker in self._workers.items():
+            if not worker.orders:
+                return name
+            if len(worker.orders) < below and not worker.reserved and self._is_soon_free(worker):
+                best, below = name, len(worker.orders)
         return best
+
+    def _is_soon_free(self, worker: _Worker) -> bool:
+        if len(self._clients) == 1:
+            return True
+        account = self._clients.get(next(iter(worker.orders.values())).client)
+        return account is not None and account.cost is not None and account.cost < _BRIEF_SECONDS

@@ -1,11 +1,13 @@
 """Reads one batch's samples and collates them, in a worker or in the trainer."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 from zmqloader._pool.collate import Collator
 from zmqloader._pool.finite import require_finite
 from zmqloader._pool.job import Job
+from zmqloader._pool.progress import Progress, describe
 
 _FLIP_A_TENSOR = "A tensor cannot be sliced with a negative step. Use torch.flip(tensor, dims)."
 _COPY_THE_ARRAY = "Return the flipped numpy array as it is, or call .copy() before making a tensor."
@@ -38,8 +40,9 @@ class StepFailed(Exception):
 
 
 class Fetcher:
-    def __init__(self, job: Job, collator: Collator) -> None:
+    def __init__(self, job: Job, collator: Collator, progress: Progress) -> None:
         self._job = job
+        self._progress = progress
         self._stream: Iterator[Any] = iter(())
         self._position = 0
         self._collate: Callable[[Any], Any] = collator if job.batched else collator.convert
@@ -48,6 +51,7 @@ class Fetcher:
 
     def start_stream(self, shared_seed: int | None) -> None:
         """Call before each epoch of an iterable dataset. Only a DataPipe has a shared seed."""
+        self._progress.enter("starting the IterableDataset")
         self._stream, self._position = iter(()), 0
         if shared_seed is not None:
             import torch.utils.data
@@ -57,43 +61,55 @@ class Fetcher:
         try:
             self._stream = iter(self._job.dataset)
         except Exception as error:
-            raise StepFailed("starting the IterableDataset", error) from None
+            raise StepFailed(describe(self._progress.step), error) from None
 
     def fetch(self, indices: Any) -> Any:
+        try:
+            return self._fetch(indices)
+        except EndOfStream:
+            raise
+        except Exception as error:
+            raise StepFailed(describe(self._progress.step), error) from None
+
+    def rehearse(self, indices: Any) -> None:
+        """Read one at a time what `fetch` would read together, to learn which sample is fatal."""
+        if self._job.batched and self._job.loads_batches:
+            for index in indices:
+                self._progress.enter("loading", self._job.name_sample, index)
+                with suppress(Exception):
+                    self._job.dataset.__getitems__([index])
+
+    def _fetch(self, indices: Any) -> Any:
         job = self._job
         if job.iterable:
             samples = self._pull_batch()
         elif not job.batched:
-            samples = self._load(indices)
+            samples = self._load_each([indices])[0]
         elif job.loads_batches:
             samples = self._load_together(indices)
         else:
-            samples = [self._load(index) for index in indices]
-        try:
-            batch = self._collate(samples)
-            if job.check_finite and job.collate_fn is not None:
-                require_finite(batch, "batch")
-        except Exception as error:
-            raise StepFailed(f"collating {job.name_samples(indices)}", error) from None
+            samples = self._load_each(indices)
+        self._progress.enter("collating", job.name_samples, indices)
+        batch = self._collate(samples)
+        if job.check_finite and job.collate_fn is not None:
+            require_finite(batch, "batch")
         return batch
 
-    def _load(self, index: Any) -> Any:
-        try:
-            return self._checked(self._job.dataset[index])
-        except Exception as error:
-            raise StepFailed(f"loading {self._job.name_sample(index)}", error) from None
+    def _load_each(self, indices: Any) -> list[Any]:
+        dataset, name, enter = self._job.dataset, self._job.name_sample, self._progress.enter
+        samples = []
+        for index in indices:
+            enter("loading", name, index)
+            samples.append(self._checked(dataset[index]))
+        return samples
 
     def _load_together(self, indices: Any) -> Any:
-        try:
-            samples = self._job.dataset.__getitems__(indices)
-        except Exception as error:
-            raise StepFailed(f"loading {self._job.name_samples(indices)}", error) from None
+        self._progress.enter("loading", self._job.name_samples, indices)
+        samples = self._job.dataset.__getitems__(indices)
         if self._job.check_finite and isinstance(samples, list):
             for index, sample in zip(indices, samples, strict=False):
-                try:
-                    self._checked(sample)
-                except Exception as error:
-                    raise StepFailed(f"loading {self._job.name_sample(index)}", error) from None
+                self._progress.enter("loading", self._job.name_sample, index)
+                self._checked(sample)
         return samples
 
     def _pull_batch(self) -> Any:
@@ -106,15 +122,13 @@ class Fetcher:
         return samples if self._job.batched else samples[0]
 
     def _pull(self) -> Any:
+        self._progress.enter("loading", "sample {} of the IterableDataset".format, self._position)
         self._position += 1
         try:
             return self._checked(next(self._stream))
         except StopIteration:
             self._stream = iter(())  # some iterators would start over
             return _END
-        except Exception as error:
-            step = f"loading sample {self._position - 1} of the IterableDataset"
-            raise StepFailed(step, error) from None
 
     def _checked(self, sample: Any) -> Any:
         if self._job.check_finite:

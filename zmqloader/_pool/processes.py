@@ -1,5 +1,7 @@
 """What forked and fresh workers have in common."""
 
+import ctypes
+import enum
 import multiprocessing.util
 import os
 import signal
@@ -10,24 +12,85 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple, NoReturn
 
+from zmqloader._pool.black_box import BlackBox, LastWords, dump_and_end
+
 FORKS_BY_DEFAULT = sys.platform == "linux"  # on macOS, system libraries crash after a fork
 NAME_SIZE = 24
 GRACE_SECONDS = 2.0  # for a worker to finish the batch in hand once it is told to stop
+_PR_SET_PDEATHSIG = 1
+_prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
 
 # The owner's ends of the connections whose closing tells a process that the owner has gone.
 lifelines: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+class Ending(enum.IntEnum):
+    """The ways to end a worker."""
+
+    KILL = -1
+    DUMP_STACK = -2
+    KILL_IF_STOPPED = -3
+
+
+class Child:
+    """A worker, as the process that started it sees it."""
+
+    def __init__(self, name: bytes, pid: int, box: BlackBox | None) -> None:
+        self.name, self.pid, self.box = name, pid, box
+        self._seen_stopped = False
+        self._killed_as_stopped = False
+
+    def end(self, how: Ending) -> None:
+        with suppress(OSError):
+            if how is Ending.DUMP_STACK and self.box:
+                dump_and_end(self.pid)
+            elif how is not Ending.KILL_IF_STOPPED or self._stays_stopped():
+                os.kill(self.pid, getattr(signal, "SIGKILL", signal.SIGTERM))
+
+    def exit(self, code: int) -> "Exit":
+        """Call once, when it has been reaped."""
+        words = LastWords()
+        if self.box:
+            words = self.box.last_words()
+            self.box.close()
+        return Exit(self.name, self.pid, code, self._killed_as_stopped, *words)
+
+    def _stays_stopped(self) -> bool:
+        """Seen so twice in a row, as the processes of a suspended job wake one by one."""
+        before = self._seen_stopped
+        self._seen_stopped = hasattr(os, "waitid") and bool(
+            os.waitid(os.P_PID, self.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT)
+        )
+        self._killed_as_stopped = before and self._seen_stopped
+        return self._killed_as_stopped
 
 
 class Exit(NamedTuple):
     name: bytes
     pid: int
     code: int  # as in subprocess: negative for a signal
+    was_stopped: bool
+    step: str  # these two are empty if they are not known
+    stack: str
+
+    @property
+    def is_crash(self) -> bool:
+        """Or else something outside the process is likely to have ended it."""
+        return self.code not in (-9, -signal.SIGTERM)
 
     def describe(self) -> str:
+        if self.was_stopped:
+            return "had been stopped by a signal, and was killed"
         if self.code >= 0:
             return f"exited with code {self.code}"
         name = next((s.name for s in signal.Signals if s == -self.code), f"signal {-self.code}")
         return f"was killed by {name}" + (", perhaps for lack of memory" * (name == "SIGKILL"))
+
+
+def die_with_parent() -> None:
+    """On Linux, even if this process is stopped or stuck. It goes by the parent's thread."""
+    if _prctl is not None:
+        _prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
 
 
 def on_sigterm(handler: Callable[[], None]) -> None:

@@ -14,10 +14,22 @@ import sys
 import threading
 import time
 from collections.abc import Sequence
+from concurrent.futures import Future
 from contextlib import suppress
-from typing import IO
+from typing import IO, NamedTuple
 
-from zmqloader._pool.processes import GRACE_SECONDS, Exit, exit_now, lifelines, run_and_exit
+from zmqloader._errors import PoolError
+from zmqloader._pool import black_box
+from zmqloader._pool.processes import (
+    GRACE_SECONDS,
+    Child,
+    Ending,
+    Exit,
+    die_with_parent,
+    exit_now,
+    lifelines,
+    run_and_exit,
+)
 from zmqloader._pool.worker import Worker, WorkerSetup
 
 _BOOTSTRAP = (
@@ -27,11 +39,17 @@ _BOOTSTRAP = (
 )
 
 
+class _Running(NamedTuple):
+    process: subprocess.Popen[bytes]
+    watcher: threading.Thread
+    child: Child
+
+
 class Spawner:
     def __init__(self, setup: WorkerSetup, names: Sequence[bytes]) -> None:
         self._setup = setup
-        self._running: dict[bytes, tuple[subprocess.Popen[bytes], threading.Thread]] = {}
-        self._exits: queue.SimpleQueue[Exit] = queue.SimpleQueue()
+        self._running: dict[bytes, _Running] = {}
+        self._exits: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._notices, self._notifier = socket.socketpair()  # a byte for each exit
         try:
             for worker_id, name in enumerate(names):
@@ -45,41 +63,62 @@ class Spawner:
         return self._notices.fileno()
 
     def start(self, name: bytes, worker_id: int) -> None:
-        flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-        command = [sys.executable, *flags, "-c", _BOOTSTRAP, *map(os.path.abspath, sys.path)]
-        process = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0)
+        box = black_box.BlackBox.open() if black_box.AVAILABLE else None
+        started: Future[subprocess.Popen[bytes]] = Future()
+        watcher = threading.Thread(target=self._watch, args=(name, box, started), daemon=True)
+        watcher.start()
+        try:
+            process = started.result()
+        except (OSError, ValueError) as error:
+            if box:
+                box.close()
+            raise PoolError(f"workers cannot start: {error}") from None
         assert process.stdin is not None
         lifelines.add(process.stdin)
-        watcher = threading.Thread(target=self._report_exit, args=(name, process), daemon=True)
-        self._running[name] = process, watcher
-        watcher.start()
+        self._running[name] = _Running(process, watcher, Child(name, process.pid, box))
         authkey = bytes(multiprocessing.current_process().authkey)  # for Manager proxies
+        arguments = self._setup, worker_id, name, box
         with suppress(OSError):  # it has died, and the watcher will say so
-            process.stdin.write(pickle.dumps((self._setup, worker_id, name, sys.argv, authkey)))
+            process.stdin.write(pickle.dumps((arguments, sys.argv, authkey)))
 
-    def kill(self, name: bytes) -> None:
-        self._running[name][0].kill()
+    def end(self, name: bytes, how: Ending) -> None:
+        if self._running[name].process.returncode is None:
+            self._running[name].child.end(how)
 
     def next_exit(self) -> Exit:
         self._notices.recv(1)
-        exit = self._exits.get()
-        _hang_up(self._running.pop(exit.name)[0])
-        return exit
+        process, _, child = self._running.pop(self._exits.get())
+        _hang_up(process)
+        return child.exit(process.returncode)
 
     def stop(self) -> None:
-        for process, _ in self._running.values():
-            _hang_up(process)
+        for running in self._running.values():
+            _hang_up(running.process)
         deadline = time.monotonic() + GRACE_SECONDS
-        for process, watcher in self._running.values():
+        while self._running:
+            process, watcher, child = self._running.popitem()[1]
             if watcher is not threading.current_thread():  # a finalizer may run on any thread
                 watcher.join(max(0, deadline - time.monotonic()))
                 process.kill()
                 watcher.join()
+            child.exit(0)
         self._notices.close()
         self._notifier.close()
 
-    def _report_exit(self, name: bytes, process: subprocess.Popen[bytes]) -> None:
-        self._exits.put(Exit(name, process.pid, process.wait()))
+    def _watch(
+        self, name: bytes, box: black_box.BlackBox | None, started: Future[subprocess.Popen[bytes]]
+    ) -> None:
+        """It starts the worker too, which dies with the thread that did."""
+        flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+        try:
+            command = [sys.executable, *flags, "-c", _BOOTSTRAP, *map(os.path.abspath, sys.path)]
+            process = subprocess.Popen(command, 0, stdin=subprocess.PIPE, pass_fds=box or ())
+        except Exception as error:
+            started.set_exception(error)
+            return
+        started.set_result(process)
+        process.wait()
+        self._exits.put(name)
         with suppress(OSError):
             self._notifier.send(b"\0")
 
@@ -90,16 +129,17 @@ def _hang_up(process: subprocess.Popen[bytes]) -> None:
 
 
 def run_worker() -> None:
+    die_with_parent()
     # Moved off descriptor 0, where a blocked read can stall the loading of DLLs on Windows.
     lifeline = os.fdopen(os.dup(0), "rb")
     with open(os.devnull, "rb") as nothing:
         os.dup2(nothing.fileno(), 0)
     try:
-        setup, worker_id, name, sys.argv[:], authkey = pickle.load(lifeline)
+        arguments, sys.argv[:], authkey = pickle.load(lifeline)
     except EOFError:  # the owner has gone already
         return
     multiprocessing.current_process().authkey = authkey
-    worker = Worker(setup, worker_id, name)
+    worker = Worker(*arguments)
     threading.Thread(target=_end_with_owner, args=(lifeline, worker), daemon=True).start()
     run_and_exit(worker.run)
 

@@ -4,38 +4,38 @@ It is forked once and has a single thread, so that every worker, replacements to
 same snapshot of the dataset. It ends the workers when its owner closes the lifeline or dies.
 """
 
-import ctypes
 import gc
 import multiprocessing.process
 import multiprocessing.util
 import os
+import pickle
 import selectors
 import signal
 import socket
 import struct
-import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
 from zmqloader._errors import PoolError
+from zmqloader._pool.black_box import BlackBox
 from zmqloader._pool.inherited_files import readable_file_positions, reopen_privately
 from zmqloader._pool.processes import (
     GRACE_SECONDS,
     NAME_SIZE,
+    Child,
+    Ending,
     Exit,
+    die_with_parent,
     flush_output,
     lifelines,
     run_and_exit,
 )
 from zmqloader._pool.worker import Worker, WorkerSetup
 
-_REQUEST = struct.Struct(f"{NAME_SIZE}si")  # a worker's name, and its id or _KILL
-_KILL = -1
-_EXIT = struct.Struct(f"{NAME_SIZE}sii")  # a worker's name, pid and exit code
-_PR_SET_PDEATHSIG = 1
-_prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
+_REQUEST = struct.Struct(f"{NAME_SIZE}si")  # a worker's name, and its id or an Ending
+_LENGTH = struct.Struct("I")  # of the pickled Exit that follows
 
 
 class Supervisor:
@@ -57,21 +57,24 @@ class Supervisor:
         with suppress(OSError):  # next_exit reports a dead supervisor
             self._lifeline.sendall(_REQUEST.pack(name, worker_id))
 
-    def kill(self, name: bytes) -> None:
-        self.start(name, _KILL)
+    def end(self, name: bytes, how: Ending) -> None:
+        self.start(name, how)
 
     def next_exit(self) -> Exit:
-        report = _receive(self._lifeline, _EXIT.size)
+        length = _receive(self._lifeline, _LENGTH.size)
+        report = length and _receive(self._lifeline, *_LENGTH.unpack(length))
         if not report:
             raise PoolError(f"the process that supervises the workers (pid {self._pid}) has died")
-        return Exit(*_EXIT.unpack(report))
+        exit: Exit = pickle.loads(report)
+        return exit
 
     def stop(self) -> None:
         with suppress(OSError):
             self._lifeline.shutdown(socket.SHUT_WR)
         self._lifeline.close()
         with suppress(ChildProcessError):  # the user's own code may have reaped it
-            os.waitpid(self._pid, 0)
+            while os.WIFSTOPPED(os.waitpid(self._pid, os.WUNTRACED)[1]):
+                os.kill(self._pid, signal.SIGCONT)
 
 
 class _Supervision:
@@ -84,7 +87,7 @@ class _Supervision:
         self._files = files
         self._lifeline = lifeline
         self._lifeline.setblocking(True)
-        self._names: dict[int, bytes] = {}  # by pid
+        self._children: dict[int, Child] = {}  # by pid
         self._woken, self._waker = socket.socketpair()
         self._waker.setblocking(False)
         signal.set_wakeup_fd(self._waker.fileno(), warn_on_full_buffer=False)
@@ -117,19 +120,22 @@ class _Supervision:
                         return
 
     def _obey(self, name: bytes, worker_id: int) -> None:
-        if worker_id != _KILL:
+        if worker_id >= 0:
             self._start(name, worker_id)
             return
-        for pid in self._names:
-            if self._names[pid] == name:
-                os.kill(pid, signal.SIGKILL)
+        for child in self._children.values():
+            if child.name == name:
+                child.end(Ending(worker_id))
 
     def _start(self, name: bytes, worker_id: int) -> None:
-        self._names[_fork(partial(self._become_worker, name, worker_id, os.getpid()))] = name
+        box = BlackBox.open()
+        pid = _fork(partial(self._become_worker, name, worker_id, box, os.getpid()))
+        self._children[pid] = Child(name, pid, box)
 
-    def _become_worker(self, name: bytes, worker_id: int, supervisor_pid: int) -> None:
-        if _prctl is not None:
-            _prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    def _become_worker(
+        self, name: bytes, worker_id: int, box: BlackBox, supervisor_pid: int
+    ) -> None:
+        die_with_parent()
         if os.getppid() != supervisor_pid:
             return
         signal.set_wakeup_fd(-1)
@@ -138,31 +144,33 @@ class _Supervision:
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
         for inherited in (self._lifeline, self._woken, self._waker):
             inherited.close()
+        for siblings_box in filter(None, (child.box for child in self._children.values())):
+            siblings_box.close()
         reopen_privately(self._files)
         multiprocessing.process._children.clear()  # type: ignore[attr-defined]
         # Or a Manager proxy in the dataset would share one connection with the trainer.
         multiprocessing.util._run_after_forkers()  # type: ignore[attr-defined]
-        Worker(self._setup, worker_id, name).run()
+        Worker(self._setup, worker_id, name, box).run()
 
     def _reap(self) -> None:
-        while self._names:
+        while self._children:
             pid, status = os.waitpid(-1, os.WNOHANG)
             if pid == 0:
                 return
-            report = _EXIT.pack(self._names.pop(pid), pid, os.waitstatus_to_exitcode(status))
+            report = pickle.dumps(self._children.pop(pid).exit(os.waitstatus_to_exitcode(status)))
             with suppress(OSError):
-                self._lifeline.sendall(report)
+                self._lifeline.sendall(_LENGTH.pack(len(report)) + report)
 
     def _end_workers(self) -> None:
-        for pid in self._names:
+        for pid in self._children:
             os.kill(pid, signal.SIGTERM)
         deadline = time.monotonic() + GRACE_SECONDS
-        while self._names and (remaining := deadline - time.monotonic()) > 0:
+        while self._children and (remaining := deadline - time.monotonic()) > 0:
             self._woken.settimeout(remaining)
             with suppress(TimeoutError):
                 self._woken.recv(4096)
             self._reap()
-        for pid in self._names:
+        for pid in self._children:
             os.kill(pid, signal.SIGKILL)
             os.waitpid(pid, 0)
 
@@ -174,7 +182,8 @@ def _fork(main: Callable[[], None]) -> int:
 
 def _receive(connection: socket.socket, size: int) -> bytes:
     """Empty once the other end is gone."""
-    try:
-        return connection.recv(size, socket.MSG_WAITALL)
-    except ConnectionError:
-        return b""
+    data = b""
+    with suppress(ConnectionError):
+        while len(data) < size and (more := connection.recv(size - len(data))):
+            data += more
+    return data if len(data) == size else b""

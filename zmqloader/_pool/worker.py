@@ -8,12 +8,15 @@ from dataclasses import dataclass, field
 import zmq
 
 from zmqloader._pool.batch_maker import BatchMaker
+from zmqloader._pool.black_box import BlackBox
 from zmqloader._pool.job import Job
 from zmqloader._pool.processes import finish_and_exit, on_sigterm
+from zmqloader._pool.watchdog import Watchdog
+from zmqloader._store import served
 from zmqloader._wire import sockets
 from zmqloader._wire.buffers import Bytes
 from zmqloader._wire.encoder import Payload
-from zmqloader._wire.messages import Chunk, Load, ProtocolError, Ready, Task, Unload
+from zmqloader._wire.messages import Chunk, Load, Message, ProtocolError, Ready, Task, Unload
 from zmqloader._wire.session import Session
 
 _TRIM_INTERVAL_MS = 1000
@@ -27,27 +30,35 @@ class WorkerSetup:
     secret: bytes = field(repr=False)
     num_workers: int
     jobs: Mapping[bytes, Job]
+    stores: Mapping[str, str] | None  # a pool's: paths by content id
 
 
 class Worker:
-    def __init__(self, setup: WorkerSetup, worker_id: int, name: bytes) -> None:
+    def __init__(
+        self, setup: WorkerSetup, worker_id: int, name: bytes, box: BlackBox | None
+    ) -> None:
         self._socket = sockets.open_socket(zmq.Context(), zmq.DEALER)
         self._socket.routing_id = name
         self._socket.rcvtimeo = _TRIM_INTERVAL_MS
         self._socket.connect(setup.address)
         self._session = Session(setup.secret, name, "connect")
         self._maker = BatchMaker(worker_id, setup.num_workers, setup.jobs)
-        self._in_user_code = False
+        self._watchdog = Watchdog(self._maker.progress, self._send)
+        self._box = box
         self._stopping = False
+        served.stores = setup.stores
 
     def run(self) -> None:
         on_sigterm(self.stop)
-        self._socket.send(self._session.sign(Ready()))
+        if self._box:
+            self._box.arm()
+        self._send(Ready())
+        self._watchdog.start()
         while True:
             try:
                 message = self._session.verify(self._socket.recv())
             except zmq.Again:
-                self._maker.buffers.trim()
+                self._maker.tidy()
                 continue
             if isinstance(message, Task):
                 self._serve(message)
@@ -62,13 +73,22 @@ class Worker:
         self._maker.load(digest, pickled)
 
     def _serve(self, task: Task) -> None:
-        self._in_user_code = True
+        # Noting each sample costs system calls, so it waits until a batch has had trouble.
+        recorder = self._box.note if self._box and task.attempt else None
+        self._maker.progress.recorder = recorder
+        self._watchdog.watch(task.ticket)
         reply, payloads = self._maker.make(task)
-        self._in_user_code = False
+        self._watchdog.rest()
         if self._stopping:
             finish_and_exit()
-        self._socket.send(self._session.sign(reply))
+        self._send(reply)
         self._send_chunks(task.ticket, payloads)
+        if recorder:
+            recorder("")
+            self._maker.progress.recorder = None
+
+    def _send(self, message: Message) -> None:
+        self._socket.send(self._session.sign(message))
 
     def _send_chunks(self, ticket: int, payloads: list[Payload]) -> None:
         remaining = sum(payload.size for payload in payloads)
@@ -84,7 +104,7 @@ class Worker:
     def stop(self) -> None:
         """The dataset may be writing a cache file or holding a lock, so let it finish first."""
         self._stopping = True
-        if not self._in_user_code:
+        if self._watchdog.ticket is None:
             finish_and_exit()
 
 

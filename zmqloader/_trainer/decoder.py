@@ -2,7 +2,9 @@
 
 import ctypes
 import io
+import math
 import pickle
+import re
 from typing import Any
 
 import msgpack
@@ -13,22 +15,53 @@ from zmqloader._trainer.memory import Buffer
 from zmqloader._wire.encoder import array_at
 from zmqloader._wire.messages import ProtocolError
 
-_DTYPES = {name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
+_DTYPES = {
+    name: value
+    for name, value in vars(torch).items()
+    if isinstance(value, torch.dtype) and not name.startswith("q")  # quantized ones are pickled
+}
+_NUMPY_DTYPE = re.compile(r"[<>|][biufcmMSU]\d+(\[\w+\])?", re.ASCII)
 
 
 def decode_batch(description: bytes, buffers: list[Buffer], pinned: bool) -> Any:
-    specs, structure = msgpack.unpackb(description)
-    arrays = []
-    for kind, dtype, shape, data in specs:
-        if kind == "tensor":
-            arrays.append(_tensor(_DTYPES[dtype], shape, data, buffers, pinned))
-        elif isinstance(data, bytes):
-            arrays.append(np.ndarray(shape, dtype, data).copy())
-        else:
-            arrays.append(np.asarray(buffers[data]).view(dtype).reshape(shape))
+    arrays, structure = decode_arrays(description, buffers, pinned)
     unpickler = _Unpickler(io.BytesIO(structure))
     unpickler.arrays = arrays
     return unpickler.load()
+
+
+def decode_arrays(
+    description: bytes, buffers: list[Buffer], pinned: bool
+) -> tuple[list[Any], bytes]:
+    """Return the arrays, and the pickle of the structure around them."""
+    try:
+        specs, structure = msgpack.unpackb(description)
+        return [_array(buffers, pinned, *spec) for spec in specs], structure
+    except (LookupError, TypeError, ValueError, OverflowError, msgpack.UnpackException) as error:
+        raise ProtocolError(f"a batch's description is malformed: {error!r}") from None
+
+
+def _array(
+    buffers: list[Buffer], pinned: bool, kind: str, name: str, shape: list[int], data: bytes | int
+) -> Any:
+    if kind != "tensor" and not _NUMPY_DTYPE.fullmatch(name):  # objects would be raw pointers
+        raise ValueError(f"{name!r} is not a plain dtype")
+    dtype: Any = _DTYPES[name] if kind == "tensor" else np.dtype(name)
+    if not all(type(length) is int and length >= 0 for length in shape):
+        raise ValueError("a shape is not a list of lengths")
+    size = len(data if isinstance(data, bytes) else buffers[data])
+    if math.prod(shape) * dtype.itemsize != size or not (size or _is_modest(shape)):
+        raise ValueError("an array's bytes do not match its shape")
+    if kind == "tensor":
+        return _tensor(dtype, shape, data, buffers, pinned)
+    if isinstance(data, bytes):
+        return np.ndarray(shape, dtype, data).copy()
+    return np.asarray(buffers[data]).view(dtype).reshape(shape)
+
+
+def _is_modest(empty_shape: list[int]) -> bool:
+    """Even without elements, an array's strides must fit in 64 bits."""
+    return math.prod(filter(None, empty_shape)) < 1 << 56
 
 
 def _tensor(
@@ -37,8 +70,6 @@ def _tensor(
     if isinstance(data, int):
         return torch.as_tensor(buffers[data], device="cpu").view(dtype).view(shape)
     tensor = torch.empty(shape, dtype=dtype, device="cpu", pin_memory=pinned)
-    if tensor.nbytes != len(data):
-        raise ProtocolError("an array's bytes do not match its shape")
     ctypes.memmove(tensor.data_ptr(), data, len(data))
     return tensor
 

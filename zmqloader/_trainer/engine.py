@@ -3,14 +3,13 @@
 import logging
 import math
 import os
-import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from zmqloader._errors import PoolError, ZmqLoaderError
 from zmqloader._pool.job import Job
 from zmqloader._trainer.memory import Memory
-from zmqloader._trainer.pool_link import State
+from zmqloader._trainer.scheduler import Work
 from zmqloader._trainer.settings import EpochSeed, Settings
 from zmqloader._trainer.switchboard import Outcome, Switchboard
 from zmqloader._trainer.turns import Turns
@@ -20,7 +19,6 @@ from zmqloader._wire.messages import PING_SECONDS, Exhausted
 logger = logging.getLogger("zmqloader")
 
 GREETING_SECONDS = 2.0  # how long an epoch's start waits for a pool that has never answered
-OUTAGE_SECONDS = 10.0  # how long the loop waits with no worker to be had
 COMPLAINT_SECONDS = 60.0
 
 T = TypeVar("T")
@@ -36,11 +34,10 @@ class Engine:
         self.memory = memory
         self._pid = os.getpid()
         self._turns = Turns()
-        self._board = Switchboard(settings, memory, self._turns.bell, self._turns.hush)
+        self._board = Switchboard(settings, memory, self._turns)
         self._scheduler = self._board.scheduler
         self._sampler: Iterator[Any] | None = None  # None once it is used up
         self._fault: BaseException | None = None  # met in the background
-        self._greeted = False
         self._closing = False
         self._closed = False
 
@@ -119,19 +116,11 @@ class Engine:
         self._turns.start(self.memory.prepare_thread, self._work_in_background)
 
     def _meet_pools(self) -> None:
-        """Wait for the pools' answers, so that a wrong key is an error however short the epoch."""
-        links = self._board.links
-        deadline = time.monotonic() + (0 if self._greeted else GREETING_SECONDS)
-        self._greeted = True
-        while not all(link.ready or link.trouble for link in links):
-            remaining = deadline - time.monotonic()
-            if remaining <= 0 or self._closing:
-                break
-            self._board.step(min(remaining, PING_SECONDS))
-        if self._scheduler.window:
-            for link in links:
-                if link.state is not State.JOINED:
-                    logger.warning("zmqloader: %s has not answered; going on without it", link)
+        pools, clock = self._board.pools, self._board.clock
+        deadline = clock.now() + (0 if pools.started else GREETING_SECONDS)
+        while not (pools.has_settled or self._closing) and (left := deadline - clock.now()) > 0:
+            self._board.step(left)
+        pools.conclude_greeting(has_workers=bool(self._scheduler.window))
 
     def _work_in_background(self) -> bool:
         try:
@@ -144,7 +133,9 @@ class Engine:
         return self._fault is None
 
     def _take(self, timeout: float) -> Outcome | None:
-        started = served = complained = time.monotonic()
+        clock, pools = self._board.clock, self._board.pools
+        started = served = complained = clock.now()
+        warned = False
         deadline = started + (timeout or math.inf)
         while (outcome := self._take_ready()) is None:
             if self._sampler is None and self._scheduler.taken == self._scheduler.added:
@@ -152,16 +143,25 @@ class Engine:
             if self._fault is not None:
                 raise self._fault
             self._check_open()
-            now = time.monotonic()
+            now = clock.now()
             if now >= deadline:
                 raise TimedOut(
                     f"ZmqLoader timed out after {timeout} seconds, "
                     f"waiting for {self._board.describe_wait()}"
                 )
-            if self._scheduler.window or any(k.state is State.JOINED for k in self._board.links):
-                served = now
-            elif now - served > OUTAGE_SECONDS:
-                raise self._outage()
+            if self._scheduler.window or self._scheduler.oldest_in_flight() or pools.is_served:
+                served, warned = now, False
+            else:
+                pools.check_refusals()
+                if now - served > pools.timeout:
+                    raise pools.outage()
+                if not warned:
+                    warned = True
+                    logger.warning(
+                        "zmqloader has no pool left. Waiting up to %g s (pool_timeout) for %s",
+                        pools.timeout,
+                        pools.describe(),
+                    )
             if now - complained > COMPLAINT_SECONDS:
                 complained = now
                 logger.warning(
@@ -175,6 +175,8 @@ class Engine:
             outcome = self._scheduler.take()
             self._refill()
             outcome = self._scheduler.take() if outcome is None else outcome
+            if isinstance(outcome, Work):
+                return self._board.explain(outcome)
             if not isinstance(outcome, Exhausted):
                 return outcome
 
@@ -201,10 +203,3 @@ class Engine:
                 f"{sockets.LARGEST_REQUEST:,}"
             )
         return pickled
-
-    def _outage(self) -> PoolError:
-        causes = "; ".join(link.diagnose() for link in self._board.links)
-        return PoolError(
-            f"{causes}. Gave up after {OUTAGE_SECONDS:g} s. Is `zmqloader serve` running there, "
-            "with a --bind address that this machine can reach?"
-        )

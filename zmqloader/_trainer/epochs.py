@@ -13,6 +13,7 @@ from zmqloader._pool.collate import Collator, any_strides_accepted
 from zmqloader._pool.fetcher import EndOfStream, Fetcher, StepFailed
 from zmqloader._pool.job import Job
 from zmqloader._pool.owned_generators import OwnedGenerators
+from zmqloader._pool.progress import Progress
 from zmqloader._pool.seeding import BatchSeed, seed_for_batch
 from zmqloader._trainer.decoder import decode_batch
 from zmqloader._trainer.engine import Engine
@@ -64,7 +65,7 @@ class InProcessEpoch:
     def __init__(self, job: Job, seed: EpochSeed, sampler: Iterator[Any]) -> None:
         self._seed = seed
         self._numbered = enumerate(sampler)
-        self._fetcher = Fetcher(job, Collator(partial(_make_tensor, BufferPool())))
+        self._fetcher = Fetcher(job, Collator(partial(_make_tensor, BufferPool())), Progress())
         self._owned = OwnedGenerators(job) if job.seeding == "batch" else None
         if isinstance(job.dataset, IterDataPipe | MapDataPipe):
             graph_settings.apply_sharding(job.dataset, *dataloader._get_distributed_settings())

@@ -1,7 +1,6 @@
 """The iterator that a training loop holds."""
 
 import itertools
-import os
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -14,6 +13,7 @@ from torch.utils.data._utils.pin_memory import pin_memory
 from zmqloader._trainer.device import Feed, Staged
 from zmqloader._trainer.epochs import NOT_READY, InProcessEpoch, WorkerEpoch
 from zmqloader._trainer.options import Options
+from zmqloader._trainer.ranks import rank_and_size
 from zmqloader._trainer.resources import Resources
 from zmqloader._trainer.settings import EpochSeed, read_job, read_settings
 
@@ -62,7 +62,7 @@ class BatchIterator:
         self._reported_length = loader._IterableDataset_len_called
 
         sampler, base_seed = self._draw(loader)
-        seed = EpochSeed(base_seed, resources.epoch, _rank())
+        seed = EpochSeed(base_seed, resources.epoch, rank_and_size()[0])
         resources.epoch += 1
         if self._settings.has_workers:
             engine = self._engines.borrow(self._settings, pinning)
@@ -143,10 +143,3 @@ class BatchIterator:
         # Received tensors are pinned already and pass untouched. This is for batches made in this
         # process, and for classes with a pin_memory() method.
         return pin_memory(batch) if self._pinned else batch
-
-
-def _rank() -> int:
-    if dist.is_available() and dist.is_initialized():
-        return dist.get_rank()
-    rank = os.environ.get("RANK", "")
-    return int(rank) if rank.isdecimal() else 0

@@ -2,18 +2,20 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, Literal, TypeVar
 
 import torch
 from torch.utils.data import DataLoader
 
+from zmqloader._link.discovery import PoolsArgument, parse_pools
 from zmqloader._trainer.device import check_device
 from zmqloader._trainer.iterator import BatchIterator
-from zmqloader._trainer.options import Options, TaggedTimeout
+from zmqloader._trainer.options import HANG_SECONDS, Options, TaggedTimeout
 from zmqloader._trainer.resources import Resources
 from zmqloader._trainer.settings import seeding_of
-from zmqloader._wire.addresses import parse_address
+
+_KEYWORDS = "pools key_file device seeding check_finite encrypt pool_timeout hang_timeout"
 
 T = TypeVar("T")
 Self = TypeVar("Self", bound="ZmqLoader[Any]")
@@ -25,14 +27,19 @@ class ZmqLoader(DataLoader[T]):
     It takes DataLoader's arguments, and these:
 
     Args:
-        pools: addresses of running `zmqloader serve` pools, as "tcp://HOST:PORT". They work beside
-            the `num_workers` local workers.
+        pools: running `zmqloader serve` pools, which work beside the `num_workers` local workers.
+            Each entry is "tcp://HOST:PORT", where HOST may have several addresses; or a folder that
+            pools announce themselves in; or what `zmqloader.ray.start_pools` returns.
         key_file: the key shared with the pools. By default $ZMQLOADER_KEY_FILE, or else the user's
             default key file.
         device: deliver batches on this device. For CUDA they are pinned and copied ahead of time.
         seeding: "batch" seeds each batch anew, so that it is the same whichever worker makes it.
             "worker" gives DataLoader's own seeds and batches. An IterableDataset always uses that.
         check_finite: raise on a NaN or an infinity, naming the sample and the field.
+        encrypt: refuse pools that were started without --encrypt.
+        pool_timeout: how many seconds to wait when no worker is left. By default 300, or 10 for
+            addresses that have never answered.
+        hang_timeout: a worker that spends this many seconds on one sample is killed and replaced.
     """
 
     def __init__(
@@ -55,20 +62,25 @@ class ZmqLoader(DataLoader[T]):
         persistent_workers: bool = False,
         pin_memory_device: str = "",
         in_order: bool = True,
-        pools: str | Sequence[str] | None = None,
+        pools: PoolsArgument = None,
         key_file: str | os.PathLike[str] | None = None,
         device: torch.device | str | int | None = None,
         seeding: Literal["batch", "worker"] = "batch",
         check_finite: bool = False,
+        encrypt: bool = False,
+        pool_timeout: float | None = None,
+        hang_timeout: float = HANG_SECONDS,
     ) -> None:
         if prefetch_factor is not None and prefetch_factor < 1:
             raise ValueError("prefetch_factor must be at least 1")
-        addresses = [parse_address(p) for p in ([pools] if isinstance(pools, str) else pools or ())]
+        entries = parse_pools(pools)
         device = None if device is None else torch.device(device)
         if device is not None:
             check_device(device)
-        options = Options(seeding, tuple(addresses), key_file, device, check_finite)
-        if addresses and num_workers == 0:
+        options = Options(
+            seeding, entries, key_file, device, check_finite, encrypt, pool_timeout, hang_timeout
+        )
+        if entries and num_workers == 0:
             # DataLoader allows these two only with local workers, but they apply to pools as well.
             model = timeout.options if isinstance(timeout, TaggedTimeout) else options  # if rebuilt
             options = dataclasses.replace(
@@ -80,7 +92,7 @@ class ZmqLoader(DataLoader[T]):
         seeding_of(dataset, options)
         self._zmqloader_options = options
         # For frameworks to read. We do not, as a subclass may have a `device` of its own.
-        for name in "pools", "key_file", "device", "seeding", "check_finite":
+        for name in _KEYWORDS.split():
             if not hasattr(self, name):
                 setattr(self, name, getattr(options, name))
         super().__init__(

@@ -2,27 +2,38 @@
 
 import os
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import torch
 
 from zmqloader._install import check_seeding, patch_dataloader
+from zmqloader._link.discovery import Entry
 from zmqloader._pool.job import Seeding
+
+HANG_SECONDS = 300.0
 
 
 @dataclass(frozen=True)
 class Options:
     seeding: Seeding
-    pools: tuple[str, ...] = ()
+    pools: tuple[Entry, ...] = ()
     key_file: str | os.PathLike[str] | None = None
     device: torch.device | None = None
     check_finite: bool = False
+    encrypt: bool = False
+    pool_timeout: float | None = None
+    hang_timeout: float = HANG_SECONDS
     # For a loader with pools alone, on which DataLoader would refuse its own two arguments.
     pool_prefetch_factor: int | None = None
     pool_persistent: bool = False
 
     def __post_init__(self) -> None:
         check_seeding(self.seeding)
+        if not (isinstance(self.hang_timeout, Real) and float(self.hang_timeout) > 0):
+            raise ValueError("hang_timeout must be a positive number of seconds, or math.inf")
+        if self.pool_timeout is not None and not self.pool_timeout >= 0:
+            raise ValueError("pool_timeout must be a number of seconds, math.inf or None")
 
 
 class TaggedTimeout(float):

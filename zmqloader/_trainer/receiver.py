@@ -4,16 +4,19 @@ from dataclasses import dataclass
 
 import torch
 
+from zmqloader._errors import ZmqLoaderError
 from zmqloader._trainer.memory import Buffer, Memory
 from zmqloader._wire import sockets
 from zmqloader._wire.messages import Chunk, ProtocolError, Result
+
+LARGEST_BATCH = 64 << 30
 
 
 @dataclass(slots=True)
 class Arrival:
     description: bytes
     buffers: list[Buffer]
-    views: list[memoryview]
+    unfilled: list[memoryview]  # of each buffer
     missing: int  # bytes
 
 
@@ -24,7 +27,14 @@ class Receiver:
 
     def begin(self, result: Result) -> Arrival | None:
         """Return the batch if it is complete already."""
-        buffers = [self.memory.allocate(size) for size in result.sizes]
+        if result.sizes:
+            _check_sizes(result.sizes)
+        try:
+            buffers = [self.memory.allocate(size) for size in result.sizes]
+        except (MemoryError, OSError) as error:
+            raise ZmqLoaderError(
+                f"there is no memory for a batch of {sum(result.sizes):,} bytes: {error}"
+            ) from None
         views = [(b.numpy() if isinstance(b, torch.Tensor) else b).data for b in buffers]
         arrival = Arrival(result.description, buffers, views, sum(result.sizes))
         if not buffers:
@@ -38,7 +48,12 @@ class Receiver:
         if arrival is None:  # of an abandoned epoch
             sockets.skip_rest(socket)
             return None
-        target = arrival.views[chunk.buffer][chunk.offset : chunk.offset + chunk.size]
+        if not 0 <= chunk.buffer < len(arrival.buffers):
+            raise ProtocolError("a chunk is for a buffer that its batch lacks")
+        unfilled = arrival.unfilled[chunk.buffer]
+        if chunk.offset != len(arrival.buffers[chunk.buffer]) - len(unfilled) or chunk.size < 1:
+            raise ProtocolError("a chunk is out of place")
+        target, arrival.unfilled[chunk.buffer] = unfilled[: chunk.size], unfilled[chunk.size :]
         # recv_into cuts a long frame short without a word, but returns its full length.
         if (
             not sockets.has_more(socket)
@@ -53,3 +68,10 @@ class Receiver:
 
     def reset(self) -> None:
         self._partial.clear()
+
+
+def _check_sizes(sizes: list[int]) -> None:
+    if any(type(size) is not int or size < 1 for size in sizes):
+        raise ProtocolError("a batch's sizes are not positive integers")
+    if sum(sizes) > LARGEST_BATCH:
+        raise ProtocolError(f"a batch is over the limit of {LARGEST_BATCH >> 30} GiB")

@@ -13,17 +13,21 @@ from torch.utils.data import (
     default_convert,
 )
 
+from zmqloader._link.discovery import Entry, key_for
 from zmqloader._pool.job import Job, Seeding
 from zmqloader._pool.processes import FORKS_BY_DEFAULT
 from zmqloader._trainer.options import Options
-from zmqloader._wire.keys import Key, load_key
+from zmqloader._wire.keys import Key
 
 
 class Settings(NamedTuple):
     num_workers: int
     fork: bool
-    pools: tuple[str, ...]
+    pools: tuple[Entry, ...]
     key: Key | None
+    encrypt: bool
+    pool_timeout: float | None
+    hang_timeout: float
     prefetch_factor: int
     in_order: bool
     persistent: bool
@@ -55,7 +59,10 @@ def read_settings(loader: Any, options: Options) -> Settings:
         num_workers=loader.num_workers,
         fork=_should_fork(loader.multiprocessing_context),
         pools=options.pools,
-        key=load_key(options.key_file) if options.pools else None,
+        key=key_for(options.pools, options.key_file),
+        encrypt=options.encrypt,
+        pool_timeout=options.pool_timeout,
+        hang_timeout=float(options.hang_timeout),
         prefetch_factor=loader.prefetch_factor or options.pool_prefetch_factor or 2,
         in_order=getattr(loader, "in_order", True),
         persistent=loader.persistent_workers or options.pool_persistent,

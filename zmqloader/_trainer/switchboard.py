@@ -1,8 +1,6 @@
 """Moves messages between the scheduler and its sources: the local workers and the pools."""
 
-import logging
 import pickle
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeAlias
@@ -10,27 +8,19 @@ from typing import Any, TypeAlias
 import zmq
 
 from zmqloader._errors import PoolError
+from zmqloader._link.connection import LinkLost, State
 from zmqloader._pool.crew import Crew
 from zmqloader._pool.job import Job
+from zmqloader._trainer.membership import Membership
 from zmqloader._trainer.memory import Memory
-from zmqloader._trainer.pool_link import LinkLost, PickledJob, PoolLink, State
+from zmqloader._trainer.pool_link import PickledJob, PoolLink
 from zmqloader._trainer.receiver import Arrival, Receiver
-from zmqloader._trainer.scheduler import ATTEMPTS, Scheduler, Work
+from zmqloader._trainer.scheduler import CRASHES, Scheduler, Work
 from zmqloader._trainer.settings import EpochSeed, Settings
-from zmqloader._wire import sockets
-from zmqloader._wire.messages import (
-    PING_SECONDS,
-    Chunk,
-    Exhausted,
-    Failed,
-    Lost,
-    ProtocolError,
-    Reply,
-    Result,
-    Task,
-)
-
-logger = logging.getLogger("zmqloader")
+from zmqloader._trainer.turns import Turns
+from zmqloader._wire import messages, sockets
+from zmqloader._wire.clock import AwakeClock
+from zmqloader._wire.messages import PING_SECONDS, Exhausted, Failed, ProtocolError, Reply
 
 Source: TypeAlias = Crew | int | PoolLink  # an int is one worker of the crew
 Outcome: TypeAlias = Arrival | Failed | Exception
@@ -41,52 +31,53 @@ _LOCAL = b""  # the only client of the local crew, and the name of a job that it
 class Switchboard:
     """Not thread-safe: its user takes turns."""
 
-    def __init__(
-        self, settings: Settings, memory: Memory, bell: int, hush: Callable[[], None]
-    ) -> None:
+    def __init__(self, settings: Settings, memory: Memory, turns: Turns) -> None:
         self.scheduler: Scheduler[Source, Outcome | Exhausted] = Scheduler(
             settings.prefetch_factor, settings.in_order, settings.stateful
         )
-        self.links: list[PoolLink] = []
+        self.clock = AwakeClock()
         self._settings = settings
         self._receiver = Receiver(memory)
         self._context = sockets.new_context()
+        self.pools = Membership(self._context, settings, turns.ring)
         self._crew: Crew | None = None
         self._job: Job | None = None
         self._local_job = _LOCAL
         self._pickled: PickledJob | None = None
         self._seed: EpochSeed | None = None  # None between epochs
-        self._bell = {bell: hush}
-        self._next_tick = time.monotonic() + PING_SECONDS
+        self._bell = {turns.bell: turns.hush}
+        self._next_tick = self.clock.now() + PING_SECONDS
+        self._taken_at_tick = 0
+        self._active = True
         self._watch()
 
     def begin(self, job: Job, seed: EpochSeed) -> None:
         settings = self._settings
-        self._job, self._seed = job, seed
+        self._job, self._seed, self._active = job, seed, True
         spawns = settings.num_workers and not settings.fork
         if (settings.pools or spawns) and not (settings.persistent and self._pickled):
             self._pickled = PickledJob.of(job, for_pools=bool(settings.pools))
-        if settings.num_workers:
+        if size := settings.num_workers:
+            now = self.clock.now()
             self._crew = self._crew or self._start_crew(job)
             if settings.stateful:
-                for worker_id in range(settings.num_workers):
-                    self.scheduler.add_source(worker_id, 1)
+                for worker_id in range(size):
+                    self.scheduler.set_source(worker_id, 1, 1, now)
             else:
-                self.scheduler.add_source(self._crew, settings.num_workers)
-        if settings.key and not self.links:
-            for address in settings.pools:
-                self.links.append(PoolLink(self._context, address, settings.key))
+                self.scheduler.set_source(self._crew, size, size, now)
         if self._pickled:
-            for link in self.links:
-                link.open(self._pickled)
+            self.pools.open(self._pickled)
+        self.pools.update()
         self._watch()
 
     def end(self) -> None:
         self._job = self._seed = None
         self.scheduler.reset()
         self._receiver.reset()
-        for link in self.links:
-            link.cancel()
+        for link in self.pools.links:
+            link.tell(
+                messages.Cancel()
+            )  # the pool keeps the job, as the next epoch may have it too
         if self._crew is not None:
             self._crew.cancel(_LOCAL)
             if not self._settings.persistent:
@@ -99,8 +90,7 @@ class Switchboard:
         self._receiver.reset()
         self._handlers.clear()
         try:
-            for link in self.links:
-                link.close()
+            self.pools.close()
         finally:
             if self._crew is not None:
                 self._crew.close()
@@ -109,10 +99,18 @@ class Switchboard:
     def dispatch(self) -> None:
         if self._seed is None:
             return
-        for source, ticket, work in self.scheduler.assign():
-            task = Task(
-                ticket, work.attempt, self._local_job, *self._seed, work.number, work.indices
-            )
+        while self.scheduler.void:
+            source, ticket = self.scheduler.void.pop()
+            self._receiver.forget(ticket)
+            if isinstance(source, PoolLink):
+                source.tell(messages.Drop(ticket))
+            elif isinstance(source, Crew):
+                source.drop(_LOCAL, ticket)
+        for source, ticket, work in self.scheduler.assign(self.clock.now()):
+            task = messages.Task(
+                ticket, work.attempt, self._local_job, *self._seed, work.number, work.indices,
+                self._settings.hang_timeout,
+            )  # fmt: skip
             if isinstance(source, PoolLink):
                 source.submit(task)
             elif isinstance(source, Crew):
@@ -123,23 +121,46 @@ class Switchboard:
     def step(self, timeout: float = PING_SECONDS) -> None:
         """Wait for the next messages, or for the bell, and act on them."""
         handlers = self._handlers
+        timeout = max(0, min(timeout, self._next_tick - self.clock.now()))
         for source, _ in zmq.zmq_poll(self._watched, int(1000 * timeout) + 1):
             if handlers is self._handlers:  # or the source may have been closed
                 handlers[source]()
-        if (now := time.monotonic()) >= self._next_tick:
+        if (now := self.clock.now()) >= self._next_tick:
             self._next_tick = now + PING_SECONDS
-            self._receiver.memory.trim()
-            for link in self.links:
-                self._guard(link, PoolLink.tick)
+            self._tick()
+        elif self.pools.discovery.changed:
+            self.pools.update()
             self._watch()
 
     def describe_wait(self) -> str:
-        flight = self.scheduler.oldest_in_flight()
-        if flight is None:
-            return "a pool to take work: " + ", ".join(link.address for link in self.links)
-        source, work = flight
+        work = self.scheduler.oldest_in_flight()
+        if work is None:
+            return f"a pool to take work: {self.pools.describe()}"
+        source = self.scheduler.source_of(work.tickets[0])
         maker = source if isinstance(source, PoolLink) else "a local worker"
-        return f"{self._name(work)} from {maker}"
+        return f"{self._name(work)} from {maker}{work.report}"
+
+    def explain(self, work: Work) -> PoolError:
+        """For a batch that the scheduler has given up."""
+        name = self._name(work)
+        if work.crashes >= CRASHES:
+            return PoolError(
+                f"{work.crashes} workers died making {name}. The last time, {work.cause}"
+            )
+        return PoolError(f"{name} was lost {work.losses} times. The last time, {work.cause}")
+
+    def _tick(self) -> None:
+        scheduler = self.scheduler
+        self._active = scheduler.taken != self._taken_at_tick or bool(scheduler.oldest_in_flight())
+        self._taken_at_tick = scheduler.taken
+        self._receiver.memory.trim()
+        if self._crew is not None and not self._settings.stateful:
+            self._crew.tick()
+        self.pools.update()
+        for link in self.pools.links:
+            self._guard(link, PoolLink.tick)
+        self._watch()
+        self.dispatch()
 
     def _start_crew(self, job: Job) -> Crew:
         size, depth, fork = (
@@ -158,12 +179,10 @@ class Switchboard:
         if (crew := self._crew) is not None:
             self._handlers[crew.socket] = partial(self._read_crew, crew)
             self._handlers[crew.exits] = partial(self._replace_worker, crew)
-        for link in self.links:
+        for link in self.pools.links:
             if link.state is not State.DOWN:
                 self._handlers[link.socket] = partial(self._guard, link, self._read_link)
-                self._handlers[link.disconnects] = partial(
-                    self._lose, link, "closed the connection"
-                )
+                self._handlers[link.events] = partial(self._guard, link, PoolLink.read_event)
         self._watched = [(source, sockets.POLLIN) for source in self._handlers]
 
     def _read_crew(self, crew: Crew) -> None:
@@ -171,70 +190,59 @@ class Switchboard:
             self._accept(received[1], crew.socket, "")
 
     def _replace_worker(self, crew: Crew) -> None:
-        name, cause = crew.next_death()
+        death = crew.next_death()
         if self._settings.stateful:
             raise PoolError(
-                f"zmqloader {cause}. Under seeding='worker' or with an IterableDataset, no other "
+                f"zmqloader {death}\nUnder seeding='worker' or with an IterableDataset, no other "
                 "worker can take its place."
             )
-        for _, lost in crew.replace(name, cause):
+        for _, lost in crew.replace(death):
             self._accept(lost, crew.socket, "")
 
     def _read_link(self, link: PoolLink) -> None:
-        if (reply := link.receive()) is not None:
-            self._accept(reply, link.socket, link.address)
-        elif link.ready and self._seed is not None:
-            self.scheduler.add_source(link, link.workers)
-            self.dispatch()
+        message = link.receive()
+        if isinstance(message, Reply):
+            self._accept(message, link.socket, link.target.name)
+        elif message is not None:
+            link.answer(message, self._active)
+            if link.draining:
+                self.scheduler.retire(link)
+            elif link.ready and self._seed is not None:
+                self.scheduler.set_source(link, link.workers, link.share, self.clock.now())
+                self.dispatch()
+        if link.draining and link.state is State.JOINED and not self.scheduler.count_at(link):
+            raise LinkLost("has been stopped")
 
     def _guard(self, link: PoolLink, action: Callable[[PoolLink], None]) -> None:
         try:
             action(link)
-        except LinkLost as error:
-            self._lose(link, str(error))
-        except ProtocolError as error:
-            if link.state is State.PROVING and not link.has_joined:
-                raise PoolError(f"{link} failed to prove that it holds the key: {error}") from None
-            self._lose(link, f"broke the protocol: {error}")
+        except (LinkLost, ProtocolError) as error:
+            self.pools.lose(link, error, in_epoch=self._seed is not None)
+            self._watch()
+            self.scheduler.remove_source(link, f"{link} {link.trouble}.")
+            self.dispatch()
 
-    def _lose(self, link: PoolLink, trouble: str) -> None:
-        if link.state is State.JOINED and self._seed is not None:
-            logger.warning("zmqloader: %s %s; trying to reconnect", link, trouble)
-        link.drop(trouble)
-        self._watch()
-        for ticket in self.scheduler.remove_source(link):
-            self._receiver.forget(ticket)
-        self.dispatch()
-
-    def _accept(self, reply: Reply, socket: sockets.Socket, address: str) -> None:
+    def _accept(self, reply: Reply, socket: sockets.Socket, pool: str) -> None:
         outcome: Outcome | Exhausted | None = None
-        if isinstance(reply, Chunk):
+        if isinstance(reply, messages.Chunk):
             outcome = self._receiver.fill(reply, socket)
-        elif not self.scheduler.expects(reply.ticket):
+        elif (source := self.scheduler.source_of(reply.ticket)) is None:
             pass
-        elif isinstance(reply, Result):
+        elif isinstance(reply, messages.Result):
             outcome = self._receiver.begin(reply)
-        elif isinstance(reply, Lost):
-            outcome = self._retry(reply, address)
+        elif isinstance(reply, messages.Busy):
+            self.scheduler.annotate(reply.ticket, f", which is {reply.step}:\n{reply.stack}")
+        elif isinstance(reply, messages.Lost):
+            where = f"in the pool at {pool}, " if pool else ""
+            self.scheduler.retry(reply.ticket, where + reply.cause, reply.crashed)
+            self.dispatch()
         else:
             outcome = reply
             if isinstance(reply, Exhausted):
-                self.scheduler.retire_source_of(reply.ticket)
+                self.scheduler.retire(source)
         if outcome is not None:
-            self.scheduler.finish(reply.ticket, outcome)
+            self.scheduler.finish(reply.ticket, outcome, self.clock.now())
             self.dispatch()
-
-    def _retry(self, lost: Lost, address: str) -> PoolError | None:
-        self._receiver.forget(lost.ticket)
-        work = self.scheduler.retry(lost.ticket)
-        if work is None:
-            self.dispatch()
-            return None
-        where = f", in the pool at {address}" if address else ""
-        return PoolError(
-            f"{ATTEMPTS} workers died making {self._name(work)}. "
-            f"The last time{where}, {lost.cause}."
-        )
 
     def _name(self, work: Work) -> str:
         samples = f" ({self._job.name_samples(pickle.loads(work.indices))})" if self._job else ""

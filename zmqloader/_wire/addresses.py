@@ -34,3 +34,25 @@ def resolve_for_bind(address: str) -> str:
         return f"tcp://{socket.gethostbyname(host)}:{port}"
     except (OSError, UnicodeError):
         return address
+
+
+def join_address(host: str, port: int) -> str:
+    return f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
+
+
+def is_numeric(address: str) -> bool:
+    return is_ipv6(address) or re.fullmatch(r"[\d.]+", host_and_port(address)[0]) is not None
+
+
+def resolve(address: str) -> list[str]:
+    """Every IPv4 address of the host, or else every IPv6 one. This can block, or raise OSError."""
+    host, port = host_and_port(address)
+    try:
+        found = socket.getaddrinfo(host, port, socket.AF_INET, socket.SOCK_STREAM)
+    except socket.gaierror as error:
+        if error.errno == socket.EAI_AGAIN:
+            raise
+        found = socket.getaddrinfo(host, port, socket.AF_INET6, socket.SOCK_STREAM)
+    except UnicodeError as error:
+        raise OSError(f"not a host name: {error}") from None
+    return sorted({join_address(str(entry[4][0]), port) for entry in found})

@@ -16,6 +16,7 @@ ALIGNMENT = 64
 SMALLEST_POOLED = 64 << 10  # malloc reuses smaller blocks by itself
 _IDLE_SECONDS = 2.0
 _LOOSEST_FIT = 2
+_LARGEST_POPULATED = 256 << 20  # a larger block takes memory only as its bytes arrive
 
 
 class _Spare(NamedTuple):
@@ -72,8 +73,8 @@ class BufferPool:
 def _fresh_pages(size: int) -> mmap.mmap:
     # Not np.empty, which asks for huge pages. A reused block gains little from them, and faulting
     # them in delayed the first batch.
-    if sys.platform == "linux":  # one call is quicker than a fault for each page
-        return mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
+    if sys.platform == "linux" and size <= _LARGEST_POPULATED:
+        return mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_POPULATE)  # quicker than the faults
     return mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
 
 

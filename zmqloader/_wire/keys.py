@@ -14,7 +14,7 @@ _SHORTEST_KEY = 32
 @dataclass(frozen=True)
 class Key:
     secret: bytes = field(repr=False)
-    path: Path
+    origin: str  # completes "the key ..."
 
 
 def load_key(key_file: str | os.PathLike[str] | None) -> Key:
@@ -42,7 +42,7 @@ def load_key(key_file: str | os.PathLike[str] | None) -> Key:
             f"the key in {path} is shorter than {_SHORTEST_KEY} characters. "
             "Make one with `zmqloader keygen FILE`."
         )
-    return Key(secret, path)
+    return Key(secret, f"in {path}")
 
 
 def create_key_file(path: Path) -> bool:

@@ -5,12 +5,15 @@ from typing import NamedTuple, get_args, get_origin
 
 import msgpack
 
+from zmqloader._errors import PoolError
+
 PROTOCOL_VERSION = 1
 PYTHON_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
 PING_SECONDS = 1.0
+_LONGEST_LIST = 1 << 20
 
 
-class ProtocolError(Exception):
+class ProtocolError(PoolError):
     """A peer sent something that must not be acted on."""
 
 
@@ -41,7 +44,23 @@ class Welcome(NamedTuple):
 
 
 class Ping(NamedTuple):
-    pass
+    share: float  # how many of the pool's workers the trainer may count on
+
+
+class Pong(NamedTuple):
+    active: bool  # whether its loop has asked for a batch lately
+
+
+class Draining(NamedTuple):
+    """The pool is about to stop. It finishes the tasks that it has."""
+
+
+class Ask(NamedTuple):
+    store: str  # the path or content id of a store, for its manifest; or "" for the pool's status
+
+
+class Answer(NamedTuple):
+    data: bytes
 
 
 class Bye(NamedTuple):
@@ -53,6 +72,7 @@ class Bye(NamedTuple):
 
 class Open(NamedTuple):
     job: bytes
+    ranks: int  # in the trainer's job
 
 
 class Need(NamedTuple):
@@ -67,6 +87,7 @@ class JobPart(NamedTuple):
 
 class Opened(NamedTuple):
     job: bytes
+    share: float
 
 
 class Ready(NamedTuple):
@@ -95,10 +116,24 @@ class Task(NamedTuple):
     rank: int
     number: int
     indices: bytes
+    hang_timeout: float
+
+
+class Drop(NamedTuple):
+    ticket: int
 
 
 class Cancel(NamedTuple):
     pass
+
+
+class Busy(NamedTuple):
+    """A task is taking its time."""
+
+    ticket: int
+    moved: bool  # on to another sample, since the last such message
+    step: str
+    stack: str
 
 
 class Result(NamedTuple):
@@ -126,6 +161,7 @@ class Failed(NamedTuple):
 class Lost(NamedTuple):
     ticket: int
     cause: str
+    crashed: bool  # or hung: the task may be to blame, where otherwise it was killed from outside
 
 
 class Exhausted(NamedTuple):
@@ -135,11 +171,11 @@ class Exhausted(NamedTuple):
 
 
 Unsigned = Hello | Challenge | Refused
-Reply = Result | Chunk | Failed | Lost | Exhausted
+Reply = Result | Chunk | Failed | Lost | Exhausted | Busy
 # A message's code is its position here, so new kinds go at the end.
 Message = (
     Unsigned | Join | Welcome | Ping | Bye | Open | Need | JobPart | Opened | Ready | Load | Unload
-    | Task | Cancel | Reply
+    | Task | Cancel | Reply | Drop | Pong | Draining | Ask | Answer
 )  # fmt: skip
 
 KINDS = get_args(Message)
@@ -154,7 +190,12 @@ def pack(message: Message) -> bytes:
 
 def unpack(body: bytes | memoryview) -> Message:
     try:
-        code, *fields = msgpack.unpackb(body, unicode_errors="surrogatepass")
+        code, *fields = msgpack.unpackb(
+            body,
+            unicode_errors="surrogatepass",
+            max_array_len=min(len(body), _LONGEST_LIST),
+            max_map_len=0,
+        )
     except (ValueError, TypeError, msgpack.UnpackException):
         raise ProtocolError("a message is not a msgpack array") from None
     if type(code) is not int or not 0 <= code < len(KINDS):

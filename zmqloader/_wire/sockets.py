@@ -16,6 +16,7 @@ _RCVMORE = int(zmq.RCVMORE)
 
 CHUNK_SIZE = 2 << 20  # small enough to stay in cache; each costs the trainer a turn at the GIL
 LARGEST_REQUEST = 32 << 20  # a pool disconnects a peer that sends a larger frame
+LARGEST_REPLY = 1 << 30  # and a trainer such a pool. Large arrays do not count: they go in chunks
 _BACKLOG = 16  # messages that may wait in one socket
 _LARGEST_COPIED = 512 << 10  # copying less is quicker than the thread that zero-copy has to wake
 

@@ -6,6 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, SupportsIndex
 
 from zmqloader._errors import StoreError
+from zmqloader._link.discovery import PoolsArgument, default_timeout, key_for, parse_pools
+from zmqloader._link.inquiry import fetch_manifest
+from zmqloader._store import served
 from zmqloader._store.database import Database, open_database
 from zmqloader._store.images import decode_image
 from zmqloader._store.records import EncodedImage
@@ -20,6 +23,9 @@ class StoreDataset:
         decoders: functions by field name. Each gets the stored value, which for an image is the
             file's bytes, and returns the field. Without one an image is upright RGB, uint8, HWC.
         transform: takes a sample and returns the one to use.
+        pools: for a store that only pools have, as in ZmqLoader. `path` is then the end of the path
+            that a pool was given with --store, or the store's content id.
+        key_file: the key shared with those pools.
     """
 
     def __init__(
@@ -29,6 +35,8 @@ class StoreDataset:
         fields: Sequence[str] | None = None,
         decoders: Mapping[str, Callable[[Any], Any]] | None = None,
         transform: Callable[[Any], Any] | None = None,
+        pools: PoolsArgument = None,
+        key_file: str | os.PathLike[str] | None = None,
     ) -> None:
         if isinstance(fields, str):
             raise TypeError(f"fields must be a sequence of names, such as ({fields!r},)")
@@ -36,9 +44,15 @@ class StoreDataset:
         self._path = os.path.abspath(path)
         self._fields = None if fields is None else tuple(fields)
         self._decoders = dict(decoders or {})
-        database = open_database(self._path)
-        self._database: Database | None = database
-        self._manifest = database.manifest
+        self._database: Database | None = None
+        entries = parse_pools(pools)
+        self._remote = bool(entries)
+        if entries:
+            key, seconds = key_for(entries, key_file), default_timeout(entries, has_served=False)
+            self._manifest = fetch_manifest(entries, key, os.fspath(path) or ".", seconds)
+        else:
+            self._database = open_database(self._path)
+            self._manifest = self._database.manifest
         for name in (*(self._fields or ()), *self._decoders):
             if name not in self._manifest.fields:
                 raise StoreError(
@@ -84,11 +98,40 @@ class StoreDataset:
     def _open(self) -> Database:
         """Open the store again after a fork or a trip through pickle."""
         if self._database is None or self._database.closed:
-            database = open_database(self._path)
-            if database.manifest.content_id != self._manifest.content_id:
+            content_id = self._manifest.content_id
+            path = (served.stores or {}).get(content_id, self._path)
+            try:
+                database = open_database(path)
+            except StoreError as error:
+                raise StoreError(self._explain_absence() or str(error)) from None
+            if database.manifest.content_id != content_id:
                 raise StoreError(
-                    f"the store {self._path} holds other data than the one this dataset was made "
-                    "from: it was packed again, or differs between hosts"
+                    f"the store {path} holds other data than the one this dataset was made from: "
+                    f"it was packed again, or differs between hosts. {self._remedy()}".rstrip()
                 )
             self._database = database
         return self._database
+
+    def _explain_absence(self) -> str:
+        if os.path.exists(self._path) or self._manifest.content_id in (served.stores or {}):
+            return ""
+        if served.stores is not None:
+            return f"the store {self._path} does not exist on this pool's host. {self._remedy()}"
+        if self._remote:
+            return (
+                f"the store {self._path} does not exist here, only on the pools. So only they can "
+                "read its samples: give the loader pools=, and num_workers=0."
+            )
+        return ""
+
+    def _remedy(self) -> str:
+        if served.stores is None:
+            return ""
+        others = "".join(
+            f" Its store {path} is a different one ({content_id[:12]})."
+            for content_id, path in served.stores.items()
+        )
+        return (
+            "Start the pool with --store and the path of a copy, whose content id is "
+            f"{self._manifest.content_id[:12]}.{others}"
+        )

@@ -1,0 +1,62 @@
+"""zmqloader status"""
+
+import json
+from datetime import timedelta
+from typing import Any
+
+import click
+from tqdm import tqdm
+
+from zmqloader._cli.options import key_file_option
+from zmqloader._errors import PoolError
+from zmqloader._link.discovery import key_for, parse_pools
+from zmqloader._link.inquiry import ask_pools
+
+_SECONDS = 3
+
+
+@click.command()
+@click.argument("address")
+@key_file_option
+@click.option("--json", "as_json", is_flag=True, help="Print a JSON object, on one line per pool.")
+def status(address: str, key_file: str | None, as_json: bool) -> None:
+    """Show a pool's workers, clients, throughput and restarts.
+
+    ADDRESS is tcp://HOST:PORT, or a folder that pools announce themselves in.
+    """
+    try:
+        entries = parse_pools(address)
+    except ValueError as error:
+        raise click.BadParameter(str(error), param_hint="ADDRESS") from None
+    troubles = []
+    answers = ask_pools(entries, key_for(entries, key_file), "", _SECONDS)
+    for name, answer in sorted(answers, key=lambda pair: pair[0]):
+        if isinstance(answer, PoolError):
+            troubles.append(str(answer))
+        else:
+            click.echo(json.dumps({"address": name, **answer}) if as_json else _show(name, answer))
+    if troubles:
+        raise click.ClickException("\n".join(troubles))
+
+
+def _show(name: str, pool: dict[str, Any]) -> str:
+    states = "".join(f", {state}" for state in ("encrypted", "draining") if pool[state])
+    lines = [
+        f"pool        {name} on {pool['host']}{states}",
+        f"running     for {timedelta(seconds=pool['uptime_seconds'])}, "
+        f"zmqloader {pool['version']}, Python {pool['python']}",
+        f"workers     {pool['workers']}, {pool['busy_workers']} busy",
+        f"restarts    {pool['restarts']}",
+        f"throughput  {_rate(pool)}",
+        *(f"store       {store['path']} ({store['content_id'][:12]})" for store in pool["stores"]),
+        f"clients     {len(pool['clients'])}",
+        *(f"  {c['name']}: {c['tasks']} open tasks, {_rate(c)}" for c in pool["clients"]),
+    ]
+    return "\n".join(lines)
+
+
+def _rate(meter: dict[str, Any]) -> str:
+    return (
+        f"{meter['batches_per_second']:,.1f} batches/s, "
+        f"{tqdm.format_sizeof(meter['bytes_per_second'], 'B/s')}, {meter['batches']:,} in all"
+    )

@@ -1,0 +1,1 @@
+"""Finds pools and connects to them."""

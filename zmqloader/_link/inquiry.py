@@ -1,0 +1,89 @@
+"""Asks pools one question, outside any epoch."""
+
+import time
+from collections.abc import Generator
+from contextlib import closing
+from typing import Any
+
+import msgpack
+import zmq
+
+from zmqloader._errors import PoolError, StoreError
+from zmqloader._link.connection import Connection, LinkLost, State
+from zmqloader._link.discovery import Discovery, Entry
+from zmqloader._store.manifest import Manifest
+from zmqloader._wire import messages, sockets
+from zmqloader._wire.keys import Key
+
+_POLL_MS = 20
+
+
+def ask_pools(
+    entries: tuple[Entry, ...], key: Key | None, store: str, seconds: float
+) -> Generator[tuple[str, dict[str, Any] | PoolError], None, None]:
+    """Yield each pool's name and answer as they come, and then the errors of the others."""
+    context: sockets.Context = zmq.Context()
+    waiting: dict[str, Connection] = {}
+    asked: set[str] = set()
+    started = ticked = time.monotonic()
+    discovery = Discovery(entries, key, lambda: None)
+    try:
+        while time.monotonic() - started < seconds:
+            for address, target in discovery.targets().items():
+                if address not in asked:
+                    asked.add(address)
+                    waiting[address] = Connection(context, target, must_encrypt=False)
+            if asked and not waiting and discovery.has_looked:
+                return
+            time.sleep(_POLL_MS / 1000)
+            tick = time.monotonic() - ticked > messages.PING_SECONDS
+            ticked = time.monotonic() if tick else ticked
+            for address, connection in list(waiting.items()):
+                if (answer := _advance(connection, store, tick)) is not None:
+                    waiting.pop(address).close()
+                    yield connection.target.name, answer
+        for connection in waiting.values():
+            yield connection.target.name, PoolError(connection.diagnose())
+        for trouble in discovery.troubles():
+            yield "", PoolError(trouble)
+    finally:
+        discovery.close()
+        for connection in waiting.values():
+            connection.close()
+        context.destroy()
+
+
+def _advance(connection: Connection, store: str, tick: bool) -> dict[str, Any] | PoolError | None:
+    try:
+        if tick:
+            connection.tick()
+        while connection.state is not State.DOWN and connection.socket.poll(0):
+            match connection.receive():
+                case messages.Welcome():
+                    connection.send(messages.Ask(store))
+                case messages.Answer(data):
+                    return dict(msgpack.unpackb(data, unicode_errors="surrogatepass"))
+        if connection.state is not State.DOWN and connection.events.poll(0):
+            connection.read_event()
+    except (LinkLost, messages.ProtocolError) as error:
+        connection.drop(error)
+    return PoolError(f"{connection} {connection.trouble}") if connection.refused else None
+
+
+def fetch_manifest(
+    entries: tuple[Entry, ...], key: Key | None, store: str, seconds: float
+) -> Manifest:
+    """From the first pool that serves the store."""
+    troubles, answered = [], False
+    with closing(ask_pools(entries, key, store, seconds)) as answers:
+        for name, answer in answers:
+            if isinstance(answer, PoolError):
+                troubles.append(str(answer))
+            elif answer["manifest"]:
+                return Manifest.decode(answer["manifest"], f"{store} at {name}")
+            else:
+                answered = True
+                troubles.append(f"the pool at {name} {answer['trouble']}")
+    raise (StoreError if answered else PoolError)(
+        f"cannot open the store {store} through a pool: {'; '.join(troubles[:5])}"
+    )

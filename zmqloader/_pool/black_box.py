@@ -1,0 +1,78 @@
+"""What a worker leaves behind when it crashes or is killed for hanging: its step and its stack.
+
+Both go into a pipe, which holds them however the process ends, and needs neither the GIL nor a
+file. Windows has none, as a fresh process cannot inherit it by number.
+"""
+
+import faulthandler
+import os
+import re
+import signal
+import sys
+from contextlib import suppress
+from typing import NamedTuple
+
+AVAILABLE = sys.platform != "win32"
+_CAPACITY = 1 << 16
+_LONGEST_NOTE = 2048
+_DEEPEST_STACK = 30
+
+
+class LastWords(NamedTuple):
+    step: str = ""
+    stack: str = ""
+
+
+class BlackBox(NamedTuple):
+    reader: int
+    writer: int
+
+    @classmethod
+    def open(cls) -> "BlackBox":
+        box = cls(*os.pipe())
+        for end in box:
+            os.set_blocking(end, False)
+        return box
+
+    def close(self) -> None:
+        for end in self:
+            os.close(end)
+
+    def arm(self) -> None:
+        """In the worker."""
+        faulthandler.enable(self.writer, all_threads=False)
+        faulthandler.unregister(signal.SIGVTALRM)  # the trainer's, after a fork
+        signal.signal(signal.SIGVTALRM, signal.SIG_DFL)
+        faulthandler.register(signal.SIGVTALRM, self.writer, chain=True)
+
+    def note(self, step: str) -> None:
+        """In the worker. It replaces the last note."""
+        self._drain()
+        with suppress(OSError):
+            os.write(self.writer, step.encode(errors="replace")[:_LONGEST_NOTE] + b"\0")
+
+    def last_words(self) -> LastWords:
+        step, _, dump = self._drain().decode(errors="replace").rpartition("\0")
+        return LastWords(step, _users_frames(dump))
+
+    def _drain(self) -> bytes:
+        try:
+            return os.read(self.reader, _CAPACITY)
+        except OSError:
+            return b""
+
+
+def dump_and_end(pid: int) -> None:
+    """Have a worker write its stack, and die."""
+    os.kill(pid, signal.SIGVTALRM)
+
+
+def _users_frames(dump: str) -> str:
+    """Without our own threads, or the frames that a forked worker has from the trainer."""
+    stacks = []
+    for thread in dump.split("\n\n"):
+        frames = [line for line in thread.splitlines() if line.startswith("  File ")]
+        if not re.search(r'_pool.watchdog\.py"| in _end_with_owner', thread):
+            ours = (i for i, f in enumerate(frames) if re.search(r'_pool.worker\.py"', f))
+            stacks.append("\n".join(reversed(frames[: next(ours, None)][:_DEEPEST_STACK])))
+    return "\nAnother thread:\n".join(filter(None, reversed(stacks)))

@@ -1,0 +1,34 @@
+"""The stores that a pool was given with --store."""
+
+import os
+from collections.abc import Iterable
+from pathlib import PurePath
+from typing import Any
+
+from zmqloader._store.database import open_database
+
+
+class Catalog:
+    def __init__(self, paths: Iterable[str | os.PathLike[str]]) -> None:
+        self._manifests = {p: open_database(p).manifest for p in map(os.path.abspath, paths)}
+        self.paths = {manifest.content_id: path for path, manifest in self._manifests.items()}
+
+    def describe(self) -> list[dict[str, Any]]:
+        return [
+            {"path": path, "content_id": manifest.content_id, "samples": manifest.count}
+            for path, manifest in self._manifests.items()
+        ]
+
+    def look_up(self, name: str) -> dict[str, Any]:
+        """By content id, or by the end of a path."""
+        parts = PurePath(name).parts
+        matches = {
+            manifest.content_id: manifest
+            for path, manifest in self._manifests.items()
+            if name == manifest.content_id or PurePath(path).parts[-len(parts) :] == parts
+        }
+        if len(matches) == 1:
+            return {"manifest": matches.popitem()[1].encode()}
+        served = ", ".join(self._manifests) or "none"
+        trouble = "has several stores of that name" if matches else "was not given it with --store"
+        return {"manifest": None, "trouble": f"{trouble} (it has {served})"}

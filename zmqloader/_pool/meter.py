@@ -1,0 +1,28 @@
+"""Counts batches and bytes, for `zmqloader status`."""
+
+import time
+from collections import deque
+
+_SECONDS_AVERAGED = 10
+
+
+class Meter:
+    def __init__(self) -> None:
+        self.batches = 0
+        self.bytes = 0
+        self._marks: deque[tuple[float, int, int]] = deque(maxlen=_SECONDS_AVERAGED)
+        self.mark()
+
+    def mark(self) -> None:
+        """Call once a second."""
+        self._marks.append((time.monotonic(), self.batches, self.bytes))
+
+    def describe(self) -> dict[str, float]:
+        then, batches, size = self._marks[0]
+        seconds = max(time.monotonic() - then, 1e-3)
+        return {
+            "batches": self.batches,
+            "bytes": self.bytes,
+            "batches_per_second": round((self.batches - batches) / seconds, 2),
+            "bytes_per_second": round((self.bytes - size) / seconds),
+        }

@@ -1,0 +1,174 @@
+"""A pool's dealings with the trainers that have proved the key."""
+
+import hashlib
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from zmqloader._pool.crew import Crew
+from zmqloader._pool.gate import Admitted, refusal
+from zmqloader._pool.meter import Meter
+from zmqloader._pool.shares import Shares
+from zmqloader._wire import messages, sockets
+from zmqloader._wire.messages import Message, ProtocolError, Reply
+from zmqloader._wire.session import Session
+
+logger = logging.getLogger("zmqloader")
+
+# Then we stop keeping its batches and dataset. If it was only suspended, it joins again.
+_MOST_UNANSWERED_PINGS = 2 * 3600
+
+
+@dataclass
+class _Trainer:
+    session: Session
+    name: str
+    job: bytes = b""
+    upload: list[bytes] = field(default_factory=list)
+    unanswered: int = 0
+    meter: Meter = field(default_factory=Meter)
+
+
+class Trainers:
+    def __init__(
+        self, front: sockets.Socket, crew: Crew, workers: int, answer: Callable[[str], bytes]
+    ) -> None:
+        self.meter = Meter()
+        self.draining = False
+        self.has_released = False  # a dataset, since this was last cleared
+        self._front = front
+        self._crew = crew
+        self._workers = workers
+        self._answer = answer
+        self._shares = Shares(workers)
+        self._trainers: dict[bytes, _Trainer] = {}
+
+    def __contains__(self, peer: bytes) -> bool:
+        return peer in self._trainers
+
+    def __len__(self) -> int:
+        return len(self._trainers)
+
+    def welcome(self, peer: bytes, admitted: Admitted) -> None:
+        self._trainers[peer] = _Trainer(admitted.session, admitted.name)
+        self._send(peer, messages.Welcome(self._workers, messages.PYTHON_VERSION))
+        if self.draining:
+            self._send(peer, messages.Draining())
+
+    def hear(self, peer: bytes, envelope: bytes) -> None:
+        trainer = self._trainers[peer]
+        try:
+            self._obey(peer, trainer, trainer.session.verify(envelope))
+        except ProtocolError as error:
+            self._expel(peer, str(error))
+
+    def relay(self, peer: bytes, reply: Reply, chunk: Any = None) -> None:
+        if isinstance(reply, messages.Result) and peer in self._trainers:
+            if len(reply.description) > sockets.LARGEST_REPLY - (16 << 20):
+                self._crew.drop(peer, reply.ticket)
+                report = "a batch holds about 1 GiB or more outside its arrays, too much for a pool"
+                self._send(peer, messages.Failed(reply.ticket, report, []))
+                return
+            for meter in self.meter, self._trainers[peer].meter:
+                meter.batches += 1
+                meter.bytes += len(reply.description) + sum(reply.sizes)
+        self._send(peer, reply, chunk)
+
+    def tick(self) -> None:
+        self._shares.next_round()
+        self.meter.mark()
+        for peer, trainer in list(self._trainers.items()):
+            trainer.meter.mark()
+            trainer.unanswered += 1
+            if trainer.unanswered > _MOST_UNANSWERED_PINGS:
+                self._expel(peer, "it has long been silent")
+            else:  # a ROUTER learns that a peer has gone only by failing to send to it
+                self._send(peer, messages.Ping(self._shares.of(peer)))
+
+    def drain(self) -> None:
+        self.draining = True
+        for peer in list(self._trainers):
+            self._send(peer, messages.Draining())
+
+    def describe(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "name": trainer.name,
+                "dataset": trainer.job.hex()[:8],
+                "share": round(self._shares.of(peer), 2),
+                "tasks": self._crew.dispatcher.count_tasks(peer),
+                **trainer.meter.describe(),
+            }
+            for peer, trainer in self._trainers.items()
+            if trainer.job
+        ]
+
+    def _obey(self, peer: bytes, trainer: _Trainer, message: Message) -> None:
+        match message:
+            case messages.Task() if message.job == trainer.job and self._crew.has_job(message.job):
+                self._crew.submit(peer, message)
+            case messages.Pong(active):
+                trainer.unanswered = 0
+                self._shares.hear(peer, active)
+            case messages.Open(job, ranks):
+                self._open(peer, trainer, job, ranks)
+            case messages.JobPart(job, data, last) if job == trainer.job:
+                trainer.upload.append(data)
+                if last:
+                    self._finish_upload(peer, trainer)
+            case messages.Drop(ticket):
+                self._crew.drop(peer, ticket)
+            case messages.Cancel():
+                self._crew.cancel(peer)
+            case messages.Ask(store):
+                self._send(peer, messages.Answer(self._answer(store)))
+            case messages.Bye():
+                self._dismiss(peer, "left")
+            case _:
+                raise ProtocolError(f"a {type(message).__name__} message came out of turn")
+
+    def _open(self, peer: bytes, trainer: _Trainer, job: bytes, ranks: int) -> None:
+        if not trainer.job:
+            logger.info("%s joined", trainer.name)
+        previous, trainer.job, trainer.upload = trainer.job, job, []
+        self._crew.cancel(peer)
+        self._release(previous)
+        share = self._shares.open(peer, ranks)
+        self._send(
+            peer, messages.Opened(job, share) if self._crew.has_job(job) else messages.Need(job)
+        )
+
+    def _finish_upload(self, peer: bytes, trainer: _Trainer) -> None:
+        pickled, trainer.upload = b"".join(trainer.upload), []
+        if hashlib.sha256(pickled).digest() != trainer.job:
+            raise ProtocolError("a dataset does not match its digest")
+        logger.info(
+            "%s sent dataset %s (%d bytes)", trainer.name, trainer.job.hex()[:8], len(pickled)
+        )
+        self._crew.add_job(trainer.job, pickled)
+        self._send(peer, messages.Opened(trainer.job, self._shares.of(peer)))
+
+    def _send(self, peer: bytes, message: Message, chunk: Any = None) -> None:
+        trainer = self._trainers.get(peer)
+        if trainer and not sockets.send_to(self._front, peer, trainer.session.sign(message), chunk):
+            self._dismiss(peer, "disconnected")
+
+    def _expel(self, peer: bytes, reason: str) -> None:
+        logger.warning("%s was dropped: %s", self._trainers[peer].name, reason)
+        self._dismiss(peer, "")
+        sockets.send_to(self._front, peer, refusal("session"))
+
+    def _dismiss(self, peer: bytes, how: str) -> None:
+        trainer = self._trainers.pop(peer)
+        if how and trainer.job:
+            logger.info("%s %s", trainer.name, how)
+        self._shares.remove(peer)
+        self._crew.cancel(peer, gone=True)
+        self._release(trainer.job)
+
+    def _release(self, job: bytes) -> None:
+        if self._crew.has_job(job) and all(t.job != job for t in self._trainers.values()):
+            logger.info("released dataset %s", job.hex()[:8])
+            self._crew.drop_job(job)
+            self.has_released = True

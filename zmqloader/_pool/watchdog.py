@@ -1,0 +1,65 @@
+"""A worker's second thread, which tells the owner how a slow task is getting on."""
+
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+
+from zmqloader._pool.progress import Progress, Step, describe
+from zmqloader._wire.messages import Busy
+
+_INTERVAL_SECONDS = 0.5
+_DEEPEST_STACK = 30
+
+
+class Watchdog:
+    """It calls `send` only between `watch` and `rest`, so the two threads can share a socket."""
+
+    def __init__(self, progress: Progress, send: Callable[[Busy], None]) -> None:
+        self.ticket: int | None = None
+        self._progress = progress
+        self._send = send
+        self._sending = threading.Lock()
+        self._watched = threading.get_ident()
+        self._last: tuple[Step | None, str] = None, ""
+
+    def start(self) -> None:
+        threading.Thread(target=self._run, name="zmqloader-watchdog", daemon=True).start()
+
+    def watch(self, ticket: int) -> None:
+        self.ticket = ticket
+
+    def rest(self) -> None:
+        with self._sending:
+            self.ticket = None
+
+    def _run(self) -> None:
+        while True:
+            ticket = self.ticket
+            time.sleep(_INTERVAL_SECONDS)
+            if ticket is not None and ticket == self.ticket:
+                with suppress(Exception):  # naming a sample runs the user's code
+                    self._report(ticket)
+            else:
+                self._last = None, ""  # a step refers to its dataset
+
+    def _report(self, ticket: int) -> None:
+        step, stack = self._progress.step, self._stack()
+        moved = step is not self._last[0]
+        if moved or stack != self._last[1]:
+            self._last = step, stack
+            busy = Busy(ticket, moved, describe(step), stack)
+            with self._sending:
+                if ticket == self.ticket:
+                    self._send(busy)
+
+    def _stack(self) -> str:
+        frames = []
+        for frame, line in traceback.walk_stack(sys._current_frames()[self._watched]):
+            if frame.f_globals.get("__name__") == "zmqloader._pool.worker":
+                break
+            frames.append((frame, line))
+        summary = traceback.StackSummary.extract(reversed(frames[:_DEEPEST_STACK]))
+        return "".join(summary.format()).rstrip()

@@ -1,0 +1,80 @@
+"""The Ray actors behind `zmqloader.ray`."""
+
+import dataclasses
+import itertools
+import os
+import socket
+import sys
+import threading
+from typing import Any
+
+import ray
+
+from zmqloader._errors import PoolError, ZmqLoaderError
+from zmqloader._pool.hosted import HostedPool
+from zmqloader._pool.server import PoolSetup
+from zmqloader._wire.addresses import join_address
+
+
+class PoolActor:
+    """Lives exactly as long as its pool, so that Ray's restarting the one restarts the other."""
+
+    def __init__(self, setup: PoolSetup, directory: Any, number: int) -> None:
+        self._stopping = False
+        self._pool = None
+        bind = join_address(ray.util.get_node_ip_address(), 0)
+        try:
+            self._pool = HostedPool(dataclasses.replace(setup, bind=bind))
+        except ZmqLoaderError as error:
+            failure = f"a pool cannot start on {socket.gethostname()}: {error}"
+            print(f"zmqloader: {failure}", file=sys.stderr)  # Ray shows it to the driver
+            ray.get(directory.report.remote(number, PoolError(failure)))
+            return
+        ray.get(directory.report.remote(number, self._pool.address))
+        threading.Thread(target=self._die_with, args=(self._pool,), daemon=True).start()
+
+    def stop(self) -> None:
+        self._stopping = True
+        if self._pool is not None:
+            self._pool.drain()
+            self._pool.wait()
+
+    def _die_with(self, pool: HostedPool) -> None:
+        pool.wait()
+        if not self._stopping:
+            os._exit(1)
+
+
+class Directory:
+    """Owns the pools and knows their addresses, so that every copy of a handle sees the same."""
+
+    def __init__(self, setup: PoolSetup, options: dict[str, Any]) -> None:
+        self._setup = setup
+        self._options = options
+        self._numbers = itertools.count()
+        self._actors: dict[int, Any] = {}
+        self._reports: dict[int, str | PoolError] = {}
+
+    def scale(self, count: int) -> list[Any]:
+        """Return the actors that are to be stopped: first those that have not started."""
+        me = ray.get_runtime_context().current_actor
+        while len(self._actors) < count:
+            number = next(self._numbers)
+            kind: Any = ray.remote(PoolActor)
+            self._actors[number] = kind.options(**self._options).remote(self._setup, me, number)
+        surplus = sorted(self._actors, key=lambda n: not isinstance(self._reports.get(n), str))
+        running = []
+        for number in surplus[count:]:
+            actor = self._actors.pop(number)
+            if self._reports.pop(number, None):
+                running.append(actor)
+            else:
+                ray.kill(actor)
+        return running
+
+    def report(self, number: int, outcome: str | PoolError) -> None:
+        if number in self._actors:
+            self._reports[number] = outcome
+
+    def reports(self) -> list[str | PoolError]:
+        return list(self._reports.values())

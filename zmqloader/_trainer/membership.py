@@ -1,0 +1,118 @@
+"""Which pools a trainer has links to, as they come and go, and why it has none."""
+
+import logging
+from collections.abc import Callable
+
+from zmqloader._errors import PoolError
+from zmqloader._link.connection import LinkLost, State
+from zmqloader._link.discovery import Discovery, Target, default_timeout
+from zmqloader._trainer.pool_link import PickledJob, PoolLink
+from zmqloader._trainer.settings import Settings
+from zmqloader._wire import sockets
+from zmqloader._wire.messages import ProtocolError
+
+logger = logging.getLogger("zmqloader")
+
+_MOST_EXPLAINED = 4
+
+
+class Membership:
+    def __init__(
+        self, context: sockets.Context, settings: Settings, notify: Callable[[], None]
+    ) -> None:
+        self.links: list[PoolLink] = []
+        self.discovery = Discovery(settings.pools, settings.key, notify)
+        self.started = False  # once it is, a refusal is no longer an error while others serve
+        self._context = context
+        self._settings = settings
+        self._job: PickledJob | None = None
+        self._has_served = False
+
+    @property
+    def has_settled(self) -> bool:
+        """Whether every pool has answered, in one way or another."""
+        return self.discovery.has_looked and all(k.ready or k.trouble for k in self.links)
+
+    @property
+    def is_served(self) -> bool:
+        return any(link.state is State.JOINED and not link.draining for link in self.links)
+
+    @property
+    def timeout(self) -> float:
+        if self._settings.pool_timeout is not None:
+            return self._settings.pool_timeout
+        return default_timeout(self._settings.pools, self._has_served)
+
+    def open(self, job: PickledJob) -> None:
+        self._job = job
+        for link in self.links:
+            link.open(job)
+
+    def update(self) -> None:
+        """A pool that is no longer listed is kept for as long as it serves."""
+        targets = self.discovery.targets()
+        kept = []
+        for link in self.links:
+            if targets.pop(link.target.address, None) or link.state is State.JOINED:
+                kept.append(link)
+            else:
+                link.close()
+        self.links = kept
+        for target in targets.values():
+            self._add(target)
+
+    def lose(self, link: PoolLink, error: LinkLost | ProtocolError, in_epoch: bool) -> None:
+        was_joined, was_refused = link.state is State.JOINED, link.refused
+        self._has_served |= was_joined
+        if was_joined and link.draining:
+            link.close()
+        link.drop(error)
+        if was_joined and in_epoch:
+            level = logging.INFO if link.draining else logging.WARNING
+            logger.log(level, "zmqloader: %s %s; trying to reconnect", link, link.trouble)
+        elif link.refused and not was_refused and self.started:
+            logger.warning("zmqloader: %s %s", link, link.trouble)
+
+    def conclude_greeting(self, has_workers: bool) -> None:
+        """A mistake in the set-up is an error, however short the epoch."""
+        for link in self.links:
+            if link.refused and link.target.named and not self.started:
+                raise PoolError(f"{link} {link.trouble}")
+        if not self.started:
+            self.check_refusals()
+        self.started = True
+        if has_workers:
+            absent = [
+                f"{link} {link.trouble if link.refused else 'has not answered'}"
+                for link in self.links
+                if link.state is not State.JOINED
+            ]
+            for trouble in [*absent, *self.discovery.troubles()][:_MOST_EXPLAINED]:
+                logger.warning("zmqloader: %s; going on without it", trouble)
+
+    def check_refusals(self) -> None:
+        """Do not wait for pools that have all refused us from the start."""
+        if self.links and not self._has_served and all(link.refused for link in self.links):
+            raise PoolError(f"{self.links[0]} {self.links[0].trouble}")
+
+    def describe(self) -> str:
+        names = [link.target.name for link in self.links[:_MOST_EXPLAINED]]
+        return ", ".join(names or map(str, self._settings.pools))
+
+    def outage(self) -> PoolError:
+        causes = [link.diagnose() for link in self.links[:_MOST_EXPLAINED]]
+        causes += self.discovery.troubles()[:_MOST_EXPLAINED]
+        return PoolError(
+            f"{'; '.join(causes)}. Gave up after {self.timeout:g} s (pool_timeout). Is `zmqloader "
+            "serve` running there, with a --bind address that this machine can reach?"
+        )
+
+    def close(self) -> None:
+        self.discovery.close()
+        for link in self.links:
+            link.close()
+
+    def _add(self, target: Target) -> None:
+        self.links.append(link := PoolLink(self._context, target, self._settings.encrypt))
+        if self._job is not None:
+            link.open(self._job)

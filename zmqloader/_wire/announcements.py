@@ -1,0 +1,64 @@
+"""A folder in which pools announce themselves: each keeps a file that holds its address."""
+
+import logging
+import os
+import re
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from zmqloader._errors import PoolError
+from zmqloader._wire.addresses import parse_address
+
+logger = logging.getLogger("zmqloader")
+
+_SUFFIX = ".pool"
+_REFRESH_SECONDS = 30
+_STALE_SECONDS = 600
+
+
+class Announcement:
+    def __init__(self, folder: Path, address: str) -> None:
+        self._address = address
+        self._path = folder / (re.sub(r"[^\w.-]", "_", address.removeprefix("tcp://")) + _SUFFIX)
+        self._withdrawn = threading.Event()
+        try:
+            self._write()
+        except OSError as error:
+            raise PoolError(f"cannot announce the pool in {folder}: {error}") from None
+        # On a thread, as a shared file system can stall.
+        self._thread = threading.Thread(target=self._keep_fresh, daemon=True)
+        self._thread.start()
+
+    def withdraw(self) -> None:
+        if not self._withdrawn.is_set():
+            self._withdrawn.set()
+            self._thread.join(2)
+
+    def _write(self) -> None:
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        draft = self._path.with_suffix(".draft")
+        draft.write_text(self._address + "\n")
+        draft.replace(self._path)
+
+    def _keep_fresh(self) -> None:
+        while not self._withdrawn.wait(_REFRESH_SECONDS):
+            try:
+                self._write()
+            except OSError as error:
+                logger.warning("cannot renew the announcement %s: %s", self._path, error)
+        with suppress(OSError):
+            self._path.unlink()
+
+
+def read_announcements(folder: Path) -> list[str]:
+    renewed = {}
+    for name in sorted(os.listdir(folder)):
+        if name.endswith(_SUFFIX):
+            with suppress(OSError, ValueError):  # just withdrawn, or not ours
+                path = folder / name
+                renewed[parse_address(path.read_text())] = path.stat().st_mtime
+    # Against the newest file where that is earlier, as our clock may be ahead of the file server's.
+    now = min(time.time(), max(renewed.values(), default=0))
+    return [address for address, when in renewed.items() if now - when < _STALE_SECONDS]

@@ -1,0 +1,126 @@
+"""Pools on a Ray cluster. Ray places and restarts them, and batches travel over ZeroMQ."""
+
+import os
+import secrets
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+try:
+    import ray
+except ImportError as error:
+    raise ImportError("zmqloader.ray needs Ray: install zmqloader with its `ray` extra") from error
+
+from zmqloader._errors import PoolError
+from zmqloader._link.discovery import PoolGroup
+from zmqloader._pool.server import DRAIN_SECONDS, PoolSetup
+from zmqloader._ray_actors import Directory
+from zmqloader._wire.keys import Key
+
+__all__ = ["RayPools", "start_pools"]
+
+_START_SECONDS = 30
+_ANSWER_SECONDS = 30
+
+
+class RayPools(PoolGroup):
+    """What `start_pools` returns. Pass it as `pools=`, in any process of the cluster."""
+
+    def __init__(self, _directory: Any, _key: Key) -> None:
+        self._directory = _directory
+        self._key = _key
+
+    def __repr__(self) -> str:
+        return "the Ray cluster"
+
+    def addresses(self) -> list[str]:
+        """Where the pools that have started are."""
+        return [report for report in self._reports() if isinstance(report, str)]
+
+    def scale(self, count: int) -> None:
+        """Have this many pools, mid-epoch too. Surplus ones finish their batches first."""
+        _check_count("count", count, least=0)
+        surplus = ray.get(self._directory.scale.remote(count))
+        stops = [actor.stop.remote() for actor in surplus]
+        if stops:
+            ray.wait(stops, num_returns=len(stops), timeout=DRAIN_SECONDS + 5)
+        for actor in surplus:
+            ray.kill(actor)
+
+    def close(self) -> None:
+        """Stop the pools. They also end with the process that started them."""
+        if ray.is_initialized():
+            with suppress(ray.exceptions.RayActorError):
+                self.scale(0)
+            ray.kill(self._directory)
+
+    def __enter__(self) -> "RayPools":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _reports(self) -> list[str | PoolError]:
+        if not ray.is_initialized():  # or Ray would start a new cluster
+            raise PoolError("this process is not connected to Ray")
+        try:
+            reports: list[str | PoolError] = ray.get(
+                self._directory.reports.remote(), timeout=_ANSWER_SECONDS
+            )
+        except ray.exceptions.RayActorError:
+            raise PoolError("the pools have been closed") from None
+        return reports
+
+
+def start_pools(
+    count: int,
+    workers: int,
+    *,
+    stores: Iterable[str | os.PathLike[str]] | str | os.PathLike[str] = (),
+    encrypt: bool = False,
+    **actor_options: Any,
+) -> RayPools:
+    """Start `count` pools of `workers` workers each, with a new key of their own.
+
+    It waits up to 30 s for the first. The others join when Ray has room for them.
+
+    Args:
+        stores: as `zmqloader serve --store`.
+        encrypt: as `zmqloader serve --encrypt`.
+        actor_options: Ray's, for each pool. By default a pool reserves one CPU for each worker.
+    """
+    _check_count("count", count, least=0)
+    _check_count("workers", workers, least=1)
+    paths = [stores] if isinstance(stores, str | os.PathLike) else stores
+    # Not the user's own key, as it travels through Ray.
+    key = Key(secrets.token_hex(32).encode(), "that start_pools made")
+    setup = PoolSetup("", workers, key, [os.fspath(path) for path in paths], encrypt)
+    options = {"num_cpus": workers, "max_restarts": -1, **actor_options}
+    here = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(_this_node(), soft=True)
+    kind: Any = ray.remote(Directory)
+    directory = kind.options(num_cpus=0, scheduling_strategy=here).remote(setup, options)
+    pools = RayPools(directory, key)
+    try:
+        pools.scale(count)
+        deadline = time.monotonic() + _START_SECONDS
+        while count and not (reports := pools._reports()) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        if count and reports and isinstance(reports[0], PoolError):
+            raise reports[0]
+    except BaseException:
+        ray.kill(directory)
+        raise
+    return pools
+
+
+def _this_node() -> str:
+    """The directory belongs where it is as safe as its user."""
+    if not ray.is_initialized():
+        ray.init()
+    return ray.get_runtime_context().get_node_id()
+
+
+def _check_count(name: str, value: int, least: int) -> None:
+    if not isinstance(value, int) or value < least:
+        raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}")
