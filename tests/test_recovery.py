@@ -1,0 +1,163 @@
+"""Whatever fails, every batch hashes as in a quiet run."""
+
+import os
+import signal
+import time
+
+import psutil
+import pytest
+from faults import digest, hashes, quiet_hashes, seeded, workers_under
+from samples import Computed, block_until, first_time, noisy
+from support import is_alive, wait_until
+
+from zmqloader._link import connection
+from zmqloader._pool.worker import Worker
+from zmqloader._wire import sockets
+
+DATASET = noisy(120)
+
+
+@pytest.fixture(scope="module")
+def quiet():
+    expected = quiet_hashes(DATASET)
+    assert len(set(expected)) == 60
+    return expected
+
+
+@pytest.fixture(params=["local", "pool"])
+def crew(request, start_pool):
+    """Loader arguments for two workers, and a function that finds their processes."""
+    if request.param == "local":
+        return {"num_workers": 2}, lambda: workers_under(os.getpid())
+    pool = start_pool()
+    return {"pools": pool.address}, lambda: workers_under(pool.process.pid)
+
+
+def signal_workers(find, count, number):
+    def send():
+        for worker in find()[:count]:
+            worker.send_signal(number)
+            if number == signal.SIGKILL:
+                wait_until(lambda w=worker: not is_alive(w), "it is dead")
+
+    return send
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_killed_workers(crew, quiet, count):
+    arguments, find = crew
+    kill = signal_workers(find, count, signal.SIGKILL)
+    assert hashes(seeded(DATASET, **arguments), dict.fromkeys([0, 10, 11, 40], kill)) == quiet
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_stopped_workers(crew, quiet, count):
+    arguments, find = crew
+    stop = signal_workers(find, count, signal.SIGSTOP)
+    assert hashes(seeded(DATASET, **arguments), {10: stop}) == quiet
+
+
+def test_a_worker_killed_in_the_middle_of_sending(monkeypatch, tmp_path, caplog):
+    dataset, chunks, send = noisy(12, 3_000_000), [], sockets.send
+    expected = quiet_hashes(dataset)
+
+    def send_then_die(socket, envelope, chunk=None):
+        send(socket, envelope, chunk)
+        chunks.append(chunk)
+        if len(chunks) == 3 and first_time(tmp_path / "died"):
+            block_until(tmp_path / "part received")
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def run(worker, original=Worker.run):
+        sockets.send = send_then_die
+        original(worker)
+
+    monkeypatch.setattr(Worker, "run", run)
+    with seeded(dataset, num_workers=1, prefetch_factor=1) as loader:
+        batches = iter(loader)
+        partial = batches._epoch._engine._board._receiver._partial
+        wait_until(lambda: any(a.missing < 3_000_000 for a in partial.copy().values()), "a part")
+        (tmp_path / "part received").touch()
+        assert list(map(digest, batches)) == expected
+    assert "killed by SIGKILL" in caplog.text
+
+
+def test_a_deadlocked_workers_batch_is_also_given_to_another(idle_workers, quiet, tmp_path):
+    reads = []
+
+    def read(index):
+        reads.append(index)
+        with open(tmp_path / "reads", "a") as log:
+            log.write(".")
+        if len(reads) == 11 and first_time(tmp_path / "stuck"):
+            time.sleep(600)
+        return DATASET[index]
+
+    assert hashes(seeded(Computed(120, read), **idle_workers)) == quiet
+    assert 120 < (tmp_path / "reads").stat().st_size <= 120 + 3 * 2
+
+
+def test_a_stopped_worker_is_replaced(start_pool):
+    pool = start_pool(workers=1)
+    (frozen,) = workers_under(pool.process.pid, 1)
+    frozen.suspend()
+    assert [int(batch) for batch in seeded([7], pools=pool.address)] == [7]
+    assert "had been stopped by a signal" in pool.log()
+    assert not is_alive(frozen)
+
+
+def test_the_only_pool_is_killed_and_restarted(start_pool, quiet, caplog):
+    pool = start_pool()
+
+    def restart():
+        pool.process.kill()
+        wait_until(lambda: "trying to reconnect" in caplog.text, "the loader notices")
+        start_pool(bind=pool.address)
+
+    assert hashes(seeded(DATASET, pools=pool.address), {10: restart}) == quiet
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+def test_one_of_two_pools_is_lost(start_pool, quiet, number):
+    pools = start_pool(), start_pool()
+    loader = seeded(DATASET, pools=[pool.address for pool in pools])
+    assert hashes(loader, {3: lambda: pools[0].process.send_signal(number)}) == quiet
+
+
+def test_a_link_is_cut(pool, lay_cable, quiet, caplog):
+    cable = lay_cable(pool)
+    assert hashes(seeded(DATASET, pools=cable.address), {5: cable.cut, 30: cable.cut}) == quiet
+    assert caplog.text.count("closed the connection") == 2
+
+
+@pytest.mark.parametrize("fault", ["black hole", "throttle"])
+def test_one_of_two_links_all_but_stops(start_pool, lay_cable, quiet, fault, caplog):
+    cables = [lay_cable(start_pool()) for _ in range(2)]
+
+    def strike():
+        cables[0].bytes_per_second = 20_000
+        if fault == "black hole":
+            cables[0].flowing.clear()
+
+    assert hashes(seeded(DATASET, pools=[c.address for c in cables]), {3: strike}) == quiet
+    assert "trying to reconnect" not in caplog.text  # so it did not wait for the link to time out
+
+
+def test_the_only_link_is_a_black_hole_for_a_while(pool, lay_cable, quiet, monkeypatch, caplog):
+    monkeypatch.setattr(connection, "SILENT_TICKS", 2)
+    cable = lay_cable(pool)
+
+    def outage():
+        cable.flowing.clear()
+        wait_until(lambda: "does not answer" in caplog.text, "the link is given up")
+        cable.flowing.set()
+
+    assert hashes(seeded(DATASET, pools=cable.address), {5: outage}) == quiet
+
+
+def test_a_stopped_supervisor_does_not_hold_up_the_end(leftovers):
+    with seeded(DATASET, num_workers=2) as loader:
+        batches = iter(loader)
+        next(batches)
+        psutil.Process(workers_under(os.getpid())[0].ppid()).suspend()
+    leftovers()

@@ -1,0 +1,68 @@
+"""Stores that lie elsewhere on the pools, or only there."""
+
+import shutil
+
+import numpy as np
+import pytest
+from support import cli_error
+
+from zmqloader import PoolError, StoreDataset, StoreError, ZmqLoader
+from zmqloader._store.writer import write_store
+
+
+def make_store(path, first=0):
+    samples = ((f"{i}.npz", {"x": np.int64(first + i)}) for i in range(6))
+    return write_store(path, samples, classes=["cat", "dog"])
+
+
+def read(dataset, **arguments):
+    return [int(x) for (x,) in ZmqLoader(dataset, None, **arguments)]
+
+
+def test_each_pool_may_have_the_store_at_its_own_path(start_pool, tmp_path):
+    for name, first in ("here", 0), ("node1/a", 0), ("node1/b", 50), ("node2/c", 0):
+        make_store(tmp_path / name, first)
+    dataset = StoreDataset(tmp_path / "here", fields=["x"])
+    shutil.rmtree(tmp_path / "here")
+    for names in ["node1/b", "node1/a"], ["node2/c"]:
+        pool = start_pool(*(f"--store={tmp_path / name}" for name in names), workers=1)
+        assert read(dataset, pools=pool.address) == list(range(6))
+
+
+def test_a_different_store_is_refused(start_pool, tmp_path):
+    wanted = make_store(tmp_path / "here").content_id[:12]
+    make_store(tmp_path / "other", 50)
+    dataset, pool = StoreDataset(tmp_path / "here"), start_pool("--store", tmp_path / "other")
+    shutil.rmtree(tmp_path / "here")
+    with pytest.raises(StoreError, match=f"--store .* id is {wanted}.*/other is a different one"):
+        list(ZmqLoader(dataset, pools=pool.address))
+    make_store(tmp_path / "here", 7)
+    with pytest.raises(StoreError, match=f"holds other data.* id is {wanted}"):
+        list(ZmqLoader(dataset, pools=pool.address))
+
+
+def test_the_trainer_needs_no_copy(start_pool, tmp_path):
+    content_id = make_store(tmp_path / "node/train.lmdb").content_id
+    make_store(tmp_path / "node/old/train.lmdb", 50)
+    options = [f"--store={tmp_path}/node/{name}" for name in ("train.lmdb", "old/train.lmdb")]
+    pool = start_pool(*options, "--announce", tmp_path / "pools")
+    for name, pools in ("node/train.lmdb", pool.address), (content_id, tmp_path / "pools"):
+        dataset = StoreDataset(name, fields=["x"], pools=pools)
+        assert (len(dataset), dataset.classes) == (6, ["cat", "dog"])
+        assert read(dataset, pools=pools) == list(range(6))
+    with pytest.raises(StoreError, match="only on the pools"):
+        dataset[0]
+    with pytest.raises(StoreError, match="several stores of that name"):
+        StoreDataset("train.lmdb", pools=pool.address)
+    with pytest.raises(StoreError, match=r"was not given it with --store \(it has .*train.lmdb"):
+        StoreDataset("val.lmdb", pools=pool.address)
+
+
+def test_a_pool_that_refuses_is_named(pool, tmp_path):
+    (tmp_path / "key").write_text("k" * 32)
+    with pytest.raises(PoolError, match="refused the key"):
+        StoreDataset("train.lmdb", pools=pool.address, key_file=tmp_path / "key")
+
+
+def test_serve_checks_its_stores_at_once(tmp_path):
+    assert "does not exist" in cli_error("serve", "--bind=127.0.0.1:0", "--store", tmp_path / "x")

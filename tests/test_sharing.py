@@ -1,0 +1,119 @@
+"""Several trainers on one pool, one trainer on several pools, and `zmqloader status`."""
+
+import json
+import os
+import signal
+import subprocess
+import time
+
+import psutil
+import pytest
+from faults import hashes, quiet_hashes, seeded, workers_under
+from samples import Computed, noisy
+from support import DEADLINE, cli, cli_error, environment, wait_until, write_script
+
+from zmqloader import ZmqLoader
+
+
+def test_a_stalled_rank_holds_one_window_and_delays_no_other(start_pool):
+    pool, dataset = start_pool(), noisy(100)
+    stalled = iter(ZmqLoader(noisy(10**6), pools=pool.address))
+    next(stalled)
+    assert hashes(seeded(dataset, pools=pool.address)) == quiet_hashes(dataset)
+    assert pool.status()["clients"][0]["batches"] <= 1 + 2 * 2
+    assert int(next(stalled)[0]) == 1
+
+
+def test_ranks_divide_the_window(start_pool):
+    pool = start_pool(workers=4)
+    ranks = [iter(ZmqLoader(range(10**6), pools=pool.address)) for _ in range(4)]
+
+    def windows():
+        for rank in ranks:
+            next(rank)
+        return [rank._epoch._engine._scheduler.window for rank in ranks]
+
+    wait_until(lambda: windows() == [2] * 4, "each has a quarter")
+    del ranks[1:]
+    wait_until(lambda: windows() == [8], "the last has it all")
+
+
+def test_a_faster_pool_gets_more_work(start_pool):
+    pools = [start_pool(env=environment(SECONDS=str(seconds))) for seconds in (0.02, 0.06)]
+    dataset = Computed(240, lambda _: time.sleep(s := float(os.environ["SECONDS"])) or s)
+    made = list(ZmqLoader(dataset, None, pools=[p.address for p in pools], prefetch_factor=4))
+    assert 0.1 < made.count(0.06) / 240 < 0.4  # a quarter, in proportion
+
+
+def test_a_suspended_job_is_no_fault(start_pool, tmp_path):
+    pool = start_pool()
+    script = f"""
+        import sys
+        from faults import hashes, seeded
+        from samples import noisy
+        from zmqloader._link import connection
+
+        connection.SILENT_TICKS = 3
+        loader = seeded(
+            noisy(60, seconds=0.02), num_workers=2, pools="{pool.address}",
+            hang_timeout=3, timeout=3, pool_timeout=3,
+        )
+        print(*hashes(loader, {{5: lambda: print(flush=True)}}))
+    """
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    command = write_script(tmp_path, script)
+    with subprocess.Popen(command, env=environment(), start_new_session=True, **pipes) as job:
+        try:
+            assert job.stdout.readline()
+            os.killpg(job.pid, signal.SIGSTOP)
+            resume_at = time.monotonic() + 6
+            expected = quiet_hashes(noisy(60))
+            time.sleep(max(0, resume_at - time.monotonic()))
+            os.killpg(job.pid, signal.SIGCONT)
+            output, errors = job.communicate(timeout=DEADLINE)
+        finally:
+            job.kill()
+    assert (output.split(), errors) == (expected, "")
+
+
+def test_workers_let_go_of_a_departed_trainers_dataset(start_pool, tmp_path):
+    class Cyclic(Computed):
+        def __del__(self):
+            (tmp_path / f"freed by {os.getpid()}").touch()
+
+    pool, dataset = start_pool(workers=1), Cyclic(1, lambda _: os.getpid())
+    dataset.itself = dataset
+    (pid,) = ZmqLoader(dataset, None, pools=pool.address)
+    wait_until((tmp_path / f"freed by {pid}").exists, "the worker frees it")
+
+
+def test_status_shows_workers_clients_throughput_and_restarts(start_pool):
+    pool = start_pool()
+    workers_under(pool.process.pid)[0].kill()
+    pool.wait_for_log("starting another")
+    with ZmqLoader(noisy(10), pools=pool.address) as loader:
+        assert len(list(loader)) == 10
+        report = json.loads(cli("status", pool.address, "--json").stdout)
+        text = cli("status", pool.address).stdout
+    (client,) = report["clients"]
+    assert (report["address"], report["workers"], report["restarts"]) == (pool.address, 2, 1)
+    assert (report["batches"], client["batches"], client["tasks"]) == (10, 10, 0)
+    assert report["bytes"] == pytest.approx(10 * 50_000, rel=0.05)
+    assert report["batches_per_second"] > 0
+    for line in "workers     2, 0 busy", "restarts    1", "10 in all", f"trainer {os.getpid()} on":
+        assert line in text
+
+
+def test_status_of_a_folder_shows_each_pool_and_names_those_that_fail(start_pool, tmp_path):
+    pools = [start_pool("--announce", tmp_path / "pools", workers=1) for _ in range(3)]
+    psutil.Process(pools[2].process.pid).kill()
+    done = cli("status", tmp_path / "pools", "--json", check=False)
+    shown = {json.loads(line)["address"] for line in done.stdout.splitlines()}
+    assert (shown, done.returncode) == ({pools[0].address, pools[1].address}, 1)
+    assert f"cannot reach the pool at {pools[2].address}" in done.stderr
+
+
+def test_mistakes_in_status_are_named(pool, tmp_path):
+    cli("keygen", tmp_path / "other")
+    assert "refused the key" in cli_error("status", pool.address, "--key-file", tmp_path / "other")
+    assert "not a pool address" in cli_error("status", "5555")
