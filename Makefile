@@ -29,6 +29,9 @@ bench: $(INSTALLED)
 	$(BIN)/python benchmarks/transport.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/workers.py
+	$(BIN)/python benchmarks/recovery.py
+	$(BIN)/python benchmarks/soak.py
+	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/gpu.py
 
 $(INSTALLED): pyproject.toml

@@ -58,7 +58,7 @@ def touch(batch: Sequence[torch.Tensor]) -> None:
 
 
 @contextmanager
-def loopback_pool() -> Iterator[dict[str, Any]]:
+def loopback_pool(*options: str) -> Iterator[dict[str, Any]]:
     """Run `zmqloader serve`, and yield the ZmqLoader arguments that use it."""
     command = [sys.executable, "-m", "zmqloader"]
     with tempfile.TemporaryDirectory() as folder:
@@ -72,8 +72,8 @@ def loopback_pool() -> Iterator[dict[str, Any]]:
                 f"--workers={WORKERS}",
                 "--key-file",
                 key_file,
+                *options,
             ],
-            env={**os.environ, "PYTHONPATH": os.path.dirname(os.path.abspath(__file__))},
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             text=True,
