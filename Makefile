@@ -29,6 +29,7 @@ bench: $(INSTALLED)
 	$(BIN)/python benchmarks/transport.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/workers.py
+	$(BIN)/python benchmarks/encryption.py
 	$(BIN)/python benchmarks/recovery.py
 	$(BIN)/python benchmarks/soak.py
 	$(BIN)/python benchmarks/scale.py

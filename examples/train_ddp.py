@@ -52,7 +52,8 @@ def join_ranks(init_method: str) -> torch.device:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("store")
-    parser.add_argument("--pool", action="append", help="a pool's address; may be repeated")
+    parser.add_argument("--pool", action="append", help="an address or a folder; may be repeated")
+    parser.add_argument("--pool-timeout", type=float, help="seconds to wait for a pool")
     parser.add_argument("--workers", type=int, default=0, help="local workers for each rank")
     parser.add_argument("--epochs", type=int, default=6)
     parser.add_argument("--init-method", default="env://")
@@ -67,6 +68,7 @@ def main() -> None:
         sampler=sampler,
         num_workers=options.workers,
         pools=options.pool,
+        pool_timeout=options.pool_timeout,
         device=device,
     )
     torch.manual_seed(0)

@@ -71,8 +71,9 @@ class _Loader(importlib.abc.Loader):
 
 def _prefer_local_copy(name: str, path: Sequence[str] | None, source: Source) -> Source:
     """Where this host has the same file, data files beside `__file__` are likely to be there."""
-    with suppress(OSError):
-        local = importlib.machinery.PathFinder.find_spec(name, path)
+    others = (finder for finder in sys.meta_path if not isinstance(finder, CodeSpace))
+    with suppress(AttributeError, ImportError, OSError):
+        local = next(filter(None, (finder.find_spec(name, path) for finder in others)), None)
         if local and local.origin and Path(local.origin).read_bytes() == source.text:
             folders = source.folders and [os.path.dirname(local.origin), *source.folders]
             return Source(local.origin, folders, source.text)
