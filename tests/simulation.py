@@ -172,8 +172,8 @@ class Pool:
             self.shares.next_round()
             for link in self.links.values():
                 link.send(link.rank, link.rank.hear_ping, self.shares.of(link.name))
-            for name, _ in self.dispatcher.stuck_workers(self.world.now):
-                self.crash(self.workers[name], crashed=True)
+            for name, verdict in self.dispatcher.stuck_workers(self.world.now):
+                self.crash(self.workers[name], crashed=verdict.startswith("hung"))
 
     def _dispatch(self):
         for name, task in self.dispatcher.assign(self.world.now):
@@ -266,7 +266,7 @@ class Rank:
 
     def hear_lost(self, link, ticket, crashed):
         self.world.counts["losses"] += 1
-        self.scheduler.retry(ticket, "death", crashed)
+        self.scheduler.retry(ticket, "death", crashed, self.world.now)
         self._advance()
 
     def _tick(self):

@@ -81,30 +81,39 @@ def need(tool):
         lacking(f"needs {tool}")
 
 
+def unshare(*flags):
+    need("unshare")
+    command = ["unshare", *flags, *(["--map-root-user"] if os.geteuid() else [])]
+    if run([*command, "true"], check=False).returncode:
+        lacking("needs permission to make namespaces")
+    return command
+
+
 def in_container(command, shm="ro", alone=False):
     """Run `command` with its own /dev/shm, and no network but loopback.
 
     If `alone`, it sees no other process either, and all that it starts ends with it.
     """
-    need("unshare")
     need("ip")
-    unshare = ["unshare", "--mount", "--net", *(["--map-root-user"] if os.geteuid() else [])]
-    unshare += ["--pid", "--kill-child", "--mount-proc"] * alone
+    flags = ["--mount", "--net", *["--pid", "--kill-child", "--mount-proc"] * alone]
     setup = f'mount -t tmpfs -o {shm} tmpfs /dev/shm && ip link set lo up && exec "$@"'
-    prefix = [*unshare, "sh", "-c", setup, "sh"]
-    if run([*prefix, "true"], check=False).returncode:
-        lacking("needs permission to make namespaces")
-    return [*prefix, *command]
+    return [*unshare(*flags), "sh", "-c", setup, "sh", *command]
 
 
 class Pool:
     """A real `zmqloader serve` on loopback."""
 
-    def __init__(self, log, *options, workers=2, bind="tcp://127.0.0.1:0", env=None):
+    def __init__(self, log, *options, workers=2, bind="tcp://127.0.0.1:0", env=None, hide=None):
+        """`hide` is a folder that is to be empty for it."""
         self._log = log
+        prefix = []
+        if hide:
+            mount = 'mount -t tmpfs tmpfs "$0" && exec "$@"'
+            prefix = [*unshare("--mount"), "sh", "-c", mount, hide]
         with log.open("w") as output:
             self.process = subprocess.Popen(
                 [
+                    *prefix,
                     *ZMQLOADER,
                     "serve",
                     "--bind",

@@ -129,7 +129,7 @@ def test_a_signature_is_good_once_in_one_place():
 
 def test_a_replayed_message_ends_the_session(pool, open_socket):
     socket, session = greet(open_socket, pool.address, load_key(None).secret)
-    join, cancel = session.sign(messages.Join("test")), session.sign(messages.Cancel())
+    join, cancel = session.sign(messages.Join("test")), session.sign(messages.Cancel(False))
     socket.send(join)
     assert isinstance(session.verify(socket.recv()), messages.Welcome)
     socket.send(cancel)

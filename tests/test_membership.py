@@ -5,6 +5,7 @@ import signal
 import socket
 import threading
 import time
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -82,6 +83,32 @@ def test_a_stranger_in_the_folder_does_not_end_the_run(start_pool, tmp_path, cap
     start_pool("--announce", tmp_path / "pools")
     assert list(ZmqLoader([7], None, pools=tmp_path / "pools")) == [7]
     assert f"{stranger.address} refused the key" in caplog.text
+
+
+def test_a_dead_pools_file_does_not_hide_a_wrong_key(start_pool, tmp_path):
+    (tmp_path / "key").write_text("k" * 32)
+    start_pool("--announce", tmp_path / "pools")
+    start_pool("--announce", tmp_path / "pools").process.kill()
+    with pytest.raises(PoolError, match=r"^the pool at .* refused the key"):
+        list(ZmqLoader([7], pools=tmp_path / "pools", key_file=tmp_path / "key"))
+
+
+def test_an_announced_name_is_looked_up_again(tmp_path, monkeypatch):
+    answers = {}
+
+    def resolve(name):
+        if name not in answers:
+            raise socket.gaierror(socket.EAI_NONAME, "no such name")
+        return [answers[name]]
+
+    monkeypatch.setattr(addresses, "resolve", resolve)
+    monkeypatch.setattr(discovery, "_RESOLVE_SECONDS", 0)
+    (tmp_path / "a.pool").write_text("node:1")
+    with closing(discovery.Discovery((tmp_path,), "a key", lambda: None)) as found:
+        wait_until(lambda: "cannot look up the pool tcp://node:1" in str(found.troubles()), "said")
+        for address in "tcp://127.0.0.2:1", "tcp://127.0.0.3:1":
+            answers["tcp://node:1"] = address
+            wait_until(lambda a=address: list(found.targets()) == [a], "it has moved")
 
 
 def test_stale_and_foreign_files_are_ignored(tmp_path):

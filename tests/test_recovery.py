@@ -8,8 +8,9 @@ import psutil
 import pytest
 from faults import digest, hashes, quiet_hashes, seeded, workers_under
 from samples import Computed, block_until, first_time, noisy
-from support import is_alive, wait_until
+from support import environment, is_alive, wait_until
 
+from zmqloader import PoolError
 from zmqloader._link import connection
 from zmqloader._pool.worker import Worker
 from zmqloader._wire import sockets
@@ -161,3 +162,25 @@ def test_a_stopped_supervisor_does_not_hold_up_the_end(leftovers):
         next(batches)
         psutil.Process(workers_under(os.getpid())[0].ppid()).suspend()
     leftovers()
+
+
+def test_hung_workers_that_are_in_the_way_are_replaced(idle_workers, quiet, tmp_path):
+    def read(index):
+        if index % 40 == 0 and first_time(tmp_path / f"stuck at {index}"):
+            time.sleep(600)
+        return DATASET[index]
+
+    assert hashes(seeded(Computed(120, read), **idle_workers)) == quiet
+
+
+def test_a_node_whose_workers_all_crash_fails_no_batch(start_pool, quiet, caplog):
+    broken = start_pool(env=environment(BROKEN="1"))
+    dataset = Computed(120, lambda i: os._exit(4) if "BROKEN" in os.environ else DATASET[i])
+    assert hashes(seeded(dataset, num_workers=1, pools=broken.address)) == quiet
+    assert f"in the pool at {broken.address}, worker" in caplog.text
+
+
+def test_sigterm_to_a_worker_is_named_and_not_blamed_on_the_batch():
+    dataset = Computed(1, lambda _: os.kill(os.getpid(), signal.SIGTERM))
+    with pytest.raises(PoolError, match=r"was lost 10 times.*killed by SIGTERM"):
+        list(seeded(dataset, num_workers=1))

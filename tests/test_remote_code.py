@@ -1,5 +1,6 @@
 """The user's code, on a pool that has never seen it."""
 
+import importlib
 import socket
 import sys
 import textwrap
@@ -7,7 +8,7 @@ import types
 
 import pytest
 from samples import Computed
-from support import environment, run
+from support import environment, run, wait_until
 
 from zmqloader import ZmqLoader
 from zmqloader._pool.user_code import gather_user_code
@@ -42,7 +43,7 @@ PROJECT = {
     "last.py": "# coding: latin-1\nTEN = 10",
     "secret.py": "PASSWORD = 'never imported'",
     "train.py": """
-        import shutil, sys
+        import sys
         import data, zmqloader
         from zmqloader._pool.user_code import gather_user_code
 
@@ -51,8 +52,6 @@ PROJECT = {
             return thing
 
         print(*(name for name in gather_user_code().modules if name != "samples"))
-        for name in "data", "loose", "lazy":  # or the pool would find them by their paths
-            shutil.move(name, f"{name}.gone")
         loader = zmqloader.ZmqLoader(data.Things(), None, collate_fn=check, pools=sys.argv[1])
         print(*(type(thing) is data.things.Thing and thing.value for thing in loader))
     """,
@@ -82,7 +81,8 @@ def import_mine(tmp_path, monkeypatch):
     sys.modules.pop("mine", None)
 
 
-def test_modules_beside_the_script_travel_with_the_dataset(pool, tmp_path):
+def test_modules_beside_the_script_travel_with_the_dataset(start_pool, tmp_path):
+    pool = start_pool(hide=tmp_path)
     write_project(tmp_path, PROJECT)
     shipped, values = run(
         [sys.executable, "train.py", pool.address], cwd=tmp_path
@@ -133,6 +133,86 @@ def test_files_beside_the_pools_own_copy_are_found(start_pool, import_mine, tmp_
     pool = start_pool(workers=1, env=environment(PYTHONPATH=str(tmp_path / "node")))
     loader = ZmqLoader([0], None, collate_fn=import_mine("a", source).read, pools=pool.address)
     assert list(loader) == ["the node's"]
+
+
+def train_twice(pool, folder, files, between):
+    """What a script that loads `mine.value` prints, before and after `between`."""
+    script = f"""
+        import mine, zmqloader
+        print(*zmqloader.ZmqLoader([0], None, collate_fn=mine.value, pools="{pool.address}"))
+    """
+    outputs = []
+    for number, changes in enumerate([{**files, "train.py": script}, between], 1):
+        write_project(folder, changes)
+        outputs.append(run([sys.executable, "-B", "train.py"], cwd=folder).stdout.strip())
+        wait_until(lambda n=number: pool.log().count("released") == n, "the job is released")
+    return outputs
+
+
+def test_a_new_run_imports_afresh_even_what_registers_itself_once(start_pool, tmp_path):
+    source = """
+        import json, os
+        assert not hasattr(json, "registered")
+        json.registered = SETTING = open(os.path.dirname(__file__) + "/setting").read()
+        def value(_): return SETTING
+    """
+    files = {"mine.py": source, "setting": "old"}
+    assert train_twice(start_pool(workers=1), tmp_path, files, {"setting": "new"}) == ["old", "new"]
+
+
+def test_modules_that_act_on_those_in_use_are_imported_too(start_pool, tmp_path):
+    pool = start_pool(hide=tmp_path)
+    files = {
+        "hooks.py": "HOOKS = []\nregister = HOOKS.append",
+        "plugin.py": "from hooks import register\n@register\ndef double(x): return 2 * x",
+        "found/__init__.py": """
+            import importlib, pkgutil
+            listed = pkgutil.iter_modules(__path__)
+            ALL = [importlib.import_module(f"found.{module.name}") for module in listed]
+        """,
+        "found/three.py": "N = 3",
+        "util/__init__.py": "",
+        "util/io.py": "N = 7",
+        "model.py": "import hooks, sys\nassert 'zmqloader._pool.worker' not in sys.modules",
+        "mine.py": """
+            import found, hooks, util
+            def value(_): return [hook(m.N * util.io.N) for hook in hooks.HOOKS for m in found.ALL]
+        """,
+        "train.py": """
+            import mine, model, plugin, util.io, sys, zmqloader
+            loader = zmqloader.ZmqLoader([0], None, collate_fn=mine.value, pools=sys.argv[1])
+            print(*loader)
+        """,
+    }
+    write_project(tmp_path / "ml-packages", files)
+    done = run([sys.executable, "train.py", pool.address], cwd=tmp_path / "ml-packages")
+    assert done.stdout == "[42]\n"
+    assert "module model" not in pool.log()
+
+
+def test_package_data_on_a_shared_disk_is_found(pool, tmp_path):
+    files = {
+        "tabnanny/__init__.py": """
+            import importlib.resources, pkgutil
+            def read(_):
+                text = importlib.resources.files(__name__).joinpath("x").read_text()
+                return text + pkgutil.get_data(__name__, "x").decode()
+        """,  # which hides a module of the standard library
+        "tabnanny/x": "x",
+    }
+    write_project(tmp_path, files)
+    loader = f"zmqloader.ZmqLoader([0], None, collate_fn=tabnanny.read, pools='{pool.address}')"
+    code = f"import tabnanny, zmqloader; print(*{loader})"
+    assert run([sys.executable, "-c", code], cwd=tmp_path).stdout == "xx\n"
+
+
+def test_an_edit_since_the_import_is_warned_of(import_mine, monkeypatch, tmp_path, caplog):
+    mine = import_mine("a", "N = 1")
+    monkeypatch.setattr(sys, "dont_write_bytecode", False)
+    importlib.reload(mine)
+    (tmp_path / "a/mine.py").write_text("N = 22")
+    gather_user_code()
+    assert "mine.py has changed since it was imported" in caplog.text
 
 
 def test_a_missing_library_is_named_with_its_host_and_the_remedy(pool, monkeypatch):

@@ -5,11 +5,13 @@ import math
 import os
 import resource
 import signal
+import subprocess
 import time
 
+import psutil
 import pytest
 from samples import Computed
-from support import DEADLINE
+from support import DEADLINE, is_alive, wait_until
 
 from zmqloader import PoolError, ZmqLoader, ZmqLoaderError
 
@@ -75,8 +77,8 @@ def test_a_sample_that_always_gets_its_worker_killed_is_reported():
     indirect=["crew"],
 )
 def test_a_hang_is_reported_with_index_and_stack(crew, hang):
-    report = report_on(with_bad_sample(hang), hang_timeout=1.5, **crew)
-    assert "hung for 1.5 s (hang_timeout) while loading the sample at index 6" in report
+    report = report_on(with_bad_sample(hang), hang_timeout=0.5, **crew)
+    assert "hung for 0.5 s (hang_timeout) while loading the sample at index 6" in report
     assert report.endswith(f"in {hang.__name__}")
 
 
@@ -96,9 +98,9 @@ def test_a_crash_in_collation_is_not_blamed_on_a_sample():
 
 
 def test_a_slow_batch_that_makes_progress_has_not_hung(caplog):
-    dataset = Computed(50, lambda index: time.sleep(0.1) or index)
-    (batch,) = ZmqLoader(dataset, 50, num_workers=1, hang_timeout=3)
-    assert batch.tolist() == list(range(50))
+    dataset = Computed(40, lambda index: time.sleep(0.1) or index)
+    (batch,) = ZmqLoader(dataset, 40, num_workers=1, hang_timeout=1.5)
+    assert batch.tolist() == list(range(40))
     assert not caplog.text
 
 
@@ -132,3 +134,15 @@ def test_a_dataset_that_crashes_each_start_harms_no_other_job(start_pool):
 def test_a_senseless_limit_is_refused(argument):
     with pytest.raises(ValueError, match=next(iter(argument))):
         ZmqLoader([], **argument)
+
+
+def test_a_hung_samples_own_process_ends_with_its_worker(tmp_path):
+    def decode(_):
+        with subprocess.Popen(["sleep", "600"]) as helper:
+            (tmp_path / str(helper.pid)).touch()
+
+    with ZmqLoader(Computed(1, decode), num_workers=1) as loader:
+        batches = iter(loader)
+        helper = psutil.Process(int(wait_until(lambda: os.listdir(tmp_path), "it starts")[0]))
+    del batches
+    wait_until(lambda: not is_alive(helper), "the helper is gone")

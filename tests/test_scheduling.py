@@ -41,7 +41,7 @@ def test_attempts_run_out(ending, tries):
         if ending == "link":
             scheduler.remove_source("only", "why")
         else:
-            scheduler.retry(ticket, "why", ending == "crash")
+            scheduler.retry(ticket, "why", ending == "crash", 0)
     given_up = scheduler.take()
     assert (type(given_up), given_up.cause) == (Work, "why")
 
@@ -78,7 +78,7 @@ def test_a_worker_that_moves_on_has_not_hung_unless_its_client_has_gone():
     dispatcher.assign(100)
     dispatcher.hear(b"w", 0, 109)
     dispatcher.hear(b"w", 0, 115, moved=False)
-    assert [len(dispatcher.stuck_workers(now)) for now in (118, 120)] == [0, 1]
+    assert [len(dispatcher.stuck_workers(now)) for now in (119, 121)] == [0, 1]
     dispatcher.cancel(b"a", abandoned_at=110)
     assert not dispatcher.stuck_workers(110 + ABANDONED_SECONDS)
     assert dispatcher.stuck_workers(111 + ABANDONED_SECONDS)

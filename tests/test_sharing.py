@@ -87,6 +87,30 @@ def test_workers_let_go_of_a_departed_trainers_dataset(start_pool, tmp_path):
     wait_until((tmp_path / f"freed by {pid}").exists, "the worker frees it")
 
 
+def test_after_a_break_the_pool_frees_the_dataset_and_its_workers(start_pool):
+    pool = start_pool()
+    loader = ZmqLoader(Computed(9, lambda i: i and time.sleep(600)), None, pools=pool.address)
+    for _ in range(2):
+        assert next(iter(loader)) == 0
+        wait_until(lambda: not pool.status()["busy_workers"], "the workers are free")
+    assert pool.log().count("released dataset") == 2
+
+
+def test_a_fork_of_the_trainer_does_not_hold_its_connection(start_pool, tmp_path):
+    pool = start_pool(workers=1)
+    script = f"""
+        import os, sys, zmqloader
+
+        loader = zmqloader.ZmqLoader([0], pools="{pool.address}")
+        list(loader)
+        if os.fork() == 0:
+            sys.stdin.read()
+        os._exit(0)
+    """
+    with subprocess.Popen(write_script(tmp_path, script), stdin=subprocess.PIPE):
+        pool.wait_for_log("released dataset")
+
+
 def test_status_shows_workers_clients_throughput_and_restarts(start_pool):
     pool = start_pool()
     workers_under(pool.process.pid)[0].kill()

@@ -150,7 +150,7 @@ def test_a_batch_that_hangs_every_worker_is_given_up(workers):
     rank = world.add_rank(30, cost=lambda number: 1e9 if number == 9 else 0.05)
     world.run()
     assert [(b.number, b.crashes) for b in rank.taken if isinstance(b, Work)] == [(9, CRASHES)]
-    assert rank.ended < CRASHES * (HANG_SECONDS + 2)
+    assert rank.ended < CRASHES * (HANG_SECONDS + 3)
 
 
 def test_a_schedule_depends_on_its_seed_alone():

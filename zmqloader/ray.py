@@ -1,5 +1,6 @@
 """Pools on a Ray cluster. Ray places and restarts them, and batches travel over ZeroMQ."""
 
+import logging
 import os
 import secrets
 import time
@@ -13,12 +14,14 @@ except ImportError as error:
     raise ImportError("zmqloader.ray needs Ray: install zmqloader with its `ray` extra") from error
 
 from zmqloader._errors import PoolError
-from zmqloader._link.discovery import PoolGroup
+from zmqloader._link.discovery import GroupClosed, PoolGroup
 from zmqloader._pool.server import DRAIN_SECONDS, PoolSetup
 from zmqloader._ray_actors import Directory
 from zmqloader._wire.keys import Key
 
 __all__ = ["RayPools", "start_pools"]
+
+logger = logging.getLogger("zmqloader")
 
 _START_SECONDS = 30
 _ANSWER_SECONDS = 30
@@ -26,6 +29,8 @@ _ANSWER_SECONDS = 30
 
 class RayPools(PoolGroup):
     """What `start_pools` returns. Pass it as `pools=`, in any process of the cluster."""
+
+    _remedy = "Has the Ray cluster a node with room for a pool? `ray status` tells."
 
     def __init__(self, _directory: Any, _key: Key) -> None:
         self._directory = _directory
@@ -36,12 +41,12 @@ class RayPools(PoolGroup):
 
     def addresses(self) -> list[str]:
         """Where the pools that have started are."""
-        return [report for report in self._reports() if isinstance(report, str)]
+        return [report for report in self._ask("reports") if isinstance(report, str)]
 
     def scale(self, count: int) -> None:
         """Have this many pools, mid-epoch too. Surplus ones finish their batches first."""
         _check_count("count", count, least=0)
-        surplus = ray.get(self._directory.scale.remote(count))
+        surplus = self._ask("scale", count)
         stops = [actor.stop.remote() for actor in surplus]
         if stops:
             ray.wait(stops, num_returns=len(stops), timeout=DRAIN_SECONDS + 5)
@@ -51,7 +56,7 @@ class RayPools(PoolGroup):
     def close(self) -> None:
         """Stop the pools. They also end with the process that started them."""
         if ray.is_initialized():
-            with suppress(ray.exceptions.RayActorError):
+            with suppress(GroupClosed):
                 self.scale(0)
             ray.kill(self._directory)
 
@@ -61,16 +66,14 @@ class RayPools(PoolGroup):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _reports(self) -> list[str | PoolError]:
+    def _ask(self, method: str, *arguments: Any) -> list[Any]:
         if not ray.is_initialized():  # or Ray would start a new cluster
             raise PoolError("this process is not connected to Ray")
         try:
-            reports: list[str | PoolError] = ray.get(
-                self._directory.reports.remote(), timeout=_ANSWER_SECONDS
-            )
-        except ray.exceptions.RayActorError:
-            raise PoolError("the pools have been closed") from None
-        return reports
+            answer = getattr(self._directory, method).remote(*arguments)
+            return list(ray.get(answer, timeout=_ANSWER_SECONDS))
+        except ray.exceptions.ActorDiedError as error:
+            raise GroupClosed("the pools have been closed, or their node has died") from error
 
 
 def start_pools(
@@ -104,10 +107,12 @@ def start_pools(
     try:
         pools.scale(count)
         deadline = time.monotonic() + _START_SECONDS
-        while count and not (reports := pools._reports()) and time.monotonic() < deadline:
+        while count and not (reports := pools._ask("reports")) and time.monotonic() < deadline:
             time.sleep(0.05)
         if count and reports and isinstance(reports[0], PoolError):
             raise reports[0]
+        if count and not reports:
+            logger.warning("zmqloader: Ray has not yet found room for a pool with %s", options)
     except BaseException:
         ray.kill(directory)
         raise

@@ -52,10 +52,14 @@ def check(cluster, nodes):
         print("scaled")
 
         family = [*servers, *(p for server in servers for p in server.children(recursive=True))]
-        events = {10: lambda: cluster.remove_node(nodes[0], allow_graceful=False)}
+        # All the nodes have one address, so Ray may have attached this process to any of them.
+        other = next(n for n in nodes if n.node_id != ray.get_runtime_context().get_node_id())
+        events = {10: lambda: cluster.remove_node(other, allow_graceful=False)}
         assert hashes(seeded(DATASET, pools=pools), events) == expected
         print("lost a node")
     wait_until(lambda: not any(map(is_alive, family)), "the pools are gone")
+    with pytest.raises(PoolError, match="have been closed"):
+        list(seeded(DATASET, pools=pools))
     with pytest.raises(PoolError, match=r"a pool cannot start on .*/no/store does not exist"):
         start_pools(1, workers=1, stores="/no/store")
 

@@ -4,12 +4,14 @@ import enum
 import os
 import secrets
 import socket
+from contextlib import suppress
 
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 from zmqloader._errors import PoolError
 from zmqloader._link.discovery import Target
+from zmqloader._link.forks import withhold_from_forks
 from zmqloader._wire import addresses, messages, sockets
 from zmqloader._wire.messages import PROTOCOL_VERSION, Message, ProtocolError
 from zmqloader._wire.session import (
@@ -70,7 +72,7 @@ class Connection:
 
     def receive(self) -> Message | None:
         """Read one message. After a Chunk, the caller must read the raw frame from `socket`."""
-        envelope = self.socket.recv()
+        envelope = self.socket.recv() if self.state is State.JOINED else self._receive_greeting()
         self._silence = 0
         message: Message | None = None
         if is_unsigned(envelope):
@@ -144,6 +146,12 @@ class Connection:
         self.socket.sndtimeo = 0
         self.socket.connect(self.target.address)
         self._send_frame(wrap_unsigned(messages.Hello(PROTOCOL_VERSION, self._nonce)))
+
+    def _receive_greeting(self) -> bytes:
+        frame = self.socket.recv(copy=False)
+        with suppress(zmq.ZMQError):
+            withhold_from_forks(self, int(frame.get(zmq.SRCFD)))
+        return frame.bytes
 
     def _send_frame(self, frame: bytes) -> None:
         try:  # noqa: SIM105 - suppress() costs too much on this path

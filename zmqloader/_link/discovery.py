@@ -3,10 +3,12 @@
 import abc
 import os
 import threading
+import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
+from zmqloader._errors import PoolError
 from zmqloader._wire import addresses
 from zmqloader._wire.announcements import read_announcements
 from zmqloader._wire.keys import Key, load_key
@@ -14,6 +16,7 @@ from zmqloader._wire.keys import Key, load_key
 FIRST_CONTACT_SECONDS = 10.0
 OUTAGE_SECONDS = 300.0
 _INTERVAL_SECONDS = 2.0
+_RESOLVE_SECONDS = 10.0  # between lookups of the hosts that are announced
 _SECONDS_PER_ENTRY = 0.5  # so that many ranks with long lists do not flood a name server
 
 
@@ -21,10 +24,15 @@ class PoolGroup(abc.ABC):
     """Pools that a cluster engine runs."""
 
     _key: Key
+    _remedy: str  # for when there is no pool
 
     @abc.abstractmethod
     def addresses(self) -> list[str]:
         """Where the pools are now."""
+
+
+class GroupClosed(PoolError):
+    """There is no use in waiting for its pools."""
 
 
 Entry: TypeAlias = str | Path | PoolGroup  # a str is an address, and a Path a folder
@@ -83,6 +91,8 @@ class Discovery:
         self._notify = notify
         self._found: dict[Entry, list[Target]] = {}
         self._troubles: dict[Entry, str] = {}
+        self._unknown: dict[Entry, list[str]] = {}  # troubles with the hosts that are announced
+        self._ended: set[Entry] = set()
         self._closed = threading.Event()
         for entry in entries:
             if isinstance(entry, str) and addresses.is_numeric(entry):
@@ -98,25 +108,33 @@ class Discovery:
         self.has_looked = all(entry in found for entry in self._entries)
         return {target.address: target for targets in found.values() for target in targets}
 
+    @property
+    def is_hopeless(self) -> bool:
+        return self._ended.issuperset(self._entries)
+
     def troubles(self) -> list[str]:
-        return [
+        empty = [
             self._troubles.get(entry, f"looking up {entry} has not ended")
             for entry in self._entries
             if not self._found.get(entry)
         ]
+        return empty + [trouble for each in self._unknown.copy().values() for trouble in each]
 
     def close(self) -> None:
         self._closed.set()
 
     def _follow(self, entry: Entry) -> None:
         interval = max(_INTERVAL_SECONDS, _SECONDS_PER_ENTRY * len(self._entries))
-        resolved: dict[str, str] = {}
+        resolved: dict[str, tuple[str, float]] = {}
         while True:
             try:
                 found = self._look_up(entry, resolved)
                 self._troubles[entry] = f"there is no pool in {entry}"
             except Exception as error:  # it may pass, so what we knew stands
                 found = self._found.get(entry, [])
+                if isinstance(error, GroupClosed):
+                    self._ended.add(entry)
+                    found = []
                 reason = getattr(error, "strerror", None) or error
                 verb = "reach the pool at" if isinstance(entry, str) else "list the pools in"
                 self._troubles[entry] = f"cannot {verb} {entry}: {reason}"
@@ -127,7 +145,8 @@ class Discovery:
             if self._closed.wait(interval):
                 return
 
-    def _look_up(self, entry: Entry, resolved: dict[str, str]) -> list[Target]:
+    def _look_up(self, entry: Entry, resolved: dict[str, tuple[str, float]]) -> list[Target]:
+        """`resolved` keeps the address of each announced name, and when that was looked up."""
         key = entry._key if isinstance(entry, PoolGroup) else self._key
         assert key is not None
         if isinstance(entry, str):
@@ -136,19 +155,18 @@ class Discovery:
                 return [Target(found[0], entry, key, named=True)]
             return [Target(each, f"{each} (one of {entry})", key, named=False) for each in found]
         listed = read_announcements(entry) if isinstance(entry, Path) else entry.addresses()
-        failure = None
+        unknown, now = [], time.monotonic()
         for name in resolved.keys() - listed:
             del resolved[name]
-        for name in listed - resolved.keys():
+        for name in listed:
             try:
-                resolved[name] = addresses.resolve(name)[0]
+                if name not in resolved or now - resolved[name][1] > _RESOLVE_SECONDS:
+                    resolved[name] = addresses.resolve(name)[0], now
             except OSError as error:
-                failure = OSError(
-                    f"the host of {name} is unknown. Start it with --advertise: {error}"
-                )
-        if failure and not resolved:
-            raise failure
-        return [Target(resolved[name], name, key, named=False) for name in sorted(resolved)]
+                if name not in resolved:
+                    unknown.append(f"cannot look up the pool {name} ({error}). See its --advertise")
+        self._unknown[entry] = unknown
+        return [Target(resolved[name][0], name, key, named=False) for name in sorted(resolved)]
 
 
 def default_timeout(entries: tuple[Entry, ...], has_served: bool) -> float:

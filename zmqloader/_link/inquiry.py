@@ -1,8 +1,8 @@
 """Asks pools one question, outside any epoch."""
 
+import logging
 import time
 from collections.abc import Generator
-from contextlib import closing
 from typing import Any
 
 import msgpack
@@ -15,7 +15,11 @@ from zmqloader._store.manifest import Manifest
 from zmqloader._wire import messages, sockets
 from zmqloader._wire.keys import Key
 
+logger = logging.getLogger("zmqloader")
+
 _POLL_MS = 20
+_STRAGGLER_SECONDS = 3  # for the other pools, once one has answered
+_SILENT_SECONDS = 5
 
 
 def ask_pools(
@@ -26,21 +30,27 @@ def ask_pools(
     waiting: dict[str, Connection] = {}
     asked: set[str] = set()
     started = ticked = time.monotonic()
+    deadline, warn_at = started + seconds, started + _SILENT_SECONDS
     discovery = Discovery(entries, key, lambda: None)
     try:
-        while time.monotonic() - started < seconds:
+        while time.monotonic() < deadline and not discovery.is_hopeless:
+            if time.monotonic() > warn_at and deadline >= started + seconds:
+                warn_at = deadline
+                names = ", ".join(map(str, entries))
+                logger.warning("zmqloader is waiting up to %g s for a pool in %s", seconds, names)
             for address, target in discovery.targets().items():
                 if address not in asked:
                     asked.add(address)
                     waiting[address] = Connection(context, target, must_encrypt=False)
             if asked and not waiting and discovery.has_looked:
-                return
+                break
             time.sleep(_POLL_MS / 1000)
             tick = time.monotonic() - ticked > messages.PING_SECONDS
             ticked = time.monotonic() if tick else ticked
             for address, connection in list(waiting.items()):
                 if (answer := _advance(connection, store, tick)) is not None:
                     waiting.pop(address).close()
+                    deadline = min(deadline, time.monotonic() + _STRAGGLER_SECONDS)
                     yield connection.target.name, answer
         for connection in waiting.values():
             yield connection.target.name, PoolError(connection.diagnose())
@@ -73,17 +83,22 @@ def _advance(connection: Connection, store: str, tick: bool) -> dict[str, Any] |
 def fetch_manifest(
     entries: tuple[Entry, ...], key: Key | None, store: str, seconds: float
 ) -> Manifest:
-    """From the first pool that serves the store."""
     troubles, answered = [], False
-    with closing(ask_pools(entries, key, store, seconds)) as answers:
-        for name, answer in answers:
-            if isinstance(answer, PoolError):
-                troubles.append(str(answer))
-            elif answer["manifest"]:
-                return Manifest.decode(answer["manifest"], f"{store} at {name}")
-            else:
-                answered = True
-                troubles.append(f"the pool at {name} {answer['trouble']}")
-    raise (StoreError if answered else PoolError)(
-        f"cannot open the store {store} through a pool: {'; '.join(troubles[:5])}"
-    )
+    found: dict[str, tuple[Manifest, str]] = {}  # by content id
+    for name, answer in ask_pools(entries, key, store, seconds):
+        if isinstance(answer, PoolError):
+            troubles.append(str(answer))
+        elif answer["manifest"]:
+            manifest = Manifest.decode(answer["manifest"], f"{store} at {name}")
+            found[manifest.content_id] = manifest, name
+        else:
+            answered = True
+            troubles.append(f"the pool at {name} {answer['trouble']}")
+    if len(found) > 1:
+        versions = ", ".join(f"{id_[:12]} at {name}" for id_, (_, name) in sorted(found.items()))
+        raise StoreError(f"the pools have different stores named {store}: {versions}")
+    if not found:
+        raise (StoreError if answered else PoolError)(
+            f"cannot open the store {store} through a pool: {'; '.join(troubles[:5])}"
+        )
+    return found.popitem()[1][0]

@@ -2,6 +2,7 @@
 
 import gc
 import io
+import logging
 import os
 import pickle
 import socket
@@ -10,18 +11,21 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from zmqloader._pool.code_spaces import CodeSpaces
+from zmqloader._pool.code_spaces import CodeSpace, CodeSpaces
 from zmqloader._pool.collate import Collator
 from zmqloader._pool.fetcher import EndOfStream, Fetcher, StepFailed
 from zmqloader._pool.job import Job
 from zmqloader._pool.libraries import Libraries
 from zmqloader._pool.owned_generators import OwnedGenerators
+from zmqloader._pool.processes import STALE_CODE, finish_and_exit
 from zmqloader._pool.progress import Progress, describe
 from zmqloader._pool.seeding import BatchSeed, seed_for_batch, seed_for_worker
 from zmqloader._wire.buffers import BufferPool
 from zmqloader._wire.encoder import Payload, encode_batch
 from zmqloader._wire.failures import describe_failure
 from zmqloader._wire.messages import Exhausted, Failed, Result, Task
+
+logger = logging.getLogger("zmqloader")
 
 _REHEARSED_ATTEMPT = 2  # by then the batch itself is the likely cause
 
@@ -42,6 +46,7 @@ class BatchMaker:
         self.progress = Progress()
         self._id = worker_id
         self._code = CodeSpaces()
+        self._hints: dict[bytes, str] = {}  # by job, for its errors
         self._jobs: dict[bytes, bytes | Job | _Started] = dict(jobs)
         self._failed_epoch: int | None = None  # in which a stream's worker_init_fn raised
         self._has_garbage = False
@@ -53,8 +58,13 @@ class BatchMaker:
     def unload(self, digest: bytes) -> None:
         self._jobs.pop(digest, None)
         self._code.remove(digest)
+        self._hints.pop(digest, None)
         self._libraries.publish_worker_info(0, None)
         self.progress.enter("waiting for a task")  # the last step refers to its dataset
+        self._has_garbage = True
+
+    def forget_code(self) -> None:
+        self._code.forget_unused()
         self._has_garbage = True
 
     def tidy(self) -> None:
@@ -73,7 +83,7 @@ class BatchMaker:
         except StepFailed as failure:
             host = socket.gethostname()
             where = f", in zmqloader worker {self._id} (pid {os.getpid()} on {host})"
-            explanation = failure.explain(task.number, where)
+            explanation = failure.explain(task.number, where) + self._hints.get(task.job, "")
             if isinstance(failure.error, ModuleNotFoundError) and failure.error.name:
                 explanation += f" Install {failure.error.name!r} for {sys.executable} on {host}."
             return describe_failure(task.ticket, failure.error, explanation), []
@@ -111,10 +121,27 @@ class BatchMaker:
 
     def _unpickle(self, digest: bytes, pickled: bytes) -> Job:
         stream = io.BytesIO(pickled)
-        if (code := pickle.load(stream)) is not None:
-            self._code.add(digest, code)
-        job: Job = pickle.load(stream)
+        code = pickle.load(stream)
+        space = None if code is None else self._code.add(digest, code)
+        try:
+            job: Job = pickle.load(stream)
+        except Exception as error:
+            self._make_way_if_stale(error)
+            raise
+        if space is not None:
+            self._import_actors(space, digest)
         return job
+
+    def _import_actors(self, space: CodeSpace, digest: bytes) -> None:
+        for name, error in space.import_actors():
+            self._make_way_if_stale(error)
+            self._hints[digest] = f" The module {name} failed to import there: {error!r}."
+            logger.warning("zmqloader: the job's module %s failed to import: %r", name, error)
+
+    def _make_way_if_stale(self, error: BaseException) -> None:
+        """Some registries refuse a name that an earlier run has left in them."""
+        if self._code.has_leftovers and not isinstance(error, ModuleNotFoundError):
+            finish_and_exit(STALE_CODE)
 
     def _start(self, entry: bytes | Job, task: Task) -> _Started:
         if task.epoch == self._failed_epoch:

@@ -10,7 +10,7 @@ import importlib.util
 import linecache
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
@@ -22,6 +22,7 @@ class CodeSpace(importlib.abc.MetaPathFinder):
     def __init__(self, program: str) -> None:
         self._program = program
         self._sources: dict[str, Source] = {}
+        self._actors: dict[str, list[str]] = {}  # that are yet to be imported
         self._set_aside: dict[str, ModuleType] = {}  # ours while inactive, else what ours displace
 
     def suits(self, code: UserCode) -> bool:
@@ -32,7 +33,22 @@ class CodeSpace(importlib.abc.MetaPathFinder):
 
     def extend(self, code: UserCode) -> None:
         """Call while it is inactive."""
+        self._actors |= {name: on for name, on in code.actors.items() if name not in self._sources}
         self._sources.update(code.modules)
+
+    def import_actors(self) -> Iterator[tuple[str, BaseException]]:
+        """Import those that act on a module in use. Yield any that fail, as few are needed."""
+        while due := [n for n, on in self._actors.items() if not sys.modules.keys().isdisjoint(on)]:
+            for name in due:
+                del self._actors[name]
+                try:
+                    importlib.import_module(name)
+                except (Exception, SystemExit) as error:
+                    yield name, error
+
+    def has_run(self) -> bool:
+        """Call while it is inactive."""
+        return bool(self._set_aside)
 
     def toggle(self) -> None:
         """Swap it into the import system, or out."""
@@ -51,22 +67,60 @@ class CodeSpace(importlib.abc.MetaPathFinder):
         if name not in self._sources:
             return None
         source = _prefer_local_copy(name, path, self._sources[name])
-        spec = importlib.machinery.ModuleSpec(name, _Loader(source), origin=source.path or None)
+        inside = [n.rpartition(".") for n in self._sources if n.startswith(f"{name}.")]
+        children = {
+            child: self._sources[f"{name}.{child}"].folders is not None
+            for parent, _, child in inside
+            if parent == name
+        }
+        loader = _Loader(name, source, children)
+        spec = importlib.machinery.ModuleSpec(name, loader, origin=source.path or None)
         spec.has_location = bool(source.path)
         spec.submodule_search_locations = None if source.folders is None else list(source.folders)
         return spec
 
 
-class _Loader(importlib.abc.Loader):
-    def __init__(self, source: Source) -> None:
+class _Loader(importlib.machinery.SourceFileLoader):
+    """Its base finds a package's data files."""
+
+    def __init__(self, name: str, source: Source, children: dict[str, bool]) -> None:
+        super().__init__(name, source.path or os.path.join((source.folders or [""])[0], "-"))
         self._source = source
+        self._children = children
 
     def exec_module(self, module: ModuleType) -> None:
-        path, _, text = self._source
+        path, folders, text = self._source
+        for folder in folders or ():
+            if not os.path.isdir(folder):
+                sys.path_importer_cache[folder] = _AbsentFolder(self._children)
         if path:
             lines = importlib.util.decode_source(text).splitlines(keepends=True)
             linecache.cache[path] = len(text), None, lines, path  # for tracebacks
             exec(compile(text, path, "exec", dont_inherit=True), vars(module))
+        if self._children:
+            vars(module).setdefault("__getattr__", self._import_child)
+
+    def _import_child(self, child: str) -> ModuleType:
+        """On the trainer, some other module may have imported it."""
+        if child not in self._children:
+            raise AttributeError(f"module {self.name!r} has no attribute {child!r}")
+        return importlib.import_module(f"{self.name}.{child}")
+
+
+class _AbsentFolder:
+    """Lets pkgutil list a package whose folder is on the trainer's host."""
+
+    def __init__(self, children: dict[str, bool]) -> None:
+        self._children = children  # each with whether it is a package
+
+    def iter_modules(self, prefix: str = "") -> list[tuple[str, bool]]:
+        return [(prefix + name, is_package) for name, is_package in sorted(self._children.items())]
+
+    def find_spec(
+        self, name: str, target: ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        spaces = (finder for finder in sys.meta_path if isinstance(finder, CodeSpace))
+        return next((space.find_spec(name) for space in spaces), None)
 
 
 def _prefer_local_copy(name: str, path: Sequence[str] | None, source: Source) -> Source:
@@ -82,23 +136,35 @@ def _prefer_local_copy(name: str, path: Sequence[str] | None, source: Source) ->
 
 class CodeSpaces:
     def __init__(self) -> None:
+        self.has_leftovers = False  # modules that are gone may have registered things in libraries
+        # A space outlasts its jobs, as the next epoch may bring a new dataset and the same code.
+        self._spaces: list[CodeSpace] = []
         self._by_job: dict[bytes, CodeSpace] = {}
-        # It outlasts its jobs, as the next epoch may bring a changed dataset with the same code.
         self._active: CodeSpace | None = None
 
-    def add(self, job: bytes, code: UserCode) -> None:
-        known = filter(None, (self._active, *self._by_job.values()))
-        space = next((space for space in known if space.suits(code)), CodeSpace(code.program))
+    def add(self, job: bytes, code: UserCode) -> CodeSpace:
+        space = next((space for space in self._spaces if space.suits(code)), None)
+        if space is None:
+            self.forget_unused()
+            self._spaces.append(space := CodeSpace(code.program))
         self._switch(None)
         space.extend(code)
         self._by_job[job] = space
         self._switch(space)
+        return space
 
     def activate(self, job: bytes) -> None:
         self._switch(self._by_job.get(job, self._active))
 
     def remove(self, job: bytes) -> None:
         self._by_job.pop(job, None)
+
+    def forget_unused(self) -> None:
+        self._switch(None)
+        for space in self._spaces.copy():
+            if space not in self._by_job.values():
+                self.has_leftovers |= space.has_run()
+                self._spaces.remove(space)
 
     def _switch(self, space: CodeSpace | None) -> None:
         if space is not self._active:

@@ -29,6 +29,7 @@ from zmqloader._wire.messages import (
     Chunk,
     Exhausted,
     Failed,
+    Forget,
     Load,
     Lost,
     Message,
@@ -116,6 +117,10 @@ class Crew:
                 member.jobs.remove(digest)
                 self._send(name, Unload(digest))
 
+    def forget_code(self) -> None:
+        for name in self._members:
+            self._send(name, Forget())
+
     def submit(self, client: bytes, task: Task) -> None:
         self.dispatcher.submit(client, task)
         self._dispatch()
@@ -138,13 +143,9 @@ class Crew:
         for name, member in self._members.items():
             if member.verdict:  # it has had a tick in which to write its stack
                 self._launcher.end(name, Ending.KILL)
-        for name, order in self.dispatcher.stuck_workers(now):
+        for name, verdict in self.dispatcher.stuck_workers(now):
             if not self._members[name].verdict:
-                self._members[name].verdict = (
-                    f"hung for {order.task.hang_timeout:g} s (hang_timeout)"
-                    if order.abandoned_at == math.inf
-                    else "was killed, as its trainer has gone"
-                )
+                self._members[name].verdict = verdict
                 self._launcher.end(name, Ending.DUMP_STACK)
         for name in self.dispatcher.silent_workers(now, _STOPPED_SECONDS):
             self._launcher.end(name, Ending.KILL_IF_STOPPED)
@@ -180,7 +181,12 @@ class Crew:
             step, stack = step or member.busy.step, stack or member.busy.stack
         cause = f"worker {member.worker_id} (pid {exit.pid}) {member.verdict or exit.describe()}"
         cause += f" while {step}" if step else ""
-        return Death(exit.name, cause, stack, exit.is_crash or bool(member.verdict))
+        return Death(
+            exit.name,
+            cause,
+            stack,
+            member.verdict.startswith("hung") if member.verdict else exit.is_crash,
+        )
 
     def replace(self, death: Death) -> list[tuple[bytes, Lost]]:
         """Return the tasks that were lost with the dead worker, and their clients."""

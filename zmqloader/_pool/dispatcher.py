@@ -8,6 +8,7 @@ The rules:
 - A repeated attempt has its worker to itself. So it never waits behind the one that is stuck, and
   another death can be blamed on it.
 - A worker that holds a task which nobody wants any more gets no other until it is done with it.
+  If it is stuck on that while other tasks wait, it is killed.
 - A worker has hung when it has spent its task's `hang_timeout` on one sample.
 """
 
@@ -21,6 +22,8 @@ from typing import NamedTuple
 from zmqloader._wire.messages import Task
 
 ABANDONED_SECONDS = 1.5  # for a worker to finish the task of a client that has gone
+IN_THE_WAY_SECONDS = 3.0
+_REPORT_LAG_SECONDS = 1.0  # how late the news of a worker's progress may be
 _BRIEF_SECONDS = 0.02
 
 
@@ -31,6 +34,7 @@ class Order:
     client: bytes
     task: Task
     wanted: bool = True
+    expendable: bool = False  # its worker may be killed for being in the way
     abandoned_at: float = math.inf
 
 
@@ -52,6 +56,7 @@ class _Worker:
     orders: dict[int, Order] = field(default_factory=dict)  # by ticket, the running one first
     started: float = 0.0  # the running task
     moved: float = 0.0
+    has_finished: bool = False  # any task. Until then it may be busy with a slow start
     reserved: bool = False  # until it holds nothing
 
 
@@ -89,7 +94,7 @@ class Dispatcher:
             account.queue = deque(task for task in account.queue if task.ticket != ticket)
         for worker, order in self._orders_of(client):
             if order.task.ticket == ticket:
-                order.wanted, worker.reserved = False, True
+                order.wanted, order.expendable, worker.reserved = False, worker.has_finished, True
 
     def cancel(self, client: bytes, abandoned_at: float = math.inf) -> None:
         """Drop all its tasks. Give the time if the client has gone for good."""
@@ -97,7 +102,7 @@ class Dispatcher:
             self._line = [place for place in self._line if place[2] != client]
             heapq.heapify(self._line)
         for worker, order in self._orders_of(client):
-            order.wanted, worker.reserved = False, True
+            order.wanted, order.expendable, worker.reserved = False, True, True
             order.abandoned_at = min(order.abandoned_at, abandoned_at)
 
     def hear(self, worker: bytes, ticket: int, now: float, moved: bool = True) -> Order:
@@ -113,6 +118,7 @@ class Dispatcher:
             took = now - state.started
             account.cost = took if account.cost is None else 0.7 * account.cost + 0.3 * took
         state.started = state.moved = now
+        state.has_finished = True
         state.reserved = state.reserved and bool(state.orders)
 
     def assign(self, now: float) -> list[Assignment]:
@@ -147,16 +153,20 @@ class Dispatcher:
     def silent_workers(self, now: float, seconds: float) -> list[bytes]:
         return [name for name, w in self._workers.items() if w.orders and now - w.moved > seconds]
 
-    def stuck_workers(self, now: float) -> list[tuple[bytes, Order]]:
-        """Those to be killed, each with the task that it is stuck on."""
+    def stuck_workers(self, now: float) -> list[tuple[bytes, str]]:
+        """Those to be killed, each with what completes "the worker ..."."""
         stuck = []
         for name, worker in self._workers.items():
-            order = next(iter(worker.orders.values()), None)
-            if order and (
-                now - worker.moved > order.task.hang_timeout
-                or now - max(worker.started, order.abandoned_at) > ABANDONED_SECONDS
+            if not worker.orders:
+                continue
+            running, *behind = worker.orders.values()
+            is_needed = self._line or any(order.wanted for order in behind)
+            if now - worker.moved > running.task.hang_timeout + _REPORT_LAG_SECONDS:
+                stuck.append((name, f"hung for {running.task.hang_timeout:g} s (hang_timeout)"))
+            elif now - max(worker.started, running.abandoned_at) > ABANDONED_SECONDS or (
+                running.expendable and is_needed and now - worker.moved > IN_THE_WAY_SECONDS
             ):
-                stuck.append((name, order))
+                stuck.append((name, "was killed, being stuck on a batch that nobody wants"))
         return stuck
 
     def count_busy(self) -> int:

@@ -6,16 +6,19 @@ import multiprocessing.util
 import os
 import signal
 import sys
+import time
 import traceback
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from zmqloader._pool.black_box import BlackBox, LastWords, dump_and_end
 
 FORKS_BY_DEFAULT = sys.platform == "linux"  # on macOS, system libraries crash after a fork
 NAME_SIZE = 24
+STALE_CODE = 213  # of a worker that wants to be replaced by a fresh one
 GRACE_SECONDS = 2.0  # for a worker to finish the batch in hand once it is told to stop
 _PR_SET_PDEATHSIG = 1
 _prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
@@ -37,15 +40,21 @@ class Child:
 
     def __init__(self, name: bytes, pid: int, box: BlackBox | None) -> None:
         self.name, self.pid, self.box = name, pid, box
-        self._seen_stopped = False
+        self._seen_stopped_at: float | None = None
         self._killed_as_stopped = False
 
     def end(self, how: Ending) -> None:
         with suppress(OSError):
+            if how is Ending.KILL_IF_STOPPED and not self._stays_stopped():
+                return
+            helpers = _descendants(self.pid)  # it may be stuck waiting for one
             if how is Ending.DUMP_STACK and self.box:
                 dump_and_end(self.pid)
-            elif how is not Ending.KILL_IF_STOPPED or self._stays_stopped():
+            else:
                 os.kill(self.pid, getattr(signal, "SIGKILL", signal.SIGTERM))
+            for pid in helpers:
+                with suppress(OSError):
+                    os.kill(pid, signal.SIGKILL)
 
     def exit(self, code: int) -> "Exit":
         """Call once, when it has been reaped."""
@@ -57,12 +66,26 @@ class Child:
 
     def _stays_stopped(self) -> bool:
         """Seen so twice in a row, as the processes of a suspended job wake one by one."""
-        before = self._seen_stopped
-        self._seen_stopped = hasattr(os, "waitid") and bool(
+        before, now = self._seen_stopped_at, time.monotonic()
+        stopped = hasattr(os, "waitid") and bool(
             os.waitid(os.P_PID, self.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT)
         )
-        self._killed_as_stopped = before and self._seen_stopped
+        self._seen_stopped_at = now if stopped else None
+        self._killed_as_stopped = stopped and before is not None and now - before < 3
         return self._killed_as_stopped
+
+
+def _descendants(ancestor: int) -> list[int]:
+    """None where there is no /proc."""
+    children: dict[int, list[int]] = {}
+    for path in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError, IndexError):
+            parent = int((path / "stat").read_bytes().rpartition(b")")[2].split()[1])
+            children.setdefault(parent, []).append(int(path.name))
+    found = children.pop(ancestor, [])
+    for pid in found:
+        found += children.pop(pid, [])
+    return found
 
 
 class Exit(NamedTuple):
@@ -76,11 +99,13 @@ class Exit(NamedTuple):
     @property
     def is_crash(self) -> bool:
         """Or else something outside the process is likely to have ended it."""
-        return self.code not in (-9, -signal.SIGTERM)
+        return self.code not in (-9, -signal.SIGTERM, STALE_CODE)
 
     def describe(self) -> str:
         if self.was_stopped:
             return "had been stopped by a signal, and was killed"
+        if self.code == STALE_CODE:
+            return "ended, to be rid of what an earlier job imported"
         if self.code >= 0:
             return f"exited with code {self.code}"
         name = next((s.name for s in signal.Signals if s == -self.code), f"signal {-self.code}")
@@ -126,12 +151,19 @@ def exit_now(code: int) -> NoReturn:
         os._exit(code)
 
 
-def finish_and_exit() -> NoReturn:
-    """As a multiprocessing child does: flush Queues, free their locks, end daemon processes."""
+def finish_and_exit(code: int) -> NoReturn:
+    """As a multiprocessing child does: flush Queues, free their locks, end daemon processes.
+
+    A negative code is a signal to die of.
+    """
     try:
         multiprocessing.util._exit_function()  # type: ignore[attr-defined]
     finally:
-        exit_now(0)
+        if code < 0:
+            flush_output()
+            signal.signal(-code, signal.SIG_DFL)
+            os.kill(os.getpid(), -code)
+        exit_now(code)
 
 
 def run_and_exit(main: Callable[[], None]) -> NoReturn:

@@ -30,7 +30,7 @@ from zmqloader._wire.transport_security import Doorman
 
 logger = logging.getLogger("zmqloader")
 
-DRAIN_SECONDS = 20  # Kubernetes and Slurm wait 30 before they kill
+DRAIN_SECONDS = 20  # and 3 more to end the workers. Kubernetes and Slurm wait 30 before they kill
 _WORKER_DEPTH = 2  # the next task waits at the worker, so that it never idles for a round trip
 _KEEPALIVE_SECONDS = 60
 
@@ -114,6 +114,8 @@ class Server:
         if setup.announce is not None:
             host, port = addresses.host_and_port(self.address)
             host = setup.advertise or (socket.gethostname() if host in ("0.0.0.0", "::") else host)
+            if host in ("127.0.0.1", "::1"):
+                logger.warning("only this machine can reach %s. See --bind", self.address)
             self._announcement = Announcement(setup.announce, addresses.join_address(host, port))
             resources.callback(self._announcement.withdraw)
 

@@ -96,10 +96,11 @@ class Spawner:
             _hang_up(running.process)
         deadline = time.monotonic() + GRACE_SECONDS
         while self._running:
-            process, watcher, child = self._running.popitem()[1]
+            _, watcher, child = self._running.popitem()[1]
             if watcher is not threading.current_thread():  # a finalizer may run on any thread
                 watcher.join(max(0, deadline - time.monotonic()))
-                process.kill()
+                if watcher.is_alive():
+                    child.end(Ending.KILL)
                 watcher.join()
             child.exit(0)
         self._notices.close()

@@ -129,7 +129,15 @@ class _Supervision:
 
     def _start(self, name: bytes, worker_id: int) -> None:
         box = BlackBox.open()
-        pid = _fork(partial(self._become_worker, name, worker_id, box, os.getpid()))
+        become_worker = partial(self._become_worker, name, worker_id, box, os.getpid())
+        for pause in 0.1, 0.5, 1, None:  # memory may be short for a moment, after an OOM kill
+            try:
+                pid = _fork(become_worker)
+                break
+            except OSError:
+                if pause is None:
+                    raise
+                time.sleep(pause)
         self._children[pid] = Child(name, pid, box)
 
     def _become_worker(
@@ -170,8 +178,8 @@ class _Supervision:
             with suppress(TimeoutError):
                 self._woken.recv(4096)
             self._reap()
-        for pid in self._children:
-            os.kill(pid, signal.SIGKILL)
+        for pid, child in self._children.items():
+            child.end(Ending.KILL)
             os.waitpid(pid, 0)
 
 

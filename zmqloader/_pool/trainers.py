@@ -18,6 +18,7 @@ logger = logging.getLogger("zmqloader")
 
 # Then we stop keeping its batches and dataset. If it was only suspended, it joins again.
 _MOST_UNANSWERED_PINGS = 2 * 3600
+_RELEASE_TICKS = 2
 
 
 @dataclass
@@ -27,6 +28,8 @@ class _Trainer:
     job: bytes = b""
     upload: list[bytes] = field(default_factory=list)
     unanswered: int = 0
+    has_opened: bool = False
+    ticks_to_release: int = 0
     meter: Meter = field(default_factory=Meter)
 
 
@@ -81,6 +84,10 @@ class Trainers:
         for peer, trainer in list(self._trainers.items()):
             trainer.meter.mark()
             trainer.unanswered += 1
+            if trainer.ticks_to_release:
+                trainer.ticks_to_release -= 1
+                if not trainer.ticks_to_release:
+                    self._part_with(peer, trainer)
             if trainer.unanswered > _MOST_UNANSWERED_PINGS:
                 self._expel(peer, "it has long been silent")
             else:  # a ROUTER learns that a peer has gone only by failing to send to it
@@ -101,26 +108,29 @@ class Trainers:
                 **trainer.meter.describe(),
             }
             for peer, trainer in self._trainers.items()
-            if trainer.job
+            if trainer.has_opened
         ]
 
     def _obey(self, peer: bytes, trainer: _Trainer, message: Message) -> None:
         match message:
-            case messages.Task() if message.job == trainer.job and self._crew.has_job(message.job):
+            case messages.Task() if trainer.job == message.job and self._crew.has_job(message.job):
                 self._crew.submit(peer, message)
             case messages.Pong(active):
                 trainer.unanswered = 0
                 self._shares.hear(peer, active)
             case messages.Open(job, ranks):
                 self._open(peer, trainer, job, ranks)
-            case messages.JobPart(job, data, last) if job == trainer.job:
+            case messages.JobPart(job, data, last) if job and job == trainer.job:
                 trainer.upload.append(data)
                 if last:
                     self._finish_upload(peer, trainer)
             case messages.Drop(ticket):
                 self._crew.drop(peer, ticket)
-            case messages.Cancel():
+            case messages.Cancel(release):
                 self._crew.cancel(peer)
+                trainer.ticks_to_release = _RELEASE_TICKS * (
+                    release and self._crew.has_job(trainer.job)
+                )
             case messages.Ask(store):
                 self._send(peer, messages.Answer(self._answer(store)))
             case messages.Bye():
@@ -129,8 +139,9 @@ class Trainers:
                 raise ProtocolError(f"a {type(message).__name__} message came out of turn")
 
     def _open(self, peer: bytes, trainer: _Trainer, job: bytes, ranks: int) -> None:
-        if not trainer.job:
+        if not trainer.has_opened:
             logger.info("%s joined", trainer.name)
+        trainer.has_opened, trainer.ticks_to_release = True, 0
         previous, trainer.job, trainer.upload = trainer.job, job, []
         self._crew.cancel(peer)
         self._release(previous)
@@ -161,11 +172,17 @@ class Trainers:
 
     def _dismiss(self, peer: bytes, how: str) -> None:
         trainer = self._trainers.pop(peer)
-        if how and trainer.job:
-            logger.info("%s %s", trainer.name, how)
-        self._shares.remove(peer)
+        if trainer.has_opened:
+            if how:
+                logger.info("%s %s", trainer.name, how)
+            self._shares.remove(peer)
+            self._part_with(peer, trainer)
+
+    def _part_with(self, peer: bytes, trainer: _Trainer) -> None:
+        job, trainer.job, trainer.upload = trainer.job, b"", []
         self._crew.cancel(peer, gone=True)
-        self._release(trainer.job)
+        self._release(job)
+        self._crew.forget_code()
 
     def _release(self, job: bytes) -> None:
         if self._crew.has_job(job) and all(t.job != job for t in self._trainers.values()):

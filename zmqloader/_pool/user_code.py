@@ -1,21 +1,26 @@
 """Tells the user's own modules from libraries, and gathers their source for pools."""
 
-import ast
 import importlib.machinery
 import importlib.util
+import logging
 import os
 import re
+import struct
 import sys
 import sysconfig
-import warnings
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from zmqloader._pool.import_graph import Imports, read_imports
+
+logger = logging.getLogger("zmqloader")
+
 _STANDARD_LIBRARY = os.path.dirname(sysconfig.__file__.removesuffix(os.sep + "__init__.py"))
+_INSTALLED = re.compile(
+    rf"[/\\](site|dist)-packages([/\\]|$)|^{re.escape(_STANDARD_LIBRARY + os.sep)}"
+)
 _NOT_SHIPPED = {"__main__", "__mp_main__", "sitecustomize", "usercustomize"}
-_INDENTED_IMPORT = re.compile(rb"[ \t:;](from|import)\s")
 
 
 class Source(NamedTuple):
@@ -27,56 +32,74 @@ class Source(NamedTuple):
 class UserCode(NamedTuple):
     program: str  # jobs of different programs never share modules
     modules: dict[str, Source]
+    # In order, the imported modules that act on others, and so must be imported when those are.
+    actors: dict[str, list[str]]
 
 
 class _Seen(NamedTuple):
-    spec: Any  # a reload makes a new one
+    version: Any
     source: Source
-    imports: list[str]
+    imports: Imports
 
 
-# Each module's source as it was when first seen, since the file may be edited during a run.
+# Each imported module's source as it was when first seen, since its file may be edited in a run.
 _seen: dict[str, _Seen] = {}
 
 
 def is_library(module: str | None, filename: str | None = None) -> bool:
     package = str(module).partition(".")[0]
-    if package == "__main__":
-        return False
-    if package in sys.stdlib_module_names or package == "zmqloader":
-        return True
-    return "-packages" in (filename or _filename(str(module)))
+    if package in ("__main__", "zmqloader"):
+        return package == "zmqloader"
+    if os.path.isabs(path := filename or _filename(str(module))):
+        return _INSTALLED.search(path) is not None
+    return package in sys.stdlib_module_names
 
 
 def gather_user_code() -> UserCode:
     """The user's modules that are imported, and those that their functions would import."""
     loaded = sys.modules.copy()
-    # Compiled code cannot travel, and so neither can a package that holds some.
-    compiled = {_top(name) for name in loaded if _filename(name).endswith((".so", ".pyd"))}
-    ours = {top for top in set(map(_top, loaded)) - compiled if top in loaded and _find(top)}
+    ours = {name for name in loaded if "." not in name and _find(name)}
     pending = [name for name in loaded if _top(name) in ours]
+    # Compiled code cannot travel, and so neither can a package that holds some.
+    compiled = {_top(name) for name in pending if _filename(name).endswith((".so", ".pyd"))}
     script = _filename("__main__")
-    with suppress(OSError):
-        package = _attributes("__main__").get("__package__") or ""
-        pending += _imports_of(Path(script).read_bytes(), package, everywhere=False)
-    modules: dict[str, Source] = {}
-    tried = set()
+    if "__main__" not in _seen:
+        with suppress(OSError):
+            package = _attributes("__main__").get("__package__") or ""
+            imports = read_imports(Path(script).read_bytes(), package)
+            _seen["__main__"] = _Seen(None, Source(script, None, b""), imports)
+    pending += _seen["__main__"].imports.in_functions if "__main__" in _seen else []
+    found: dict[str, _Seen | None] = {}
     while pending:
         name = pending.pop()
-        if name not in tried and _top(name) not in compiled:
-            tried.add(name)
-            if found := _find(name):
-                modules[name] = found.source
-                pending += [*found.imports, name.rpartition(".")[0] or name]
-    return UserCode(f"{os.getcwd()} {script}", dict(sorted(modules.items())))
+        if name not in found and _top(name) not in compiled:
+            seen = found[name] = _find(name)
+            if seen:
+                pending += seen.imports.in_functions if name in loaded else seen.imports.anywhere
+                pending.append(name.rpartition(".")[0] or name)
+    modules = {name: seen.source for name, seen in sorted(found.items()) if seen}
+    actors = {name: _acted_on(name, modules) for name in loaded if name in modules}
+    # What a function imports may be in use at any moment, so count it with what always is.
+    sources = filter(None, (_seen.get("__main__"), *found.values()))
+    late = {name for seen in sources for name in seen.imports.in_functions}
+    actors = {name: on if late.isdisjoint(on) else ["sys"] for name, on in actors.items() if on}
+    return UserCode(f"{os.getcwd()} {script}", modules, actors)
+
+
+def _acted_on(name: str, modules: dict[str, Source]) -> list[str]:
+    others = [other for other in _seen[name].imports.acted_on if other in modules]
+    package = name.rpartition(".")[0]
+    if package in modules and re.search(rb"__path__|__file__", modules[package].text):
+        others.append(package)  # which may have found this module by listing its folder
+    return others
 
 
 def _find(name: str) -> _Seen | None:
     """Without importing anything."""
     if name in _NOT_SHIPPED or not name or is_library(name):
         return None
-    spec = _attributes(name).get("__spec__")
-    if name in _seen and _seen[name].spec is spec:
+    spec = _attributes(name).get("__spec__")  # a reload makes a new one
+    if spec is not None and name in _seen and _seen[name].version is spec:
         return _seen[name]
     located = spec if name in sys.modules else _locate(name)
     if not isinstance(located, importlib.machinery.ModuleSpec) or located.name != name:
@@ -84,15 +107,32 @@ def _find(name: str) -> _Seen | None:
     path, folders = located.origin or "", located.submodule_search_locations
     folders = None if folders is None else [os.path.abspath(folder) for folder in folders]
     places = [os.path.abspath(path)] if path.endswith(".py") else [] if path else folders
-    if not places or any("-packages" in p or p.startswith(_STANDARD_LIBRARY) for p in places):
+    if not places or any(map(_INSTALLED.search, places)):
         return None
     try:
         text = Path(path).read_bytes() if path else b""
     except OSError:
         return None
-    imports = _imports_of(text, located.parent or "", everywhere=name not in sys.modules)
+    if spec is not None and _was_edited_since_import(spec):
+        logger.warning(
+            "zmqloader: %s has changed since it was imported. Pools run the new one", path
+        )
+    unchanged = name in _seen and _seen[name].source.text == text
+    imports = _seen[name].imports if unchanged else read_imports(text, located.parent or "")
     _seen[name] = _Seen(spec, Source(path and places[0], folders, text), imports)
     return _seen[name]
+
+
+def _was_edited_since_import(spec: importlib.machinery.ModuleSpec) -> bool:
+    """The import left the source's time and size in its cached bytecode."""
+    with suppress(OSError, struct.error):
+        if spec.cached and spec.origin and not sys.dont_write_bytecode:
+            with open(spec.cached, "rb") as cached:
+                flags, *stamp = struct.unpack("<4xIII", cached.read(16))
+            now = os.stat(spec.origin)
+            is_current = stamp == [int(now.st_mtime) & 0xFFFFFFFF, now.st_size]
+            return not flags and not is_current and os.access(spec.cached, os.W_OK)
+    return False
 
 
 def _locate(name: str) -> importlib.machinery.ModuleSpec | None:
@@ -112,30 +152,6 @@ def _locate(name: str) -> importlib.machinery.ModuleSpec | None:
                 spec.name = name
             return spec
     return None
-
-
-def _imports_of(text: bytes, package: str, everywhere: bool) -> list[str]:
-    """Unless `everywhere`, only those inside functions, as the others have been run."""
-    if not everywhere and not _INDENTED_IMPORT.search(text):
-        return []
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            tree = ast.parse(text)
-    except (SyntaxError, ValueError):
-        return []
-    functions = (n for n in ast.walk(tree) if isinstance(n, ast.FunctionDef | ast.AsyncFunctionDef))
-    scopes: list[ast.AST] = [tree] if everywhere else list(functions)
-    return [name for scope in scopes for node in ast.walk(scope) for name in _names(node, package)]
-
-
-def _names(node: ast.AST, package: str) -> Iterator[str]:
-    if isinstance(node, ast.Import):
-        yield from (alias.name for alias in node.names)
-    elif isinstance(node, ast.ImportFrom):
-        with suppress(ImportError):
-            base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-            yield from (base, *(f"{base}.{alias.name}" for alias in node.names))
 
 
 def _top(name: str) -> str:

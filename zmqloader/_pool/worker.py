@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import signal
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -16,7 +17,16 @@ from zmqloader._store import served
 from zmqloader._wire import sockets
 from zmqloader._wire.buffers import Bytes
 from zmqloader._wire.encoder import Payload
-from zmqloader._wire.messages import Chunk, Load, Message, ProtocolError, Ready, Task, Unload
+from zmqloader._wire.messages import (
+    Chunk,
+    Forget,
+    Load,
+    Message,
+    ProtocolError,
+    Ready,
+    Task,
+    Unload,
+)
 from zmqloader._wire.session import Session
 
 _TRIM_INTERVAL_MS = 1000
@@ -45,11 +55,11 @@ class Worker:
         self._maker = BatchMaker(worker_id, setup.num_workers, setup.jobs)
         self._watchdog = Watchdog(self._maker.progress, self._send)
         self._box = box
-        self._stopping = False
+        self._exit_code: int | None = None
         served.stores = setup.stores
 
     def run(self) -> None:
-        on_sigterm(self.stop)
+        on_sigterm(lambda: self.stop(-signal.SIGTERM))
         if self._box:
             self._box.arm()
         self._send(Ready())
@@ -66,6 +76,8 @@ class Worker:
                 self._load(message.job, self._socket.recv())
             elif isinstance(message, Unload):
                 self._maker.unload(message.job)
+            elif isinstance(message, Forget):
+                self._maker.forget_code()
 
     def _load(self, digest: bytes, pickled: bytes) -> None:
         if hashlib.sha256(pickled).digest() != digest:
@@ -79,8 +91,8 @@ class Worker:
         self._watchdog.watch(task.ticket)
         reply, payloads = self._maker.make(task)
         self._watchdog.rest()
-        if self._stopping:
-            finish_and_exit()
+        if self._exit_code is not None:
+            finish_and_exit(self._exit_code)
         self._send(reply)
         self._send_chunks(task.ticket, payloads)
         if recorder:
@@ -101,11 +113,11 @@ class Worker:
                     sockets.send(self._socket, self._session.sign(chunk), data)
                     offset += len(data)
 
-    def stop(self) -> None:
+    def stop(self, code: int = 0) -> None:
         """The dataset may be writing a cache file or holding a lock, so let it finish first."""
-        self._stopping = True
+        self._exit_code = code
         if self._watchdog.ticket is None:
-            finish_and_exit()
+            finish_and_exit(code)
 
 
 def _split(piece: Bytes) -> list[Bytes]:

@@ -152,7 +152,7 @@ class Engine:
             if self._scheduler.window or self._scheduler.oldest_in_flight() or pools.is_served:
                 served, warned = now, False
             else:
-                pools.check_refusals()
+                pools.check_refusals(now - served)
                 if now - served > pools.timeout:
                     raise pools.outage()
                 if not warned:

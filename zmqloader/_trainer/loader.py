@@ -9,6 +9,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from zmqloader._link.discovery import PoolsArgument, parse_pools
+from zmqloader._pool.user_code import gather_user_code
 from zmqloader._trainer.device import check_device
 from zmqloader._trainer.iterator import BatchIterator
 from zmqloader._trainer.options import HANG_SECONDS, Options, TaggedTimeout
@@ -90,6 +91,8 @@ class ZmqLoader(DataLoader[T]):
             )
             prefetch_factor, persistent_workers = None, False
         seeding_of(dataset, options)
+        if entries:
+            gather_user_code()  # now, before the user edits it for their next run
         self._zmqloader_options = options
         # For frameworks to read. We do not, as a subclass may have a `device` of its own.
         for name in _KEYWORDS.split():

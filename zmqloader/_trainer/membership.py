@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from zmqloader._errors import PoolError
 from zmqloader._link.connection import LinkLost, State
-from zmqloader._link.discovery import Discovery, Target, default_timeout
+from zmqloader._link.discovery import Discovery, PoolGroup, Target, default_timeout
 from zmqloader._trainer.pool_link import PickledJob, PoolLink
 from zmqloader._trainer.settings import Settings
 from zmqloader._wire import sockets
@@ -14,6 +14,8 @@ from zmqloader._wire.messages import ProtocolError
 logger = logging.getLogger("zmqloader")
 
 _MOST_EXPLAINED = 4
+_REFUSED_SECONDS = 3
+_REMEDY = "Is `zmqloader serve` running there, with a --bind address that this machine can reach?"
 
 
 class Membership:
@@ -79,21 +81,24 @@ class Membership:
             if link.refused and link.target.named and not self.started:
                 raise PoolError(f"{link} {link.trouble}")
         if not self.started:
-            self.check_refusals()
+            self.check_refusals(waited=0)
         self.started = True
-        if has_workers:
-            absent = [
-                f"{link} {link.trouble if link.refused else 'has not answered'}"
-                for link in self.links
-                if link.state is not State.JOINED
-            ]
-            for trouble in [*absent, *self.discovery.troubles()][:_MOST_EXPLAINED]:
-                logger.warning("zmqloader: %s; going on without it", trouble)
+        absent = [
+            f"{link} {link.trouble if link.refused else 'has not answered'}"
+            for link in sorted(self.links, key=lambda link: not link.refused)
+            if link.state is not State.JOINED and (has_workers or link.refused)
+        ]
+        for trouble in [*absent, *self.discovery.troubles() * has_workers][:_MOST_EXPLAINED]:
+            logger.warning("zmqloader: %s; going on without it", trouble)
 
-    def check_refusals(self) -> None:
-        """Do not wait for pools that have all refused us from the start."""
-        if self.links and not self._has_served and all(link.refused for link in self.links):
-            raise PoolError(f"{self.links[0]} {self.links[0].trouble}")
+    def check_refusals(self, waited: float) -> None:
+        """Do not wait for pools that refuse us, if no other has ever answered."""
+        refusing = [link for link in self.links if link.refused]
+        none_to_come = len(refusing) == len(self.links) or waited > _REFUSED_SECONDS
+        if refusing and none_to_come and not self._has_served:
+            raise PoolError(f"{refusing[0]} {refusing[0].trouble}")
+        if self.discovery.is_hopeless and self._settings.pools:
+            raise PoolError("; ".join(self.discovery.troubles()))
 
     def describe(self) -> str:
         names = [link.target.name for link in self.links[:_MOST_EXPLAINED]]
@@ -102,9 +107,11 @@ class Membership:
     def outage(self) -> PoolError:
         causes = [link.diagnose() for link in self.links[:_MOST_EXPLAINED]]
         causes += self.discovery.troubles()[:_MOST_EXPLAINED]
+        remedy = next(
+            (e._remedy for e in self._settings.pools if isinstance(e, PoolGroup)), _REMEDY
+        )
         return PoolError(
-            f"{'; '.join(causes)}. Gave up after {self.timeout:g} s (pool_timeout). Is `zmqloader "
-            "serve` running there, with a --bind address that this machine can reach?"
+            f"{'; '.join(causes)}. Gave up after {self.timeout:g} s (pool_timeout). {remedy}"
         )
 
     def close(self) -> None:

@@ -18,6 +18,8 @@ class Account:
     heard: float  # when a batch last came back, or it ceased to be idle
     rest: float  # how long it may go unused, in multiples of its forecast
     used: int = 0  # batches in flight
+    has_delivered: bool = False
+    crashes: int = 0  # since it last did
     seconds: float | None = None  # that a batch takes when it need not queue
 
     def rounds(self) -> float:
@@ -43,11 +45,17 @@ class Account:
         self.rest = 1.0 if on_merit else min(max(1, 2 * self.rest), _LONGEST_REST)
 
     def learn(self, seconds: float, now: float) -> None:
-        self.heard = now
+        self.heard, self.has_delivered, self.crashes = now, True, 0
         if self.seconds is None or seconds < self.seconds / 8:
             self.seconds = seconds
         else:
             self.seconds += (seconds - self.seconds) / 8
+
+    def learn_of_crash(self, now: float) -> None:
+        """One whose workers do nothing else is passed over like a slow one."""
+        self.crashes += 1
+        if self.crashes > 2:
+            self.seconds, self.heard = max(self.seconds or 0, min(self.crashes, 10)), now
 
 
 class Patience:

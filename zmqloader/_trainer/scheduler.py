@@ -11,7 +11,9 @@ The rules:
   a ticket that is not in flight is ignored, so a batch is delivered once and attempts never mix.
 - An overdue batch is also given to another worker, if a batch that was sent after it has come
   back. If none has, everything may be slow, so only one batch at a time is duplicated.
-- A lost batch is tried again, until it has crashed CRASHES workers or been lost LOSSES times.
+- A lost batch is tried again, until it has crashed CRASHES workers or been lost LOSSES times. It
+  shuns a source where it has crashed, and is not blamed by one that has never delivered, as long as
+  there is another to try.
 
 When workers have a state of their own, each is a source, they get their whole share at once, and
 nothing is duplicated. If order is kept too, they take strict turns, as DataLoader's do.
@@ -20,7 +22,7 @@ nothing is duplicated. If order is kept too, they take strict turns, as DataLoad
 import math
 import random
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -44,7 +46,8 @@ class Work:
     crashes: int = 0
     losses: int = 0
     cause: str = ""  # of the last loss
-    report: str = ""  # from a worker that is slow to make it
+    report: str = ""  # from the worker that has had it longest
+    shunned: tuple[Hashable, ...] = ()
     tickets: list[int] = field(default_factory=list)  # in flight, oldest first
 
 
@@ -135,7 +138,7 @@ class Scheduler(Generic[Source, Outcome]):
     def assign(self, now: float) -> list[tuple[Source, int, Work]]:
         """Call after every change, and about once a second."""
         assignments = []
-        while self._waiting and self._open and (choice := self._choose(now)):
+        while self._waiting and self._open and (choice := self._choose(self._waiting[0], now)):
             assignments.append(self._send(self._waiting.popleft(), *choice, now))
         if now >= self._next_review and not self._stateful:
             self._next_review = now + _REVIEW_SECONDS
@@ -155,15 +158,20 @@ class Scheduler(Generic[Source, Outcome]):
             if loser.heard <= began and loser is not account:  # the whole source, not one worker
                 loser.seconds, loser.heard = max(loser.seconds or 0, now - began), now
 
-    def retry(self, ticket: int, cause: str, crashed: bool) -> None:
+    def retry(self, ticket: int, cause: str, crashed: bool, now: float) -> None:
         """After a worker's death."""
         if flight := self._in_flight.get(ticket):
-            flight.work.attempt += 1
-            flight.work.crashes += crashed
+            source, account, work, _, _ = flight
+            work.attempt += 1
+            if crashed:
+                account.learn_of_crash(now)
+                work.shunned += (source,)
+                work.crashes += account.has_delivered or not self._untried(work)
             self._lose(ticket, cause)
 
     def annotate(self, ticket: int, report: str) -> None:
-        self._in_flight[ticket].work.report = report
+        if (work := self._in_flight[ticket].work).tickets[0] == ticket:
+            work.report = report
 
     def take(self) -> Outcome | Work | None:
         """A batch that has been given up comes as its Work."""
@@ -184,14 +192,14 @@ class Scheduler(Generic[Source, Outcome]):
         workers = sum(self._accounts[source].share for source in self._open)
         self.window = math.ceil(self._prefetch_factor * max(1, workers) - 1e-6) if workers else 0
 
-    def _choose(self, now: float) -> tuple[Source, bool] | None:
+    def _choose(self, work: Work, now: float) -> tuple[Source, bool] | None:
         """Return the source for the next batch, and whether it is the best one."""
         if self._stateful and self._in_order:
             self._open.rotate(-1)
             return self._open[-1], True
         best = due = None
         soonest = math.inf
-        for source in self._open:
+        for source in self._untried(work) or self._open:
             account = self._accounts[source]
             if not account.has_room(self._depth(account)):
                 continue
@@ -205,6 +213,9 @@ class Scheduler(Generic[Source, Outcome]):
         if due is not None:
             return due, due == best
         return None if best is None else (best, True)
+
+    def _untried(self, work: Work) -> Collection[Source]:
+        return [s for s in self._open if s not in work.shunned] if work.shunned else self._open
 
     def _depth(self, account: Account) -> int:
         if self._stateful:
@@ -235,7 +246,11 @@ class Scheduler(Generic[Source, Outcome]):
     def _other_source(self, work: Work, now: float) -> Source | None:
         holders = [self._in_flight[ticket].source for ticket in work.tickets]
         return min(
-            (s for s in self._open if self._accounts[s].workers > holders.count(s)),
+            (
+                s
+                for s in self._untried(work) or self._open
+                if self._accounts[s].workers > holders.count(s)
+            ),
             key=lambda source: self._accounts[source].forecast(now, self._usual or 0),
             default=None,
         )
@@ -268,7 +283,7 @@ class Scheduler(Generic[Source, Outcome]):
         source, _, work, _, _ = self._land(ticket)
         self.void.append((source, ticket))
         work.losses += 1
-        work.cause = cause
+        work.cause, work.report = cause, ""
         if work.crashes >= CRASHES or work.losses >= LOSSES:
             self._settle(work, work)
         elif not work.tickets:

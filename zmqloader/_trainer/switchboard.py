@@ -1,5 +1,6 @@
 """Moves messages between the scheduler and its sources: the local workers and the pools."""
 
+import logging
 import pickle
 from collections.abc import Callable
 from functools import partial
@@ -21,6 +22,8 @@ from zmqloader._trainer.turns import Turns
 from zmqloader._wire import messages, sockets
 from zmqloader._wire.clock import AwakeClock
 from zmqloader._wire.messages import PING_SECONDS, Exhausted, Failed, ProtocolError, Reply
+
+logger = logging.getLogger("zmqloader")
 
 Source: TypeAlias = Crew | int | PoolLink  # an int is one worker of the crew
 Outcome: TypeAlias = Arrival | Failed | Exception
@@ -71,13 +74,13 @@ class Switchboard:
         self._watch()
 
     def end(self) -> None:
+        # A pool keeps the job after a whole epoch, as the next is likely to have the same one.
+        release = self.scheduler.taken < self.scheduler.added and not self._settings.persistent
         self._job = self._seed = None
         self.scheduler.reset()
         self._receiver.reset()
         for link in self.pools.links:
-            link.tell(
-                messages.Cancel()
-            )  # the pool keeps the job, as the next epoch may have it too
+            link.tell(messages.Cancel(release))
         if self._crew is not None:
             self._crew.cancel(_LOCAL)
             if not self._settings.persistent:
@@ -234,7 +237,9 @@ class Switchboard:
             self.scheduler.annotate(reply.ticket, f", which is {reply.step}:\n{reply.stack}")
         elif isinstance(reply, messages.Lost):
             where = f"in the pool at {pool}, " if pool else ""
-            self.scheduler.retry(reply.ticket, where + reply.cause, reply.crashed)
+            if pool and reply.crashed:
+                logger.warning("zmqloader: %s%s", where, reply.cause.partition(". Its stack")[0])
+            self.scheduler.retry(reply.ticket, where + reply.cause, reply.crashed, self.clock.now())
             self.dispatch()
         else:
             outcome = reply

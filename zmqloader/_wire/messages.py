@@ -104,6 +104,10 @@ class Unload(NamedTuple):
     job: bytes
 
 
+class Forget(NamedTuple):
+    """A trainer has gone, so modules that no job uses must not be taken for a later run's."""
+
+
 # Making a batch. A ticket names one attempt at one batch, on one connection.
 
 
@@ -124,7 +128,7 @@ class Drop(NamedTuple):
 
 
 class Cancel(NamedTuple):
-    pass
+    release: bool  # the job too, unless it is opened again at once
 
 
 class Busy(NamedTuple):
@@ -175,7 +179,7 @@ Reply = Result | Chunk | Failed | Lost | Exhausted | Busy
 # A message's code is its position here, so new kinds go at the end.
 Message = (
     Unsigned | Join | Welcome | Ping | Bye | Open | Need | JobPart | Opened | Ready | Load | Unload
-    | Task | Cancel | Reply | Drop | Pong | Draining | Ask | Answer
+    | Task | Cancel | Reply | Drop | Pong | Draining | Ask | Answer | Forget
 )  # fmt: skip
 
 KINDS = get_args(Message)

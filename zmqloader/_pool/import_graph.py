@@ -1,0 +1,75 @@
+"""Reads from a module's source what it imports, without running it."""
+
+import ast
+import importlib.util
+import warnings
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+_FUNCTIONS = ast.FunctionDef, ast.AsyncFunctionDef
+
+
+class Imports(NamedTuple):
+    """Each may also name attributes, as `from a import b` does not say which b is."""
+
+    anywhere: list[str]
+    in_functions: list[str]
+    acted_on: list[str]  # as it is imported: say with a decorator that fills a registry
+
+
+def read_imports(text: bytes, package: str) -> Imports:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            tree = ast.parse(text)
+    except (SyntaxError, ValueError):
+        return Imports([], [], [])
+    bound: dict[str, list[str]] = {}
+    late: list[str] = []
+    acting: list[ast.AST] = []
+    for node, in_function in _statements(tree, in_function=False):
+        for alias, modules in _bindings(node, package):
+            (late if in_function else bound.setdefault(alias, [])).extend(modules)
+        if not in_function:
+            acting += _acting_parts(node)
+    names = {n.id for part in acting for n in ast.walk(part) if isinstance(n, ast.Name)}
+    acted_on = {
+        m for alias in bound if alias in names or (alias == "*" and names) for m in bound[alias]
+    }
+    return Imports(
+        [*late, *(m for modules in bound.values() for m in modules)], late, sorted(acted_on)
+    )
+
+
+def _statements(parent: ast.AST, in_function: bool) -> Iterator[tuple[ast.AST, bool]]:
+    for node in ast.iter_child_nodes(parent):
+        if not isinstance(node, ast.expr):
+            yield node, in_function
+            yield from _statements(node, in_function or isinstance(node, _FUNCTIONS))
+
+
+def _bindings(node: ast.AST, package: str) -> Iterator[tuple[str, list[str]]]:
+    if isinstance(node, ast.Import):
+        for alias in node.names:
+            yield alias.asname or alias.name.partition(".")[0], [alias.name]
+    elif isinstance(node, ast.ImportFrom):
+        with suppress(ImportError):
+            base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            for alias in node.names:
+                yield alias.asname or alias.name, [base, f"{base}.{alias.name}"]
+
+
+def _acting_parts(node: ast.AST) -> list[ast.expr]:
+    match node:
+        case ast.ClassDef():
+            return [*node.decorator_list, *node.bases, *(k.value for k in node.keywords)]
+        case ast.FunctionDef() | ast.AsyncFunctionDef():
+            return node.decorator_list
+        case ast.Expr(value):
+            return [value]
+        case ast.AugAssign(target):
+            return [target]
+        case ast.Assign(targets):
+            return [target for target in targets if not isinstance(target, ast.Name)]
+    return []
