@@ -7,6 +7,7 @@ import psutil
 import pytest
 from faults import Cable
 from hypothesis import HealthCheck, settings
+from packing import Packer
 from support import Pool, wait_until
 
 settings.register_profile(
@@ -47,6 +48,11 @@ def start_pool(tmp_path):
     yield start
     for started in pools:
         started.stop()
+
+
+@pytest.fixture
+def packer(tmp_path):
+    return Packer(tmp_path)
 
 
 @pytest.fixture

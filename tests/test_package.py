@@ -20,6 +20,7 @@ LAYERS = {
     "_ray_actors": 2,
     "_pool": 1,
     "_link": 1,
+    "vision": 1,
     "_wire": 0,
     "_store": 0,
     "_install": 0,
@@ -30,18 +31,15 @@ LAYERS = {
 
 def test_the_public_names():
     assert zmqloader.__all__ == [
-        "PoolError",
-        "StoreDataset",
-        "StoreError",
-        "ZmqLoader",
-        "ZmqLoaderError",
-        "install",
-    ]
+        "PoolError", "StoreDataset", "StoreError", "StoreWriter", "ZmqLoader", "ZmqLoaderError",
+        "install", "pack",
+    ]  # fmt: skip
+    assert zmqloader.vision.__all__ == ["Decode"]
     assert all(getattr(zmqloader, name) for name in zmqloader.__all__)
 
 
 def test_imports_run_one_way():
-    for path in *PACKAGE.glob("_*/*.py"), *PACKAGE.glob("_dataset.py"), *PACKAGE.glob("*ray*.py"):
+    for path in *PACKAGE.glob("*/*.py"), *PACKAGE.glob("_dataset.py"), *PACKAGE.glob("*ray*.py"):
         importer = path.stem if path.parent == PACKAGE else path.parent.name
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("zmqloader."):
@@ -52,7 +50,7 @@ def test_imports_run_one_way():
 def test_only_the_trainer_imports_torch():
     modules = [
         f"zmqloader.{path.parent.name}.{path.stem}".removesuffix(".__init__")
-        for path in PACKAGE.glob("_*/*.py")
+        for path in PACKAGE.glob("*/*.py")
         if path.parent.name not in ("_trainer", "_startup")
     ]
     code = f"import sys, zmqloader._dataset, {', '.join(modules)}; print('torch' in sys.modules)"

@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 from support import cli_error
 
-from zmqloader import PoolError, StoreDataset, StoreError, ZmqLoader
-from zmqloader._store.writer import write_store
+from zmqloader import PoolError, StoreDataset, StoreError, ZmqLoader, pack
+from zmqloader._store.database import Database
 
 
 def make_store(path, first=0):
-    samples = ((f"{i}.npz", {"x": np.int64(first + i)}) for i in range(6))
-    return write_store(path, samples, classes=["cat", "dog"])
+    pack(({"x": np.int64(first + i)} for i in range(6)), path, classes=["cat", "dog"])
+    return Database(str(path)).manifest
 
 
 def read(dataset, **arguments):
@@ -46,7 +46,7 @@ def test_the_trainer_needs_no_copy(start_pool, tmp_path):
     make_store(tmp_path / "node/old/train.lmdb", 50)
     options = [f"--store={tmp_path}/node/{name}" for name in ("train.lmdb", "old/train.lmdb")]
     pool = start_pool(*options, "--announce", tmp_path / "pools")
-    for name, pools in ("node/train.lmdb", pool.address), (content_id, tmp_path / "pools"):
+    for name, pools in ("node/train.lmdb", pool.address), (content_id[:12], tmp_path / "pools"):
         dataset = StoreDataset(name, fields=["x"], pools=pools)
         assert (len(dataset), dataset.classes) == (6, ["cat", "dog"])
         assert read(dataset, pools=pools) == list(range(6))
@@ -56,6 +56,14 @@ def test_the_trainer_needs_no_copy(start_pool, tmp_path):
         StoreDataset("train.lmdb", pools=pool.address)
     with pytest.raises(StoreError, match=r"was not given it with --store \(it has .*train.lmdb"):
         StoreDataset("val.lmdb", pools=pool.address)
+
+
+def test_pools_that_disagree_on_a_store_are_named(start_pool, tmp_path):
+    for name, first in ("a", 0), ("b", 50):
+        make_store(tmp_path / name / "train", first)
+    pools = [start_pool("--store", tmp_path / name / "train", workers=1).address for name in "ab"]
+    with pytest.raises(StoreError, match="different stores named train"):
+        StoreDataset("train", pools=pools)
 
 
 def test_a_pool_that_refuses_is_named(pool, tmp_path):

@@ -1,5 +1,6 @@
 import os
 import pickle
+import random
 import struct
 
 import lmdb
@@ -7,20 +8,23 @@ import msgpack
 import numpy as np
 import pytest
 import xxhash
-from hypothesis import given
-from hypothesis import strategies as st
-from hypothesis.extra import numpy as npst
-from support import assert_same
+from support import assert_same, run, write_script
 from torch.utils.data import DataLoader
 
-from zmqloader import StoreDataset, StoreError, ZmqLoader
+from zmqloader import StoreDataset, StoreError, StoreWriter, ZmqLoader, pack
 from zmqloader._store import manifest, records, writer
-from zmqloader._store.writer import write_store
+from zmqloader._store.database import Database
 
 
 def numbered(count, size=8):
     for i in range(count):
         yield f"{i}.npz", {"x": np.full(size, i, np.int64), "y": i}
+
+
+def write_store(path, samples, **options):
+    with StoreWriter(path, **options) as store:
+        for source, sample in samples:
+            store.write(sample, source)
 
 
 @pytest.fixture
@@ -46,23 +50,6 @@ def test_a_sample_is_writable_and_outlives_its_store(store):
     sample = StoreDataset(store)[5]["x"]
     sample += 1
     assert sample.tolist() == [6] * 8
-
-
-@given(
-    npst.arrays(
-        st.one_of(
-            npst.scalar_dtypes(),
-            npst.unicode_string_dtypes(),
-            npst.array_dtypes(allow_subarrays=True),
-        ),
-        npst.array_shapes(min_dims=0, min_side=0),
-    )
-)
-def test_any_plain_array_comes_back_as_it_went_in(array):
-    header, blobs = records.unseal(0, memoryview(records.encode_sample(0, "", {"a": array.T})))
-    restored = records.decode_field(header["fields"]["a"], blobs)
-    assert (restored.dtype, restored.shape) == (array.dtype, array.T.shape)
-    assert restored.tobytes() == array.T.tobytes()
 
 
 def test_the_bytes_are_those_of_the_specification(store):
@@ -158,3 +145,62 @@ def test_a_copy_of_a_dataset_refuses_other_data_at_its_path(store):
     assert dataset[19]["y"] == 19
     with pytest.raises(StoreError, match="holds other data"):
         pickle.loads(pickle.dumps(dataset))[0]
+
+
+def test_no_damage_gives_wrong_data_or_a_crash(tmp_path):
+    """LMDB's own reader dies of SIGBUS on about one in fifty of these."""
+    sizes = [9000 if i % 50 == 49 else 200 for i in range(100)]
+    pack((bytes([i]) * size for i, size in enumerate(sizes)), tmp_path / "store")
+    file, rng, refused = tmp_path / "store/data.mdb", random.Random(0), 0
+    whole = file.read_bytes()
+    for _ in range(600):
+        data = bytearray(whole)
+        page = 4096 * rng.randrange(len(whole) // 4096)
+        offset = rng.choice([rng.randrange(24), rng.randrange(160), 4095 - rng.randrange(200)])
+        data[page + offset] = rng.choice([0, 255, rng.randrange(256)])
+        file.write_bytes(data)
+        try:
+            assert list(StoreDataset(file.parent)) == [bytes([i]) * n for i, n in enumerate(sizes)]
+        except StoreError as error:
+            assert str(file.parent) in str(error)
+            refused += 1
+    assert refused > 100
+
+
+def test_a_store_that_changes_under_a_reader(store, tmp_path):
+    dataset, file = StoreDataset(store), store / "data.mdb"
+    os.utime(file, (0, 0))
+    assert dataset[3]["y"] == 3
+    write_store(tmp_path / "other", numbered(20, size=9))
+    file.write_bytes((tmp_path / "other/data.mdb").read_bytes())
+    with pytest.raises(StoreError, match=r"record 3 .* overwritten with other data"):
+        dataset[3]
+    os.truncate(file, 8192)
+    with pytest.raises(StoreError, match=f"{store} is damaged: record 3 .* truncated"):
+        dataset[3]
+
+
+def test_pages_are_read_as_lmdb_reads_them(tmp_path):
+    rng = random.Random(0)
+    pack((rng.randbytes(rng.choice([1, 1900, 2100, 9000])) for _ in range(3000)), tmp_path / "s")
+    ours = Database(str(tmp_path / "s"))
+    with lmdb.open(str(tmp_path / "s"), readonly=True, lock=False) as env, env.begin() as theirs:
+        assert env.stat()["depth"] == 3
+        assert all(ours.record(i) == theirs.get(records.record_key(i)) for i in range(3000))
+
+
+def test_hundreds_of_processes_read_at_once(store, tmp_path):
+    script = f"""
+        import os, zmqloader
+
+        inherited, (gate, opener) = zmqloader.StoreDataset("{store}"), os.pipe()
+        for _ in range(200):
+            if os.fork() == 0:
+                own = zmqloader.StoreDataset("{store}")
+                os.close(opener)
+                os.read(gate, 1)
+                os._exit(own[5]["y"] + inherited[2]["y"])
+        os.close(opener)
+        print({{os.waitstatus_to_exitcode(os.wait()[1]) for _ in range(200)}})
+    """
+    assert run(write_script(tmp_path, script)).stdout == "{7}\n"

@@ -8,16 +8,27 @@ from zmqloader._install import install
 
 if TYPE_CHECKING:
     from zmqloader._dataset import StoreDataset
+    from zmqloader._pack.from_python import StoreWriter, pack
     from zmqloader._trainer.loader import ZmqLoader
 
 __version__ = "0.1.0"
-__all__ = ["PoolError", "StoreDataset", "StoreError", "ZmqLoader", "ZmqLoaderError", "install"]
+__all__ = [
+    "PoolError", "StoreDataset", "StoreError", "StoreWriter", "ZmqLoader", "ZmqLoaderError",
+    "install", "pack",
+]  # fmt: skip
 
 # Loaded on first use, so that pools and the command line start without torch.
-_LAZY = {"StoreDataset": "zmqloader._dataset", "ZmqLoader": "zmqloader._trainer.loader"}
+_LAZY = {
+    "StoreDataset": "zmqloader._dataset",
+    "StoreWriter": "zmqloader._pack.from_python",
+    "ZmqLoader": "zmqloader._trainer.loader",
+    "pack": "zmqloader._pack.from_python",
+}
 
 
 def __getattr__(name: str) -> Any:
+    if name == "vision":
+        return import_module("zmqloader.vision")
     if name not in _LAZY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(_LAZY[name]), name)

@@ -9,9 +9,16 @@ from zmqloader._errors import StoreError
 from zmqloader._link.discovery import PoolsArgument, default_timeout, key_for, parse_pools
 from zmqloader._link.inquiry import fetch_manifest
 from zmqloader._store import served
-from zmqloader._store.database import Database, open_database
-from zmqloader._store.images import decode_image
-from zmqloader._store.records import EncodedImage
+from zmqloader._store.database import Database
+from zmqloader._store.images import SidewaysBytes, decode_native, decode_rgb
+from zmqloader._store.values import EncodedImage
+
+# A sample that was packed from Python comes back in the form that it had.
+_FORMS: dict[str, Callable[[dict[str, Any]], Any]] = {
+    "dict": dict,
+    "tuple": lambda fields: tuple(fields.values()),
+    "value": lambda fields: next(iter(fields.values())),
+}
 
 
 class StoreDataset:
@@ -25,7 +32,7 @@ class StoreDataset:
         transform: takes a sample and returns the one to use.
         pools: for a store that only pools have, as in ZmqLoader. `path` is then the end of the path
             that a pool was given with --store, or the store's content id.
-        key_file: the key shared with those pools.
+        key_file, pool_timeout: for those pools, as in ZmqLoader.
     """
 
     def __init__(
@@ -37,26 +44,30 @@ class StoreDataset:
         transform: Callable[[Any], Any] | None = None,
         pools: PoolsArgument = None,
         key_file: str | os.PathLike[str] | None = None,
+        pool_timeout: float | None = None,
     ) -> None:
         if isinstance(fields, str):
             raise TypeError(f"fields must be a sequence of names, such as ({fields!r},)")
         self.transform = transform
-        self._path = os.path.abspath(path)
+        self._path = self._name = os.path.abspath(path)
         self._fields = None if fields is None else tuple(fields)
         self._decoders = dict(decoders or {})
         self._database: Database | None = None
         entries = parse_pools(pools)
         self._remote = bool(entries)
         if entries:
-            key, seconds = key_for(entries, key_file), default_timeout(entries, has_served=False)
+            key, self._name = key_for(entries, key_file), os.fspath(path)
+            seconds = (
+                default_timeout(entries, False) if pool_timeout is None else max(1, pool_timeout)
+            )
             self._manifest = fetch_manifest(entries, key, os.fspath(path) or ".", seconds)
         else:
-            self._database = open_database(self._path)
+            self._database = Database(self._path)
             self._manifest = self._database.manifest
         for name in (*(self._fields or ()), *self._decoders):
             if name not in self._manifest.fields:
                 raise StoreError(
-                    f"the store {self._path} has no field {name!r}; "
+                    f"the store {self._name} has no field {name!r}; "
                     f"it has {', '.join(self._manifest.fields)}"
                 )
 
@@ -67,27 +78,33 @@ class StoreDataset:
 
     def source(self, index: SupportsIndex) -> str:
         """The sample's path, relative to what was packed."""
-        return self._open().read(self._position(index), ())[0]
+        return str(self._open().read(self._position(index), ())[0]["source"])
 
     def __len__(self) -> int:
         return self._manifest.count
 
     def __getitem__(self, index: SupportsIndex) -> Any:
-        _, stored = self._open().read(self._position(index), self._fields)
+        header, stored = self._open().read(self._position(index), self._fields)
         decoded = {name: self._decode(name, value) for name, value in stored.items()}
-        sample = decoded if self._fields is None else tuple(decoded[name] for name in self._fields)
+        if self._fields is None:
+            sample = _FORMS[header.get("form", "dict")](decoded)
+        else:
+            sample = tuple(decoded[name] for name in self._fields)
         return sample if self.transform is None else self.transform(sample)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_database": None}
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} of {len(self)} samples at {self._path}>"
+        return f"<{type(self).__name__} of {len(self)} samples at {self._name}>"
 
     def _decode(self, name: str, value: Any) -> Any:
-        if isinstance(value, EncodedImage):
-            return self._decoders.get(name, decode_image)(value.data)
-        return self._decoders[name](value) if name in self._decoders else value
+        decoder = self._decoders.get(name)
+        if not isinstance(value, EncodedImage):
+            return value if decoder is None else decoder(value)
+        if decoder is None:
+            return (decode_rgb if value.kind == "image" else decode_native)(value.data, value.exif)
+        return decoder(value.data if value.exif else SidewaysBytes(value.data))
 
     def _position(self, index: SupportsIndex) -> int:
         position, count = operator.index(index), self._manifest.count
@@ -96,12 +113,12 @@ class StoreDataset:
         return position % count
 
     def _open(self) -> Database:
-        """Open the store again after a fork or a trip through pickle."""
-        if self._database is None or self._database.closed:
+        """Open the store again after a trip through pickle."""
+        if self._database is None:
             content_id = self._manifest.content_id
             path = (served.stores or {}).get(content_id, self._path)
             try:
-                database = open_database(path)
+                database = Database(path)
             except StoreError as error:
                 raise StoreError(self._explain_absence() or str(error)) from None
             if database.manifest.content_id != content_id:
@@ -116,10 +133,10 @@ class StoreDataset:
         if os.path.exists(self._path) or self._manifest.content_id in (served.stores or {}):
             return ""
         if served.stores is not None:
-            return f"the store {self._path} does not exist on this pool's host. {self._remedy()}"
+            return f"the store {self._name} does not exist on this pool's host. {self._remedy()}"
         if self._remote:
             return (
-                f"the store {self._path} does not exist here, only on the pools. So only they can "
+                f"the store {self._name} does not exist here, only on the pools. So only they can "
                 "read its samples: give the loader pools=, and num_workers=0."
             )
         return ""

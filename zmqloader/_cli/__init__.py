@@ -13,6 +13,7 @@ from zmqloader._cli.pack import pack
 from zmqloader._cli.run import run
 from zmqloader._cli.serve import serve
 from zmqloader._cli.status import status
+from zmqloader._cli.verify import verify
 
 
 class _Commands(click.Group):
@@ -27,7 +28,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[pack, info, keygen, serve, status, run],
+    commands=[pack, info, verify, keygen, serve, status, run],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="zmqloader")

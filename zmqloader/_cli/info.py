@@ -1,41 +1,100 @@
 """zmqloader info"""
 
+import dataclasses
+import json
+from collections.abc import Iterable
+from typing import Any
+
 import click
 from tqdm import tqdm
 
-from zmqloader._store.database import open_database
-from zmqloader._store.manifest import Field
+from zmqloader._cli.contact_sheet import draw_contact_sheet
+from zmqloader._store.database import Database
+from zmqloader._store.fields import Field
+from zmqloader._store.manifest import Manifest
 
-_CLASSES_SHOWN = 10
+_CLASSES_SHOWN = 20
 
 
 @click.command()
 @click.argument("store", type=click.Path())
-def info(store: str) -> None:
+@click.option("--json", "as_json", is_flag=True, help="Print a JSON object, with every class.")
+@click.option(
+    "--preview",
+    type=click.Path(dir_okay=False),
+    metavar="FILE.png",
+    help="Also draw a contact sheet of samples from all over the store.",
+)
+def info(store: str, as_json: bool, preview: str | None) -> None:
     """Show what a store holds."""
-    database = open_database(store)
+    database = Database(store)
+    manifest, classes = database.manifest, _count_classes(database.manifest)
+    if as_json:
+        report = {
+            "path": store,
+            "samples": manifest.count,
+            "bytes": database.file_size,
+            "content_id": manifest.content_id,
+            "fields": {name: dataclasses.asdict(field) for name, field in manifest.fields.items()},
+            "classes": classes,
+        }
+        click.echo(json.dumps(report, indent=2))
+    else:
+        _show(database, classes)
+    if preview:
+        draw_contact_sheet(database, preview)
+        click.echo(f"Drew {preview}", err=as_json)
+
+
+def _count_classes(manifest: Manifest) -> list[dict[str, Any]]:
+    """A count is None if the store has no labels to count, as with masks."""
+    counts, names = dict(manifest.labels), dict(enumerate(manifest.classes))
+    return [
+        {
+            "label": label,
+            "name": names.get(label),
+            "count": counts.get(label, 0) if counts else None,
+        }
+        for label in sorted(counts.keys() | names.keys())
+    ]
+
+
+def _show(database: Database, classes: list[dict[str, Any]]) -> None:
     manifest = database.manifest
-    click.echo(f"store       {store}")
+    click.echo(f"store       {database.path}")
     click.echo(f"samples     {manifest.count:,}")
     click.echo(f"size        {tqdm.format_sizeof(database.file_size, 'B')}")
     click.echo(f"content id  {manifest.content_id}")
-    if manifest.classes:
-        more = ", ..." if len(manifest.classes) > _CLASSES_SHOWN else ""
-        shown = ", ".join(manifest.classes[:_CLASSES_SHOWN])
-        click.echo(f"classes     {len(manifest.classes):,}: {shown}{more}")
     click.echo("fields")
-    width = max(map(len, manifest.fields), default=0)
-    for name, field in manifest.fields.items():
-        partial = f", in {field.count:,} samples" if field.count < manifest.count else ""
-        click.echo(f"  {name:{width}}  {_describe(field)}{partial}")
+    _show_table(
+        [name, *_describe(field, manifest.count)] for name, field in manifest.fields.items()
+    )
+    if classes:
+        click.echo(f"classes     {len(classes):,}")
+        _show_table(
+            [str(c["label"]), c["name"] or "", "" if c["count"] is None else f"{c['count']:,}"]
+            for c in classes[:_CLASSES_SHOWN]
+        )
+    if rest := [c["count"] or 0 for c in classes[_CLASSES_SHOWN:]]:
+        click.echo(f"  and {len(rest):,} more, with {min(rest):,} to {max(rest):,} each")
 
 
-def _describe(field: Field) -> str:
-    if field.kind == "image":
-        return "image"
+def _show_table(rows: Iterable[list[str]]) -> None:
+    table = list(rows)
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for row in table:
+        cells = (cell.ljust(width) for cell, width in zip(row, widths, strict=True) if width)
+        click.echo(f"  {'  '.join(cells)}".rstrip())
+
+
+def _describe(field: Field, samples: int) -> list[str]:
     dtype = field.dtype or "mixed types"
-    if field.shape is None:
-        return f"{dtype} of varying shape"
-    if not field.shape:
-        return dtype
-    return f"{dtype} [{', '.join('*' if size is None else str(size) for size in field.shape)}]"
+    if field.kind in ("mask", "native"):
+        kind = "mask" if field.kind == "mask" else "image, at its own depth"
+    elif field.shape is None:
+        kind = f"{dtype} of varying shape"
+    else:
+        shape = ", ".join("*" if size is None else str(size) for size in field.shape)
+        kind = "image, " * (field.kind == "image") + dtype + f" [{shape}]" * bool(shape)
+    partial = f"in {field.count:,} samples" if field.count < samples else ""
+    return [kind, tqdm.format_sizeof(field.bytes, "B"), partial]

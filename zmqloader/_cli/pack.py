@@ -1,14 +1,20 @@
 """zmqloader pack"""
 
-import threading
+import codecs
+import warnings
 from pathlib import Path
+from typing import Any
 
 import click
-from tqdm import tqdm
+from PIL import Image
 
 from zmqloader._cli.options import workers_option
+from zmqloader._pack.classes import read_classes
 from zmqloader._pack.driver import pack_source
-from zmqloader._pack.layouts import detect_source
+from zmqloader._pack.layouts import LAYOUTS, detect_source
+from zmqloader._pack.progress import progress_bar
+from zmqloader._pack.source import Choices
+from zmqloader._store.staging import check_destination
 
 
 def _parse_keys(_ctx: object, _option: object, texts: tuple[str, ...]) -> dict[str, str] | None:
@@ -25,51 +31,83 @@ def _parse_keys(_ctx: object, _option: object, texts: tuple[str, ...]) -> dict[s
     return keys
 
 
+def _parse_encoding(_ctx: object, _option: object, name: str | None) -> str | None:
+    try:
+        return name and codecs.lookup(name).name
+    except LookupError:
+        raise click.BadParameter(f"{name!r} is not an encoding that Python knows") from None
+
+
 @click.command()
 @click.argument("src", type=click.Path(path_type=Path))
 @click.argument("store", type=click.Path(path_type=Path))
+@click.option("--layout", type=click.Choice(list(LAYOUTS)), help="What SRC is.  [default: detect]")
+@click.option("--split", metavar="NAME", help="Pack only this split, such as train.")
 @click.option(
     "--keys",
     metavar="[FIELD=]KEY,...",
     multiple=True,
     callback=_parse_keys,
-    help="The npz arrays to keep, and their names in the store.  [default: all]",
+    help="The arrays, columns, folders or file types to keep, and their names.  [default: all]",
 )
-@click.option("--skip-bad", is_flag=True, help="Leave out unreadable files instead of failing.")
+@click.option(
+    "--classes",
+    type=click.Path(exists=True, path_type=Path),
+    help="Use the classes of this store or folder, or the lines of this file.",
+)
+@click.option("--native", is_flag=True, help="Have images read at their own depth and channels.")
+@click.option("--ignore-exif", is_flag=True, help="Have images read without turning them upright.")
+@click.option("--allow-pickle", is_flag=True, help="Read arrays of objects, which can run code.")
+@click.option(
+    "--root",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="The folder that a manifest's paths count from.  [default: its own]",
+)
+@click.option("--encoding", metavar="NAME", callback=_parse_encoding, help="A manifest's encoding.")
+@click.option("--text", metavar="COLUMN", multiple=True, help="Keep this column as text.")
+@click.option("--decimal", type=click.Choice([".", ","]), help="A manifest's decimal mark.")
+@click.option("--skip-bad", is_flag=True, help="Leave out bad files and rows instead of failing.")
 @click.option("--overwrite", is_flag=True, help="Replace STORE once the new store is complete.")
 @workers_option
 def pack(
     src: Path,
     store: Path,
-    keys: dict[str, str] | None,
+    classes: Path | None,
     skip_bad: bool,
     overwrite: bool,
     workers: int,
+    **choices: Any,
 ) -> None:
     """Convert a dataset to a store.
 
-    SRC is a folder with one folder of images per class, a folder with one npz file per sample, or
-    one npz file whose arrays share a leading sample axis.
+    SRC is a folder of images (by class, flat, with masks, or YOLO), npz or npy files, a CSV, TSV
+    or JSON Lines manifest, or WebDataset shards.
     """
     if src.resolve() in store.resolve().parents:
         raise click.ClickException(
             f"{store} is inside {src}, where it would pass for data. Put the store beside it."
         )
-    source = detect_source(src, keys)
-    click.echo(f"Packing {src} as {source.layout}")
-    if source.ignored:
-        examples = ", ".join(source.ignored[:3]) + (", ..." if len(source.ignored) > 3 else "")
-        click.echo(f"Ignoring {len(source.ignored):,} other file(s): {examples}")
-    tqdm.set_lock(threading.RLock())  # tqdm's own lock is a semaphore in /dev/shm
-    with tqdm(total=source.count, unit=" samples", disable=None, leave=False) as progress:
+    check_destination(store, overwrite)
+    warnings.simplefilter("ignore", Image.DecompressionBombWarning)
+    warnings.filterwarnings("ignore", module="PIL")  # about metadata, and without a file's name
+    layout, source = detect_source(
+        src, Choices(classes=read_classes(classes) if classes else None, **choices)
+    )
+    click.echo(f"Packing {src} as {source.description} (--layout {layout})")
+    while source.notes:
+        click.echo(source.notes.pop(0))
+    with progress_bar(source.count) as progress:
+
+        def advance() -> None:
+            progress.total = source.count
+            progress.update()
+
         manifest, skipped = pack_source(
-            source,
-            store,
-            workers=workers,
-            skip_bad=skip_bad,
-            overwrite=overwrite,
-            advance=progress.update,
+            source, store, workers=workers, skip_bad=skip_bad, overwrite=overwrite, advance=advance
         )
     for line in skipped:
         click.echo(f"Skipped {line}", err=True)
-    click.echo(f"Wrote {manifest.count:,} samples to {store}")
+    for note in source.notes:
+        click.echo(note)
+    left_out = f", leaving out {len(skipped):,}" if skipped else ""
+    click.echo(f"Wrote {manifest.count:,} samples to {store}{left_out}")

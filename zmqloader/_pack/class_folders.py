@@ -1,65 +1,65 @@
-"""Images in one folder per class, labelled as torchvision's ImageFolder labels them."""
+"""Images in one folder, or in one per class, labelled as torchvision's ImageFolder labels them."""
 
-import re
+from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-from PIL import UnidentifiedImageError
-
 from zmqloader._errors import StoreError
-from zmqloader._pack.files import is_hidden
-from zmqloader._pack.source import BadFile, Entry, Source
-from zmqloader._store.images import decode_image
-from zmqloader._store.records import EncodedImage
-
-_SUFFIXES = tuple(
-    f".{suffix}"
-    for suffix in "avif bmp gif jfif jp2 jpe jpeg jpg mpo pbm pgm png pnm ppm tif tiff webp".split()
-)
-_SPLIT = re.compile(r"(train(ing)?|val(id(ation)?)?|test(ing)?)[-_ ]?(\d*|set|data|images)", re.I)
+from zmqloader._pack.array_files import is_arrays, load_arrays
+from zmqloader._pack.classes import folders_in, label_map
+from zmqloader._pack.files import Tree, read_file
+from zmqloader._pack.image_files import checked_image
+from zmqloader._pack.source import BadFile, Choices, Entry, Source, some
+from zmqloader._pack.splits import is_split, is_training
 
 
-def is_image(name: str) -> bool:
-    return name.lower().endswith(_SUFFIXES)
+def flat(tree: Tree, names: list[str], choices: Choices) -> Source:
+    def entries(_scratch: object) -> Iterator[Entry]:
+        return (Entry(name, partial(_load, tree.path(name), choices)) for name in names)
+
+    return Source("images without labels", len(names), entries)
 
 
-def class_folders(root: Path, files: list[str]) -> Source:
-    images = [name for name in files if is_image(name) and "/" in name]
-    if not images:
-        raise StoreError(
-            f"the images in {root} are not in class folders. Put them in one folder per class, "
-            f"such as {root / 'cat'} and {root / 'dog'}."
-        )
+def class_folders(tree: Tree, names: list[str], choices: Choices) -> Source:
+    """All of `names` lie in folders."""
+    if not names:
+        raise StoreError(f"{tree.root} has no class folders. For no labels, pass --layout flat.")
+    used = {tree.parts(name)[0] for name in names}
     # An empty folder keeps its label, so that splits with the same folders agree on labels.
-    classes = sorted(p.name for p in root.iterdir() if p.is_dir() and not is_hidden(p.name))
-    splits = [name for name in classes if _SPLIT.fullmatch(name)]
-    # "train" alone may be a class of vehicle, so that name needs folders beneath it to count.
-    with_own_images = {name.partition("/")[0] for name in images if name.count("/") == 1}
-    if len(splits) > 1 or splits == classes or not with_own_images.issuperset(splits):
-        raise StoreError(
-            f"{root} holds splits ({', '.join(splits)}), not classes. "
-            f"Pack each one to a store of its own, starting with {root / splits[0]}."
-        )
-    labels = {name: label for label, name in enumerate(classes)}
-    return Source(
-        layout=f"images in {len(classes)} class folders",
-        count=len(images),
-        entries=(
-            Entry(name, partial(_load, root, name, labels[name.partition("/")[0]]))
-            for name in images
-        ),
-        classes=classes,
-        ignored=sorted(set(files).difference(images)),
-    )
+    classes = choices.classes or tree.top_folders()
+    labels = label_map(used, classes)
+
+    def entries(_scratch: object) -> Iterator[Entry]:
+        for name in names:
+            yield Entry(name, partial(_load, tree.path(name), choices, labels[tree.parts(name)[0]]))
+
+    what = "arrays" if is_arrays(names[0]) else "images"
+    source = Source(f"{what} in {len(used):,} class folders", len(names), entries, classes)
+    in_use = set(labels.values())
+    if empty := [name for label, name in enumerate(classes) if label not in in_use]:
+        source.notes.append(f"{len(empty):,} class(es) have a label but no sample: {some(empty)}")
+    if not choices.classes:
+        source.notes += _compare_with_training(tree, list(classes))
+    return source
 
 
-def _load(root: Path, name: str, label: int) -> dict[str, Any]:
-    try:
-        data = (root / name).read_bytes()
-        decode_image(data)
-    except UnidentifiedImageError:
-        raise BadFile("not an image in any known format") from None
-    except Exception as error:  # Pillow's decoders fail with many types
-        raise BadFile(str(error)) from None
-    return {"image": EncodedImage(data), "label": label}
+def _compare_with_training(tree: Tree, classes: list[str]) -> list[str]:
+    here = (tree.root / (tree.split or "")).absolute()
+    if not here.is_dir() or not is_split(here.name) or is_training(here.name):
+        return []
+    return [
+        f"Warning: {here.parent / name} has other class folders, and so other labels. "
+        f"To use those, pass --classes {here.parent / name}"
+        for name in folders_in(here.parent)
+        if is_training(name) and folders_in(here.parent / name) != classes
+    ]
+
+
+def _load(path: str, choices: Choices, label: int | None = None) -> dict[str, Any]:
+    if is_arrays(path):
+        sample = load_arrays(path, choices.keys, choices)
+        if "label" in sample:
+            raise BadFile("it has a `label` of its own. Rename or drop that with --keys.")
+    else:
+        sample = {"image": checked_image(read_file(path), choices)}
+    return sample if label is None else {**sample, "label": label}

@@ -1,15 +1,23 @@
 """Loads a source's entries in parallel and writes them in order."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import TypeAlias
 
 from zmqloader._errors import StoreError
-from zmqloader._pack.source import BadFile, Source
+from zmqloader._pack.source import BadFile, Entry, Source
 from zmqloader._store.manifest import Manifest
-from zmqloader._store.writer import Sample, write_store
+from zmqloader._store.records import Encoded, encode_sample
+from zmqloader._store.values import Unstorable
+from zmqloader._store.writer import Writer
+
+Loaded: TypeAlias = Encoded | str  # or what is wrong with it
+
+_GROUP_BYTES = 1 << 20
+_LARGEST_GROUP = 32
 
 
 def pack_source(
@@ -23,37 +31,59 @@ def pack_source(
 ) -> tuple[Manifest, list[str]]:
     """Return the manifest, and a line for each bad file that was skipped."""
     bad: list[str] = []
-
-    def good_samples() -> Iterator[Sample]:
-        for name, result in _load_ahead(source, workers):
-            try:
-                sample = result()
-            except BadFile as error:
-                bad.append(f"{name}: {error}")
-            else:
-                if skip_bad or not bad:
-                    yield name, sample
-            advance()
-        if bad and (not skip_bad or len(bad) == source.count):
+    count = 0
+    writer = Writer(path, source.classes, overwrite)
+    try:
+        entries = source.entries(writer.scratch)
+        with closing(_load_ahead(entries, workers if source.threaded else 1)) as results:
+            for result in results:
+                count += 1
+                if isinstance(result, str):
+                    bad.append(result)
+                elif skip_bad or not bad:
+                    writer.append(result)
+                advance()
+        if bad and (not skip_bad or len(bad) == count):
             listing = "".join(f"\n  {line}" for line in bad)
             remedy = "" if skip_bad else "\nRepair them, or pass --skip-bad to leave them out."
-            raise StoreError(f"{len(bad)} of {source.count} files are bad:{listing}{remedy}")
+            raise StoreError(f"{len(bad):,} of {count:,} samples are bad:{listing}{remedy}")
+        return writer.finish(), bad
+    finally:
+        writer.abort()
 
-    return write_store(path, good_samples(), classes=source.classes, overwrite=overwrite), bad
+
+def _load(entry: Entry) -> Loaded:
+    try:
+        return encode_sample(entry.source, entry.load())
+    except (BadFile, Unstorable) as error:
+        return f"{entry.where or entry.source}: {error}"
 
 
-def _load_ahead(
-    source: Source, workers: int
-) -> Iterator[tuple[str, Callable[[], Mapping[str, Any]]]]:
-    if not source.threaded:
-        yield from ((entry.source, entry.load) for entry in source.entries)
+def _load_ahead(entries: Iterable[Entry], workers: int) -> Generator[Loaded, None, None]:
+    if workers == 1:
+        yield from map(_load, entries)
         return
     # Threads, as process pools need /dev/shm. Image codecs and zlib release the GIL.
-    with ThreadPoolExecutor(workers) as threads:
-        loading: deque[tuple[str, Future[Mapping[str, Any]]]] = deque()
-        for entry in source.entries:
-            loading.append((entry.source, threads.submit(entry.load)))
+    threads = ThreadPoolExecutor(workers)
+    loading: deque[Future[list[Loaded]]] = deque()
+    group: list[Entry] = []  # handing over a small sample costs more than loading it
+    usual = _GROUP_BYTES
+    try:
+        for entry in entries:
+            group.append(entry)
+            if len(group) >= min(_LARGEST_GROUP, _GROUP_BYTES // max(1, usual, entry.size)):
+                loading.append(threads.submit(list, map(_load, group)))
+                group = []
             if len(loading) > 2 * workers:
-                name, future = loading.popleft()
-                yield name, future.result
-        yield from ((name, future.result) for name, future in loading)
+                results = loading.popleft().result()
+                usual = max(usual // 2, *map(_size, results))
+                yield from results
+        loading.append(threads.submit(list, map(_load, group)))
+        while loading:
+            yield from loading.popleft().result()
+    finally:
+        threads.shutdown(cancel_futures=True)
+
+
+def _size(loaded: Loaded) -> int:
+    return 0 if isinstance(loaded, str) else sum(field.bytes for field in loaded.fields.values())

@@ -1,38 +1,94 @@
-"""Lists a folder's files in an order that is the same on every machine."""
+"""Lists a folder's files, in an order that is the same on every machine, and reads them."""
 
 import os
+import stat
 from pathlib import Path
 
 from zmqloader._errors import StoreError
+from zmqloader._pack.source import BadFile
+from zmqloader._store.values import Unstorable, check_size
 
-_LITTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "lost+found"}
+_LITTER = {
+    "__macosx", "__pycache__", "#recycle", "$recycle.bin", "@eadir", "desktop.ini", "ehthumbs.db",
+    "icon\r", "lost+found", "recycler", "system volume information", "thumbs.db",
+}  # fmt: skip
+_LITTER_ENDINGS = ":zone.identifier", "\uf03azone.identifier", ":encryptable"
 
 
 def is_hidden(name: str) -> bool:
-    return name.startswith(".") or name.lower() in _LITTER
+    lower = name.lower()
+    return name.startswith((".", "~$")) or lower in _LITTER or lower.endswith(_LITTER_ENDINGS)
 
 
-def list_files(root: Path) -> list[str]:
-    """The visible files under `root`, relative to it, by folder and then by name."""
-    found: list[str] = []
-    _walk(str(root), "", frozenset(), found)
-    return found
+def suffix_of(name: str) -> str:
+    """In lower case, without the dot."""
+    return os.path.splitext(name)[1][1:].lower()
 
 
-def _walk(folder: str, prefix: str, ancestors: frozenset[str], found: list[str]) -> None:
-    real = os.path.realpath(folder)
-    if real in ancestors:  # a symlink loop
-        return
+class Tree:
+    """The visible files under a folder, relative to it, by folder and then by name."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.files: list[str] = []
+        self.folders: list[str] = []  # of the two top levels
+        self.hidden = 0
+        self.loops = 0
+        self.split: str | None = None
+        real = root.resolve()
+        self._walk(str(root), "", frozenset(map(str, real.parents)))
+
+    def path(self, name: str) -> str:
+        return os.path.join(self.root, name)
+
+    def keep_split(self, split: str) -> None:
+        self.split = split
+        self.files = [name for name in self.files if split in name.split("/")[:-1][:2]]
+        self.folders = [name for name in self.folders if split in name.split("/")]
+
+    def parts(self, name: str) -> list[str]:
+        """Without the split's folder."""
+        parts = name.split("/")
+        if self.split in parts[:2]:
+            parts.remove(self.split)
+        return parts
+
+    def top_folders(self) -> list[str]:
+        return sorted({parts[0] for parts in map(self.parts, self.folders) if len(parts) == 1})
+
+    def _walk(self, folder: str, prefix: str, ancestors: frozenset[str]) -> None:
+        real = os.path.realpath(folder)
+        if real in ancestors:
+            self.loops += 1
+            return
+        if 0 < prefix.count("/") <= 2:
+            self.folders.append(prefix[:-1])
+        files, folders = [], []
+        try:
+            with os.scandir(folder) as listing:
+                for entry in listing:
+                    if is_hidden(entry.name):
+                        self.hidden += 1
+                    elif os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
+                        folders.append(entry.name)
+                    else:
+                        files.append(prefix + entry.name)
+        except OSError as error:
+            raise StoreError(f"cannot list {folder}: {error.strerror}") from None
+        self.files += sorted(files)
+        for name in sorted(folders):
+            self._walk(os.path.join(folder, name), f"{prefix}{name}/", ancestors | {real})
+
+
+def read_file(path: str | os.PathLike[str]) -> bytes:
     try:
-        with os.scandir(folder) as listing:
-            entries = sorted((e for e in listing if not is_hidden(e.name)), key=lambda e: e.name)
-    except OSError as error:
-        raise StoreError(f"cannot list {folder}: {error.strerror}") from None
-    folders = []
-    for entry in entries:
-        if os.path.isdir(entry):
-            folders.append(entry)
-        else:
-            found.append(prefix + entry.name)
-    for entry in folders:
-        _walk(entry.path, f"{prefix}{entry.name}/", ancestors | {real}, found)
+        status = os.stat(path)
+        if not stat.S_ISREG(status.st_mode):  # reading a pipe would never end
+            raise BadFile("not an ordinary file")
+        check_size(status.st_size)
+        with open(path, "rb") as file:
+            return file.read()
+    except Unstorable as error:
+        raise BadFile(f"it {error}") from None
+    except (OSError, ValueError) as error:
+        raise BadFile(getattr(error, "strerror", None) or str(error)) from None

@@ -1,27 +1,71 @@
-"""What every source layout provides to the driver."""
+"""What every source layout is given, and what it provides to the driver."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
+
+Keys = Mapping[str, str]  # a field's name -> its name in the source
 
 
 class BadFile(Exception):
-    """One input file cannot be packed. The message says why."""
+    """One input file or row cannot be packed. The message says why."""
 
 
 @dataclass(frozen=True)
-class Entry:
+class Choices:
+    """The command's options. Each is named as its flag is."""
+
+    layout: str | None = None
+    split: str | None = None
+    keys: Keys | None = None
+    classes: Sequence[str] | None = None
+    root: Path | None = None
+    encoding: str | None = None
+    text: Sequence[str] = ()
+    decimal: str | None = None
+    allow_pickle: bool = False
+    ignore_exif: bool = False
+    native: bool = False
+
+
+class Entry(NamedTuple):
     """One sample that is yet to be read. Entries may be loaded on any thread, in any order."""
 
     source: str
     load: Callable[[], Mapping[str, Any]]
+    where: str = ""  # for messages, if `source` does not say it
+    size: int = 0  # of what it holds already
+
+    @classmethod
+    def bad(cls, source: str, reason: str) -> "Entry":
+        def refuse() -> NoReturn:
+            raise BadFile(reason)
+
+        return cls(source, refuse)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Source:
-    layout: str
-    count: int
-    entries: Iterable[Entry]
+    description: str
+    count: int | None  # an estimate, which may be improved as the entries are read
+    entries: Callable[[Path], Iterable[Entry]]  # takes a folder for temporary files
     classes: Sequence[str] = ()
-    ignored: Sequence[str] = ()  # files that are no part of this layout
+    notes: list[str] = field(default_factory=list)  # for the user, before packing starts
     threaded: bool = True  # whether loading an entry is enough work to be worth a thread
+
+
+def some(names: Sequence[str], most: int = 3) -> str:
+    return ", ".join(names[:most]) + (", ..." if len(names) > most else "")
+
+
+def note_ignored(names: Sequence[str]) -> list[str]:
+    return [f"Ignoring {len(names):,} other file(s): {some(names)}"] if names else []
+
+
+def choose(fields: Mapping[str, Any], keys: Keys | None, what: str) -> dict[str, Any]:
+    """Apply --keys."""
+    for key in (keys or {}).values():
+        if key not in fields:
+            raise BadFile(f"it has no {what} {key!r}; it has {', '.join(fields)}")
+    return {name: fields[key] for name, key in keys.items()} if keys else dict(fields)

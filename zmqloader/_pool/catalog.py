@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from pathlib import PurePath
 from typing import Any
 
-from zmqloader._store.database import open_database
+from zmqloader._store.database import Database
 
 
 class Catalog:
     def __init__(self, paths: Iterable[str | os.PathLike[str]]) -> None:
-        self._manifests = {p: open_database(p).manifest for p in map(os.path.abspath, paths)}
+        self._manifests = {p: Database(p).manifest for p in map(os.path.abspath, paths)}
         self.paths = {manifest.content_id: path for path, manifest in self._manifests.items()}
 
     def describe(self) -> list[dict[str, Any]]:
@@ -20,12 +20,13 @@ class Catalog:
         ]
 
     def look_up(self, name: str) -> dict[str, Any]:
-        """By content id, or by the end of a path."""
+        """By content id or its first 12 digits, or by the end of a path."""
         parts = PurePath(name).parts
         matches = {
             manifest.content_id: manifest
             for path, manifest in self._manifests.items()
-            if name == manifest.content_id or PurePath(path).parts[-len(parts) :] == parts
+            if (len(name) >= 12 and manifest.content_id.startswith(name))
+            or PurePath(path).parts[-len(parts) :] == parts
         }
         if len(matches) == 1:
             return {"manifest": matches.popitem()[1].encode()}

@@ -1,21 +1,117 @@
-"""Decodes a stored image to upright RGB."""
+"""Decodes an image file's bytes. Every path goes through here, so that all agree on orientation."""
 
 import io
+import re
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image
+
+LARGEST_IMAGE = 178_956_970  # pixels; Pillow refuses more
+_ORIENTATION = 0x0112
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_UNDO = {6: 8, 8: 6}
+# Pillow knows more, but for some it would run other programs.
+_FORMATS = "JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "JPEG2000", "AVIF"
+_WIDE_COLOUR = re.compile(r"(RGB|RGBA|RGBX|CMYK);16([BLN])")
+_LOW_GREY = {"L;2": 85, "L;4": 17}  # what Pillow multiplies the values by
 
 
-def decode_image(data: bytes) -> NDArray[np.uint8]:
-    with Image.open(io.BytesIO(data)) as image:
-        ImageOps.exif_transpose(image, in_place=True)
-        if image.mode.startswith("I;16"):
-            # Pillow's own conversion clips 16-bit grey to white.
+class SidewaysBytes(bytes):
+    """The file of an image that was packed with --ignore-exif."""
+
+
+def open_image(data: bytes) -> Image.Image:
+    if "WEBP" not in Image.OPEN:
+        Image.init()
+    image = Image.open(io.BytesIO(data), formats=[name for name in _FORMATS if name in Image.OPEN])
+    if image.width * image.height > LARGEST_IMAGE:
+        raise Image.DecompressionBombError(f"it has over {LARGEST_IMAGE:,} pixels")
+    return image
+
+
+def orientation_of(image: Image.Image) -> int:
+    """1, which is upright, if the tag is absent or damaged."""
+    try:
+        value = image.getexif().get(_ORIENTATION)
+        return int(value) if value in _TURNS else 1
+    except Exception:
+        return 1
+
+
+def has_fixed_range(image: Image.Image) -> bool:
+    """Pillow holds the 16-bit grey of some formats in 32 bits."""
+    return image.mode != "F" and (image.mode != "I" or image.format in ("PNG", "PPM"))
+
+
+def decode_rgb(data: bytes, exif: bool = True) -> NDArray[np.uint8]:
+    with open_image(data) as opened:
+        if not has_fixed_range(opened):
+            raise ValueError(
+                "32-bit and signed pixels have no fixed range to map to RGB. "
+                "Read them with vision.Decode(native=True)."
+            )
+        image = _oriented(opened, exif)
+        if image.mode.startswith("I"):  # Pillow's own conversion clips 16-bit grey to white
             grey = (np.asarray(image) >> 8).astype(np.uint8)
             return np.repeat(grey[:, :, None], 3, axis=2)
-        if image.mode in ("I", "F"):
-            raise ValueError("32-bit pixels have no fixed range to map to 8-bit RGB")
         if image.mode == "P" and "transparency" in image.info:
-            return np.array(image.convert("RGBA").convert("RGB"))
+            image = image.convert("RGBA")
         return np.array(image if image.mode == "RGB" else image.convert("RGB"))
+
+
+def decode_native(data: bytes, exif: bool = True) -> NDArray[Any]:
+    """The file's own values: HW for one channel, else HWC. A palette gives its indices."""
+    with open_image(data) as image:
+        layout = _layout_of(image)
+        if layout == "LA;16B":  # as wide as 8-bit RGBA, so that way every byte comes through
+            _set_layout(image, "RGBA")
+            return np.array(_oriented(image, exif)).view(">u2").astype(np.uint16)
+        fixed = has_fixed_range(image)
+        pixels = np.array(_oriented(image, exif))
+    if match := _WIDE_COLOUR.fullmatch(layout):
+        # Pillow keeps only the high bytes. Told the opposite byte order, it keeps the low ones.
+        with open_image(data) as image:
+            _set_layout(image, f"{match[1]};16{'L' if match[2] == 'B' else 'B'}")
+            pixels = pixels.astype(np.uint16) << 8 | np.asarray(_oriented(image, exif))
+    elif pixels.dtype == bool:
+        pixels = np.minimum(pixels.view(np.uint8), 1)
+    elif pixels.dtype == np.int32 and (fixed or layout in ("I;16S", "I;16BS")):
+        pixels = pixels.astype(np.uint16 if fixed else np.int16)
+    elif layout in _LOW_GREY:
+        pixels //= _LOW_GREY[layout]
+    return pixels.astype(pixels.dtype.newbyteorder("="), copy=False)
+
+
+def _oriented(image: Image.Image, exif: bool) -> Image.Image:
+    if image.format == "TIFF":  # which Pillow turns as it loads
+        orientation = 1 if exif else orientation_of(image)
+        orientation = _UNDO.get(orientation, orientation)
+        image.load()
+    else:
+        image.load()
+        orientation = orientation_of(image) if exif else 1
+    return image if orientation == 1 else image.transpose(_TURNS[orientation])
+
+
+def _layout_of(image: Any) -> str:
+    """Pillow's name for how the file's bytes make pixels."""
+    if image.format not in ("PNG", "TIFF") or not image.tile:
+        return ""
+    arguments = image.tile[0][3]
+    return str(arguments if isinstance(arguments, str) else arguments[0])
+
+
+def _set_layout(image: Any, layout: str) -> None:
+    for position, tile in enumerate(image.tile):
+        fields = *tile[:3], layout if isinstance(tile[3], str) else (layout, *tile[3][1:])
+        image.tile[position] = getattr(tile, "_make", tuple)(fields)

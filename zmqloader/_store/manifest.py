@@ -1,48 +1,22 @@
 """The manifest: what a store holds. It is written last, so it also marks the store as finished."""
 
+import hashlib
 from dataclasses import asdict, dataclass
-from typing import Any
 
-import numpy as np
+import msgpack
 
 from zmqloader._errors import StoreError
 from zmqloader._store import records
+from zmqloader._store.fields import Field
 
 FORMAT_VERSION = 1
 MANIFEST_KEY = b"\xffmanifest"
 _MANIFEST_SEED = 2**64 - 1
 
 
-@dataclass
-class Field:
-    """What the samples that have a field agree on. None stands for "varies"."""
-
-    kind: str | None
-    dtype: str | None
-    shape: list[int | None] | None
-    count: int = 1
-
-    @classmethod
-    def of(cls, value: Any) -> "Field":
-        if isinstance(value, records.EncodedImage):
-            return cls("image", "uint8", [None, None, 3])
-        if isinstance(value, np.ndarray | np.generic):
-            kind = "array" if isinstance(value, np.ndarray) else "scalar"
-            return cls(kind, str(value.dtype), list(value.shape))
-        return cls("value", type(value).__name__, [])
-
-    def merge(self, other: "Field") -> None:
-        self.count += other.count
-        if self.kind != other.kind:
-            self.kind = None
-        if self.dtype != other.dtype:
-            self.dtype = None
-        if self.shape is None or other.shape is None or len(self.shape) != len(other.shape):
-            self.shape = None
-        else:
-            self.shape = [
-                a if a == b else None for a, b in zip(self.shape, other.shape, strict=True)
-            ]
+def start_content_id(classes: list[str]) -> "hashlib._Hash":
+    """Every record goes in next, in order."""
+    return hashlib.sha256(msgpack.packb(classes, unicode_errors="surrogatepass"))
 
 
 @dataclass(frozen=True)
@@ -51,6 +25,7 @@ class Manifest:
     fields: dict[str, Field]
     classes: list[str]
     content_id: str
+    labels: list[tuple[int, int]]  # each with its count; empty if they are too many to be classes
 
     def encode(self) -> bytes:
         return records.seal(_MANIFEST_SEED, {"version": FORMAT_VERSION, **asdict(self)})
@@ -69,7 +44,8 @@ class Manifest:
                 f"reads up to version {FORMAT_VERSION}. Upgrade zmqloader."
             )
         fields = {
-            name: Field(field["kind"], field["dtype"], field["shape"], field["count"])
-            for name, field in header["fields"].items()
+            name: Field(f["kind"], f["dtype"], f["shape"], f["count"], f.get("bytes", 0))
+            for name, f in header["fields"].items()
         }
-        return cls(header["count"], fields, header["classes"], header["content_id"])
+        labels = [(label, count) for label, count in header.get("labels", ())]
+        return cls(header["count"], fields, header["classes"], header["content_id"], labels)

@@ -1,14 +1,17 @@
 """One sample as bytes: checksum, msgpack header, then the blobs that the header points into."""
 
 import struct
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import msgpack
-import numpy as np
 import xxhash
-from numpy.lib.format import descr_to_dtype, dtype_to_descr
+
+from zmqloader._store import values
+from zmqloader._store.fields import Field, labels_in
+
+Header: TypeAlias = dict[str, Any]
+Form: TypeAlias = Literal["dict", "tuple", "value"]
 
 _CHECKSUM = struct.Struct(">Q")
 _HEADER_SIZE = struct.Struct(">I")
@@ -19,79 +22,48 @@ class DamagedRecord(Exception):
     """The bytes are not those that were written."""
 
 
-@dataclass(frozen=True)
-class EncodedImage:
-    """An image file's bytes, stored as they are and decoded when read."""
+class Encoded(NamedTuple):
+    """A sample that lacks only its index, and so its checksum."""
 
-    data: bytes
+    header: Header
+    blobs: list[values.Blob]
+    fields: dict[str, Field]
+    labels: list[int]
 
 
 def record_key(index: int) -> bytes:
     return index.to_bytes(8, "big")
 
 
-def seal(number: int, header: Mapping[str, Any], blobs: bytes = b"") -> bytes:
+def encode_sample(source: str, sample: Mapping[str, Any], form: Form = "dict") -> Encoded:
+    """Raise values.Unstorable, which names the field."""
+    encoder, descriptions, fields = values.Encoder(), {}, {}
+    for name, value in sample.items():
+        before = encoder.size
+        try:
+            descriptions[name] = encoder.describe(value)
+        except values.Unstorable as error:
+            raise values.Unstorable(f"the field {name!r} {error}") from None
+        fields[name] = Field.of(value, encoder.size - before)
+    header = {"source": source, "fields": descriptions}
+    if form != "dict":
+        header["form"] = form
+    return Encoded(header, encoder.blobs, fields, labels_in(sample))
+
+
+def seal(number: int, header: Mapping[str, Any], blobs: Sequence[values.Blob] = ()) -> bytes:
     """The checksum is seeded with `number`, so a record under the wrong key fails it too."""
     packed = msgpack.packb(header, unicode_errors="surrogatepass")
-    content = b"".join((_HEADER_SIZE.pack(len(packed)), packed, blobs))
-    return _CHECKSUM.pack(xxhash.xxh3_64_intdigest(content, number)) + content
+    parts, checksum = (_HEADER_SIZE.pack(len(packed)), packed, *blobs), xxhash.xxh3_64(seed=number)
+    for part in parts:
+        checksum.update(part)
+    return b"".join((checksum.digest(), *parts))
 
 
-def unseal(number: int, record: memoryview) -> tuple[dict[str, Any], memoryview]:
+def unseal(number: int, record: memoryview) -> tuple[Header, memoryview]:
     """Return the header and a view of the blobs."""
     if record[: _CHECKSUM.size] != xxhash.xxh3_64_digest(record[_CHECKSUM.size :], number):
         raise DamagedRecord
     end = _HEADER_START + _HEADER_SIZE.unpack_from(record, _CHECKSUM.size)[0]
     header = msgpack.unpackb(record[_HEADER_START:end], unicode_errors="surrogatepass")
     return header, record[end:]
-
-
-def encode_sample(index: int, source: str, sample: Mapping[str, Any]) -> bytes:
-    blobs: list[bytes] = []
-    offset = 0
-    fields = {}
-    for name, value in sample.items():
-        description, blob = _encode_field(value)
-        if blob is not None:
-            description += [offset, len(blob)]
-            blobs.append(blob)
-            offset += len(blob)
-        fields[name] = description
-    return seal(index, {"source": source, "fields": fields}, b"".join(blobs))
-
-
-def _encode_field(value: Any) -> tuple[list[Any], bytes | None]:
-    if isinstance(value, EncodedImage):
-        return ["image"], value.data
-    if isinstance(value, np.ndarray | np.generic):
-        array = np.asarray(value)
-        if array.dtype.hasobject:
-            raise TypeError("an array of Python objects cannot be stored")
-        kind = "array" if isinstance(value, np.ndarray) else "scalar"
-        return [kind, dtype_to_descr(array.dtype), array.shape], array.tobytes()
-    if type(value) in (bool, int, float, str, bytes, type(None)):
-        return ["value", value], None
-    raise TypeError(f"a {type(value).__name__} cannot be stored")
-
-
-def decode_field(description: list[Any], blobs: memoryview) -> Any:
-    """The value owns its memory: a view into LMDB's map would dangle once the store is closed."""
-    kind = description[0]
-    if kind == "value":
-        return description[1]
-    offset, size = description[-2:]
-    blob = blobs[offset : offset + size]
-    if kind == "image":
-        return EncodedImage(bytes(blob))
-    array = np.ndarray(description[2], descr_to_dtype(_restore_descr(description[1])), blob).copy()
-    return array[()] if kind == "scalar" else array
-
-
-def _restore_descr(descr: Any) -> Any:
-    """Give a structured dtype's description back the tuples that msgpack made lists of."""
-    if isinstance(descr, str):
-        return descr
-    return [
-        (name if isinstance(name, str) else tuple(name), _restore_descr(kind), *map(tuple, shape))
-        for name, kind, *shape in descr
-    ]

@@ -1,103 +1,132 @@
-"""Writes a store in a hidden folder, and gives it its name only once it is complete."""
+"""Appends samples to a new store."""
 
-import hashlib
-import os
-import secrets
 import shutil
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import lmdb
-import msgpack
 
 from zmqloader._errors import StoreError
 from zmqloader._store import records
-from zmqloader._store.database import DATA_FILE
-from zmqloader._store.manifest import MANIFEST_KEY, Field, Manifest
+from zmqloader._store.fields import Field
+from zmqloader._store.manifest import MANIFEST_KEY, Manifest, start_content_id
+from zmqloader._store.staging import Staging
 
+MOST_FIELDS = 4096
+_MOST_LABELS = 1 << 16
 _FIRST_MAP_SIZE = 64 << 20
 _TRANSACTION_BYTES = 16 << 20
-
-Sample = tuple[str, Mapping[str, Any]]  # its source and its fields
-
-
-def write_store(
-    path: Path, samples: Iterable[Sample], *, classes: Sequence[str] = (), overwrite: bool = False
-) -> Manifest:
-    """Whatever goes wrong, `path` is left as it was."""
-    path = path.resolve()
-    _check_destination(path, overwrite)
-    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
-    try:
-        partial.mkdir(parents=True)
-        with lmdb.open(
-            str(partial),
-            map_size=_FIRST_MAP_SIZE,
-            lock=False,
-            sync=False,
-            mode=0o666,
-            lib_version=0,
-        ) as env:
-            manifest = _write_records(env, samples, list(classes))
-            # The records must be on disk before the manifest vouches for them.
-            env.sync(True)
-            _append(env, [(MANIFEST_KEY, manifest.encode())])
-            env.sync(True)
-        _check_destination(path, overwrite)
-        if path.exists():
-            os.replace(partial / DATA_FILE, path / DATA_FILE)
-        else:
-            partial.rename(path)
-    except (OSError, lmdb.Error) as error:
-        raise StoreError(f"cannot write the store {path}: {error}") from None
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
-    return manifest
+_RECORD_OVERHEAD = 200  # what Python needs to hold one
 
 
-def _check_destination(path: Path, overwrite: bool) -> None:
-    if (path / DATA_FILE).exists():
-        if not overwrite:
-            raise StoreError(f"{path} already exists. Pass --overwrite to replace it.")
-    elif path.exists() and (not path.is_dir() or any(path.iterdir())):
-        raise StoreError(f"{path} already exists and is not a store. Choose another path.")
+class Writer:
+    """Until `finish` returns, the store's path is as it was. Otherwise call `abort`."""
 
-
-def _write_records(
-    env: lmdb.Environment, samples: Iterable[Sample], classes: list[str]
-) -> Manifest:
-    content = hashlib.sha256(msgpack.packb(classes, unicode_errors="surrogatepass"))
-    fields: dict[str, Field] = {}
-    pending: list[tuple[bytes, bytes]] = []
-    count = pending_bytes = 0
-    for source, sample in samples:
-        record = records.encode_sample(count, source, sample)
-        content.update(record)
-        for name, value in sample.items():
-            if name in fields:
-                fields[name].merge(Field.of(value))
-            else:
-                fields[name] = Field.of(value)
-        pending.append((records.record_key(count), record))
-        pending_bytes += len(record)
-        count += 1
-        if pending_bytes >= _TRANSACTION_BYTES:
-            _append(env, pending)
-            pending, pending_bytes = [], 0
-    if count == 0:
-        raise StoreError("there are no samples to pack")
-    _append(env, pending)
-    return Manifest(count, fields, classes, content.hexdigest())
-
-
-def _append(env: lmdb.Environment, items: list[tuple[bytes, bytes]]) -> None:
-    while True:
+    def __init__(self, path: Path, classes: Sequence[str] = (), overwrite: bool = False) -> None:
+        self.count = 0
+        self.closed = False
+        self._path = path.resolve()
+        self._classes = list(classes)
+        self._content = start_content_id(self._classes)
+        self._fields: dict[str, Field] = {}
+        self._labels: Counter[int] | None = Counter()
+        self._pending: list[tuple[bytes, bytes]] = []
+        self._pending_bytes = 0
         try:
-            with env.begin(write=True) as transaction:
-                for key, record in items:
-                    if not transaction.put(key, record, append=True):
-                        raise AssertionError(f"key {key!r} is out of order")
-            return
-        except lmdb.MapFullError:
-            env.set_mapsize(2 * env.info()["map_size"])
+            self._staging = Staging(self._path, overwrite)
+            self._env = lmdb.open(
+                str(self._staging.folder),
+                map_size=_FIRST_MAP_SIZE,
+                lock=False,
+                sync=False,
+                mode=0o666,
+                lib_version=0,
+            )
+        except (OSError, lmdb.Error) as error:
+            raise StoreError(f"cannot write the store {self._path}: {error}") from None
+
+    @property
+    def scratch(self) -> Path:
+        """A folder for unnamed temporary files, on the store's own disk."""
+        return self._staging.folder
+
+    def append(self, sample: records.Encoded) -> None:
+        if len(self._fields) + len(sample.fields.keys() - self._fields.keys()) > MOST_FIELDS:
+            raise StoreError(
+                f"with {sample.header['source']} the samples have over {MOST_FIELDS:,} different "
+                "field names, which is the limit"
+            )
+        record = records.seal(self.count, sample.header, sample.blobs)
+        try:
+            self._pending.append((records.record_key(self.count), record))
+            self._pending_bytes += len(record) + _RECORD_OVERHEAD
+            self._content.update(record)
+            self._summarize(sample)
+            self.count += 1
+        except BaseException:  # an interrupt would leave the manifest at odds with the records
+            self.abort()
+            raise
+        if self._pending_bytes >= _TRANSACTION_BYTES:
+            with self._writing():
+                self._flush()
+
+    def finish(self) -> Manifest:
+        with self._writing():
+            if self.count == 0:
+                raise StoreError("there are no samples to pack")
+            labels, content_id = sorted((self._labels or {}).items()), self._content.hexdigest()
+            manifest = Manifest(self.count, self._fields, self._classes, content_id, labels)
+            # The records must be on disk before the manifest vouches for them.
+            self._flush()
+            self._env.sync(True)
+            self._pending.append((MANIFEST_KEY, manifest.encode()))
+            self._flush()
+            self._env.sync(True)
+            self._env.close()
+            self._staging.publish()
+        self.closed = True
+        return manifest
+
+    def abort(self) -> None:
+        self.closed = True
+        self._env.close()
+        self._staging.discard()
+
+    def _summarize(self, sample: records.Encoded) -> None:
+        for name, field in sample.fields.items():
+            if name in self._fields:
+                self._fields[name].merge(field)
+            else:
+                self._fields[name] = field
+        if self._labels is not None:
+            for label in sample.labels:
+                self._labels[label] += 1
+            if len(self._labels) > max(_MOST_LABELS, len(self._classes)):
+                self._labels = None
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, lmdb.Error) as error:
+            reason = str(error)
+            with suppress(OSError):  # LMDB reports a short write as an I/O error
+                if shutil.disk_usage(self._path.parent).free < 1 << 20:
+                    reason = "the disk is full"
+            self.abort()
+            raise StoreError(f"cannot write the store {self._path}: {reason}") from None
+        except BaseException:
+            self.abort()
+            raise
+
+    def _flush(self) -> None:
+        while self._pending:
+            try:
+                with self._env.begin(write=True) as transaction:
+                    _, added = transaction.cursor().putmulti(self._pending, append=True)
+                    assert added == len(self._pending), "a key is out of order"
+                self._pending, self._pending_bytes = [], 0
+            except lmdb.MapFullError:
+                self._env.set_mapsize(2 * self._env.info()["map_size"])

@@ -1,0 +1,199 @@
+"""CSV, TSV and JSON Lines, as people and spreadsheets save them."""
+
+import json
+import math
+
+import numpy as np
+import pytest
+from packing import column, encoded, png, shades, write_files
+from support import assert_same
+
+TABLE = "Image Path,Label,Patient ID,Age,Score\nimg/0.png,dog,007,31,0.5\nimg/é.png,café,12,4,-2\n"
+FILES = {"img/0.png": png(0), "img/é.png": png(1)}
+
+
+def semicolons(text):
+    return text.replace(",", ";").replace("0.5", "0,5")
+
+
+def quoted(text, between=","):
+    return "".join(f'"{line}"\n'.replace(",", f'"{between}"') for line in text.splitlines())
+
+
+VARIANTS = {
+    "plain": TABLE,
+    "BOM": TABLE.encode("utf-8-sig"),
+    "UTF-16 with tabs": TABLE.replace(",", "\t").encode("utf-16"),
+    "UTF-16 without a BOM": TABLE.encode("utf-16-be"),
+    "Windows-1252": TABLE.encode("cp1252"),
+    "semicolons and decimal commas": semicolons(TABLE),
+    "sep=": "sep=;\n" + semicolons(TABLE),
+    "pipes": TABLE.replace(",", "|"),
+    "CRLF": TABLE.replace("\n", "\r\n"),
+    "CR": TABLE.replace("\n", "\r"),
+    "blank rows": "\n" + TABLE.replace("\n", "\n\n,,,,\n"),
+    "a title": "Pets, 2024\n\n" + TABLE,
+    "a padded title": "Pets;;;;\nExported;today;;;\n;;;;\n" + semicolons(TABLE),
+    "header case and spacing": TABLE.replace("Label,Patient ID", " LABEL , patient-id "),
+    "backslashes": TABLE.replace("/", "\\"),
+    "decomposed accents": TABLE.replace("é", "e\u0301"),
+    "quotes": quoted(TABLE),
+    "padded quotes": quoted(TABLE, " , "),
+    "empty columns": "".join(f",{line},,\n" for line in TABLE.splitlines()),
+    "a repeated header": TABLE.replace("0.5\n", "0.5\n" + TABLE.splitlines()[0] + "\n"),
+    "no last newline": TABLE.strip(),
+}
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_every_way_of_saving_gives_the_same_samples(packer, variant):
+    dataset = packer({**FILES, "list.csv": VARIANTS[variant]}, source="list.csv")
+    assert (shades(dataset), dataset.classes) == ([0, 1], ["café", "dog"])
+    assert_same(
+        [{name: sample[name] for name in list(sample)[1:]} for sample in dataset],
+        [
+            {"label": 1, "patient_id": "007", "age": 31, "score": 0.5},
+            {"label": 0, "patient_id": "12", "age": 4, "score": -2.0},
+        ],
+    )
+    assert dataset.source(1) == "img/é.png"
+
+
+@pytest.mark.parametrize(
+    "save", [lambda rows: "\ufeff" + "\r\n\r\n".join(map(json.dumps, rows)), json.dumps]
+)
+def test_json_keeps_its_own_types(packer, save):
+    rows = [
+        {
+            "file_name": "img/0.png",
+            "Label": "dog",
+            "id": "1",
+            "boxes": [[1, 2.5]],
+            "x": {"y": None},
+        },
+        {"file_name": "img\\é.png", "Label": "cat", "id": "2"},
+    ]
+    dataset = packer({**FILES, "a.jsonl": save(rows)}, source="a.jsonl")
+    assert (shades(dataset), column(dataset, "label")) == ([0, 1], [1, 0])
+    assert_same([dataset[0][n] for n in ("id", "boxes", "x")], ["1", [[1, 2.5]], {"y": None}])
+    assert "boxes" not in dataset[1]
+
+
+def test_other_files_are_bytes_and_masks_keep_their_ids(packer):
+    ids = np.array([[0, 3]], np.uint8)
+    files = {"0.png": png(), "m.png": encoded(ids), "0.wav": b"RIFF"}
+    table = 'photo,mask_path,audio,site,caption\n0.png,m.png,0.wav,a.com,"Hi,\n""you"""\n'
+    sample = packer({**files, "a.csv": table})[0]
+    assert sample.pop("image").shape == (4, 6, 3)
+    assert_same(sample, {"mask": ids, "audio": b"RIFF", "site": "a.com", "caption": 'Hi,\n"you"'})
+
+
+@pytest.mark.parametrize(
+    ("cells", "values"),
+    [
+        (["1", "", "NA"], [1.0, math.nan, math.nan]),
+        (["TRUE", "false"], [True, False]),
+        (["1e-3", "+2.5", ".5"], [0.001, 2.5, 0.5]),
+        (["1.234,5", "2"], [1234.5, 2.0]),
+        (["1,234,567", "2"], [1234567, 2]),
+        (["12e3", "5"], ["12e3", "5"]),
+        (["+4912", "5"], ["+4912", "5"]),
+        (["9" * 25, "5"], ["9" * 25, "5"]),
+        ([str(2**60 + 1), ""], [str(2**60 + 1), ""]),
+        (["1"] * 300 + ["x"], ["1"] * 300 + ["x"]),
+    ],
+)
+def test_a_column_has_one_type_that_loses_nothing(packer, cells, values):
+    table = "n;value\n" + "".join(f"{n};{cell}\n" for n, cell in enumerate(cells))
+    assert repr(column(packer({"a.csv": table}), "value")) == repr(values)
+
+
+@pytest.mark.parametrize(
+    ("table", "flags", "field", "values"),
+    [
+        ("a;b\n1;1,234\n", "--decimal ,", "b", [1.234]),
+        ("a;b\n1;1,234\n", "--decimal .", "b", [1234]),
+        ("a;b\n1;1,234\n", "--text b", "b", ["1,234"]),
+        ("a,b\n1,кошка\n".encode("cp1251"), "--encoding", "b", ["кошка"]),
+        ("a,b\n1,gone.jpg\n", "--text b", "b", ["gone.jpg"]),
+    ],
+)
+def test_an_ambiguous_table_names_the_flag_that_settles_it(packer, table, flags, field, values):
+    assert flags in packer.error({"a.csv": table})
+    options = [*flags.split(), *["cp1251"] * (flags == "--encoding")]
+    assert_same(column(packer((), *options), field), values)
+
+
+def test_labels(packer, tmp_path):
+    def labels(cells, *options):
+        table = "n,label\n" + "".join(f"0,{cell}\n" for cell in cells)
+        dataset = packer({"a.csv": table}, *options)
+        return dataset.classes, column(dataset, "label")
+
+    assert labels(["3", "0"]) == ([], [3, 0])
+    assert labels(["10", "02"]) == (["02", "10"], [1, 0])
+    assert labels(["None", "cat"]) == (["None", "cat"], [0, 1])
+    assert labels(["1", "none"]) == (["1", "none"], [0, 1])
+    assert labels(["3", ""], "--skip-bad") == ([], [3])
+    (tmp_path / "names").write_text("0\n1\n10\n2\nCat\ncat")
+    assert labels(["2", "10"], "--classes", tmp_path / "names")[1] == [3, 2]
+    assert "--classes" in packer.error({"a.csv": "n,label\n0,cat\n0,Cat"})
+    assert labels(["cat", "Cat"], "--classes", tmp_path / "names")[1] == [5, 4]
+
+
+def test_bad_rows_are_all_listed_and_spoil_no_other(packer):
+    table = TABLE + "img/gone.png,dog,1,2,3\nimg/0.png,,1,2,3\nimg/0.png,a,b,1,2,3\nTotal,2,,x,x\n"
+    message = packer.error({**FILES, "a.csv": table})
+    for line, why in enumerate(
+        ["img/gone.png is not", "it has no label", "it has 6 cells", "Total"], 4
+    ):
+        assert f"a.csv, line {line}: {why}" in message
+    dataset = packer((), "--skip-bad")
+    assert (dataset.classes, column(dataset, "age")) == (["café", "dog"], [31, 4])
+
+
+def test_an_unmatched_quote_swallows_no_row(packer):
+    assert "line 2" in packer.error({"a.csv": 'a,b\n1,"x\n2,y\n'})
+    dataset = packer({"a.tsv": 'a\tb\n1\t"x\n2\t"y" z\n'}, source="a.tsv")
+    assert column(dataset, "b") == ['"x', '"y" z']
+
+
+def test_a_table_without_a_header_loses_no_row(packer):
+    dataset = packer({**FILES, "a.csv": "img/0.png,dog\nimg/é.png,cat\n"})
+    assert (shades(dataset), column(dataset, "label")) == ([0, 1], [1, 0])
+
+
+def test_files_are_found_by_id_in_a_folder_beside_the_table(packer):
+    files = {"train/007.jpg": png(1), "test/007.jpg": png(2), "train.csv": "id,breed\n007,pug\n"}
+    dataset = packer(files, "--keys=image=id,label=Breed", source="train.csv")
+    assert (shades(dataset), dataset.classes) == ([1], ["pug"])
+    assert "--root" in packer.error({"other.csv": "id\n007\n"}, source="other.csv")
+    assert shades(packer((), "--root", packer.source / "test", source="other.csv")) == [2]
+
+
+def test_a_split_column_and_an_index_column(packer):
+    write_files(packer.source, FILES)
+    table = ",path,split\n0,img/0.png,train\n1,img/é.png,val\n"
+    dataset = packer({"a.csv": table}, "--split=val", source="a.csv")
+    assert (shades(dataset), column(dataset, "column_1")) == ([1], [1])
+
+
+def test_labels_beside_folders_are_not_passed_over(packer):
+    files = {"part1/a.png": png(), "part2/b.png": png(), "labels.csv": "id,label\na,x\nb,y\n"}
+    assert "--layout manifest or --layout class-folders" in packer.error(files)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.csv", "", "is empty"),
+        ("a.csv", "a,b\n", "no samples"),
+        ("a.csv", "a,A\n1,2\n", "two columns named 'a'"),
+        ("a.jsonl", '{"a": 1}\n{"a": \n[1]', "line 3: it is not a JSON object"),
+        ("a.jsonl", '{"a": ' + "[" * 40 + "]" * 40 + "}", "nested deeper than the limit of 32"),
+        ("a.jsonl", '{"label": 1}\n{"label": "x"}', "some are not"),
+        ("a.xlsx", "PK", "Save it as CSV"),
+    ],
+)
+def test_mistakes_are_named(packer, name, text, message):
+    assert message in packer.error({name: text}, source=name)

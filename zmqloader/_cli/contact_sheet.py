@@ -1,0 +1,106 @@
+"""Draws samples as the loader would give them, so that a wrong label or turn is seen at once."""
+
+import math
+import os
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from zmqloader._errors import StoreError
+from zmqloader._store.database import Database
+from zmqloader._store.fields import labels_in
+from zmqloader._store.images import decode_native, decode_rgb
+from zmqloader._store.values import EncodedImage
+
+_SAMPLES, _COLUMNS = 48, 8
+_SIDE, _CAPTION, _GAP = 160, 30, 6
+_SMALLEST_PICTURE = 8  # a smaller matrix is more likely to be boxes or features
+_COLOURS = np.random.RandomState(0).randint(40, 256, (256, 3)).astype(np.uint8)
+
+
+def draw_contact_sheet(database: Database, path: str) -> None:
+    if os.path.splitext(path)[1].lower() not in (".png", ".jpg", ".jpeg", ".webp"):
+        raise StoreError(f"the preview {path} must end in .png, .jpg or .webp")
+    count, classes = database.manifest.count, database.manifest.classes
+    indices = np.unique(np.linspace(0, count - 1, _SAMPLES).round().astype(np.int64)).tolist()
+    columns = min(_COLUMNS, len(indices))
+    width, height = _SIDE + _GAP, _SIDE + _CAPTION + _GAP
+    size = columns * width + _GAP, math.ceil(len(indices) / columns) * height + _GAP
+    sheet, font, has_pictures = Image.new("RGB", size, "white"), ImageFont.load_default(11), False
+    for position, index in enumerate(indices):
+        header, sample = database.read(index, None)
+        cell = Image.new("RGB", (_SIDE, _SIDE + _CAPTION), "white")
+        if picture := _picture_of(sample):
+            has_pictures = True
+            cell.paste(picture, ((_SIDE - picture.width) // 2, _SIDE - picture.height))
+        for line, text in enumerate(
+            [_caption(sample, classes), f"{index}: {header['source'][-22:]}"]
+        ):
+            text = " ".join(text.encode(errors="replace").decode().split())
+            ImageDraw.Draw(cell).text((0, _SIDE + 2 + 13 * line), text, "black", font)
+        row, column = divmod(position, columns)
+        sheet.paste(cell, (_GAP + column * width, _GAP + row * height))
+    if not has_pictures:
+        raise StoreError(f"{database.path} has no images, or arrays like them, to draw")
+    sheet.save(path)
+
+
+def _caption(sample: dict[str, Any], classes: list[str]) -> str:
+    second = {"label": sample.get("1")}  # of a tuple
+    labels = dict.fromkeys(labels_in(sample) or labels_in(second))
+    return ", ".join(_name(label, classes) for label in labels)
+
+
+def _name(label: int, classes: list[str]) -> str:
+    return classes[label] if 0 <= label < len(classes) else str(label)
+
+
+def _picture_of(sample: dict[str, Any]) -> Image.Image | None:
+    masks = [v for v in sample.values() if isinstance(v, EncodedImage) and v.kind == "mask"]
+    names = sorted(sample, key=lambda name: name != "image")
+    candidates = (_as_rgb(sample[name]) for name in names if name != "boxes")
+    pixels = next((pixels for pixels in candidates if pixels is not None), None)
+    if pixels is None:
+        return None
+    scale = _SIDE / max(pixels.shape[:2])
+    size = max(1, round(pixels.shape[1] * scale)), max(1, round(pixels.shape[0] * scale))
+    how = Image.Resampling.NEAREST if scale > 1 else Image.Resampling.LANCZOS
+    picture = Image.fromarray(pixels).resize(size, how)
+    for mask in masks[:1]:
+        ids = np.atleast_3d(decode_native(mask.data, mask.exif))[:, :, :3].sum(2).astype(np.int64)
+        layer = np.dstack([_COLOURS[ids % 251], (ids != 0) * np.uint8(128)])
+        overlay = Image.fromarray(layer).resize(size, Image.Resampling.NEAREST)
+        picture.paste(overlay, mask=overlay)
+    boxes, labels = sample.get("boxes"), labels_in(sample)
+    if isinstance(boxes, np.ndarray) and boxes.shape == (len(labels), 4) and (boxes < 2).all():
+        for box, label in zip(boxes, labels, strict=True):
+            centre, half = box[:2] * size, abs(box[2:]) * size / 2
+            corners = [*(centre - half), *(centre + half)]
+            ImageDraw.Draw(picture).rectangle(
+                corners, outline=tuple(_COLOURS[label % 251]), width=2
+            )
+    return picture
+
+
+def _as_rgb(value: Any) -> Any:
+    if isinstance(value, EncodedImage):
+        value = (decode_rgb if value.kind == "image" else decode_native)(value.data, value.exif)
+    elif isinstance(value, Image.Image):
+        value = np.asarray(value.convert("RGB") if value.mode in ("P", "CMYK") else value)
+    else:
+        value = value.float().numpy() if hasattr(value, "is_cuda") else value
+        if not isinstance(value, np.ndarray) or value.dtype.kind not in "biuf" or value.ndim < 2:
+            return None
+        while value.ndim > 3 and value.size:  # the first frame of a clip
+            value = value[0]
+        if value.ndim == 3 and value.shape[0] < value.shape[2]:
+            value = np.moveaxis(value, 0, 2)
+        if not value.size or min(value.shape[:2]) < _SMALLEST_PICTURE:
+            return None
+    value = np.atleast_3d(value)
+    value = value[:, :, :3] if value.shape[2] >= 3 else value[:, :, :1].repeat(3, 2)
+    if value.dtype != np.uint8:
+        value = np.nan_to_num(value.astype(np.float64), posinf=0, neginf=0)
+        value = 255 * (value - value.min()) / (np.ptp(value) or 1)
+    return np.ascontiguousarray(value, np.uint8)

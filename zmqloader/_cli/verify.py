@@ -1,0 +1,41 @@
+"""zmqloader verify"""
+
+import click
+
+from zmqloader._errors import StoreError
+from zmqloader._pack.progress import progress_bar
+from zmqloader._store.database import Database
+from zmqloader._store.manifest import start_content_id
+
+_MOST_LISTED = 100
+
+
+@click.command()
+@click.argument("store", type=click.Path())
+def verify(store: str) -> None:
+    """Read a whole store, and check every record and the content id."""
+    database = Database(store)
+    manifest = database.manifest
+    content, damaged = start_content_id(manifest.classes), 0
+    with progress_bar(manifest.count) as progress:
+        for index in range(manifest.count):
+            try:
+                record = database.record(index)
+                database.unseal(index, record)
+                content.update(record)
+            except StoreError as error:
+                damaged += 1
+                if damaged <= _MOST_LISTED:
+                    click.echo(error, err=True)
+            progress.update()
+    if damaged:
+        raise StoreError(
+            f"{damaged:,} of the {manifest.count:,} records in {store} are damaged. "
+            "Copy or pack it again."
+        )
+    if content.hexdigest() != manifest.content_id:
+        raise StoreError(
+            f"the records in {store} do not match its content id, so some are another store's. "
+            "Copy or pack it again."
+        )
+    click.echo(f"{store} is intact: {manifest.count:,} samples, content id {manifest.content_id}")

@@ -1,0 +1,87 @@
+"""Tells image files from others, and checks them."""
+
+import os
+import re
+from contextlib import suppress
+
+from PIL import Image, UnidentifiedImageError
+
+from zmqloader._pack.files import suffix_of
+from zmqloader._pack.source import BadFile, Choices
+from zmqloader._store.images import LARGEST_IMAGE, has_fixed_range, open_image, orientation_of
+from zmqloader._store.values import EncodedImage, ImageKind
+
+# With some that Pillow cannot read, so that they are reported and not passed over.
+SUFFIXES = frozenset(
+    "avif bmp gif heic heif jfif jp2 jpe jpeg jpg jxl mpo pbm pgm png pnm ppm tif tiff webp".split()
+)
+# Not worth opening; or copies, unfinished downloads and cameras' raw files, which look like images.
+_OTHER_SUFFIXES = frozenset(
+    "csv json jsonl npy npz tar tsv txt xml yaml bak crdownload orig part tmp "
+    "arw cr2 dng nef pef".split()
+)
+_SIGNATURE = re.compile(
+    rb"\xff\xd8\xff|\x89PNG\r\n|GIF8[79]a|RIFF....WEBP|II\*\0|MM\0\*|BM....\0{4}"
+    rb"|....ftyp(avif|heic)|\0\0\0\x0cjP  |P[1-6]\s+(#|\d+\s+\d)",
+    re.DOTALL,
+)
+IMAGE_NAMES = re.compile(r"(jpeg|input|original)?[-_ ]?(image|img)s?([-_ ]?dir)?|leftimg8bit", re.I)
+MASK_NAMES = re.compile(
+    r"(seg[-_ ]?)?(mask|label)s?|annotations?|ann_dir|gt(fine)?|ground[-_ ]?truth|segs?"
+    r"|segmentations?|segmentation(class|[-_ ]masks?)|trimaps?|targets?",
+    re.I,
+)
+
+
+def looks_like_image(data: bytes) -> bool:
+    return _SIGNATURE.match(data) is not None
+
+
+def is_image(path: str) -> bool:
+    """By its content, or by a name that promises an image."""
+    if (suffix := suffix_of(path)) in SUFFIXES:
+        return True
+    if suffix not in _OTHER_SUFFIXES and not path.endswith("~") and os.path.isfile(path):
+        with suppress(OSError), open(path, "rb") as file:
+            return looks_like_image(file.read(32))
+    return False
+
+
+def checked_image(data: bytes, choices: Choices, mask: bool = False) -> EncodedImage:
+    kind: ImageKind = "mask" if mask else "native" if choices.native else "image"
+    try:
+        with open_image(data) as image:
+            if kind == "image" and not has_fixed_range(image):
+                raise BadFile(
+                    "its 32-bit or signed pixels have no fixed range to map to RGB. Pass --native "
+                    "to keep the values of all images as they are."
+                )
+            image.draft(None, (1, 1))  # a JPEG is still read to its end
+            image.load()
+    except BadFile:
+        raise
+    except UnidentifiedImageError:
+        raise BadFile("not an image in any known format" if data else "it is empty") from None
+    except Image.DecompressionBombError:
+        raise BadFile(f"it is over the limit of {LARGEST_IMAGE:,} pixels") from None
+    except Exception as error:  # Pillow's decoders fail with many types
+        raise BadFile(str(error) or type(error).__name__) from None
+    return EncodedImage(data, kind, not choices.ignore_exif)
+
+
+def check_alignment(image: object, mask: object) -> None:
+    """A mask that was drawn on a photograph lying on its side would no longer match it."""
+    if isinstance(image, EncodedImage) and isinstance(mask, EncodedImage) and image.exif:
+        (stored, upright), (stored_mask, upright_mask) = _sizes(image.data), _sizes(mask.data)
+        if upright != upright_mask and stored == stored_mask:
+            raise BadFile(
+                "its mask fits it only if their EXIF orientation is ignored. If all were drawn "
+                "that way, pass --ignore-exif."
+            )
+
+
+def _sizes(data: bytes) -> tuple[tuple[int, int], tuple[int, int]]:
+    with open_image(data) as image:
+        size = image.size
+        other = size[::-1] if orientation_of(image) > 4 else size
+        return (other, size) if image.format == "TIFF" else (size, other)

@@ -1,0 +1,89 @@
+"""A folder of images and a folder of masks, paired by stem."""
+
+import os
+import re
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from zmqloader._errors import StoreError
+from zmqloader._pack.array_files import is_arrays, load_array
+from zmqloader._pack.classes import canonical
+from zmqloader._pack.files import Tree, read_file
+from zmqloader._pack.image_files import check_alignment, checked_image
+from zmqloader._pack.source import BadFile, Choices, Entry, Source, some
+
+_TAG = re.compile(
+    r"[-_.](mask|seg|segmentation|gt|label|image|img|leftImg8bit|gtFine_labelIds)$"
+    r"|(?<![^/])(mask|seg|gt|label|image|img)[-_]?(?=\d)",
+    re.I,
+)
+
+
+def stem_in_folder(tree: Tree, name: str) -> str:
+    """The path below its top folder, without the extension."""
+    return canonical(os.path.splitext("/".join(tree.parts(name)[1:]))[0])
+
+
+def files_in(tree: Tree, names: list[str], folder: str) -> list[str]:
+    return [name for name in names if len(parts := tree.parts(name)) > 1 and parts[0] == folder]
+
+
+def masks(tree: Tree, names: list[str], folders: dict[str, str], choices: Choices) -> Source:
+    """`folders` has the folder of each field, that of the images first."""
+    (image_field, image_folder), *others = folders.items()
+    images = files_in(tree, names, image_folder)
+    if not images:
+        raise StoreError(f"there are no images in {tree.root / image_folder}")
+    stems = [stem_in_folder(tree, name) for name in images]
+    found, notes = {}, []
+    for field, folder in others:
+        candidates = files_in(tree, names, folder)
+        found[field] = _pair(tree, stems, candidates)
+        paired = {name for matches in found[field] for name in matches}
+        if not paired:
+            raise StoreError(
+                f"no file in {tree.root / folder} has the stem of one in {image_folder}: compare "
+                f"{images[0]} with {some(candidates, 1) or 'nothing'}. If these are classes, pass "
+                "--layout class-folders."
+            )
+        if spare := [name for name in candidates if name not in paired]:
+            notes.append(f"Ignoring {len(spare):,} mask(s) without an image: {some(spare)}")
+
+    def load(position: int) -> dict[str, Any]:
+        sample = {image_field: _load(tree.path(images[position]), choices, mask=False)}
+        for field, folder in others:
+            matches = found[field][position]
+            if len(matches) != 1:
+                raise BadFile(f"it needs one mask in {folder}, and has {some(matches) or 'none'}")
+            try:
+                sample[field] = _load(tree.path(matches[0]), choices, mask=True)
+            except BadFile as error:
+                raise BadFile(f"its mask {matches[0]}: {error}") from None
+            check_alignment(sample[image_field], sample[field])
+        return sample
+
+    def entries(_scratch: object) -> Iterator[Entry]:
+        return (Entry(name, partial(load, position)) for position, name in enumerate(images))
+
+    description = f"images in {image_folder} with masks in {', '.join(f for _, f in others)}"
+    return Source(description, len(images), entries, choices.classes or (), notes)
+
+
+def _pair(tree: Tree, stems: list[str], candidates: list[str]) -> list[tuple[str, ...]]:
+    """For each stem the masks that have it, or else that have it but for a tag such as _mask."""
+    by_stem: dict[str, tuple[str, ...]] = {}
+    for name in candidates:
+        stem = stem_in_folder(tree, name)
+        by_stem[stem] = (*by_stem.get(stem, ()), name)
+    untagged: dict[str, tuple[str, ...]] = {}
+    for stem in sorted(by_stem.keys() - stems):
+        bare = _TAG.sub("", stem)
+        untagged[bare] = (*untagged.get(bare, ()), *by_stem[stem])
+    return [by_stem.get(s) or untagged.get(s) or untagged.get(_TAG.sub("", s), ()) for s in stems]
+
+
+def _load(path: str, choices: Choices, mask: bool) -> Any:
+    if is_arrays(path):
+        return load_array(path, choices)
+    return checked_image(read_file(path), choices, mask)

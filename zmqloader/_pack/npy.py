@@ -1,0 +1,123 @@
+"""Reads one array in the npy format from a stream: whole, or a row at a time."""
+
+import ast
+import math
+import pickle
+import shutil
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from numpy.lib import format as npy
+
+from zmqloader._pack.source import BadFile
+from zmqloader._store.values import DEEPEST_NESTING, Unstorable, check_size
+
+_LONGEST_HEADER = 1 << 20
+_BLOCK_BYTES = 1 << 20
+_LARGEST_HELD = 32 << 20
+
+
+@dataclass(frozen=True)
+class Member:
+    """One array, whose header has been read and whose data comes next in `stream`."""
+
+    key: str
+    shape: tuple[int, ...]
+    fortran_order: bool
+    dtype: np.dtype[Any]
+    stream: IO[bytes]
+
+    @classmethod
+    def open(cls, key: str, stream: IO[bytes]) -> "Member":
+        version = npy.read_magic(stream)
+        if version == (1, 0):
+            return cls(key, *npy.read_array_header_1_0(stream), stream)
+        size = int.from_bytes(stream.read(4), "little")
+        if version not in ((2, 0), (3, 0)) or size > _LONGEST_HEADER:
+            raise BadFile(f"the array {key!r} has an unknown version of the npy format")
+        header = ast.literal_eval(stream.read(size).decode("latin1" if version[0] == 2 else "utf8"))
+        dtype = npy.descr_to_dtype(header["descr"])
+        return cls(key, header["shape"], header["fortran_order"], dtype, stream)
+
+    def size(self, axis: int = 0) -> int:
+        """In bytes: of the array, or with 1 of a row."""
+        return math.prod(self.shape[axis:]) * self.dtype.itemsize
+
+    def read(self) -> Any:
+        return _plain(self._unpickle()) if self.dtype.hasobject else self._take(self.shape)
+
+    def rows(self, scratch: Path) -> Iterator[Any]:
+        step = max(1, _BLOCK_BYTES // max(1, self.size(1)))
+        if self.dtype.hasobject:
+            yield from map(_plain, self._unpickle())
+        elif not self.fortran_order:
+            for start in range(0, self.shape[0], step):
+                yield from self._take((min(step, self.shape[0] - start), *self.shape[1:]))
+        elif self.size() <= _LARGEST_HELD:
+            yield from self._take(self.shape)
+        else:  # a row is scattered over the whole array, so that goes to disk first
+            with tempfile.TemporaryFile(dir=scratch) as copy:
+                shutil.copyfileobj(self.stream, copy)
+                if copy.tell() < self.size():
+                    raise BadFile(f"the array {self.key!r} is cut short")
+                copy.flush()
+                whole = np.memmap(copy, self.dtype, "r", shape=self.shape, order="F")
+                step = max(1, _LARGEST_HELD // self.size(1))
+                for start in range(0, self.shape[0], step):
+                    yield from np.array(whole[start : start + step], order="C")
+
+    def _take(self, shape: tuple[int, ...]) -> Any:
+        size = math.prod(shape) * self.dtype.itemsize
+        data = self.stream.read(size)
+        if len(data) < size:
+            raise BadFile(f"the array {self.key!r} is cut short")
+        return np.ndarray(shape, self.dtype, data, order="F" if self.fortran_order else "C")
+
+    def _unpickle(self) -> Any:
+        try:
+            return pickle.load(self.stream, encoding="latin1")  # which reads Python 2's too
+        except Exception as error:
+            raise BadFile(f"the array {self.key!r} cannot be unpickled ({error!r})") from None
+
+
+def check_members(members: list[Member], allow_pickle: bool, axis: int) -> None:
+    """Before any data is read."""
+    pickled = [repr(member.key) for member in members if member.dtype.hasobject]
+    if pickled and not allow_pickle:
+        raise BadFile(
+            f"pickled Python objects are in the array(s) {', '.join(pickled)}, and reading them "
+            "can run any code. If you trust the file, pass --allow-pickle. Or leave them out with "
+            "--keys."
+        )
+    try:
+        check_size(sum(member.size(axis) for member in members))
+    except Unstorable as error:
+        raise BadFile(f"{'a row' if axis else 'it'} {error}") from None
+
+
+def _plain(value: Any, depth: int = 0) -> Any:
+    """An array of objects as an ordinary one where that changes no value, and else as a list."""
+    if depth > DEEPEST_NESTING:
+        return value  # to be refused
+    if isinstance(value, dict):
+        return {key: _plain(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, np.ndarray) and value.dtype == object:
+        value = value.tolist()
+        if not isinstance(value, list):
+            return _plain(value, depth + 1)
+    if type(value) is not list:
+        return value
+    items = [_plain(item, depth + 1) for item in value]
+    kinds = {
+        (type(x), getattr(x, "shape", ()), getattr(x, "dtype", np.dtype(bool)).char) for x in items
+    }
+    if len(kinds) == 1 and isinstance(items[0], np.ndarray | np.generic | bool | int | float | str):
+        array = np.array(items)
+        if type(items[0]) in (int, str):  # numpy makes floats of huge integers, and strips NULs
+            return array if array.dtype.kind in "iuU" and array.tolist() == items else items
+        return items if array.dtype.hasobject else array
+    return items

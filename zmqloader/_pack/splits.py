@@ -1,0 +1,47 @@
+"""Keeps training and validation data from ending up in one store, or being taken for classes."""
+
+import re
+
+from zmqloader._errors import StoreError
+from zmqloader._pack.files import Tree
+
+_WORD = r"train(?:val|ing)?|val(?:id(?:ation)?)?|test(?:ing)?|dev|eval"
+_SPLIT = re.compile(
+    rf"(?:seg[-_]|images?[-_])?({_WORD})[-_ ]?(\d*|set|data|images?|imgs|dir)", re.I
+)
+_IN_A_NAME = re.compile(rf"(?<![a-z])({_WORD})(?![a-z])", re.I)
+
+
+def is_split(name: str) -> bool:
+    return _SPLIT.fullmatch(name) is not None
+
+
+def is_training(name: str) -> bool:
+    return is_split(name) and "train" in name.lower()
+
+
+def split_in_name(name: str) -> str | None:
+    """Such as "train" for train-0001.tar."""
+    match = _IN_A_NAME.search(name.rpartition("/")[2])
+    return match[1] if match else None
+
+
+def split_folders(tree: Tree, names: list[str]) -> list[str]:
+    """`names` are the files that would be samples."""
+    top = [name for name in tree.folders if "/" not in name]
+    splits = list(filter(is_split, top))
+    # "train" alone may be a class of vehicle, so that name needs folders beneath it to count.
+    with_own_files = {name.partition("/")[0] for name in names if name.count("/") == 1}
+    if splits and (len(splits) > 1 or splits == top or not with_own_files.issuperset(splits)):
+        return splits
+    below = sorted({n.partition("/")[2] for n in tree.folders if is_split(n.partition("/")[2])})
+    return below if len(below) > 1 else []
+
+
+def refuse_splits(tree: Tree, splits: list[str], layout: str) -> None:
+    if splits:
+        first = next(filter(is_training, splits), splits[0])
+        raise StoreError(
+            f"{tree.root} holds splits ({', '.join(splits)}), not classes. Pack each to a store of "
+            f"its own, starting with --split {first}. If they are not, pass --layout {layout}."
+        )

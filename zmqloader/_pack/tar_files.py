@@ -1,0 +1,89 @@
+"""Opens a tar file so that its members can be read in any order, and tells if it is damaged."""
+
+import bz2
+import errno
+import gzip
+import lzma
+import shutil
+import tarfile
+import tempfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+from zmqloader._pack.source import BadFile
+from zmqloader._store.values import Unstorable, check_size
+
+_ENDINGS = ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz"
+_UNPACKERS: dict[bytes, Callable[..., Any]] = {
+    b"\x1f\x8b\x08": gzip.open,
+    b"BZh91AY": bz2.open,
+    b"\xfd7zXZ": lzma.open,
+}
+
+
+def is_tar(name: str) -> bool:
+    return name.lower().endswith(_ENDINGS)
+
+
+class Shard:
+    def __init__(self, file: IO[bytes]) -> None:
+        self.names: list[str] = []
+        self._file = file
+        self._places: list[tuple[int, int] | None] = []
+        by_name: dict[str, tuple[int, int] | None] = {}
+        with tarfile.open(fileobj=file, mode="r:", encoding="utf-8") as archive:
+            while member := archive.next():
+                archive.members.clear()  # type: ignore[attr-defined]
+                if not member.isdir():
+                    plain = member.isreg() and not member.issparse()
+                    place = (member.offset_data, member.size) if plain else None
+                    by_name[member.name] = by_name.get(member.linkname) if member.islnk() else place
+                    self.names.append(member.name)
+                    self._places.append(by_name[member.name])
+            file.seek(archive.offset)
+        # tarfile takes a damaged or missing header for the end.
+        ending = file.read(1 << 20)
+        if not ending or any(ending):
+            raise tarfile.ReadError(f"it is cut short or damaged after {len(self.names):,} files")
+
+    def read(self, positions: list[int]) -> list[bytes]:
+        places = [place for position in positions if (place := self._places[position])]
+        if len(places) < len(positions):
+            raise BadFile(
+                "one of its files is a symbolic link, or sparse. Make the shard with tar -h."
+            )
+        try:
+            check_size(sum(size for _, size in places))
+        except Unstorable as error:
+            raise BadFile(f"it {error}") from None
+        return [self._read(*place) for place in places]
+
+    def _read(self, offset: int, size: int) -> bytes:
+        self._file.seek(offset)
+        return self._file.read(size)
+
+
+@contextmanager
+def open_shard(path: Path, scratch: Path) -> Iterator[Shard]:
+    with ExitStack() as opened:
+        try:
+            if path.exists() and not path.is_file():
+                raise BadFile("not an ordinary file")
+            file: IO[bytes] = opened.enter_context(path.open("rb"))
+            start = file.read(8)
+            file.seek(0)
+            start = b"BZh9" + start[4:] if start.startswith(b"BZh") else start
+            for signature, unpack in _UNPACKERS.items():
+                if start.startswith(signature):
+                    packed, file = file, opened.enter_context(tempfile.TemporaryFile(dir=scratch))
+                    shutil.copyfileobj(opened.enter_context(unpack(packed)), file)
+                    file.seek(0)
+            shard = Shard(file)
+        except (OSError, EOFError, tarfile.TarError, zlib.error, lzma.LZMAError) as error:
+            if getattr(error, "errno", None) == errno.ENOSPC:  # no fault of the shard's
+                raise
+            raise BadFile(f"not a readable tar file ({error})") from None
+        yield shard

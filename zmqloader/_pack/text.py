@@ -1,0 +1,64 @@
+"""Works out a text file's encoding."""
+
+import codecs
+import re
+from pathlib import Path
+
+from zmqloader._errors import StoreError
+
+LEGACY = "cp1252"
+_BLOCK = 1 << 20
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF8, "utf-8-sig"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+# What Western text in Windows-1252 does not have: whole words beyond ASCII, or odd signs in a word.
+_FOREIGN = re.compile(
+    rb"[\x80-\x9f\xa1-\xff]{3}|[\x81\x8d\x8f\x90\x9d]|[\xc2-\xdf][\x80-\x91\xa1-\xba]"
+    rb"|[a-z][\x82\x83\x86-\x8c\x8e\x98\x9f]"
+    rb"|[A-Za-z][\x80\x84\x85\x94\xa1-\xac\xaf-\xb3\xb6\xb8-\xbf][a-z]"
+)
+
+
+def detect_encoding(path: Path, stated: str | None = None) -> str:
+    with path.open("rb") as file:
+        start = file.read(4096)
+    encoding = next((name for mark, name in _MARKS if start.startswith(mark)), stated)
+    if encoding is None and b"\0" in start:
+        even, odd = start[::2].count(0), start[1::2].count(0)
+        if max(even, odd) > len(start) / 8:
+            encoding = "utf-16-le" if odd > even else "utf-16-be"
+    if (line := _first_undecodable_line(path, encoding or "utf-8")) is None:
+        return encoding or "utf-8"
+    if encoding is None and _is_western(path):
+        return LEGACY
+    raise StoreError(
+        f"{path} is not {encoding or 'UTF-8'} text, from line {line} on. Save it as UTF-8, or name "
+        "its encoding with --encoding, such as cp1250, cp1251, gbk, shift_jis or mac_roman."
+    )
+
+
+def _first_undecodable_line(path: Path, encoding: str) -> int | None:
+    decoder, line = codecs.getincrementaldecoder(encoding)(), 1
+    with path.open("rb") as file:
+        try:
+            while block := file.read(_BLOCK):
+                line += decoder.decode(block).count("\n")
+            decoder.decode(b"", final=True)
+        except UnicodeError as error:
+            return line + block[: getattr(error, "start", 0)].count(b"\n")
+    return None
+
+
+def _is_western(path: Path) -> bool:
+    with path.open("rb") as file:
+        return not any(not line.isascii() and _FOREIGN.search(line) for line in file)
+
+
+def read_lines(path: Path) -> list[str]:
+    """Stripped, without the blank ones."""
+    text = path.read_text(detect_encoding(path))
+    return [line.strip() for line in text.splitlines() if line.strip()]

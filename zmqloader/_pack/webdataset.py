@@ -1,0 +1,120 @@
+"""Tar shards as WebDataset has them: the files of a sample share their name up to the first dot."""
+
+import io
+import json
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from zmqloader._errors import StoreError
+from zmqloader._pack import image_files
+from zmqloader._pack.array_files import load_array
+from zmqloader._pack.files import is_hidden
+from zmqloader._pack.image_files import MASK_NAMES, check_alignment, checked_image, looks_like_image
+from zmqloader._pack.source import BadFile, Choices, Entry, Source, choose, some
+from zmqloader._pack.tar_files import Shard, open_shard
+
+_LABELS = "cls", "cls2", "class", "label"
+
+
+def webdataset(root: Path, names: list[str], choices: Choices) -> Source:
+    def entries(scratch: Path) -> Iterator[Entry]:
+        count = hidden = 0
+        for done, name in enumerate(names, 1):
+            try:
+                with open_shard(root / name, scratch) as shard:
+                    samples, litter = _group(shard)
+                    if not choices.layout:
+                        _refuse_folders(root / name, samples)
+                    count, hidden = count + len(samples), hidden + litter
+                    source.count = count * len(names) // done
+                    for key, members in samples.items():
+                        yield _entry(f"{name}/{key}", shard, members, choices)
+            except BadFile as error:
+                yield Entry.bad(name, str(error))
+        if hidden:
+            source.notes.append(f"Skipped {hidden:,} hidden or system file(s) in the shards")
+
+    source = Source(f"{len(names):,} WebDataset shard(s)", None, entries, choices.classes or ())
+    return source
+
+
+def _group(shard: Shard) -> tuple[dict[str, list[tuple[str, int]]], int]:
+    """Wherever in the shard a sample's files lie, as `tar` itself does not sort them."""
+    samples: dict[str, list[tuple[str, int]]] = {}
+    litter = 0
+    for position, name in enumerate(shard.names):
+        *folders, file = parts = [part for part in name.split("/") if part not in ("", ".", "..")]
+        if any(map(is_hidden, parts)) or (file.startswith("__") and file.endswith("__")):
+            litter += 1
+        else:
+            stem, _, suffix = file.partition(".")
+            samples.setdefault("/".join([*folders, stem]), []).append((suffix.lower(), position))
+    return samples, litter
+
+
+def _refuse_folders(path: Path, samples: dict[str, list[tuple[str, int]]]) -> None:
+    folders = sorted({key.rpartition("/")[0] for key in samples})
+    if len(folders) > 1 and all(len(members) == 1 for members in samples.values()):
+        raise StoreError(
+            f"{path} looks like an archive of folders ({some(folders)}), whose meaning would be "
+            "lost. Extract it and pack that. For a sample per file, pass --layout webdataset."
+        )
+
+
+def _entry(source: str, shard: Shard, members: list[tuple[str, int]], choices: Choices) -> Entry:
+    try:
+        positions = dict(members)
+        if len(positions) < len(members):
+            raise BadFile("the shard has a file of that name twice")
+        files = {suffix: (suffix, position) for suffix, position in positions.items()}
+        chosen = choose(dict(sorted(files.items())), choices.keys, "file of type")
+        data = shard.read([position for _, position in chosen.values()])
+    except BadFile as error:
+        return Entry.bad(source, str(error))
+    parts = [(name, suffix, d) for (name, (suffix, _)), d in zip(chosen.items(), data, strict=True)]
+    return Entry(source, partial(_load, parts, choices), size=sum(map(len, data)))
+
+
+def _load(parts: list[tuple[str, str, bytes]], choices: Choices) -> dict[str, Any]:
+    sample: dict[str, Any] = {}
+    for name, suffix, data in parts:
+        prefix, _, kind = suffix.rpartition(".")
+        is_image = kind in image_files.SUFFIXES or (kind != "txt" and looks_like_image(data))
+        if not choices.keys:
+            name = prefix or (
+                "image" if is_image else "label" if kind in _LABELS else kind or "data"
+            )
+        if name in sample:
+            suffixes = [suffix for _, suffix, _ in parts]
+            raise BadFile(
+                f"two of its files ({', '.join(suffixes)}) would be the field {name!r}. Name them "
+                "with --keys, such as --keys image=jpg,mask=png"
+            )
+        try:
+            if is_image:
+                sample[name] = checked_image(data, choices, mask=bool(MASK_NAMES.fullmatch(name)))
+            else:
+                sample[name] = _decode(kind, data, choices)
+        except (BadFile, ValueError, RecursionError) as error:
+            raise BadFile(f"its .{suffix} file: {error}") from None
+    check_alignment(sample.get("image"), sample.get("mask", sample.get("seg")))
+    return sample
+
+
+def _decode(kind: str, data: bytes, choices: Choices) -> Any:
+    if kind in _LABELS:
+        text = data.decode("utf-8-sig").strip()
+        if text in (choices.classes or ()) and choices.classes:
+            return choices.classes.index(text)
+        if not text.removeprefix("-").isdecimal():
+            raise BadFile(f"{text[:40]!r} is not a number. List the class names in --classes.")
+        return int(text)
+    if kind in ("txt", "text"):
+        return data.decode("utf-8-sig")
+    if kind in ("json", "jsn"):
+        return json.loads(data)
+    if kind in ("npy", "npz"):
+        return load_array(io.BytesIO(data), choices)
+    return data

@@ -1,0 +1,141 @@
+"""YOLO's layout: images/, and in labels/ a text file for each with a line per object."""
+
+import codecs
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import yaml
+
+from zmqloader._errors import StoreError
+from zmqloader._pack.files import Tree, read_file, suffix_of
+from zmqloader._pack.image_files import checked_image
+from zmqloader._pack.masks import files_in, stem_in_folder
+from zmqloader._pack.source import BadFile, Choices, Entry, Source, some
+from zmqloader._pack.splits import is_split
+from zmqloader._pack.text import detect_encoding, read_lines
+
+_NAME_FILES = "classes.txt", "obj.names", "classes.names"
+_OVERHANG = 0.1  # tools let a box stick out a little, but pixels would be far more
+_FILES_SAMPLED = 200
+
+
+class _Schema(NamedTuple):
+    classes: list[str]
+    keypoints: tuple[int, ...] | None
+    polygons: bool = False
+
+
+def yolo(tree: Tree, names: list[str], folders: tuple[str, str], choices: Choices) -> Source:
+    images = files_in(tree, names, folders[0])
+    texts = {
+        stem_in_folder(tree, name): name
+        for name in files_in(tree, tree.files, folders[1])
+        if suffix_of(name) == "txt" and not name.endswith("/classes.txt")
+    }
+    paired = [texts.get(stem_in_folder(tree, name)) for name in images]
+    if not any(paired):
+        raise StoreError(
+            f"no text file in {tree.root / folders[1]} has the stem of an image in {folders[0]}. "
+            "For images without labels, pass --layout flat."
+        )
+    schema = _read_schema(tree, folders[1], choices)
+    for name in list(filter(None, paired))[:_FILES_SAMPLED]:
+        with suppress(BadFile):
+            schema = schema._replace(polygons="polygons" in _read_objects(tree, name, schema))
+
+    def load(image: str, text: str | None) -> dict[str, Any]:
+        checked = checked_image(read_file(tree.path(image)), choices)
+        return {"image": checked, **_read_objects(tree, text, schema)}
+
+    def entries(_scratch: object) -> Iterator[Entry]:
+        return (Entry(i, partial(load, i, t)) for i, t in zip(images, paired, strict=True))
+
+    notes = []
+    if bare := [image for image, text in zip(images, paired, strict=True) if text is None]:
+        notes.append(f"{len(bare):,} image(s) have no label file, so no objects: {some(bare)}")
+    if spare := sorted(set(texts.values()).difference(paired)):
+        notes.append(f"Ignoring {len(spare):,} label file(s) without an image: {some(spare)}")
+    return Source("YOLO images and labels", len(images), entries, schema.classes, notes)
+
+
+def _read_schema(tree: Tree, labels: str, choices: Choices) -> _Schema:
+    """From beside the images, or from the folder above a split."""
+    split, above = tree.split or "", tree.root.absolute().parent
+    places = [tree.root, tree.root / split, tree.root / labels / split, tree.root / split / labels]
+    places += [above] * is_split(tree.root.absolute().name)
+    for place in places:
+        schemas = [s for path in sorted(place.glob("*.y*ml")) if (s := _read_yaml(path))]
+        if not choices.classes and any(schema != schemas[0] for schema in schemas):
+            raise StoreError(f"the YAML files in {place} disagree on `names`. Pass --classes.")
+        if schemas:
+            return schemas[0]._replace(classes=list(choices.classes or schemas[0].classes))
+    lists = (read_lines(p / name) for p in places for name in _NAME_FILES if (p / name).is_file())
+    return _Schema(list(choices.classes or next(lists, [])), None)
+
+
+def _read_yaml(path: Path) -> _Schema | None:
+    try:
+        # As text throughout, or the classes "no" and "07" would be False and 7.
+        settings = yaml.load(path.read_text(detect_encoding(path)), yaml.BaseLoader)
+        if not isinstance(settings, dict) or not isinstance(settings.get("names"), list | dict):
+            return None
+        names = settings["names"]
+        if isinstance(names, dict):
+            names = [names[str(label)] for label in range(len(names))]
+        return _Schema(
+            list(map(str, names)), tuple(map(int, settings.get("kpt_shape", ()))) or None
+        )
+    except (yaml.YAMLError, KeyError, ValueError) as error:
+        raise StoreError(f"cannot read the class names in {path}: {error}") from None
+
+
+def _read_objects(tree: Tree, name: str | None, schema: _Schema) -> dict[str, Any]:
+    objects = []
+    try:
+        data = read_file(tree.path(name)) if name else b""
+    except BadFile as error:
+        raise BadFile(f"{name}: {error}") from None
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text = data.decode("utf-16" if wide else "utf-8-sig", "replace")
+    for number, line in enumerate(text.splitlines(), 1):
+        if line.strip() and not line.lstrip().startswith("#"):
+            try:
+                objects.append(_parse(line, schema))
+            except ValueError as error:
+                raise BadFile(f"{name}, line {number}: {error}") from None
+    sample: dict[str, Any] = {
+        "boxes": np.array([box for _, box, _ in objects], np.float32).reshape(-1, 4),
+        "labels": np.array([label for label, _, _ in objects], np.int64),
+    }
+    extras = [np.array(extra, np.float32) for _, _, extra in objects]
+    if schema.keypoints:
+        sample["keypoints"] = np.array(extras, np.float32).reshape(-1, *schema.keypoints)
+    elif schema.polygons or any(map(len, extras)):
+        sample["polygons"] = [extra.reshape(-1, 2) for extra in extras]
+    return sample
+
+
+def _parse(line: str, schema: _Schema) -> tuple[int, list[float], list[float]]:
+    """Return the class, the box, and any keypoints or polygon."""
+    label, *numbers = map(float, line.split())
+    if not label.is_integer() or not 0 <= label < (len(schema.classes) or 2**31):
+        raise ValueError(f"there is no class {label:g}")
+    expected = 4 + (int(np.prod(schema.keypoints)) if schema.keypoints else 0)
+    if len(numbers) == expected:
+        box, extra, coordinates = numbers[:4], numbers[4:], numbers[:4]
+    elif not schema.keypoints and len(numbers) >= 6 and len(numbers) % 2 == 0:
+        low, high = [[pick(numbers[axis::2]) for axis in (0, 1)] for pick in (min, max)]
+        box = [(low[0] + high[0]) / 2, (low[1] + high[1]) / 2, high[0] - low[0], high[1] - low[1]]
+        extra = coordinates = numbers
+    else:
+        raise ValueError(
+            f"it has {len(numbers) + 1} numbers, where a class and a box have {expected + 1}. "
+            "Keypoints need `kpt_shape` in data.yaml."
+        )
+    if not all(-_OVERHANG <= value <= 1 + _OVERHANG for value in coordinates):
+        raise ValueError("its coordinates are not fractions of the image's size")
+    return int(label), box, extra

@@ -1,0 +1,74 @@
+"""What the manifest says of each field, and which labels it counts."""
+
+import functools
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from zmqloader._store.values import EncodedImage
+
+_dtype_name = functools.lru_cache(maxsize=256)(str)  # numpy works it out slowly
+
+
+@dataclass(slots=True)
+class Field:
+    """What the samples that have a field agree on. None stands for "varies"."""
+
+    kind: str | None
+    dtype: str | None
+    shape: list[int | None] | None
+    count: int = 1
+    bytes: int = 0
+
+    @classmethod
+    def of(cls, value: Any, size: int) -> "Field":
+        if isinstance(value, EncodedImage):
+            if value.kind == "image":
+                return cls("image", "uint8", [None, None, 3], 1, size)
+            return cls(value.kind, None, None, 1, size)
+        if isinstance(value, np.ndarray | np.generic):
+            kind = "array" if isinstance(value, np.ndarray) else "scalar"
+            return cls(kind, _dtype_name(value.dtype), list(value.shape), 1, size)
+        if _is_tensor(value):
+            return cls("tensor", str(value.dtype), list(value.shape), 1, size)
+        if isinstance(value, Image.Image):
+            return cls("pil", f"PIL {value.mode}", [value.height, value.width], 1, size)
+        return cls("value", type(value).__name__, [], 1, size)
+
+    def merge(self, other: "Field") -> None:
+        self.count += other.count
+        self.bytes += other.bytes
+        if self.kind != other.kind:
+            self.kind = None
+        if self.dtype != other.dtype:
+            self.dtype = None
+        if self.shape == other.shape:
+            return
+        if self.shape is None or other.shape is None or len(self.shape) != len(other.shape):
+            self.shape = None
+        else:
+            self.shape = [
+                a if a == b else None for a, b in zip(self.shape, other.shape, strict=True)
+            ]
+
+
+def labels_in(sample: Mapping[str, Any]) -> list[int]:
+    """The one integer in `label`, or with `boxes` those in `labels`."""
+    boxed = "boxes" in sample and "labels" in sample
+    value: Any = sample["labels"] if boxed else sample.get("label")
+    if type(value) is int:
+        labels = [value]
+    elif isinstance(value, np.ndarray | np.generic) or _is_tensor(value):
+        flat = np.ravel(value) if isinstance(value, np.ndarray | np.generic) else value.flatten()
+        labels = flat.tolist() if boxed or len(flat) == 1 else []
+    else:
+        return []
+    return [label for label in labels if type(label) is int and abs(label) < 1 << 63]
+
+
+def _is_tensor(value: Any) -> bool:
+    return type(value) is getattr(sys.modules.get("torch"), "Tensor", None)

@@ -1,0 +1,187 @@
+"""One field's value as a description and blobs, and back as the same type."""
+
+import functools
+import io
+import sys
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.lib.format import descr_to_dtype, dtype_to_descr
+from PIL import Image
+
+from zmqloader._store.images import LARGEST_IMAGE
+
+LARGEST_RECORD = 1 << 30
+DEEPEST_NESTING = 32
+_PLAIN = bool, float, type(None)
+_PNG_MODES = "1", "L", "LA", "P", "RGB", "RGBA"
+_TIFF_MODES = "I", "I;16", "F", "CMYK"
+
+Blob: TypeAlias = bytes
+ImageKind: TypeAlias = Literal["image", "mask", "native"]
+
+
+class Unstorable(Exception):
+    """The message completes "the field 'x' ..."."""
+
+
+class EncodedImage(NamedTuple):
+    """An image file's bytes, stored as they are and decoded when read."""
+
+    data: bytes
+    kind: ImageKind = "image"  # only an "image" is read as RGB
+    exif: bool = True  # whether its orientation is to be applied
+
+
+def check_size(size: int) -> None:
+    if size > LARGEST_RECORD:
+        raise Unstorable(f"needs {size:,} bytes, and a sample's limit is {LARGEST_RECORD:,}")
+
+
+class Encoder:
+    def __init__(self) -> None:
+        self.blobs: list[Blob] = []
+        self.size = 0  # roughly, with what the descriptions hold
+        self._offset = 0
+
+    def describe(self, value: Any, depth: int = 0) -> list[Any]:
+        kind = type(value)
+        if depth > DEEPEST_NESTING:
+            raise Unstorable(f"is nested deeper than the limit of {DEEPEST_NESTING}")
+        if kind is EncodedImage:
+            return [value.kind, *[False] * (not value.exif), *self._add(value.data)]
+        if _is_plain(value) or kind in (str, bytes):
+            self._count(len(value) if kind in (str, bytes) else 8)
+            return ["value", value]
+        if isinstance(value, np.ndarray | np.generic):
+            return self._describe_array(value)
+        if kind is int:
+            return ["int", hex(value)]
+        if kind is complex:
+            return ["complex", value.real, value.imag]
+        if kind is list and all(map(_is_plain, value)):
+            self._count(8 * len(value))
+            return ["value", value]
+        if isinstance(value, list | tuple):
+            items = [self.describe(item, depth + 1) for item in value]
+            return ["list" if isinstance(value, list) else "tuple", items]
+        if isinstance(value, Mapping):
+            return ["dict", [[self.describe(x, depth + 1) for x in pair] for pair in value.items()]]
+        if kind is getattr(sys.modules.get("torch"), "Tensor", None):
+            return self._describe_tensor(value)
+        if isinstance(value, Image.Image):
+            return ["pil", *self._add(_save_losslessly(value))]
+        raise Unstorable(
+            f"holds a {kind.__name__}, which a store cannot. Use numbers, text, bytes, arrays, "
+            "tensors or PIL images, in lists, tuples or dicts."
+        )
+
+    def _describe_array(self, value: Any) -> list[Any]:
+        if type(value) is not np.ndarray and isinstance(value, np.ma.MaskedArray):
+            raise Unstorable("holds a masked array. Store its data and its mask as two fields.")
+        array = np.asarray(value)
+        if array.dtype.kind == "T":
+            self._count(array.nbytes)
+            return ["strings", array.shape, array.ravel().tolist()]
+        descr = _descr_of(array.dtype)
+        check_size(self.size + array.nbytes)
+        kind = "array" if isinstance(value, np.ndarray) else "scalar"
+        return [kind, descr, array.shape, *self._add(array.tobytes())]
+
+    def _describe_tensor(self, tensor: Any) -> list[Any]:
+        torch = sys.modules["torch"]
+        if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
+            raise Unstorable("holds a sparse, quantized or nested tensor. Make it a dense one.")
+        check_size(self.size + tensor.nbytes)
+        flat = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
+        data = flat.view(-1).view(torch.uint8).numpy().tobytes() if flat.numel() else b""
+        return [
+            "tensor",
+            str(tensor.dtype).removeprefix("torch."),
+            list(flat.shape),
+            *self._add(data),
+        ]
+
+    def _add(self, blob: Blob) -> tuple[int, int]:
+        self._count(len(blob))
+        self.blobs.append(blob)
+        self._offset += len(blob)
+        return self._offset - len(blob), len(blob)
+
+    def _count(self, size: int) -> None:
+        self.size += size
+        check_size(self.size)
+
+
+def _is_plain(value: Any) -> bool:
+    return type(value) in _PLAIN or (type(value) is int and -(1 << 63) <= value < 1 << 64)
+
+
+@functools.lru_cache(maxsize=256)
+def _descr_of(dtype: np.dtype[Any]) -> Any:
+    if dtype.hasobject:
+        raise Unstorable("holds an array of Python objects. Make it a plain array, or a list.")
+    descr = dtype_to_descr(dtype)
+    if descr_to_dtype(descr) != dtype:
+        raise Unstorable(f"has the dtype {dtype}, which the npy format cannot describe")
+    return descr
+
+
+def _save_losslessly(image: Image.Image) -> bytes:
+    if image.mode not in _PNG_MODES + _TIFF_MODES:
+        raise Unstorable(f"holds an image of mode {image.mode}. Convert it to RGB.")
+    if not 0 < image.width * image.height <= LARGEST_IMAGE:
+        raise Unstorable(f"holds an image that is empty, or over {LARGEST_IMAGE:,} pixels")
+    output = io.BytesIO()
+    if image.mode in _PNG_MODES:
+        image.save(output, "PNG", compress_level=1)
+    else:
+        bare = image.copy()
+        bare.info = {}
+        bare.save(output, "TIFF")
+    return output.getvalue()
+
+
+def decode(description: list[Any], blobs: memoryview) -> Any:
+    """The value is writable, and owns its memory."""
+    match description:
+        case ["value", value]:
+            return value
+        case [("array" | "scalar") as kind, descr, shape, offset, size]:
+            dtype = descr_to_dtype(_restore_descr(descr))
+            array = np.ndarray(shape, dtype, blobs[offset : offset + size]).copy()
+            return array[()] if kind == "scalar" else array
+        case [("image" | "mask" | "native") as kind, *exif, offset, size]:
+            return EncodedImage(bytes(blobs[offset : offset + size]), kind, *exif)
+        case [("list" | "tuple") as kind, items]:
+            return (list if kind == "list" else tuple)(decode(item, blobs) for item in items)
+        case ["dict", pairs]:
+            return {decode(key, blobs): decode(value, blobs) for key, value in pairs}
+        case ["int", digits]:
+            return int(digits, 16)
+        case ["complex", real, imaginary]:
+            return complex(real, imaginary)
+        case ["strings", shape, strings]:
+            return np.array(strings, "T").reshape(shape)
+        case ["tensor", dtype, shape, offset, size]:
+            import torch
+
+            tensor = torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
+            if size:
+                tensor.view(-1).view(torch.uint8).numpy().data[:] = blobs[offset : offset + size]
+            return tensor
+        case ["pil", offset, size]:
+            with Image.open(io.BytesIO(blobs[offset : offset + size])) as image:
+                return image.copy()
+    raise ValueError(f"a field is of an unknown kind, {description[0]!r}. Upgrade zmqloader.")
+
+
+def _restore_descr(descr: Any) -> Any:
+    """Give a structured dtype's description back the tuples that msgpack made lists of."""
+    if isinstance(descr, str):
+        return descr
+    return [
+        (name if isinstance(name, str) else tuple(name), _restore_descr(kind), *map(tuple, shape))
+        for name, kind, *shape in descr
+    ]
