@@ -33,6 +33,7 @@ bench: $(INSTALLED)
 	$(BIN)/python benchmarks/recovery.py
 	$(BIN)/python benchmarks/soak.py
 	$(BIN)/python benchmarks/scale.py
+	$(BIN)/python benchmarks/packing.py
 	$(BIN)/python benchmarks/gpu.py
 
 $(INSTALLED): pyproject.toml

@@ -96,6 +96,8 @@ def test_other_files_are_bytes_and_masks_keep_their_ids(packer):
         (["1e-3", "+2.5", ".5"], [0.001, 2.5, 0.5]),
         (["1.234,5", "2"], [1234.5, 2.0]),
         (["1,234,567", "2"], [1234567, 2]),
+        (["\u22121.5", "#DIV/0!"], [-1.5, math.nan]),
+        ([str(2**60 + 1), "5"], [2**60 + 1, 5]),
         (["12e3", "5"], ["12e3", "5"]),
         (["+4912", "5"], ["+4912", "5"]),
         (["9" * 25, "5"], ["9" * 25, "5"]),
@@ -113,6 +115,7 @@ def test_a_column_has_one_type_that_loses_nothing(packer, cells, values):
     [
         ("a;b\n1;1,234\n", "--decimal ,", "b", [1.234]),
         ("a;b\n1;1,234\n", "--decimal .", "b", [1234]),
+        ("a;b\n1;1.500\n", "--decimal ,", "b", [1500]),
         ("a;b\n1;1,234\n", "--text b", "b", ["1,234"]),
         ("a,b\n1,кошка\n".encode("cp1251"), "--encoding", "b", ["кошка"]),
         ("a,b\n1,gone.jpg\n", "--text b", "b", ["gone.jpg"]),
@@ -122,6 +125,17 @@ def test_an_ambiguous_table_names_the_flag_that_settles_it(packer, table, flags,
     assert flags in packer.error({"a.csv": table})
     options = [*flags.split(), *["cp1251"] * (flags == "--encoding")]
     assert_same(column(packer((), *options), field), values)
+
+
+def test_one_column_settles_the_decimal_mark_for_another(packer):
+    assert_same(packer({"a.csv": "a\tb\n1.500\t0,25\n"})[0], {"a": 1500, "b": 0.25})
+    assert_same(packer({"a.csv": "a\tb\n1,500\t0.25\n"})[0], {"a": 1500, "b": 0.25})
+    assert_same(packer({"a.csv": "a,b\n1.500,2\n"})[0], {"a": 1.5, "b": 2})
+
+
+def test_a_stray_word_among_numbers_is_pointed_out(packer):
+    assert column(packer({"a.csv": "a,b\n0,1\n0,2\n0,(3)\n"}), "b") == ["1", "2", "(3)"]
+    assert "'b' is not numbers, as line 4 has '(3)'" in packer.output
 
 
 def test_labels(packer, tmp_path):

@@ -1,13 +1,13 @@
 """Gives a column of text one type, from all its cells."""
 
-import math
 import re
-from collections.abc import Callable
+import unicodedata
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from zmqloader._errors import StoreError
 
-_MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none"}
+_MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "#div/0!", "#value!", "#num!"}
 _BOOLEANS = {"true": True, "false": False}
 _WHOLE = r"[-+]?(0|[1-9]\d*)"
 _INTEGER = re.compile(r"-?(0|[1-9]\d*)", re.ASCII)  # a leading zero or plus marks an id
@@ -17,63 +17,92 @@ _FRACTION = {
     for mark in ".,"
 }
 _GROUPED = {
-    mark: re.compile(rf"-?[1-9]\d{{0,2}}([{other} \xa0\u202f]\d{{3}})+([{mark}]\d+)?", re.ASCII)
+    mark: re.compile(rf"-?[1-9]\d{{0,2}}([{other} ']\d{{3}})+([{mark}]\d+)?", re.ASCII)
     for mark, other in (".,", ",.")
 }
 _EXACT_IN_A_FLOAT = 2**53
+_SURELY_TEXT = 1000  # cells
 
 
 class Column:
     def __init__(self, name: str) -> None:
         self.name = name
         self._kinds = {"bool", "int", ".", ","}  # that every cell so far fits
-        self._has_value = self._has_gap = self._is_huge = False
+        self._has_gap = self._is_huge = False
         self._has_fraction = {".": False, ",": False}
-        self._example = ""
+        self._marked: tuple[str, str] | None = None  # a mark that a cell has, and that cell
+        self._numbers = self._others = 0
+        self._first_other = ""
+
+    @property
+    def marks(self) -> list[str]:
+        """The decimal marks with which it would be a column of numbers."""
+        return [mark for mark in ".," if mark in self._kinds]
 
     def observe(self, cell: str, line: int) -> None:
-        if not self._kinds:
+        if not self._kinds and self._others > self._numbers + _SURELY_TEXT:
             return
+        cell = _plain(cell)
         if cell.lower() in _MISSING:
             self._has_gap = True
-            return
-        self._has_value = True
-        if _INTEGER.fullmatch(cell):
+        elif _INTEGER.fullmatch(cell):
+            self._numbers += 1
             self._kinds -= {"bool"} if len(cell) < 21 and abs(int(cell)) < 2**63 else self._kinds
             self._is_huge |= len(cell) > 15 and abs(int(cell[:21])) > _EXACT_IN_A_FLOAT
-            return
-        fits = {"bool"} if cell.lower() in _BOOLEANS else set()
-        for mark in ".,":
-            if _FRACTION[mark].fullmatch(cell) or _GROUPED[mark].fullmatch(cell):
-                fits.add(mark)
-                self._has_fraction[mark] |= mark in cell or "e" in cell.lower() or "inf" in cell
-        self._kinds &= fits
-        if "," in cell:
-            self._example = self._example or f"line {line} has {cell}"
+        elif fits := {
+            m for m in ".," if _FRACTION[m].fullmatch(cell) or _GROUPED[m].fullmatch(cell)
+        }:
+            self._numbers += 1
+            self._kinds &= fits
+            for mark in fits:
+                self._has_fraction[mark] |= bool(re.search(f"[{mark}eEi]", cell))
+            if not self._marked and (found := re.search("[.,]", cell)):
+                self._marked = found[0], f"line {line} has {cell}"
+        else:
+            self._others += 1
+            self._kinds &= {"bool"} if cell.lower() in _BOOLEANS else set()
+            if not cell.isdecimal():  # an id with a leading zero is no surprise
+                self._first_other = self._first_other or f"line {line} has {cell[:40]!r}"
 
-    def reader(self, decimal: str | None) -> tuple[str, Callable[[str], Any]]:
-        """Return the type's name, and the function that converts a cell."""
-        kinds = self._kinds if self._has_value else set()
-        if "bool" in kinds and not self._has_gap:
-            return "bool", lambda cell: _BOOLEANS[cell.lower()]
-        if "int" in kinds and not self._has_gap:
-            return "int", int
-        marks = [mark for mark in ".," if mark in kinds]
-        if not marks or self._is_huge:
+    def warning(self) -> str | None:
+        if self._first_other and self._numbers > self._others:
+            return f"Warning: the column {self.name!r} is not numbers, as {self._first_other}"
+        return None
+
+    def reader(self, decimal: str | None, usual: str | None) -> tuple[str, Callable[[str], Any]]:
+        """Return the type's name, and the function that converts a cell.
+
+        `decimal` is the table's decimal mark if it is known. `usual` is one that needs no asking.
+        """
+        if self._others and "bool" in self._kinds and not self._has_gap:
+            return "bool", lambda cell: _BOOLEANS[_plain(cell).lower()]
+        if not self.marks or not self._numbers or (self._is_huge and not self._is_whole()):
             return "text", str
-        if len(marks) == 2 and self._example and not decimal:
+        mark = decimal if decimal and decimal in self.marks else self.marks[0]
+        if len(self.marks) == 2 and self._marked and not decimal and self._marked[0] != usual:
             raise StoreError(
-                f"in the column {self.name!r}, {self._example}, where the comma may mark decimals "
-                f"or thousands. Pass --decimal , or --decimal . or else --text {self.name}"
+                f"in the column {self.name!r}, {self._marked[1]}, where the {self._marked[0]!r} may "
+                f"mark decimals or thousands. Pass --decimal , or --decimal . or --text {self.name}"
             )
-        mark = decimal if decimal in marks else marks[0]
-        assert mark is not None
         if self._has_fraction[mark] or self._has_gap:
             return "float", lambda cell: float(_bare(cell, mark))
-        return "int", lambda cell: int(_bare(cell, mark))
+        return "int", lambda cell: int(cell if cell.isdecimal() else _bare(cell, mark))
+
+    def _is_whole(self) -> bool:
+        return "int" in self._kinds and not self._has_gap
+
+
+def decimal_mark_of(columns: Iterable[Column]) -> str | None:
+    """The one that the columns which leave no doubt agree on."""
+    marks = {column.marks[0] for column in columns if len(column.marks) == 1}
+    return marks.pop() if len(marks) == 1 else None
+
+
+def _plain(cell: str) -> str:
+    return cell if cell.isascii() else unicodedata.normalize("NFKC", cell).replace("\u2212", "-")
 
 
 def _bare(cell: str, mark: str) -> str:
-    if cell.lower() in _MISSING:
-        return str(math.nan)
-    return re.sub(r"[\s,]" if mark == "." else r"[\s.]", "", cell).replace(",", ".")
+    if (cell := _plain(cell)).lower() in _MISSING:
+        return "nan"
+    return re.sub("[ ',]" if mark == "." else "[ '.]", "", cell).replace(",", ".")

@@ -3,6 +3,7 @@
 import itertools
 import os
 import re
+import unicodedata
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 
 from zmqloader._errors import StoreError
 from zmqloader._pack.classes import canonical, label_map
-from zmqloader._pack.columns import Column
+from zmqloader._pack.columns import Column, decimal_mark_of
 from zmqloader._pack.file_columns import FileColumn, find_file_columns
 from zmqloader._pack.files import read_file
 from zmqloader._pack.image_files import check_alignment, checked_image
@@ -129,11 +130,12 @@ class _Plan:
                 for field, column in columns.items():
                     if field != "label" or row.cells[column.name]:
                         column.observe(row.cells[column.name], row.line)
-        for field, column in columns.items():
-            is_text = column.name in self._text
-            self._readers[field] = (
-                ("text", str) if is_text else column.reader(self._choices.decimal)
-            )
+        typed = {field: c for field, c in columns.items() if c.name not in self._text}
+        decimal = self._choices.decimal or decimal_mark_of(typed.values())
+        self._readers = dict.fromkeys(columns, ("text", str))
+        for field, column in typed.items():
+            self._readers[field] = column.reader(decimal, self.table.usual_decimal)
+            self.table.notes += filter(None, [column.warning()])
         self._choose_classes(labels - {None, ""})
 
     def _is_a_sample(self, row: Row) -> bool:
@@ -203,9 +205,13 @@ class _Plan:
 def _refuse_lookalikes(path: Path, classes: list[str]) -> None:
     seen: dict[str, str] = {}
     for name in classes:
-        other = seen.setdefault(" ".join(name.casefold().split()), name)
+        other = seen.setdefault(_essence(name), name)
         if other != name and len(name) > 1:  # single letters are likely to be meant
             raise StoreError(
                 f"{path} has the labels {other!r} and {name!r}. Correct one. If they are two "
                 "classes, list all the classes in a file, and pass it as --classes."
             )
+
+
+def _essence(label: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", label).casefold().split()).rstrip(".")

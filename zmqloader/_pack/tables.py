@@ -52,6 +52,7 @@ def open_table(path: Path, encoding: str | None) -> "JsonLines | Delimited":
 
 class JsonLines:
     typed = True
+    usual_decimal: str | None = "."
 
     def __init__(self, path: Path, encoding: str, is_array: bool) -> None:
         self.notes: list[str] = []
@@ -84,6 +85,7 @@ class Delimited:
         self._path, self._encoding = path, encoding
         self._quoting: Any = csv.QUOTE_MINIMAL
         self._delimiter = self._choose_delimiter()
+        self.usual_decimal = None if self._delimiter == ";" else "."
         self._check_quotes()
         sample = list(itertools.islice(self._read(self._delimiter), _ROWS_SAMPLED))
         if not sample:

@@ -1,0 +1,36 @@
+"""A store of format version 1 must open, whole, in every release. Never write it again."""
+
+import numpy as np
+import torch
+from support import TESTS, assert_same, cli
+
+from zmqloader import StoreDataset
+
+PATH = TESTS / "fixtures/store-v1"
+PIXELS = np.arange(18, dtype=np.uint8).reshape(2, 3, 3)
+IDS = np.array([[0, 1, 2], [300, 4, 5]], np.uint16)
+VALUES = {
+    "label": 1,
+    "plain": [None, True, -1, 2.5],
+    "text": "é\udcff",
+    "bytes": b"\0\xff",
+    "large": -(2**70),
+    "complex": 1 - 2j,
+    "nested": {"a": (1, ["b"]), 2: np.float16(0.5)},
+    "array": np.arange(6, dtype=">i4").reshape(2, 3),
+    "record": np.array([(1, [2.0, 3.0])], [("a", "u1"), ("b", "<f4", (2,))]),
+    "overflow": np.arange(3000, dtype="<u2"),
+    "tensor": torch.tensor([[1.5, -2]], dtype=torch.bfloat16),
+}
+
+
+def test_version_1_opens():
+    dataset = StoreDataset(PATH)
+    assert (len(dataset), dataset.classes, dataset.source(0)) == (100, ["cat", "dög"], "cat/0.png")
+    images = {"image": np.rot90(PIXELS, -1), "sideways": PIXELS, "mask": IDS, "native": IDS}
+    assert_same(dataset[0], images)
+    assert_same(dataset[1], VALUES)
+    picture, label = dataset[2]
+    assert (picture.mode, picture.tobytes(), label) == ("RGB", PIXELS.tobytes(), 0)
+    assert [dataset[i] for i in range(3, 100)] == list(range(3, 100))
+    assert "content id 89eacf4b8350306156bca75f" in cli("verify", PATH).stdout
