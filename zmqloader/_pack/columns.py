@@ -81,8 +81,8 @@ class Column:
         mark = decimal if decimal and decimal in self.marks else self.marks[0]
         if len(self.marks) == 2 and self._marked and not decimal and self._marked[0] != usual:
             raise StoreError(
-                f"in the column {self.name!r}, {self._marked[1]}, where the {self._marked[0]!r} may "
-                f"mark decimals or thousands. Pass --decimal , or --decimal . or --text {self.name}"
+                f"in the column {self.name!r}, {self._marked[1]}, whose mark may be for "
+                f"decimals or thousands. Pass --decimal , or --decimal . or --text {self.name}"
             )
         if self._has_fraction[mark] or self._has_gap:
             return "float", lambda cell: float(_bare(cell, mark))

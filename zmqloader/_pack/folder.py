@@ -1,0 +1,56 @@
+"""What a source folder holds, sorted by kind of file."""
+
+import os
+import re
+from contextlib import suppress
+
+from zmqloader._errors import StoreError
+from zmqloader._pack import tables
+from zmqloader._pack.array_files import is_arrays
+from zmqloader._pack.files import Tree, suffix_of
+from zmqloader._pack.image_files import MASK_NAMES, is_image
+from zmqloader._pack.source import Choices, some
+from zmqloader._pack.splits import split_in_name
+from zmqloader._pack.tar_files import is_tar
+
+
+class Folder:
+    def __init__(self, tree: Tree, choices: Choices) -> None:
+        self.tree, self.choices, self.root = tree, choices, tree.root
+        if choices.split:
+            self._keep_split(choices.split)
+        self.images = [name for name in tree.files if is_image(tree.path(name))]
+        self.arrays = list(filter(is_arrays, tree.files))
+        self.shards = list(filter(is_tar, tree.files))
+        self.tables = [n for n in tree.files if suffix_of(n) in tables.SUFFIXES and "/" not in n]
+        self.top = tree.top_folders()
+
+    def named(self, pattern: re.Pattern[str]) -> list[str]:
+        return [name for name in self.top if pattern.fullmatch(name)]
+
+    def mask_folders(self, only: str = "") -> list[str]:
+        named = [name for name in self.named(MASK_NAMES) if only in ("", name.lower())]
+        filled = self.folders_of(self.images + self.arrays) if named else []
+        return [name for name in named if name in filled]
+
+    def folders_of(self, names: list[str]) -> list[str]:
+        return sorted({parts[0] for parts in map(self.tree.parts, names) if len(parts) > 1})
+
+    def tables_that_name_files(self) -> list[str]:
+        def names_files(table: str) -> bool:
+            with suppress(OSError), open(self.tree.path(table), "rb") as file:
+                text = file.read(1 << 16).replace(b"\0", b"").decode(errors="replace")
+                words = {os.path.splitext(w.strip())[0] for w in re.split(r'[,;|"/\\\t\r\n]', text)}
+                return any(os.path.splitext(n.rpartition("/")[2])[0] in words for n in self.images)
+            return False
+
+        return [n for n in self.tables if os.path.isfile(self.tree.path(n)) and names_files(n)]
+
+    def _keep_split(self, split: str) -> None:
+        tree = self.tree
+        if any(split in name.split("/") for name in tree.folders):
+            tree.keep_split(split)
+        elif shards := [n for n in tree.files if is_tar(n) and split_in_name(n) == split]:
+            tree.files = shards
+        elif not any(suffix_of(name) in tables.SUFFIXES for name in tree.files):
+            raise StoreError(f"{self.root} has no split {split!r}; it has {some(tree.folders, 9)}")

@@ -1,0 +1,171 @@
+"""Tells which layout a path holds. Where it could be two, the error names the flag that decides."""
+
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from zmqloader._errors import StoreError
+from zmqloader._pack import tables
+from zmqloader._pack.array_files import is_arrays, open_members
+from zmqloader._pack.array_rows import are_fields
+from zmqloader._pack.files import suffix_of
+from zmqloader._pack.folder import Folder
+from zmqloader._pack.image_files import IMAGE_NAMES
+from zmqloader._pack.masks import files_in, stem_in_folder
+from zmqloader._pack.source import BadFile, some
+from zmqloader._pack.splits import refuse_splits, split_folders, split_in_name
+from zmqloader._pack.tar_files import is_tar
+
+_SOURCES = "a folder of images, npz or npy files, a CSV, TSV or JSON Lines manifest, or tar shards"
+
+
+def guess_file(path: Path) -> str:
+    if not path.is_file():
+        raise StoreError(f"{path} is not an ordinary file")
+    with path.open("rb") as file:
+        start = file.read(512)
+    if is_arrays(path.name) or start.startswith(b"\x93NUMPY"):
+        return "array-rows"
+    if is_tar(path.name) or start[257:262] == b"ustar":
+        return "webdataset"
+    if suffix_of(path.name) in (*tables.SUFFIXES, "txt", "json", "tab"):
+        return "manifest"
+    remedy = {"xlsx": "Save it as CSV", "xls": "Save it as CSV", "zip": "Extract it"}.get(
+        suffix_of(path.name), f"The source must be {_SOURCES}"
+    )
+    raise StoreError(f"cannot pack {path}. {remedy}, or name its layout with --layout.")
+
+
+def guess_folder(folder: Folder) -> str:
+    images, arrays, shards = map(len, (folder.images, folder.arrays, folder.shards))
+    if shards > max(images, arrays):
+        found = sorted(set(filter(None, map(split_in_name, folder.shards))))
+        _refuse_splits(folder, folder.shards, "webdataset", found if len(found) > 1 else [])
+        return "webdataset"
+    if not images and not arrays:
+        if len(folder.tables) == 1:
+            return "manifest"
+        if folder.tables:
+            raise StoreError(
+                f"{folder.root} has several manifests. Pack one: {some(folder.tables)}"
+            )
+        raise StoreError(f"found nothing to pack in {folder.root}: the source must be {_SOURCES}")
+    if paired := _guess_paired(folder):
+        _refuse_splits(folder, folder.images or folder.arrays, paired)
+        return paired
+    if arrays > images or (arrays and folder.choices.keys):
+        _refuse_splits(folder, folder.arrays, "array-files")
+        return _guess_arrays(folder)
+    if arrays == images:
+        raise _unclear(folder, "has as many images as npz files", "array-files", _by_depth(folder))
+    return _guess_images(folder)
+
+
+def _guess_paired(folder: Folder) -> str | None:
+    keys = folder.choices.keys
+    if keys and len(keys) > 1 and set(keys.values()) <= set(folder.top):
+        return "masks"
+    images = folder.named(IMAGE_NAMES)
+    if not images:
+        return None
+    if "labels" in map(str.lower, folder.top) and not folder.mask_folders("labels"):
+        return "yolo"
+    return "masks" if folder.mask_folders() else None
+
+
+def _guess_arrays(folder: Folder) -> str:
+    names, keys = folder.arrays, folder.choices.keys
+    if len(names) == 1:
+        raise _unclear(folder, f"has only {names[0]}", "array-rows", "array-files")
+    if not are_fields(names):
+        return "array-files"
+    if keys:
+        return "array-files" if list(keys.values()) == ["data"] else "array-rows"
+    with suppress(BadFile):
+        kinds = set()
+        for name in names:
+            with open_members(folder.tree.path(name), None) as members:
+                kinds |= {(member.dtype, member.shape) for member in members.values()}
+        if len(kinds) == 1:
+            raise _unclear(folder, "has arrays that are all alike", "array-rows", "array-files")
+    return "array-rows"
+
+
+def _guess_images(folder: Folder) -> str:
+    tree, folders = folder.tree, folder.folders_of(folder.images)
+    naming = folder.tables_that_name_files()
+    if len(naming) > 1:
+        raise StoreError(f"{folder.root} has several manifests. Pack one: {some(naming)}")
+    if naming and len(folders) > 1:
+        raise _unclear(folder, f"has folders, and also {naming[0]}", "manifest", "class-folders")
+    if naming:
+        return "manifest"
+    _refuse_splits(folder, folder.images, "class-folders")
+    if not folders:
+        return _guess_flat(folder)
+    loose = sum(len(tree.parts(name)) == 1 for name in folder.images)
+    if loose > max(2, len(folder.images) // 100) or 2 * loose >= len(folder.images):
+        raise _unclear(folder, f"has {loose:,} images outside its folders", "flat", "class-folders")
+    if len(folders) == 1 and all(len(tree.parts(name)) != 2 for name in folder.images):
+        raise StoreError(
+            f"all the images in {folder.root} lie deeper within one folder. Pack that, "
+            f"{folder.root / (tree.split or '') / folders[0]}, or pass --layout class-folders."
+        )
+    if folder.named(IMAGE_NAMES):
+        if len(folders) == 1:
+            return _guess_flat(folder)
+        raise _unclear(folder, f"has the folders {some(folders)}", "masks", "class-folders")
+    if len(folders) == 2 and folder.mask_folders() and _share_stems(folder, *folders):
+        raise _unclear(folder, f"has like names in {some(folders)}", "masks", "class-folders")
+    return "class-folders"
+
+
+def _guess_flat(folder: Folder) -> str:
+    """Not if labels would be left behind."""
+    here = folder.root.absolute()
+    for images in here, here.parent:
+        if (
+            images.name == "images"
+            and (images.parent / "labels" / here.relative_to(images)).is_dir()
+        ):
+            split = f" --split {here.name}" if here != images else ""
+            raise StoreError(
+                f"{folder.root} has labels beside it. For those, pack {images.parent}{split}. "
+                "For the images alone, pass --layout flat."
+            )
+    stems = {os.path.splitext(name)[0] for name in folder.images[:1000]}
+    tagged = [n for n in folder.images if re.sub(r"[-_](mask|seg|gt)\.\w+$", "", n) in stems]
+    texts = [n for n in folder.tree.files if n.endswith(".txt") and n[:-4] in stems]
+    if 4 * len(beside := [n for n in tagged if n not in stems] or texts) > len(stems):
+        raise StoreError(
+            f"{folder.root} has masks or labels among its images, such as {beside[0]}. Move "
+            "them to masks/ or labels/, beside images/. For images alone, pass --layout flat."
+        )
+    return "flat"
+
+
+def _share_stems(folder: Folder, *folders: str) -> bool:
+    first, second = (
+        {stem_in_folder(folder.tree, name) for name in files_in(folder.tree, folder.images, top)}
+        for top in folders
+    )
+    return 2 * len(first & second) > len(first | second)
+
+
+def _by_depth(folder: Folder) -> str:
+    return "class-folders" if folder.folders_of(folder.images) else "flat"
+
+
+def _refuse_splits(
+    folder: Folder, names: list[str], layout: str, found: list[str] | None = None
+) -> None:
+    if not folder.choices.split:
+        refuse_splits(folder.tree, found or split_folders(folder.tree, names), layout)
+
+
+def _unclear(folder: Folder, why: str, *layouts: str) -> StoreError:
+    return StoreError(
+        f"{folder.root} {why}. Say what it holds, with "
+        + " or ".join(f"--layout {layout}" for layout in layouts)
+    )
