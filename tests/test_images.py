@@ -68,6 +68,11 @@ def test_ids_of_few_bits_are_not_scaled(depth, row):
     assert_same(native(raw_png([row], 4, depth, 0)), np.array([[0, 1, 0, 1]], np.uint8))
 
 
+def test_a_pgms_values_are_not_stretched():
+    assert_same(native(b"P5 2 1 20 \3\x14"), np.array([[3, 20]], np.uint8))
+    assert_same(native(b"P5 1 1 4095 \3\xe8"), np.array([[1000]], np.uint16))
+
+
 UPRIGHT = {
     0: RGB, 1: RGB, 2: RGB[:, ::-1], 3: RGB[::-1, ::-1], 4: RGB[::-1], 5: RGB.swapaxes(0, 1),
     6: np.rot90(RGB, -1), 7: RGB[::-1, ::-1].swapaxes(0, 1), 8: np.rot90(RGB), 9: RGB,

@@ -41,6 +41,11 @@ def test_one_npy_per_sample_with_or_without_labels(packer):
     assert (list(dataset[0]), column(dataset, "label")) == (["x", "label"], [0, 1])
 
 
+@pytest.mark.parametrize("names", [["train.npz", "test.npz"], ["x_0.npy", "y_0.npy", "x_1.npy"]])
+def test_files_that_are_splits_or_fields_are_not_taken_for_samples(packer, names):
+    assert "--layout array-files" in packer.error(dict.fromkeys(names, npy(np.ones(3))))
+
+
 def test_arrays_in_splits_are_not_merged(packer):
     assert "--split train" in packer.error({f"{s}/0.npz": npz(x=1) for s in ("train", "val")})
 

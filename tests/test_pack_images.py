@@ -78,7 +78,7 @@ def test_a_flat_folder_has_no_labels(packer):
 
 
 def test_a_train_or_a_mask_can_be_a_class(packer):
-    names = ["bus/0.png", "mask/0.png", "train/0.png"]
+    names = ["bus/0.png", "mask/1.png", "train/2.png"]
     assert packer(names).classes == ["bus", "mask", "train"]
 
 
@@ -93,7 +93,16 @@ def test_a_train_or_a_mask_can_be_a_class(packer):
         (["0.png", "1.png", "small/0.png"], "outside its folders", "--layout flat", 3),
         (["pets/a/0.png", "pets/b/0.png"], "source/pets", "--layout class-folders", 2),
         (["images/0.png", "other/0.png"], "has the folders", "--layout class-folders", 2),
-        (["rgb/0.png", "gt/0.png"], "like names", "--layout masks", 1),
+        (["rgb/0.png", "gt/0.png"], "like names", "--keys image=rgb,mask=gt", 1),
+        (
+            ["train/0.png", "train_masks/0_mask.png"],
+            "like",
+            "--keys image=train,mask=train_masks",
+            1,
+        ),
+        (["x_train/a/0.png", "x_test/a/0.png"], "not classes", "--split x_train", 1),
+        (["train/car/0.png", "train/train/0.png", "val/train/0.png"], "not", "--split train", 2),
+        (["a/0.png", "a/0_mask.png", "b/0.png"], "among its images", "--layout class-folders", 3),
         (["0.png", "0_mask.png"], "among its images", "--layout flat", 2),
         (["a/0.png", "a/0.npz"], "as many images as npz", "--layout class-folders", 1),
     ],
@@ -146,6 +155,21 @@ def test_masks_are_paired_by_stem_and_keep_their_ids(packer):
     message = packer.error({"images/alone.png": png(), "masks/1.bmp": png()})
     assert "images/alone.png: it needs one mask" in message
     assert "masks/1.bmp, masks/1.png" in message
+
+
+def test_a_mask_may_lie_deeper_but_must_have_its_images_shape(packer):
+    files = {"images/a.png": png(), "annotations/trimaps/a.png": encoded(IDS[::2, ::2])}
+    assert_same(packer(files)[0]["mask"], IDS[::2, ::2])
+    assert "6x4, and its mask 6x1" in packer.error({"annotations/trimaps/a.png": encoded(IDS[:1])})
+
+
+def test_a_splits_own_table_gives_its_labels(packer):
+    files = {
+        "train/0.png": png(),
+        "train/metadata.csv": "file_name,label\n0.png,a",
+        "val/0.png": png(),
+    }
+    assert packer(files, "--split=train").classes == ["a"]
 
 
 def test_mask_folders_can_be_named_and_split(packer):

@@ -80,7 +80,7 @@ def test_json_keeps_its_own_types(packer, save):
 
 
 def test_other_files_are_bytes_and_masks_keep_their_ids(packer):
-    ids = np.array([[0, 3]], np.uint8)
+    ids = np.arange(24, dtype=np.uint8).reshape(4, 6)
     files = {"0.png": png(), "m.png": encoded(ids), "0.wav": b"RIFF"}
     table = 'photo,mask_path,audio,site,caption\n0.png,m.png,0.wav,a.com,"Hi,\n""you"""\n'
     sample = packer({**files, "a.csv": table})[0]
@@ -98,6 +98,8 @@ def test_other_files_are_bytes_and_masks_keep_their_ids(packer):
         (["1,234,567", "2"], [1234567, 2]),
         (["\u22121.5", "#DIV/0!"], [-1.5, math.nan]),
         ([str(2**60 + 1), "5"], [2**60 + 1, 5]),
+        (["12 345", "7"], ["12 345", "7"]),
+        (["12\xa0345", "7"], [12345, 7]),
         (["12e3", "5"], ["12e3", "5"]),
         (["+4912", "5"], ["+4912", "5"]),
         (["9" * 25, "5"], ["9" * 25, "5"]),
@@ -148,7 +150,8 @@ def test_labels(packer, tmp_path):
     assert labels(["10", "02"]) == (["02", "10"], [1, 0])
     assert labels(["None", "cat"]) == (["None", "cat"], [0, 1])
     assert labels(["1", "none"]) == (["1", "none"], [0, 1])
-    assert labels(["3", ""], "--skip-bad") == ([], [3])
+    assert labels(['"1,2"', "5"]) == (["1,2", "5"], [0, 1])
+    assert labels(["3", "", "N/A"], "--skip-bad") == ([], [3])
     (tmp_path / "names").write_text("0\n1\n10\n2\nCat\ncat")
     assert labels(["2", "10"], "--classes", tmp_path / "names")[1] == [3, 2]
     assert "--classes" in packer.error({"a.csv": "n,label\n0,cat\n0,Cat"})
@@ -159,7 +162,7 @@ def test_bad_rows_are_all_listed_and_spoil_no_other(packer):
     table = TABLE + "img/gone.png,dog,1,2,3\nimg/0.png,,1,2,3\nimg/0.png,a,b,1,2,3\nTotal,2,,x,x\n"
     message = packer.error({**FILES, "a.csv": table})
     for line, why in enumerate(
-        ["img/gone.png is not", "it has no label", "it has 6 cells", "Total"], 4
+        ["img/gone.png is not", "it has no label", "its cell '3' is in no column", "Total"], 4
     ):
         assert f"a.csv, line {line}: {why}" in message
     dataset = packer((), "--skip-bad")
@@ -170,6 +173,54 @@ def test_an_unmatched_quote_swallows_no_row(packer):
     assert "line 2" in packer.error({"a.csv": 'a,b\n1,"x\n2,y\n'})
     dataset = packer({"a.tsv": 'a\tb\n1\t"x\n2\t"y" z\n'}, source="a.tsv")
     assert column(dataset, "b") == ['"x', '"y" z']
+
+
+@pytest.mark.parametrize(
+    ("table", "field", "values"),
+    [
+        ("user,text\n" + "u,hi\n" * 5 + "z,see cat.jpg\nu,hi", "user", [*"uuuuuzu"]),
+        ("file,notes\n" + "img/0.png,\n" * 9 + "img/0.png,dim", "notes", [""] * 9 + ["dim"]),
+        ('n\tsentence\n1\t"Hi\n2\tand\n3\tbye"', "sentence", ['"Hi', "and", 'bye"']),
+        ('n\tsentence\n1\t"Hi\nyou"', "sentence", ["Hi\nyou"]),
+        ("file,label,\nimg/0.png,cat,3", "column_3", [3]),
+        ("img/0.png 7\nimg/é.png 8\n", "label", [7, 8]),
+        ("1,2\n3,4\n", "column_1", [1, 3]),
+        ("Made,today\nfile,n\nimg/0.png,1", "n", [1]),
+        ("Made,today\n\nphoto,n\nimg/0.png,1", "n", [1]),
+    ],
+    ids=range(9),
+)
+def test_no_row_or_column_is_lost(packer, table, field, values):
+    assert column(packer({**FILES, "a.csv": table}, source="a.csv"), field) == values
+
+
+def test_files_that_come_late_in_a_column_are_still_files(packer):
+    table = "n,other\n" + "1,\n" * 300 + "2,img/é.png"
+    assert shades(packer({**FILES, "a.csv": table}, "--skip-bad", source="a.csv")) == [1]
+
+
+def test_the_header_and_the_delimiter_can_be_given(packer):
+    files = {"a.csv": "a,cat\nb,dog\n"}
+    assert column(packer(files, "--header=0"), "column_2") == ["cat", "dog"]
+    assert column(packer({"a.csv": "x\ny\n1,2 a\n"}, "--header=2", "--delimiter=tab"), "y") == [
+        "1,2 a"
+    ]
+
+
+def test_files_may_be_spread_over_folders_but_not_another_splits(packer):
+    files = {"part1/1.jpg": png(1), "part2/2.jpg": png(2), "images_test/1.jpg": png(9)}
+    files["train.jsonl"] = '{"id": 1}\n{"id": 2}'
+    assert shades(packer(files, source="train.jsonl")) == [1, 2]
+
+
+def test_a_mask_with_its_images_name_is_not_the_image(packer):
+    files = {"a.png": png(1), "masks/a.png": png(2), "a.csv": "image,mask\na.png,a.png"}
+    assert packer(files, source="a.csv")[0]["mask"][0, 0, 0] == 2
+
+
+def test_splits_of_one_table_agree_on_labels(packer):
+    dataset = packer({"a.csv": "label,split\ncat,train\ndog,Val\n"}, "--split=val")
+    assert (dataset.classes, column(dataset, "label")) == (["cat", "dog"], [1])
 
 
 def test_a_table_without_a_header_loses_no_row(packer):

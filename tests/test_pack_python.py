@@ -77,6 +77,12 @@ def test_pil_images_come_back_as_such(mode):
     assert (restored.mode, restored.tobytes()) == (mode, image.tobytes())
 
 
+def test_indices_beyond_a_short_palette_are_kept():
+    image = Image.frombytes("P", (4, 1), bytes([0, 1, 2, 255]))
+    image.putpalette([9] * 9)
+    assert round_trip(image).tobytes() == bytes([0, 1, 2, 255])
+
+
 @pytest.mark.parametrize("workers", [1, 3])
 @pytest.mark.parametrize(
     "make", [lambda i: (torch.ones(i), i), lambda i: {"x": i}, lambda i: [i, i], np.ones, str]
@@ -148,6 +154,8 @@ def test_mistakes_are_named_and_leave_nothing(tmp_path):
     path = tmp_path / "store"
     with pytest.raises(TypeError, match="run `zmqloader pack"):
         pack("photos", path)
+    with pytest.raises(TypeError, match="classes must be a list"):
+        pack([0], path, classes={"dog": 1, "cat": 0})
     with pytest.raises(StoreError, match="no samples"):
         pack([], path)
     with pytest.raises(StoreError, match="2 items for 1 fields"):

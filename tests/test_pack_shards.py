@@ -23,7 +23,7 @@ def numbered(*numbers):
     return {k: v for n in numbers for k, v in {f"{n}.jpg": png(n), f"{n}.cls": b"%d\n" % n}.items()}
 
 
-IDS = np.array([[0, 3]], np.uint8)
+IDS = np.arange(24, dtype=np.uint8).reshape(4, 6)
 
 
 @pytest.mark.parametrize("compression", ["", "gz", "bz2", "xz"])
@@ -65,9 +65,18 @@ def test_a_damaged_shard_is_never_taken_for_a_short_one(packer, damage):
 
 def test_what_is_unclear_in_a_shard_names_its_flag(packer, tmp_path):
     assert "Extract it" in packer.error({"a.tar": tar({"cat/0.jpg": png(), "dog/0.jpg": png()})})
+    assert "numbered files" in packer.error(
+        {"a.tar": tar({"cat.0.jpg": png(), "cat.1.jpg": png()})}
+    )
     pair = {"a.tar": tar({"0.jpg": png(), "0.png": encoded(IDS), "0.cls": b"dog"})}
     assert "--classes" in packer.error(pair)
     (tmp_path / "names").write_text("cat\ndog")
     assert "--keys image=jpg,mask=png" in packer.error((), "--classes", tmp_path / "names")
     sample = packer((), "--keys=mask=png,label=cls", "--classes", tmp_path / "names")[0]
     assert_same(sample, {"mask": IDS, "label": 1})
+
+
+def test_a_map_beside_the_image_keeps_its_values(packer):
+    heights = IDS.astype(np.uint16) * 1000
+    dataset = packer({"a.tar": tar({"0.jpg": png(), "0.height.png": encoded(heights)})})
+    assert_same(dataset[0]["height"], heights)

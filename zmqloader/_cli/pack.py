@@ -38,6 +38,13 @@ def _parse_encoding(_ctx: object, _option: object, name: str | None) -> str | No
         raise click.BadParameter(f"{name!r} is not an encoding that Python knows") from None
 
 
+def _parse_delimiter(_ctx: object, _option: object, text: str | None) -> str | None:
+    text = "\t" if text in ("tab", "\\t") else text
+    if text is not None and (len(text) != 1 or text in '"\r\n'):
+        raise click.BadParameter("give one character, or the word tab")
+    return text
+
+
 @click.command()
 @click.argument("src", type=click.Path(path_type=Path))
 @click.argument("store", type=click.Path(path_type=Path))
@@ -66,6 +73,10 @@ def _parse_encoding(_ctx: object, _option: object, name: str | None) -> str | No
 @click.option("--encoding", metavar="NAME", callback=_parse_encoding, help="A manifest's encoding.")
 @click.option("--text", metavar="COLUMN", multiple=True, help="Keep this column as text.")
 @click.option("--decimal", type=click.Choice([".", ","]), help="A manifest's decimal mark.")
+@click.option("--delimiter", callback=_parse_delimiter, help="A manifest's: a character, or tab.")
+@click.option(
+    "--header", type=click.IntRange(min=0), metavar="LINE", help="A manifest's header; 0 for none."
+)
 @click.option("--skip-bad", is_flag=True, help="Leave out bad files and rows instead of failing.")
 @click.option("--overwrite", is_flag=True, help="Replace STORE once the new store is complete.")
 @workers_option

@@ -7,7 +7,7 @@ from typing import Any
 
 from zmqloader._errors import StoreError
 
-_MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "#div/0!", "#value!", "#num!"}
+MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "#div/0!", "#value!", "#num!"}
 _BOOLEANS = {"true": True, "false": False}
 _WHOLE = r"[-+]?(0|[1-9]\d*)"
 _INTEGER = re.compile(r"-?(0|[1-9]\d*)", re.ASCII)  # a leading zero or plus marks an id
@@ -17,7 +17,7 @@ _FRACTION = {
     for mark in ".,"
 }
 _GROUPED = {
-    mark: re.compile(rf"-?[1-9]\d{{0,2}}([{other} ']\d{{3}})+([{mark}]\d+)?", re.ASCII)
+    mark: re.compile(rf"-?[1-9]\d{{0,2}}([{other}']\d{{3}})+([{mark}]\d+)?", re.ASCII)
     for mark, other in (".,", ",.")
 }
 _EXACT_IN_A_FLOAT = 2**53
@@ -43,7 +43,7 @@ class Column:
         if not self._kinds and self._others > self._numbers + _SURELY_TEXT:
             return
         cell = _plain(cell)
-        if cell.lower() in _MISSING:
+        if cell.lower() in MISSING:
             self._has_gap = True
         elif _INTEGER.fullmatch(cell):
             self._numbers += 1
@@ -99,10 +99,15 @@ def decimal_mark_of(columns: Iterable[Column]) -> str | None:
 
 
 def _plain(cell: str) -> str:
-    return cell if cell.isascii() else unicodedata.normalize("NFKC", cell).replace("\u2212", "-")
+    """Spreadsheets group digits with special spaces. Plain ones are more likely to part a list."""
+    if cell.isascii():
+        return cell
+    return unicodedata.normalize("NFKC", re.sub("[\xa0\u202f\u2019]", "'", cell)).replace(
+        "\u2212", "-"
+    )
 
 
 def _bare(cell: str, mark: str) -> str:
-    if (cell := _plain(cell)).lower() in _MISSING:
+    if (cell := _plain(cell)).lower() in MISSING:
         return "nan"
-    return re.sub("[ ',]" if mark == "." else "[ '.]", "", cell).replace(",", ".")
+    return re.sub("[',]" if mark == "." else "['.]", "", cell).replace(",", ".")

@@ -1,37 +1,61 @@
-"""Finds the columns of a manifest that name files, and the folder that those names count from."""
+"""Finds the columns of a manifest that name files, and the folders that those names count from."""
 
 import os
 import re
 import unicodedata
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from zmqloader._errors import StoreError
 from zmqloader._pack.classes import folders_in
+from zmqloader._pack.dialects import names_media
 from zmqloader._pack.files import suffix_of
-from zmqloader._pack.image_files import is_image
+from zmqloader._pack.image_files import MASK_WORD, is_image
 from zmqloader._pack.source import some
-from zmqloader._pack.tables import names_media
+from zmqloader._pack.splits import split_in_name
 
 _IMPLIED_SUFFIXES = ".jpg", ".png", ".jpeg", ".JPEG", ".JPG", ".tif"
 _ID_NAMES = re.compile(r"(image|img|file|photo)_?(id|name)?|id(_code)?|name")
+_MEDIA_FOLDERS = "audio", "clips", "images", "wavs"
 _MOST_FOLDERS = 64
+_CELLS_SAMPLED = 100
 
 
 class FileColumn(NamedTuple):
-    base: Path
+    bases: tuple[Path, ...]
     implied: tuple[str, ...]  # suffixes to try, for names that have none
     has_images: bool = False
 
-    def find(self, cell: object) -> str | None:
-        """The file's path from `base`, with forward slashes."""
-        if isinstance(cell, str) and (name := cell.strip()):
+    def __str__(self) -> str:
+        return some(list(map(str, self.bases)))
+
+    def find(self, cell: object) -> tuple[str, str] | None:
+        """The file's name with forward slashes, and its path."""
+        if type(cell) in (str, int) and (name := str(cell).strip()):
             for spelling in _spellings(name):
                 for suffix in self.implied or ("",):
-                    if os.path.isfile(os.path.join(self.base, spelling + suffix)):
-                        return (spelling + suffix).removeprefix("./")
+                    for base in self.bases:
+                        if os.path.isfile(path := os.path.join(base, spelling + suffix)):
+                            return (spelling + suffix).removeprefix("./"), path
         return None
+
+
+class Sampler:
+    """Keeps cells from all along a column."""
+
+    def __init__(self) -> None:
+        self.cells: list[str] = []
+        self._seen, self._stride = 0, 1
+
+    def observe(self, cell: object) -> None:
+        if type(cell) in (str, int) and cell != "":
+            if self._seen % self._stride == 0:
+                self.cells.append(str(cell)[:4096])
+                if len(self.cells) == 2 * _CELLS_SAMPLED:
+                    self.cells, self._stride = self.cells[::2], 2 * self._stride
+            self._seen += 1
 
 
 def _spellings(name: str) -> Sequence[str]:
@@ -42,32 +66,40 @@ def _spellings(name: str) -> Sequence[str]:
 
 
 def find_file_columns(
-    manifest: Path, samples: dict[str, list[Any]], root: Path | None
+    manifest: Path, samples: dict[str, list[str]], root: Path | None, image: str | None
 ) -> dict[str, FileColumn]:
-    """`samples` has some cells of each column that may be one."""
-    texts = {n: [c for c in cells if isinstance(c, str) and c] for n, cells in samples.items()}
+    """`samples` has some cells of each column that may be one. `image` is one that must be."""
     found = {}
-    for name, cells in texts.items():
-        if 2 * sum(map(_may_be_a_path, cells)) > len(cells) or name in ("image", "file", "path"):
+    for name, cells in samples.items():
+        is_named = name in (image, "image", "file", "path")
+        if is_named or 2 * sum(map(_may_be_a_path, cells)) > len(cells):
             if column := _locate(manifest, name, cells, root, ()):
                 found[name] = column
-            elif cells and 2 * sum(map(_is_local_media, cells)) > len(cells):
-                raise StoreError(
-                    f"the column {name!r} of {manifest} names files, such as {cells[0]}, that are "
-                    f"not in {root or manifest.parent}. Pass --root with the folder that they "
-                    f"count from, or --text {name} to keep just the names."
-                )
-    for name, cells in texts.items():
+            elif 2 * sum(map(_is_local_media, cells)) > len(cells):
+                raise _not_found(manifest, name, cells, root)
+    for name, cells in samples.items():
         lacks_images = not any(column.has_images for column in found.values())
-        if lacks_images and name not in found and _ID_NAMES.fullmatch(name.lower()):
-            column = _locate(manifest, name, cells, root, _IMPLIED_SUFFIXES)
-            found |= {name: column} if column else {}
+        if name not in found and (
+            name == image or (lacks_images and _ID_NAMES.fullmatch(name.lower()))
+        ):
+            if column := _locate(manifest, name, cells, root, _IMPLIED_SUFFIXES):
+                found[name] = column
+            elif name == image and cells:
+                raise _not_found(manifest, name, cells, root)
     return found
+
+
+def _not_found(manifest: Path, name: str, cells: list[str], root: Path | None) -> StoreError:
+    return StoreError(
+        f"the column {name!r} of {manifest} names files, such as {cells[0]}, that are not in "
+        f"{root or manifest.parent}. Pass --root with the folder that they count from, or "
+        f"--text {name} to keep just the names."
+    )
 
 
 def _may_be_a_path(cell: str) -> bool:
     has_suffix = re.fullmatch(r"[a-z][a-z0-9]{0,5}|3gp|7z", suffix_of(cell.strip()))
-    return bool(has_suffix or "/" in cell or "\\" in cell) and len(cell) < 4096
+    return bool(has_suffix or "/" in cell or "\\" in cell)
 
 
 def _is_local_media(cell: str) -> bool:
@@ -77,28 +109,50 @@ def _is_local_media(cell: str) -> bool:
 def _locate(
     manifest: Path, name: str, cells: list[str], root: Path | None, implied: tuple[str, ...]
 ) -> FileColumn | None:
-    """From the root; or else from the one folder in it, or above it, that has the files."""
+    """From the root; or else from folders in it or above it, if they leave no doubt."""
     home = root or manifest.parent
-    found = _try(home, cells, implied)
-    if found is None:
-        bases = [home / folder for folder in folders_in(home)[:_MOST_FOLDERS]]
-        tried = [_try(base, cells, implied) for base in (*bases, home.absolute().parent)]
-        fits = [column for column in tried if column]
-        word = re.split(r"[\W_]", name.lower())[0]
-        for hint in word, manifest.stem.lower():  # masks/ for the column mask, train/ for train.csv
-            fits = [column for column in fits if column.base.name.lower().startswith(hint)] or fits
+    inside, above = folders_in(home)[:_MOST_FOLDERS], home.absolute().parent
+    word = re.split(r"[\W_]", name.lower())[0]
+    # The masks may have their images' own names.
+    first = [home / f for f in inside if MASK_WORD.search(word) and f.lower().startswith(word)]
+    for base in *first, home:
+        if column := _try((base,), cells, implied):
+            return column
+    split = split_in_name(manifest.stem)
+    bases = [home / folder for folder in inside]
+    bases += [
+        above,
+        *(above / folder for folder in _MEDIA_FOLDERS if folder != home.absolute().name),
+    ]
+    hits = {base: _hits(base, cells, implied) for base in bases if _suits(base.name, split)}
+    fits = [base for base in hits if hits[base]]
+    if sum(map(len, hits.values())) > len(set().union(*hits.values())):  # a name is in several
+        for hint in (split or "").lower(), word:
+            fits = [base for base in fits if hint in base.name.lower()] or fits
         if len(fits) > 1:
             raise StoreError(
                 f"the files in the column {name!r} of {manifest} may be those in any of "
-                f"{some([str(column.base) for column in fits])}. Choose one with --root."
+                f"{some(list(map(str, fits)))}. Choose one with --root."
             )
-        found = fits[0] if fits else None
-    return found
+    return _try(tuple(fits), cells, implied)
 
 
-def _try(base: Path, cells: list[str], implied: tuple[str, ...]) -> FileColumn | None:
-    column = FileColumn(base, implied)
-    paths = [os.path.join(base, name) for name in map(column.find, cells) if name]
+def _suits(folder: str, split: str | None) -> bool:
+    """test/ is no place for the files of train.csv. Those of val.csv may well be in train/."""
+    own = (split_in_name(folder) or "").lower()
+    return not (split and own and (own[:4] == "test") != (split.lower()[:4] == "test"))
+
+
+def _hits(base: Path, cells: list[str], implied: tuple[str, ...]) -> set[str]:
+    with suppress(OSError):
+        if base.is_dir():
+            return set(filter(FileColumn((base,), implied).find, cells))
+    return set()
+
+
+def _try(bases: tuple[Path, ...], cells: list[str], implied: tuple[str, ...]) -> FileColumn | None:
+    column = FileColumn(bases, implied)
+    paths = [found[1] for found in map(column.find, cells) if found]
     if not paths or (2 * len(paths) < len(cells) and not any(map(names_media, paths))):
         return None
     return column._replace(has_images=2 * sum(map(is_image, paths)) > len(paths))

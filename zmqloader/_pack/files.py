@@ -35,6 +35,7 @@ class Tree:
         self.hidden = 0
         self.loops = 0
         self.split: str | None = None
+        self._level = 0
         real = root.resolve()
         self._walk(str(root), "", frozenset(map(str, real.parents)))
 
@@ -42,19 +43,23 @@ class Tree:
         return os.path.join(self.root, name)
 
     def keep_split(self, split: str) -> None:
-        self.split = split
-        self.files = [name for name in self.files if split in name.split("/")[:-1][:2]]
-        self.folders = [name for name in self.folders if split in name.split("/")]
+        """On one level only, as a class may have the split's name too."""
+        self.split, self._level = split, 0 if split in self.folders else 1
+        self.files = [name for name in self.files if self._is_in_split(name.split("/")[:-1])]
+        self.folders = [name for name in self.folders if self._is_in_split(name.split("/"))]
 
     def parts(self, name: str) -> list[str]:
         """Without the split's folder."""
         parts = name.split("/")
-        if self.split in parts[:2]:
-            parts.remove(self.split)
+        if self.split is not None:
+            del parts[self._level]
         return parts
 
     def top_folders(self) -> list[str]:
         return sorted({parts[0] for parts in map(self.parts, self.folders) if len(parts) == 1})
+
+    def _is_in_split(self, folders: list[str]) -> bool:
+        return folders[self._level : self._level + 1] == [self.split]
 
     def _walk(self, folder: str, prefix: str, ancestors: frozenset[str]) -> None:
         real = os.path.realpath(folder)

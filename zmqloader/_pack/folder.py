@@ -17,19 +17,22 @@ from zmqloader._pack.tar_files import is_tar
 class Folder:
     def __init__(self, tree: Tree, choices: Choices) -> None:
         self.tree, self.choices, self.root = tree, choices, tree.root
+        self.left_out: list[str] = []  # folders such as train_masks beside the split train
         if choices.split:
             self._keep_split(choices.split)
         self.images = [name for name in tree.files if is_image(tree.path(name))]
         self.arrays = list(filter(is_arrays, tree.files))
         self.shards = list(filter(is_tar, tree.files))
-        self.tables = [n for n in tree.files if suffix_of(n) in tables.SUFFIXES and "/" not in n]
+        self.tables = [
+            n for n in tree.files if suffix_of(n) in tables.SUFFIXES and len(tree.parts(n)) == 1
+        ]
         self.top = tree.top_folders()
 
     def named(self, pattern: re.Pattern[str]) -> list[str]:
         return [name for name in self.top if pattern.fullmatch(name)]
 
-    def mask_folders(self, only: str = "") -> list[str]:
-        named = [name for name in self.named(MASK_NAMES) if only in ("", name.lower())]
+    def mask_folders(self) -> list[str]:
+        named = self.named(MASK_NAMES)
         filled = self.folders_of(self.images + self.arrays) if named else []
         return [name for name in named if name in filled]
 
@@ -49,6 +52,7 @@ class Folder:
     def _keep_split(self, split: str) -> None:
         tree = self.tree
         if any(split in name.split("/") for name in tree.folders):
+            self.left_out = [n for n in tree.folders if re.fullmatch(re.escape(split) + "[^/]+", n)]
             tree.keep_split(split)
         elif shards := [n for n in tree.files if is_tar(n) and split_in_name(n) == split]:
             tree.files = shards

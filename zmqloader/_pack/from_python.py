@@ -7,6 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from zmqloader._errors import StoreError
 from zmqloader._pack.files import read_file
 from zmqloader._pack.image_files import checked_image
@@ -42,8 +44,8 @@ class StoreWriter:
     ) -> None:
         named = {"fields": fields or (), "images": images, "masks": masks, "classes": classes}
         for argument, names in named.items():
-            if isinstance(names, str) or not all(isinstance(name, str) for name in names):
-                raise TypeError(f"{argument} must be a sequence of names")
+            if not _is_list_of_names(names):
+                raise TypeError(f"{argument} must be a list of names, in order")
         if fields and len(set(fields)) < len(fields):
             raise ValueError("fields has a name twice")
         self._fields = fields
@@ -104,6 +106,11 @@ class StoreWriter:
         return dict(zip(names, items, strict=True)), "tuple" if is_several else "value"
 
 
+def _is_list_of_names(names: Any) -> bool:
+    ordered = isinstance(names, Sequence | np.ndarray) and not isinstance(names, str)
+    return ordered and all(isinstance(name, str) for name in names)
+
+
 def _checked_file(field: str, fields: dict[str, Any], is_mask: bool) -> Any:
     value = fields.get(field)
     if not isinstance(value, bytes | str | os.PathLike):
@@ -140,9 +147,7 @@ def pack(
         )
     if classes is None:
         own = getattr(data, "classes", None)
-        classes = (
-            own if isinstance(own, list | tuple) and all(isinstance(c, str) for c in own) else ()
-        )
+        classes = own if own is not None and _is_list_of_names(own) else ()
     total = _length_if_indexed(data)
     samples = data if total is None else _read_ahead(data, total, workers)
     writer = StoreWriter(

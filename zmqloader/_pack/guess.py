@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,12 +13,14 @@ from zmqloader._pack.array_rows import are_fields
 from zmqloader._pack.files import suffix_of
 from zmqloader._pack.folder import Folder
 from zmqloader._pack.image_files import IMAGE_NAMES
-from zmqloader._pack.masks import files_in, stem_in_folder
+from zmqloader._pack.masks import files_in, stem_in_folder, untagged
 from zmqloader._pack.source import BadFile, some
 from zmqloader._pack.splits import refuse_splits, split_folders, split_in_name
 from zmqloader._pack.tar_files import is_tar
 
 _SOURCES = "a folder of images, npz or npy files, a CSV, TSV or JSON Lines manifest, or tar shards"
+_FIELD_NAMES = set("x y data image images img label labels mask masks input target".split())
+_MASKS_HINT = re.compile(r"mask|seg|annot|ground.?truth|label|(?<![a-z])gt", re.I)
 
 
 def guess_file(path: Path) -> str:
@@ -52,7 +55,8 @@ def guess_folder(folder: Folder) -> str:
             )
         raise StoreError(f"found nothing to pack in {folder.root}: the source must be {_SOURCES}")
     if paired := _guess_paired(folder):
-        _refuse_splits(folder, folder.images or folder.arrays, paired)
+        if not any(map(split_in_name, (folder.choices.keys or {}).values())):
+            _refuse_splits(folder, folder.images or folder.arrays, paired)
         return paired
     if arrays > images or (arrays and folder.choices.keys):
         _refuse_splits(folder, folder.arrays, "array-files")
@@ -69,8 +73,10 @@ def _guess_paired(folder: Folder) -> str | None:
     images = folder.named(IMAGE_NAMES)
     if not images:
         return None
-    if "labels" in map(str.lower, folder.top) and not folder.mask_folders("labels"):
-        return "yolo"
+    for labels in folder.named(re.compile("labels", re.I)):
+        files = files_in(folder.tree, folder.tree.files, labels)
+        if 2 * sum(name.endswith(".txt") for name in files) >= len(files):
+            return "yolo"
     return "masks" if folder.mask_folders() else None
 
 
@@ -79,6 +85,19 @@ def _guess_arrays(folder: Folder) -> str:
     if len(names) == 1:
         raise _unclear(folder, f"has only {names[0]}", "array-rows", "array-files")
     if not are_fields(names):
+        if len(set(filter(None, map(split_in_name, names)))) > 1:
+            raise StoreError(
+                f"{folder.root} has a file for each split ({some(names)}). Pack each to a store of "
+                "its own. If each file is one sample, pass --layout array-files."
+            )
+        stems = {os.path.splitext(name.rpartition("/")[2])[0] for name in names[:1000]}
+        series = {re.sub(r"[\W_]*\d+", "", stem).lower() for stem in stems}
+        if len(series & _FIELD_NAMES) > 1:
+            raise StoreError(
+                f"the files in {folder.root} look like fields ({some(sorted(series))}), and not "
+                "samples. Pair them by stem in images/ and masks/, or use zmqloader.pack. If each "
+                "file is one sample, pass --layout array-files."
+            )
         return "array-files"
     if keys:
         return "array-files" if list(keys.values()) == ["data"] else "array-rows"
@@ -101,6 +120,7 @@ def _guess_images(folder: Folder) -> str:
         raise _unclear(folder, f"has folders, and also {naming[0]}", "manifest", "class-folders")
     if naming:
         return "manifest"
+    _refuse_mask_folders(folder, folders)
     _refuse_splits(folder, folder.images, "class-folders")
     if not folders:
         return _guess_flat(folder)
@@ -116,8 +136,7 @@ def _guess_images(folder: Folder) -> str:
         if len(folders) == 1:
             return _guess_flat(folder)
         raise _unclear(folder, f"has the folders {some(folders)}", "masks", "class-folders")
-    if len(folders) == 2 and folder.mask_folders() and _share_stems(folder, *folders):
-        raise _unclear(folder, f"has like names in {some(folders)}", "masks", "class-folders")
+    _refuse_companions(folder, "class-folders")
     return "class-folders"
 
 
@@ -134,23 +153,39 @@ def _guess_flat(folder: Folder) -> str:
                 f"{folder.root} has labels beside it. For those, pack {images.parent}{split}. "
                 "For the images alone, pass --layout flat."
             )
-    stems = {os.path.splitext(name)[0] for name in folder.images[:1000]}
-    tagged = [n for n in folder.images if re.sub(r"[-_](mask|seg|gt)\.\w+$", "", n) in stems]
-    texts = [n for n in folder.tree.files if n.endswith(".txt") and n[:-4] in stems]
-    if 4 * len(beside := [n for n in tagged if n not in stems] or texts) > len(stems):
-        raise StoreError(
-            f"{folder.root} has masks or labels among its images, such as {beside[0]}. Move "
-            "them to masks/ or labels/, beside images/. For images alone, pass --layout flat."
-        )
+    _refuse_companions(folder, "flat")
     return "flat"
 
 
-def _share_stems(folder: Folder, *folders: str) -> bool:
-    first, second = (
-        {stem_in_folder(folder.tree, name) for name in files_in(folder.tree, folder.images, top)}
-        for top in folders
-    )
-    return 2 * len(first & second) > len(first | second)
+def _refuse_companions(folder: Folder, layout: str) -> None:
+    """Masks among the images would pass for samples, and label files would be lost."""
+    sample = folder.images[:: max(1, len(folder.images) // 1000)]
+    masks = [
+        n for n in sample if re.search(r"(?<!with)(?<!no)(?<!out)[-_](mask|seg|gt)\.|./masks/", n)
+    ]
+    stems = {os.path.splitext(name)[0] for name in sample}
+    texts = [name for name in folder.tree.files if name.endswith(".txt") and name[:-4] in stems]
+    for companions in masks if len(masks) < len(sample) else [], texts:
+        if 4 * len(companions) > len(sample):
+            raise StoreError(
+                f"{folder.root} has masks or labels among its images, such as {companions[0]}. "
+                f"Move them to masks/ or labels/, beside images/. If not, pass --layout {layout}."
+            )
+
+
+def _refuse_mask_folders(folder: Folder, folders: list[str]) -> None:
+    def stems(top: str) -> set[str]:
+        names = files_in(folder.tree, folder.images, top)
+        return {untagged(stem_in_folder(folder.tree, name)) for name in names}
+
+    for masks in filter(_MASKS_HINT.search, folders if len(folders) <= 6 else ()):
+        for images in (other for other in folders if not _MASKS_HINT.search(other)):
+            if 2 * len(stems(masks) & stems(images)) > len(stems(masks)):
+                raise StoreError(
+                    f"{folder.root} has like names in {images} and {masks}. To pair them, pass "
+                    f"--keys {shlex.quote(f'image={images},mask={masks}')}. If they are classes, "
+                    "pass --layout class-folders."
+                )
 
 
 def _by_depth(folder: Folder) -> str:

@@ -20,6 +20,7 @@ _OTHER_SUFFIXES = frozenset(
     "csv json jsonl npy npz tar tsv txt xml yaml bak crdownload orig part tmp "
     "arw cr2 dng nef pef".split()
 )
+_MOST_STRETCH = 0.05
 _SIGNATURE = re.compile(
     rb"\xff\xd8\xff|\x89PNG\r\n|GIF8[79]a|RIFF....WEBP|II\*\0|MM\0\*|BM....\0{4}"
     rb"|....ftyp(avif|heic)|\0\0\0\x0cjP  |P[1-6]\s+(#|\d+\s+\d)",
@@ -30,6 +31,9 @@ MASK_NAMES = re.compile(
     r"(seg[-_ ]?)?(mask|label)s?|annotations?|ann_dir|gt(fine)?|ground[-_ ]?truth|segs?"
     r"|segmentations?|segmentation(class|[-_ ]masks?)|trimaps?|targets?",
     re.I,
+)
+MASK_WORD = re.compile(
+    r"(?<![a-z])(mask|seg|segmentation|label|annotation|gt|trimap)s?(?![a-z])", re.I
 )
 
 
@@ -70,17 +74,22 @@ def checked_image(data: bytes, choices: Choices, mask: bool = False) -> EncodedI
 
 
 def check_alignment(image: object, mask: object) -> None:
-    """A mask that was drawn on a photograph lying on its side would no longer match it."""
-    if isinstance(image, EncodedImage) and isinstance(mask, EncodedImage) and image.exif:
-        (stored, upright), (stored_mask, upright_mask) = _sizes(image.data), _sizes(mask.data)
-        if upright != upright_mask and stored == stored_mask:
+    """A mask may have another scale than its image, but not another shape."""
+    if isinstance(image, EncodedImage) and isinstance(mask, EncodedImage):
+        sizes, mask_sizes = _sizes(image.data), _sizes(mask.data)
+        (width, height), (mask_width, mask_height) = sizes[image.exif], mask_sizes[image.exif]
+        if abs(width * mask_height / (height * mask_width) - 1) < _MOST_STRETCH:
+            return
+        if sizes[0] == mask_sizes[0]:
             raise BadFile(
                 "its mask fits it only if their EXIF orientation is ignored. If all were drawn "
                 "that way, pass --ignore-exif."
             )
+        raise BadFile(f"it is {width}x{height}, and its mask {mask_width}x{mask_height}")
 
 
 def _sizes(data: bytes) -> tuple[tuple[int, int], tuple[int, int]]:
+    """As it is stored, and upright."""
     with open_image(data) as image:
         size = image.size
         other = size[::-1] if orientation_of(image) > 4 else size

@@ -28,7 +28,8 @@ LAYOUTS = {
     "yolo": _IMAGES | {"classes"},
     "array-files": _ARRAYS,
     "array-rows": _ARRAYS,
-    "manifest": _IMAGES | {"keys", "classes", "root", "encoding", "text", "decimal"},
+    "manifest": _IMAGES
+    | {"keys", "classes", "root", "encoding", "text", "decimal", "delimiter", "header"},
     "webdataset": _IMAGES | _ARRAYS | {"classes"},
 }
 
@@ -79,7 +80,8 @@ def _folder_source(folder: Folder, layout: str) -> Source:
         naming = folder.tables_that_name_files() or folder.tables
         if len(naming) != 1:
             raise StoreError(f"give the manifest itself as the source, and not {folder.root}")
-        source = manifest(folder.root / naming[0], choices)
+        in_split = dataclasses.replace(choices, split=None) if tree.split else choices
+        source = manifest(folder.root / naming[0], in_split)
     elif layout == "webdataset":
         source = webdataset(folder.root, used := _need(folder, folder.shards, "tar files"), choices)
     elif layout.startswith("array-"):
@@ -102,6 +104,8 @@ def _folder_source(folder: Folder, layout: str) -> Source:
     if used is not None and len(used) < len(tree.files):
         taken = set(used)
         source.notes += note_ignored([name for name in tree.files if name not in taken])
+    if folder.left_out:
+        source.notes.append(f"Warning: leaving out {some(folder.left_out)}. To pair it, see --keys")
     if tree.hidden:
         source.notes.append(f"Skipping {tree.hidden:,} hidden or system file(s) and folder(s)")
     if tree.loops:

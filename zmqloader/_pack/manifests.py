@@ -1,9 +1,10 @@
 """A table with a row per sample, whose cells may name files."""
 
 import itertools
-import os
+import math
 import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -11,15 +12,15 @@ from typing import Any
 
 from zmqloader._errors import StoreError
 from zmqloader._pack.classes import canonical, label_map
-from zmqloader._pack.columns import Column, decimal_mark_of
-from zmqloader._pack.file_columns import FileColumn, find_file_columns
+from zmqloader._pack.columns import MISSING, Column, decimal_mark_of
+from zmqloader._pack.dialects import names_media
+from zmqloader._pack.file_columns import FileColumn, Sampler, find_file_columns
 from zmqloader._pack.files import read_file
-from zmqloader._pack.image_files import check_alignment, checked_image
+from zmqloader._pack.headers import column_name
+from zmqloader._pack.image_files import MASK_WORD, check_alignment, checked_image
 from zmqloader._pack.source import BadFile, Choices, Entry, Source
-from zmqloader._pack.tables import Row, column_name, names_media, open_table
+from zmqloader._pack.tables import Row, open_table
 
-_ROWS_SAMPLED = 200
-_MASK_WORD = re.compile(r"(?<![a-z])(mask|seg|segmentation|label|annotation|gt|trimap)s?(?![a-z])")
 _IMAGE_WORD = re.compile(r"(image|img)_?(path|name|file)?|(file_?)?(path|name)|file")
 
 
@@ -38,21 +39,22 @@ class _Plan:
     """What becomes of each column. The table is read several times, and never held."""
 
     def __init__(self, path: Path, choices: Choices) -> None:
-        self.table = open_table(path, choices.encoding)
+        self.table = open_table(path, choices)
         self.count = 0
+        self._no_labels: set[str] = set()  # such as "NA" among numbers
         self.classes: list[str] = []
         self._path, self._choices = path, choices
-        self._names = list(dict.fromkeys(name for row in self.table.rows() for name in row.cells))
+        samplers: dict[str, Sampler] = defaultdict(Sampler)
+        for row in self.table.rows():
+            for name, cell in row.cells.items():
+                samplers[name].observe(cell)
+        self._names = list(samplers)
         self._split_column = self._column("split") if choices.split else None
         self._text = set(map(self._column, choices.text))
         chosen = {field: self._column(key) for field, key in (choices.keys or {}).items()}
-        sample = list(itertools.islice(self.rows(), _ROWS_SAMPLED))
-        samples = {
-            name: [row.cells.get(name) for row in sample]
-            for name in chosen.values() or self._names
-            if name not in self._text
-        }
-        self.files = find_file_columns(path, samples, choices.root)
+        kept = (name for name in chosen.values() or self._names if name not in self._text)
+        samples = {name: samplers[name].cells for name in kept}
+        self.files = find_file_columns(path, samples, choices.root, chosen.get("image"))
         self._fields = chosen or self._name_fields()  # the column of each
         self._masks = {f for f, name in self._fields.items() if self._is_mask(f, name)}
         images = (n for f, n in self._fields.items() if n in self.files and f not in self._masks)
@@ -62,10 +64,7 @@ class _Plan:
         self._study_cells()
 
     def rows(self) -> Iterator[Row]:
-        split, column = self._choices.split, self._split_column
-        for row in self.table.rows():
-            if column is None or row.fault or str(row.cells.get(column)) == split:
-                yield row
+        return filter(self._is_chosen, self.table.rows())
 
     def describe(self) -> str:
         def describe_field(field: str, name: str) -> str:
@@ -74,15 +73,20 @@ class _Plan:
                 what = (
                     "masks" if field in self._masks else "images" if column.has_images else "files"
                 )
-                kind = f"{what} in {column.base}"
+                kind = f"{what} in {column}"
             return f"{field} ({kind})" if field == name else f"{field} (from {name}, {kind})"
 
         return ", ".join(itertools.starmap(describe_field, self._fields.items()))
 
     def entry(self, number: int, row: Row) -> Entry:
         where = f"{self._path.name}, line {row.line}"
-        source = self.files[self._main].find(row.cells.get(self._main)) if self._main else None
-        return Entry(source or f"row {number}", partial(self._load, row), where)
+        found = self.files[self._main].find(row.cells.get(self._main)) if self._main else None
+        return Entry(found[0] if found else f"row {number}", partial(self._load, row), where)
+
+    def _is_chosen(self, row: Row) -> bool:
+        if self._split_column is None or row.fault:
+            return True
+        return str(row.cells.get(self._split_column)).lower() == str(self._choices.split).lower()
 
     def _column(self, given: str) -> str:
         matches = [n for n in self._names if n == given]
@@ -95,7 +99,7 @@ class _Plan:
 
     def _name_fields(self) -> dict[str, str]:
         images = [name for name, column in self.files.items() if column.has_images]
-        masks = [name for name in images if len(images) > 1 and _MASK_WORD.search(name.lower())]
+        masks = [name for name in images if len(images) > 1 and MASK_WORD.search(name.lower())]
         images = [name for name in images if name not in masks]
         labels = [name for name in self._names if column_name(name) == "label"]
         if len(images) > 1:
@@ -115,28 +119,30 @@ class _Plan:
         return fields
 
     def _is_mask(self, field: str, name: str) -> bool:
-        return name in self.files and self.files[name].has_images and bool(_MASK_WORD.search(field))
+        return name in self.files and self.files[name].has_images and bool(MASK_WORD.search(field))
 
     def _study_cells(self) -> None:
         plain = {field: name for field, name in self._fields.items() if name not in self.files}
         columns = {} if self.table.typed else {field: Column(n) for field, n in plain.items()}
         labels: set[Any] = set()
-        for row in self.rows():
-            self.count += 1
+        for row in self.table.rows():  # of all splits, so that they agree on labels and types
+            self.count += self._is_chosen(row)
             if self._is_a_sample(row):
-                if "label" in plain:
-                    label = row.cells.get(plain["label"])
-                    labels.add(label if isinstance(label, str | None) else type(label))
+                if "label" in plain and not _is_gap(label := row.cells.get(plain["label"])):
+                    labels.add(label if isinstance(label, str) else type(label))
                 for field, column in columns.items():
-                    if field != "label" or row.cells[column.name]:
-                        column.observe(row.cells[column.name], row.line)
+                    cell = row.cells[column.name]
+                    if field == "label" and ("," in cell or cell.lower() == "none"):
+                        self._text |= set() if self._choices.decimal else {column.name}
+                    if field != "label" or cell.lower() not in MISSING:
+                        column.observe(cell, row.line)
         typed = {field: c for field, c in columns.items() if c.name not in self._text}
         decimal = self._choices.decimal or decimal_mark_of(typed.values())
         self._readers = dict.fromkeys(columns, ("text", str))
         for field, column in typed.items():
             self._readers[field] = column.reader(decimal, self.table.usual_decimal)
             self.table.notes += filter(None, [column.warning()])
-        self._choose_classes(labels - {None, ""})
+        self._choose_classes(labels)
 
     def _is_a_sample(self, row: Row) -> bool:
         """A footer must not turn a column of numbers into text, or add a class."""
@@ -151,8 +157,9 @@ class _Plan:
         if names and len(names) < len(labels):
             raise StoreError(f"some labels in {self._path} are text and some are not")
         kind = self._readers.get("label", ("text",))[0]
-        if kind == "float" and any(name.isalpha() for name in names):  # such as a class "none"
-            kind = "text"
+        if kind != "text":
+            self._no_labels = {name for name in names if name.lower() in MISSING}
+            names -= self._no_labels
         if not names or (kind != "text" and not names.issubset(given)):
             if given and not labels:
                 raise StoreError(f"--classes needs a `label`, and {self._path} has none")
@@ -178,10 +185,14 @@ class _Plan:
             cell = row.cells.get(name)
             if name in self.files:
                 sample[field] = self._load_file(field, self.files[name], cell)
-            elif field == "label" and cell in (None, ""):
+            elif field == "label" and (_is_gap(cell) or str(cell) in self._no_labels):
                 raise BadFile("it has no label")
             elif name in row.cells:
                 sample[field] = self._readers[field][1](cell) if field in self._readers else cell
+        if self._fields.get("image") in self.files and "mask" in self._masks:
+            names = self._fields["image"], self._fields["mask"]
+            if len({self.files[name].find(row.cells.get(name)) for name in names}) == 1:
+                raise BadFile("its image and its mask are the same file")
         check_alignment(sample.get("image"), sample.get("mask"))
         return {field: sample[field] for field in self._fields if field in sample}
 
@@ -190,16 +201,20 @@ class _Plan:
             if self._fields[field] == self._main:
                 raise BadFile(f"it names no {field}")
             return None
-        name = column.find(cell)
-        if name is None:
-            raise BadFile(f"{cell} is not a file in {column.base}")
+        if (found := column.find(cell)) is None:
+            raise BadFile(f"{cell} is not a file in {column}")
+        name, path = found
         try:
-            data = read_file(os.path.join(column.base, name))
+            data = read_file(path)
             if column.has_images:
                 return checked_image(data, self._choices, mask=field in self._masks)
         except BadFile as error:
             raise BadFile(f"{name}: {error}") from None
         return data
+
+
+def _is_gap(cell: Any) -> bool:
+    return cell in (None, "") or (isinstance(cell, float) and math.isnan(cell))
 
 
 def _refuse_lookalikes(path: Path, classes: list[str]) -> None:

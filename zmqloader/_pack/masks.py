@@ -25,6 +25,10 @@ def stem_in_folder(tree: Tree, name: str) -> str:
     return canonical(os.path.splitext("/".join(tree.parts(name)[1:]))[0])
 
 
+def untagged(stem: str) -> str:
+    return _TAG.sub("", stem)
+
+
 def files_in(tree: Tree, names: list[str], folder: str) -> list[str]:
     return [name for name in names if len(parts := tree.parts(name)) > 1 and parts[0] == folder]
 
@@ -39,7 +43,10 @@ def masks(tree: Tree, names: list[str], folders: dict[str, str], choices: Choice
     found, notes = {}, []
     for field, folder in others:
         candidates = files_in(tree, names, folder)
-        found[field] = _pair(tree, stems, candidates)
+        found[field] = _pair(stems, {name: stem_in_folder(tree, name) for name in candidates})
+        if not any(found[field]):  # they may lie in folders of other names
+            bare = {name: stem_in_folder(tree, name).rpartition("/")[2] for name in candidates}
+            found[field] = _pair([stem.rpartition("/")[2] for stem in stems], bare)
         paired = {name for matches in found[field] for name in matches}
         if not paired:
             raise StoreError(
@@ -70,17 +77,15 @@ def masks(tree: Tree, names: list[str], folders: dict[str, str], choices: Choice
     return Source(description, len(images), entries, choices.classes or (), notes)
 
 
-def _pair(tree: Tree, stems: list[str], candidates: list[str]) -> list[tuple[str, ...]]:
+def _pair(stems: list[str], candidates: dict[str, str]) -> list[tuple[str, ...]]:
     """For each stem the masks that have it, or else that have it but for a tag such as _mask."""
     by_stem: dict[str, tuple[str, ...]] = {}
-    for name in candidates:
-        stem = stem_in_folder(tree, name)
+    for name, stem in candidates.items():
         by_stem[stem] = (*by_stem.get(stem, ()), name)
-    untagged: dict[str, tuple[str, ...]] = {}
+    loose: dict[str, tuple[str, ...]] = {}
     for stem in sorted(by_stem.keys() - stems):
-        bare = _TAG.sub("", stem)
-        untagged[bare] = (*untagged.get(bare, ()), *by_stem[stem])
-    return [by_stem.get(s) or untagged.get(s) or untagged.get(_TAG.sub("", s), ()) for s in stems]
+        loose[untagged(stem)] = (*loose.get(untagged(stem), ()), *by_stem[stem])
+    return [by_stem.get(s) or loose.get(s) or loose.get(untagged(s), ()) for s in stems]
 
 
 def _load(path: str, choices: Choices, mask: bool) -> Any:

@@ -24,6 +24,8 @@ class Choices:
     encoding: str | None = None
     text: Sequence[str] = ()
     decimal: str | None = None
+    delimiter: str | None = None
+    header: int | None = None
     allow_pickle: bool = False
     ignore_exif: bool = False
     native: bool = False

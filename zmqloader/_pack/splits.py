@@ -1,6 +1,8 @@
 """Keeps training and validation data from ending up in one store, or being taken for classes."""
 
 import re
+import shlex
+from collections import Counter
 
 from zmqloader._errors import StoreError
 from zmqloader._pack.files import Tree
@@ -17,7 +19,7 @@ def is_split(name: str) -> bool:
 
 
 def is_training(name: str) -> bool:
-    return is_split(name) and "train" in name.lower()
+    return "train" in name.lower() and (is_split(name) or split_in_name(name) is not None)
 
 
 def split_in_name(name: str) -> str | None:
@@ -34,6 +36,10 @@ def split_folders(tree: Tree, names: list[str]) -> list[str]:
     with_own_files = {name.partition("/")[0] for name in names if name.count("/") == 1}
     if splits and (len(splits) > 1 or splits == top or not with_own_files.issuperset(splits)):
         return splits
+    tagged = [name for name in top if split_in_name(name)]  # such as cifar_train and cifar_test
+    rests = Counter(_IN_A_NAME.sub("", name) for name in tagged)
+    if any(count > 1 for count in rests.values()):
+        return tagged
     below = sorted({n.partition("/")[2] for n in tree.folders if is_split(n.partition("/")[2])})
     return below if len(below) > 1 else []
 
@@ -41,7 +47,10 @@ def split_folders(tree: Tree, names: list[str]) -> list[str]:
 def refuse_splits(tree: Tree, splits: list[str], layout: str) -> None:
     if splits:
         first = next(filter(is_training, splits), splits[0])
+        otherwise = (
+            "" if layout in ("yolo", "masks") else f" If they are not, pass --layout {layout}."
+        )
         raise StoreError(
             f"{tree.root} holds splits ({', '.join(splits)}), not classes. Pack each to a store of "
-            f"its own, starting with --split {first}. If they are not, pass --layout {layout}."
+            f"its own, starting with --split {shlex.quote(first)}.{otherwise}"
         )

@@ -2,7 +2,9 @@
 
 import io
 import json
+import re
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,25 +16,31 @@ from zmqloader._pack.files import is_hidden
 from zmqloader._pack.image_files import MASK_NAMES, check_alignment, checked_image, looks_like_image
 from zmqloader._pack.source import BadFile, Choices, Entry, Source, choose, some
 from zmqloader._pack.tar_files import Shard, open_shard
+from zmqloader._store.images import open_image
 
+_MAP_NAMES = re.compile("depth|instance|panoptic|semantic")
+_MOST_FRAMES = 1
 _LABELS = "cls", "cls2", "class", "label"
 
 
 def webdataset(root: Path, names: list[str], choices: Choices) -> Source:
     def entries(scratch: Path) -> Iterator[Entry]:
-        count = hidden = 0
+        count, hidden, labelled = 0, 0, False
         for done, name in enumerate(names, 1):
             try:
                 with open_shard(root / name, scratch) as shard:
                     samples, litter = _group(shard)
                     if not choices.layout:
                         _refuse_folders(root / name, samples)
+                    labelled |= any(len(members) > 1 for members in samples.values())
                     count, hidden = count + len(samples), hidden + litter
                     source.count = count * len(names) // done
                     for key, members in samples.items():
                         yield _entry(f"{name}/{key}", shard, members, choices)
             except BadFile as error:
                 yield Entry.bad(name, str(error))
+        if not labelled and len(names) > 1:
+            source.notes.append("Warning: each sample is one file. The shards' names are no labels")
         if hidden:
             source.notes.append(f"Skipped {hidden:,} hidden or system file(s) in the shards")
 
@@ -55,6 +63,12 @@ def _group(shard: Shard) -> tuple[dict[str, list[tuple[str, int]]], int]:
 
 
 def _refuse_folders(path: Path, samples: dict[str, list[tuple[str, int]]]) -> None:
+    for key, members in samples.items():
+        if sum(bool(re.match(r"\d+\.", suffix)) for suffix, _ in members) > _MOST_FRAMES:
+            raise StoreError(
+                f"in {path}, {len(members)} numbered files would be the one sample {key!r}. "
+                "Extract it and pack that. If they are its frames, pass --layout webdataset."
+            )
     folders = sorted({key.rpartition("/")[0] for key in samples})
     if len(folders) > 1 and all(len(members) == 1 for members in samples.values()):
         raise StoreError(
@@ -94,7 +108,7 @@ def _load(parts: list[tuple[str, str, bytes]], choices: Choices) -> dict[str, An
             )
         try:
             if is_image:
-                sample[name] = checked_image(data, choices, mask=bool(MASK_NAMES.fullmatch(name)))
+                sample[name] = checked_image(data, choices, mask=_is_a_map(name, data))
             else:
                 sample[name] = _decode(kind, data, choices)
         except (BadFile, ValueError, RecursionError) as error:
@@ -103,12 +117,22 @@ def _load(parts: list[tuple[str, str, bytes]], choices: Choices) -> dict[str, An
     return sample
 
 
+def _is_a_map(field: str, data: bytes) -> bool:
+    """Of classes or of depth, say, whose values RGB would lose."""
+    if field != "image":
+        with suppress(Exception), open_image(data) as image:
+            return bool(
+                _MAP_NAMES.search(field) or MASK_NAMES.fullmatch(field) or image.mode[0] in "PIF"
+            )
+    return False
+
+
 def _decode(kind: str, data: bytes, choices: Choices) -> Any:
     if kind in _LABELS:
         text = data.decode("utf-8-sig").strip()
-        if text in (choices.classes or ()) and choices.classes:
-            return choices.classes.index(text)
         if not text.removeprefix("-").isdecimal():
+            if choices.classes and text in choices.classes:
+                return choices.classes.index(text)
             raise BadFile(f"{text[:40]!r} is not a number. List the class names in --classes.")
         return int(text)
     if kind in ("txt", "text"):

@@ -1,6 +1,7 @@
 """YOLO's layout: images/, and in labels/ a text file for each with a line per object."""
 
 import codecs
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
@@ -54,7 +55,9 @@ def yolo(tree: Tree, names: list[str], folders: tuple[str, str], choices: Choice
     def entries(_scratch: object) -> Iterator[Entry]:
         return (Entry(i, partial(load, i, t)) for i, t in zip(images, paired, strict=True))
 
-    notes = []
+    notes = [
+        "Taking long lines for polygons. Keypoints need `kpt_shape` in a YAML file"
+    ] * schema.polygons
     if bare := [image for image, text in zip(images, paired, strict=True) if text is None]:
         notes.append(f"{len(bare):,} image(s) have no label file, so no objects: {some(bare)}")
     if spare := sorted(set(texts.values()).difference(paired)):
@@ -78,6 +81,8 @@ def _read_schema(tree: Tree, labels: str, choices: Choices) -> _Schema:
 
 
 def _read_yaml(path: Path) -> _Schema | None:
+    if not re.search(rb"(?m)^\W*names\b", path.read_bytes().replace(b"\0", b"")):
+        return None
     try:
         # As text throughout, or the classes "no" and "07" would be False and 7.
         settings = yaml.load(path.read_text(detect_encoding(path)), yaml.BaseLoader)

@@ -76,7 +76,7 @@ def decode_native(data: bytes, exif: bool = True) -> NDArray[Any]:
         if layout == "LA;16B":  # as wide as 8-bit RGBA, so that way every byte comes through
             _set_layout(image, "RGBA")
             return np.array(_oriented(image, exif)).view(">u2").astype(np.uint16)
-        fixed = has_fixed_range(image)
+        fixed, largest = has_fixed_range(image), _largest_value(image)
         pixels = np.array(_oriented(image, exif))
     if match := _WIDE_COLOUR.fullmatch(layout):
         # Pillow keeps only the high bytes. Told the opposite byte order, it keeps the low ones.
@@ -89,6 +89,8 @@ def decode_native(data: bytes, exif: bool = True) -> NDArray[Any]:
         pixels = pixels.astype(np.uint16 if fixed else np.int16)
     elif layout in _LOW_GREY:
         pixels //= _LOW_GREY[layout]
+    if largest and largest < np.iinfo(pixels.dtype).max:
+        pixels = np.rint(pixels * (largest / np.iinfo(pixels.dtype).max)).astype(pixels.dtype)
     return pixels.astype(pixels.dtype.newbyteorder("="), copy=False)
 
 
@@ -101,6 +103,17 @@ def _oriented(image: Image.Image, exif: bool) -> Image.Image:
         image.load()
         orientation = orientation_of(image) if exif else 1
     return image if orientation == 1 else image.transpose(_TURNS[orientation])
+
+
+def _largest_value(image: Any) -> int | None:
+    """That a PNM file states. Pillow stretches its values to the full range."""
+    if (
+        image.format == "PPM"
+        and image.mode not in ("1", "F")
+        and image.tile[0][0].startswith("ppm")
+    ):
+        return int(image.tile[0][3][-1])
+    return None
 
 
 def _layout_of(image: Any) -> str:

@@ -134,6 +134,9 @@ def _save_losslessly(image: Image.Image) -> bytes:
     if not 0 < image.width * image.height <= LARGEST_IMAGE:
         raise Unstorable(f"holds an image that is empty, or over {LARGEST_IMAGE:,} pixels")
     output = io.BytesIO()
+    if image.mode == "P":  # with a short palette, Pillow would save too few bits of each index
+        image, palette = image.copy(), image.getpalette() or []
+        image.putpalette(palette + [0] * (768 - len(palette)))
     if image.mode in _PNG_MODES:
         image.save(output, "PNG", compress_level=1)
     else:
