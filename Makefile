@@ -14,8 +14,9 @@ FRAMEWORKS_VENV ?= .venv-integration
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
 
+# More processes than cores, as many tests wait for a timeout.
 test: $(INSTALLED)
-	$(BIN)/python -m pytest --numprocesses 2
+	$(BIN)/python -m pytest --numprocesses 3
 
 test-integration: $(FRAMEWORKS_VENV)/.installed
 	$(FRAMEWORKS_VENV)/bin/python -m pytest tests/integration
