@@ -25,6 +25,7 @@ logger = logging.getLogger("zmqloader")
 
 _START_SECONDS = 30
 _ANSWER_SECONDS = 30
+_DIRECTORY_TRIES = 3
 
 
 class RayPools(PoolGroup):
@@ -100,9 +101,7 @@ def start_pools(
     key = Key(secrets.token_hex(32).encode(), "that start_pools made")
     setup = PoolSetup("", workers, key, [os.fspath(path) for path in paths], encrypt)
     options = {"num_cpus": workers, "max_restarts": -1, **actor_options}
-    here = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(_this_node(), soft=True)
-    kind: Any = ray.remote(Directory)
-    directory = kind.options(num_cpus=0, scheduling_strategy=here).remote(setup, options)
+    directory = _start_directory(setup, options)
     pools = RayPools(directory, key)
     try:
         pools.scale(count)
@@ -119,11 +118,24 @@ def start_pools(
     return pools
 
 
-def _this_node() -> str:
-    """The directory belongs where it is as safe as its user."""
+def _start_directory(setup: PoolSetup, options: dict[str, Any]) -> Any:
+    """On this node, where it is as safe as its user."""
     if not ray.is_initialized():
         ray.init()
-    return ray.get_runtime_context().get_node_id()
+    node = ray.get_runtime_context().get_node_id()
+    here = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node, soft=True)
+    kind: Any = ray.remote(Directory)
+    # Ray may route its creation through a node that has died unnoticed. Ray's own restarts are of
+    # no use here, as a later one would forget the pools.
+    for _ in range(_DIRECTORY_TRIES):
+        directory = kind.options(num_cpus=0, scheduling_strategy=here).remote(setup, options)
+        try:
+            ray.get(directory.reports.remote())
+        except ray.exceptions.ActorDiedError as error:
+            failure = error
+        else:
+            return directory
+    raise PoolError(f"Ray cannot start the actor that keeps track of the pools: {failure}")
 
 
 def _check_count(name: str, value: int, least: int) -> None:
