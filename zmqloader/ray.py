@@ -25,7 +25,7 @@ logger = logging.getLogger("zmqloader")
 
 _START_SECONDS = 30
 _ANSWER_SECONDS = 30
-_DIRECTORY_TRIES = 3
+_DIRECTORY_TRIES = 10
 
 
 class RayPools(PoolGroup):
@@ -57,7 +57,7 @@ class RayPools(PoolGroup):
     def close(self) -> None:
         """Stop the pools. They also end with the process that started them."""
         if ray.is_initialized():
-            with suppress(GroupClosed):
+            with suppress(GroupClosed, ray.exceptions.RayActorError):
                 self.scale(0)
             ray.kill(self._directory)
 
@@ -123,16 +123,18 @@ def _start_directory(setup: PoolSetup, options: dict[str, Any]) -> Any:
     if not ray.is_initialized():
         ray.init()
     node = ray.get_runtime_context().get_node_id()
-    here = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node, soft=True)
+    here = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node, soft=False)
     kind: Any = ray.remote(Directory)
-    # Ray may route its creation through a node that has died unnoticed. Ray's own restarts are of
-    # no use here, as a later one would forget the pools.
+    # Ray may route its creation through a node that has died unnoticed, or has yet to hear of ours.
+    # Ray's own restarts are of no use here, as a later one would forget the pools.
     for _ in range(_DIRECTORY_TRIES):
         directory = kind.options(num_cpus=0, scheduling_strategy=here).remote(setup, options)
         try:
             ray.get(directory.reports.remote())
-        except ray.exceptions.ActorDiedError as error:
+        except (ray.exceptions.RayActorError, ray.exceptions.ActorUnschedulableError) as error:
             failure = error
+            ray.kill(directory)
+            time.sleep(1)
         else:
             return directory
     raise PoolError(f"Ray cannot start the actor that keeps track of the pools: {failure}")
