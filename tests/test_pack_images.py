@@ -114,6 +114,11 @@ def test_an_ambiguous_folder_names_the_flag_that_settles_it(packer, files, messa
     assert len(packer((), *flags.split())) == count
 
 
+def test_masks_among_many_images_are_noticed(packer):
+    names = [f"{number}{tag}.png" for number in range(1000) for tag in ("", "_mask")]
+    assert "among its images" in packer.error(dict.fromkeys(names, png()))
+
+
 def test_a_validation_store_reuses_anothers_classes(packer, tmp_path):
     packer(
         ["train/a/0.png", "train/b/0.png", "train/é/0.png", "val/e\u0301/0.png"], "--split=train"

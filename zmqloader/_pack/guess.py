@@ -1,6 +1,7 @@
 """Tells which layout a path holds. Where it could be two, the error names the flag that decides."""
 
 import os
+import random
 import re
 import shlex
 from contextlib import suppress
@@ -159,7 +160,8 @@ def _guess_flat(folder: Folder) -> str:
 
 def _refuse_companions(folder: Folder, layout: str) -> None:
     """Masks among the images would pass for samples, and label files would be lost."""
-    sample = folder.images[:: max(1, len(folder.images) // 1000)]
+    # At random, as a fixed stride could land on only the images, or only their masks.
+    sample = random.Random(0).sample(folder.images, min(1000, len(folder.images)))
     masks = [
         n for n in sample if re.search(r"(?<!with)(?<!no)(?<!out)[-_](mask|seg|gt)\.|./masks/", n)
     ]
