@@ -74,14 +74,16 @@ def test_a_dataset_may_reuse_its_own_buffer(workers):
     assert [(int(b.min()), int(b.max())) for b in loader] == [(i, i) for i in range(12)]
 
 
-def test_a_stalled_loop_stops_the_workers_at_the_window(workers, tmp_path):
-    batches = iter(ZmqLoader(recorded(1000, tmp_path), prefetch_factor=3, **workers))
+def test_a_stalled_loop_stops_the_workers_at_the_window(idle_workers, tmp_path):
+    (reads := tmp_path / "reads").mkdir()  # apart from the pool's log
+    batches = iter(ZmqLoader(recorded(1000, reads), prefetch_factor=3, **idle_workers))
     for taken in range(1, 4):
         next(batches)
-        wait_until(lambda n=taken: len(os.listdir(tmp_path)) >= n + 6, "the window is full")
-        # Another loader's whole epoch is ample time for a runaway to show.
-        assert flatten(ZmqLoader(range(20), **workers)) == list(range(20))
-        assert len(os.listdir(tmp_path)) == taken + 6
+        wait_until(lambda n=taken: len(os.listdir(reads)) >= n + 6, "the window is full")
+        # Another loader's whole epoch is ample time for a runaway to show. On the pool it would
+        # take a share, and shrink this window.
+        assert flatten(ZmqLoader(range(20), num_workers=2)) == list(range(20))
+        assert len(os.listdir(reads)) == taken + 6
 
 
 def test_local_workers_and_a_pool_share_an_epoch(pool):
