@@ -75,3 +75,15 @@ class Packer:
         assert self.store.exists() == existed
         assert not list(self.store.parent.glob(".*"))
         return str(caught.value)
+
+
+def photo(width, height, seed=0):
+    """Smooth shapes in all channels, with grain, so that any shift or swap shows."""
+    rng = np.random.default_rng(seed)
+    coarse = rng.integers(0, 256, (height // 9 + 2, width // 9 + 2, 3), np.uint8)
+    smooth = np.asarray(Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC))
+    return Image.fromarray((smooth + rng.normal(0, 8, smooth.shape)).clip(0, 255).astype(np.uint8))
+
+
+def jpeg(width, height, seed=0, quality=92, **options):
+    return encoded(photo(width, height, seed), "JPEG", quality=quality, **options)

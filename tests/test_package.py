@@ -34,7 +34,9 @@ def test_the_public_names():
         "PoolError", "StoreDataset", "StoreError", "StoreWriter", "ZmqLoader", "ZmqLoaderError",
         "install", "pack",
     ]  # fmt: skip
-    assert zmqloader.vision.__all__ == ["Decode"]
+    assert zmqloader.vision.__all__ == [
+        "CenterCrop", "Decode", "RandomCrop", "RandomResizedCrop", "Raw", "normalize",
+    ]  # fmt: skip
     assert all(getattr(zmqloader, name) for name in zmqloader.__all__)
 
 

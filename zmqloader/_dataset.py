@@ -3,15 +3,21 @@
 import operator
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, SupportsIndex
+from contextlib import suppress
+from functools import partial
+from typing import Any, SupportsIndex, TypeAlias
 
 from zmqloader._errors import StoreError
 from zmqloader._link.discovery import PoolsArgument, default_timeout, key_for, parse_pools
 from zmqloader._link.inquiry import fetch_manifest
 from zmqloader._store import served
 from zmqloader._store.database import Database
-from zmqloader._store.images import SidewaysBytes, decode_native, decode_rgb
 from zmqloader._store.values import EncodedImage
+from zmqloader._wire.rows import Rows
+from zmqloader.vision._crops import Crop
+from zmqloader.vision._decode import decode_image
+
+Decoders: TypeAlias = Mapping[Any, Callable[..., Any]]  # by a field's name, or a tuple of names
 
 # A sample that was packed from Python comes back in the form that it had.
 _FORMS: dict[str, Callable[[dict[str, Any]], Any]] = {
@@ -29,6 +35,7 @@ class StoreDataset:
         fields: makes each sample a tuple of these fields, instead of a dict of all of them.
         decoders: functions by field name. Each gets the stored value, which for an image is the
             file's bytes, and returns the field. Without one an image is upright RGB, uint8, HWC.
+            Under a tuple of names, a function gets those values and returns as many.
         transform: takes a sample and returns the one to use.
         pools: for a store that only pools have, as in ZmqLoader. `path` is then the end of the path
             that a pool was given with --store, or the store's content id.
@@ -40,7 +47,7 @@ class StoreDataset:
         path: str | os.PathLike[str],
         *,
         fields: Sequence[str] | None = None,
-        decoders: Mapping[str, Callable[[Any], Any]] | None = None,
+        decoders: Decoders | None = None,
         transform: Callable[[Any], Any] | None = None,
         pools: PoolsArgument = None,
         key_file: str | os.PathLike[str] | None = None,
@@ -51,7 +58,7 @@ class StoreDataset:
         self.transform = transform
         self._path = self._name = os.path.abspath(path)
         self._fields = None if fields is None else tuple(fields)
-        self._decoders = dict(decoders or {})
+        self._decoders = _by_groups(decoders or {})
         self._database: Database | None = None
         entries = parse_pools(pools)
         self._remote = bool(entries)
@@ -64,7 +71,12 @@ class StoreDataset:
         else:
             self._database = Database(self._path)
             self._manifest = self._database.manifest
-        for name in (*(self._fields or ()), *self._decoders):
+        self._decoded = {name for names in self._decoders for name in names}
+        self._needed = self._fields
+        if self._fields is not None:  # with those that a chosen field shares its decoder with
+            groups = [names for names in self._decoders if not set(names).isdisjoint(self._fields)]
+            self._needed = tuple(dict.fromkeys(sum(groups, self._fields)))
+        for name in (*(self._fields or ()), *self._decoded):
             if name not in self._manifest.fields:
                 raise StoreError(
                     f"the store {self._name} has no field {name!r}; "
@@ -84,12 +96,7 @@ class StoreDataset:
         return self._manifest.count
 
     def __getitem__(self, index: SupportsIndex) -> Any:
-        header, stored = self._open().read(self._position(index), self._fields)
-        decoded = {name: self._decode(name, value) for name, value in stored.items()}
-        if self._fields is None:
-            sample = _FORMS[header.get("form", "dict")](decoded)
-        else:
-            sample = tuple(decoded[name] for name in self._fields)
+        sample = self._read(None, index)
         return sample if self.transform is None else self.transform(sample)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -98,13 +105,28 @@ class StoreDataset:
     def __repr__(self) -> str:
         return f"<{type(self).__name__} of {len(self)} samples at {self._name}>"
 
-    def _decode(self, name: str, value: Any) -> Any:
-        decoder = self._decoders.get(name)
-        if not isinstance(value, EncodedImage):
-            return value if decoder is None else decoder(value)
-        if decoder is None:
-            return (decode_rgb if value.kind == "image" else decode_native)(value.data, value.exif)
-        return decoder(value.data if value.exif else SidewaysBytes(value.data))
+    def _zmqloader_batch(self, indices: Sequence[Any], rows: Rows) -> Callable[[Any], Any]:
+        """Prepare for a batch of these samples, and return what reads each.
+
+        Not `__getitems__`: a wrapper that forwards unknown attributes would be bypassed by that.
+        """
+        with suppress(TypeError, IndexError, StoreError):  # reading it will tell
+            self._open().read_ahead(list(map(self._position, indices)))
+        if self.transform is None and type(self).__getitem__ is StoreDataset.__getitem__:
+            return partial(self._read, rows)
+        return self.__getitem__
+
+    def _read(self, rows: Rows | None, index: SupportsIndex) -> Any:
+        header, values = self._open().read(self._position(index), self._needed)
+        for name, value in values.items():
+            if isinstance(value, EncodedImage):
+                values[name] = value.for_decoder() if name in self._decoded else decode_image(value)
+        for names, decoder in self._decoders.items():
+            if present := [name for name in names if name in values]:
+                values.update(_decode(decoder, present, values, rows))
+        if self._fields is None:
+            return _FORMS[header.get("form", "dict")](values)
+        return tuple([values[name] for name in self._fields])
 
     def _position(self, index: SupportsIndex) -> int:
         position, count = operator.index(index), self._manifest.count
@@ -152,3 +174,37 @@ class StoreDataset:
             "Start the pool with --store and the path of a copy, whose content id is "
             f"{self._manifest.content_id[:12]}.{others}"
         )
+
+
+def _by_groups(decoders: Decoders) -> dict[tuple[str, ...], Callable[..., Any]]:
+    groups = {key if isinstance(key, tuple) else (key,): value for key, value in decoders.items()}
+    names = [name for key in decoders for name in (key if isinstance(key, tuple) else (key,))]
+    for name in names:
+        if names.count(name) > 1:
+            raise ValueError(f"the field {name!r} has two decoders")
+    for group, decoder in groups.items():
+        if not callable(decoder) or (isinstance(decoder, type) and _is_ours(decoder)):
+            raise TypeError(
+                f"the decoder of {', '.join(group)} must be a function, or an object such as "
+                f"vision.Decode(), and is {decoder!r}"
+            )
+    return groups
+
+
+def _is_ours(kind: type) -> bool:
+    return kind.__module__.startswith("zmqloader.")
+
+
+def _decode(
+    decoder: Callable[..., Any], names: list[str], values: dict[str, Any], rows: Rows | None
+) -> dict[str, Any]:
+    stored = [values[name] for name in names]
+    if rows is not None and isinstance(decoder, Crop) and type(decoder).__call__ is Crop.__call__:
+        result = decoder._crop(stored, lambda at, *layout: rows.take(names[at], *layout))
+    else:
+        result = decoder(*stored)
+    if len(names) == 1:
+        return {names[0]: result}
+    if not isinstance(result, tuple | list) or len(result) != len(names):
+        raise TypeError(f"the decoder of {', '.join(names)} must return {len(names)} values")
+    return dict(zip(names, result, strict=True))

@@ -10,8 +10,9 @@ from PIL import Image, ImageDraw, ImageFont
 from zmqloader._errors import StoreError
 from zmqloader._store.database import Database
 from zmqloader._store.fields import labels_in
-from zmqloader._store.images import decode_native, decode_rgb
+from zmqloader._store.images import decode_native
 from zmqloader._store.values import EncodedImage
+from zmqloader.vision._decode import decode_image
 
 _SAMPLES, _COLUMNS = 48, 8
 _SIDE, _CAPTION, _GAP = 160, 30, 6
@@ -85,7 +86,7 @@ def _picture_of(sample: dict[str, Any]) -> Image.Image | None:
 
 def _as_rgb(value: Any) -> Any:
     if isinstance(value, EncodedImage):
-        value = (decode_rgb if value.kind == "image" else decode_native)(value.data, value.exif)
+        value = decode_image(value)
     elif isinstance(value, Image.Image):
         value = np.asarray(value.convert("RGB") if value.mode in ("P", "CMYK") else value)
     else:

@@ -13,6 +13,7 @@ from zmqloader._pack.classes import read_classes
 from zmqloader._pack.driver import pack_source
 from zmqloader._pack.layouts import LAYOUTS, detect_source
 from zmqloader._pack.progress import progress_bar
+from zmqloader._pack.recoding import DEFAULT_QUALITY, LONGEST_JPEG_SIDE, Recoder
 from zmqloader._pack.source import Choices
 from zmqloader._store.staging import check_destination
 
@@ -64,6 +65,19 @@ def _parse_delimiter(_ctx: object, _option: object, text: str | None) -> str | N
 )
 @click.option("--native", is_flag=True, help="Have images read at their own depth and channels.")
 @click.option("--ignore-exif", is_flag=True, help="Have images read without turning them upright.")
+@click.option("--tile", is_flag=True, help="Tile JPEGs, losslessly, so that crops decode sooner.")
+@click.option(
+    "--max-side",
+    type=click.IntRange(1, LONGEST_JPEG_SIDE),
+    metavar="N",
+    help="Shrink images to at most N pixels a side, and re-encode them as tiled JPEGs.",
+)
+@click.option(
+    "--quality",
+    type=click.IntRange(1, 100),
+    metavar="Q",
+    help=f"Re-encode images as tiled JPEGs.  [default with --max-side: {DEFAULT_QUALITY}]",
+)
 @click.option("--allow-pickle", is_flag=True, help="Read arrays of objects, which can run code.")
 @click.option(
     "--root",
@@ -98,7 +112,10 @@ def pack(
         raise click.ClickException(
             f"{store} is inside {src}, where it would pass for data. Put the store beside it."
         )
+    if choices["native"] and (choices["max_side"] or choices["quality"]):
+        raise click.UsageError("re-encoding as JPEG would lose what --native keeps. See --tile.")
     check_destination(store, overwrite)
+    recoder = Recoder(choices["tile"], choices["max_side"], choices["quality"])
     warnings.simplefilter("ignore", Image.DecompressionBombWarning)
     warnings.filterwarnings("ignore", module="PIL")  # about metadata, and without a file's name
     layout, source = detect_source(
@@ -114,11 +131,17 @@ def pack(
             progress.update()
 
         manifest, skipped = pack_source(
-            source, store, workers=workers, skip_bad=skip_bad, overwrite=overwrite, advance=advance
+            source,
+            store,
+            recoder,
+            workers=workers,
+            skip_bad=skip_bad,
+            overwrite=overwrite,
+            advance=advance,
         )
     for line in skipped:
         click.echo(f"Skipped {line}", err=True)
-    for note in source.notes:
+    for note in (*source.notes, *recoder.summary()):
         click.echo(note)
     left_out = f", leaving out {len(skipped):,}" if skipped else ""
     click.echo(f"Wrote {manifest.count:,} samples to {store}{left_out}")

@@ -4,10 +4,12 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import TypeAlias
 
 from zmqloader._errors import StoreError
+from zmqloader._pack.recoding import Recoder
 from zmqloader._pack.source import BadFile, Entry, Source
 from zmqloader._store.manifest import Manifest
 from zmqloader._store.records import Encoded, encode_sample
@@ -23,6 +25,7 @@ _LARGEST_GROUP = 32
 def pack_source(
     source: Source,
     path: Path,
+    recode: Recoder,
     *,
     workers: int,
     skip_bad: bool,
@@ -35,7 +38,8 @@ def pack_source(
     writer = Writer(path, source.classes, overwrite)
     try:
         entries = source.entries(writer.scratch)
-        with closing(_load_ahead(entries, workers if source.threaded else 1)) as results:
+        load, threads = partial(_load, recode), workers if source.threaded else 1
+        with closing(_load_ahead(load, entries, threads)) as results:
             for result in results:
                 count += 1
                 if isinstance(result, str):
@@ -52,16 +56,18 @@ def pack_source(
         writer.abort()
 
 
-def _load(entry: Entry) -> Loaded:
+def _load(recode: Recoder, entry: Entry) -> Loaded:
     try:
-        return encode_sample(entry.source, entry.load())
+        return encode_sample(entry.source, recode(entry.load()))
     except (BadFile, Unstorable) as error:
         return f"{entry.where or entry.source}: {error}"
 
 
-def _load_ahead(entries: Iterable[Entry], workers: int) -> Generator[Loaded, None, None]:
+def _load_ahead(
+    load: Callable[[Entry], Loaded], entries: Iterable[Entry], workers: int
+) -> Generator[Loaded, None, None]:
     if workers == 1:
-        yield from map(_load, entries)
+        yield from map(load, entries)
         return
     # Threads, as process pools need /dev/shm. Image codecs and zlib release the GIL.
     threads = ThreadPoolExecutor(workers)
@@ -72,13 +78,13 @@ def _load_ahead(entries: Iterable[Entry], workers: int) -> Generator[Loaded, Non
         for entry in entries:
             group.append(entry)
             if len(group) >= min(_LARGEST_GROUP, _GROUP_BYTES // max(1, usual, entry.size)):
-                loading.append(threads.submit(list, map(_load, group)))
+                loading.append(threads.submit(list, map(load, group)))
                 group = []
             if len(loading) > 2 * workers:
                 results = loading.popleft().result()
                 usual = max(usual // 2, *map(_size, results))
                 yield from results
-        loading.append(threads.submit(list, map(_load, group)))
+        loading.append(threads.submit(list, map(load, group)))
         while loading:
             yield from loading.popleft().result()
     finally:

@@ -13,6 +13,7 @@ from zmqloader._errors import StoreError
 from zmqloader._pack.files import read_file
 from zmqloader._pack.image_files import checked_image
 from zmqloader._pack.progress import progress_bar
+from zmqloader._pack.recoding import Recoder
 from zmqloader._pack.source import BadFile, Choices
 from zmqloader._store.records import Form, encode_sample
 from zmqloader._store.values import Unstorable
@@ -30,6 +31,7 @@ class StoreWriter:
             stored as they are, and decoded when read.
         classes: the class names, by label.
         overwrite: replace a store that is at `path`.
+        tile, max_side, quality: for those files, as in `zmqloader pack`.
     """
 
     def __init__(
@@ -41,6 +43,9 @@ class StoreWriter:
         masks: Sequence[str] = (),
         classes: Sequence[str] = (),
         overwrite: bool = False,
+        tile: bool = False,
+        max_side: int | None = None,
+        quality: int | None = None,
     ) -> None:
         named = {"fields": fields or (), "images": images, "masks": masks, "classes": classes}
         for argument, names in named.items():
@@ -48,6 +53,9 @@ class StoreWriter:
                 raise TypeError(f"{argument} must be a list of names, in order")
         if fields and len(set(fields)) < len(fields):
             raise ValueError("fields has a name twice")
+        if (tile or max_side or quality) and not images:
+            raise ValueError("tile, max_side and quality apply to the fields named in images=")
+        self._recode = Recoder(tile, max_side, quality)
         self._fields = fields
         self._files = dict.fromkeys(images, False) | dict.fromkeys(masks, True)
         self._writer = Writer(Path(path), list(map(str, classes)), overwrite)
@@ -65,8 +73,8 @@ class StoreWriter:
             fields, form = self._take_apart(sample)
             for field, is_mask in self._files.items():
                 fields[field] = _checked_file(field, fields, is_mask)
-            encoded = encode_sample(name, fields, form)
-        except Unstorable as error:
+            encoded = encode_sample(name, self._recode(fields), form)
+        except (BadFile, Unstorable) as error:
             raise StoreError(f"cannot store sample {name}: {error}") from None
         self._writer.append(encoded)
 
@@ -133,6 +141,9 @@ def pack(
     masks: Sequence[str] = (),
     classes: Sequence[str] | None = None,
     overwrite: bool = False,
+    tile: bool = False,
+    max_side: int | None = None,
+    quality: int | None = None,
     workers: int = 1,
 ) -> None:
     """Write every sample of a Dataset or an iterable to a new store.
@@ -151,8 +162,9 @@ def pack(
     total = _length_if_indexed(data)
     samples = data if total is None else _read_ahead(data, total, workers)
     writer = StoreWriter(
-        path, fields=fields, images=images, masks=masks, classes=classes, overwrite=overwrite
-    )
+        path, fields=fields, images=images, masks=masks, classes=classes, overwrite=overwrite,
+        tile=tile, max_side=max_side, quality=quality,
+    )  # fmt: skip
     with writer, progress_bar(total) as progress:
         for sample in samples:
             writer.write(sample)

@@ -8,8 +8,9 @@ from PIL import Image, UnidentifiedImageError
 
 from zmqloader._pack.files import suffix_of
 from zmqloader._pack.source import BadFile, Choices
-from zmqloader._store.images import LARGEST_IMAGE, has_fixed_range, open_image, orientation_of
-from zmqloader._store.values import EncodedImage, ImageKind
+from zmqloader._store.images import LARGEST_IMAGE, ImageKind, has_fixed_range, open_image, sizes_of
+from zmqloader._store.values import EncodedImage
+from zmqloader.vision._geometry import have_one_shape
 
 # With some that Pillow cannot read, so that they are reported and not passed over.
 SUFFIXES = frozenset(
@@ -20,7 +21,6 @@ _OTHER_SUFFIXES = frozenset(
     "csv json jsonl npy npz tar tsv txt xml yaml bak crdownload orig part tmp "
     "arw cr2 dng nef pef".split()
 )
-_MOST_STRETCH = 0.05
 _SIGNATURE = re.compile(
     rb"\xff\xd8\xff|\x89PNG\r\n|GIF8[79]a|RIFF....WEBP|II\*\0|MM\0\*|BM....\0{4}"
     rb"|....ftyp(avif|heic)|\0\0\0\x0cjP  |P[1-6]\s+(#|\d+\s+\d)",
@@ -76,9 +76,9 @@ def checked_image(data: bytes, choices: Choices, mask: bool = False) -> EncodedI
 def check_alignment(image: object, mask: object) -> None:
     """A mask may have another scale than its image, but not another shape."""
     if isinstance(image, EncodedImage) and isinstance(mask, EncodedImage):
-        sizes, mask_sizes = _sizes(image.data), _sizes(mask.data)
+        sizes, mask_sizes = sizes_of(image.data), sizes_of(mask.data)
         (width, height), (mask_width, mask_height) = sizes[image.exif], mask_sizes[image.exif]
-        if abs(width * mask_height / (height * mask_width) - 1) < _MOST_STRETCH:
+        if have_one_shape((width, height), (mask_width, mask_height)):
             return
         if sizes[0] == mask_sizes[0]:
             raise BadFile(
@@ -86,11 +86,3 @@ def check_alignment(image: object, mask: object) -> None:
                 "that way, pass --ignore-exif."
             )
         raise BadFile(f"it is {width}x{height}, and its mask {mask_width}x{mask_height}")
-
-
-def _sizes(data: bytes) -> tuple[tuple[int, int], tuple[int, int]]:
-    """As it is stored, and upright."""
-    with open_image(data) as image:
-        size = image.size
-        other = size[::-1] if orientation_of(image) > 4 else size
-        return (other, size) if image.format == "TIFF" else (size, other)

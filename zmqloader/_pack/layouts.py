@@ -18,7 +18,7 @@ from zmqloader._pack.webdataset import webdataset
 from zmqloader._pack.yolo import yolo
 from zmqloader._store.database import DATA_FILE
 
-_IMAGES = {"split", "ignore_exif", "native"}
+_IMAGES = {"split", "ignore_exif", "native", "tile", "max_side", "quality"}
 _ARRAYS = {"split", "keys", "allow_pickle"}
 # Each layout, and the options that mean something to it.
 LAYOUTS = {

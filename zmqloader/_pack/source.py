@@ -29,6 +29,9 @@ class Choices:
     allow_pickle: bool = False
     ignore_exif: bool = False
     native: bool = False
+    tile: bool = False
+    max_side: int | None = None
+    quality: int | None = None
 
 
 class Entry(NamedTuple):

@@ -159,4 +159,4 @@ class BatchMaker:
             self._attempt(job.worker_init_fn, self._id)
             self._failed_epoch = None
         owned = OwnedGenerators(job) if job.seeding == "batch" else None
-        return _Started(job, Fetcher(job, Collator(), self.progress), owned)
+        return _Started(job, Fetcher(job, Collator(self.buffers), self.progress), owned)

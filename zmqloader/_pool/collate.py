@@ -13,8 +13,9 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from zmqloader._wire.buffers import SMALLEST_POOLED, Bytes
+from zmqloader._wire.buffers import SMALLEST_POOLED, BufferPool, Bytes
 from zmqloader._wire.encoder import TENSOR_DTYPES, AsTensor, Stack, dtype_name
+from zmqloader._wire.rows import Rows
 
 _NUMBER_DTYPES: dict[type, np.dtype[Any]] = {
     bool: np.dtype(np.bool_),
@@ -29,8 +30,13 @@ _UNUSUAL = object()
 
 
 class Collator:
-    def __init__(self, finish: Callable[[AsTensor | Stack], Any] = lambda tensor: tensor) -> None:
+    def __init__(
+        self,
+        pool: BufferPool | None = None,
+        finish: Callable[[AsTensor | Stack], Any] = lambda tensor: tensor,
+    ) -> None:
         """Tensors are left for the encoder to make, unless `finish` makes them."""
+        self.rows = Rows(pool or BufferPool())
         self._finish = finish
 
     def __call__(self, samples: Sequence[Any]) -> Any:
@@ -59,7 +65,7 @@ class Collator:
         import torch.utils.data
 
         if isinstance(sample, MutableMapping):  # which may look at what is put into it
-            eager = Collator(lambda recipe: torch.from_numpy(cast(AsTensor, recipe).array))
+            eager = Collator(None, lambda recipe: torch.from_numpy(cast(AsTensor, recipe).array))
             with suppress(TypeError):
                 return _like(sample, {key: eager.convert(sample[key]) for key in sample})
         return torch.utils.data.default_convert(sample)
@@ -91,6 +97,8 @@ class Collator:
         native = _native(dtype)
         if native not in TENSOR_DTYPES or any(a.shape != shape or a.dtype != dtype for a in arrays):
             return _UNUSUAL
+        if (whole := self.rows.stacked(arrays)) is not None:
+            return self._finish(AsTensor(whole))
         row_size = arrays[0].nbytes
         if len(arrays) * row_size < SMALLEST_POOLED:
             return self._finish(AsTensor(np.array(arrays, native)))

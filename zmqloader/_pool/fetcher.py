@@ -45,6 +45,7 @@ class Fetcher:
         self._progress = progress
         self._stream: Iterator[Any] = iter(())
         self._position = 0
+        self._rows = collator.rows
         self._collate: Callable[[Any], Any] = collator if job.batched else collator.convert
         if job.collate_fn is not None:
             self._collate = job.collate_fn
@@ -70,6 +71,8 @@ class Fetcher:
             raise
         except Exception as error:
             raise StepFailed(describe(self._progress.step), error) from None
+        finally:
+            self._rows.reset()
 
     def rehearse(self, indices: Any) -> None:
         """Read one at a time what `fetch` would read together, to learn which sample is fatal."""
@@ -84,7 +87,8 @@ class Fetcher:
         if job.iterable:
             samples = self._pull_batch()
         elif not job.batched:
-            samples = self._load_each([indices])[0]
+            self._progress.enter("loading", job.name_sample, indices)
+            samples = self._checked(job.dataset[indices])
         elif job.loads_batches:
             samples = self._load_together(indices)
         else:
@@ -96,11 +100,12 @@ class Fetcher:
         return batch
 
     def _load_each(self, indices: Any) -> list[Any]:
-        dataset, name, enter = self._job.dataset, self._job.name_sample, self._progress.enter
-        samples = []
-        for index in indices:
+        name, enter, rows = self._job.name_sample, self._progress.enter, self._rows
+        enter("loading", self._job.name_samples, indices)
+        load, samples = self._job.reader(indices, rows), []
+        for rows.position, index in enumerate(indices):
             enter("loading", name, index)
-            samples.append(self._checked(dataset[index]))
+            samples.append(self._checked(load(index)))
         return samples
 
     def _load_together(self, indices: Any) -> Any:

@@ -1,11 +1,15 @@
 """A job: everything a worker needs to turn indices into a batch."""
 
+import operator
 import reprlib
 import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
+
+from zmqloader._wire.rows import Rows
 
 Seeding = Literal["batch", "worker"]
 
@@ -40,6 +44,25 @@ class Job:
                     index, dataset = dataset.indices[index], dataset.dataset
                 name += f" of a Subset (index {index} of its {type(dataset).__name__})"
         return name
+
+    def reader(self, indices: Any, rows: Rows) -> Callable[[Any], Any]:
+        """Return what reads each sample of a batch. A store is told which are coming."""
+        dataset, subsets = self.dataset, []
+        while _is_subset(dataset):
+            subsets.append(dataset.indices)
+            dataset = dataset.dataset
+
+        def inner(index: Any) -> Any:
+            for subset in subsets:
+                index = subset[index]
+            return index
+
+        if hasattr(type(dataset), "_zmqloader_batch"):
+            with suppress(LookupError, TypeError):  # for the sample's own turn to report
+                rows.reset(len(indices))
+                read = dataset._zmqloader_batch(list(map(inner, indices)), rows)
+                return lambda index: read(inner(index))
+        return partial(operator.getitem, self.dataset)
 
     @property
     def loads_batches(self) -> bool:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from zmqloader._errors import StoreError
@@ -49,6 +50,11 @@ class Database:
                 )
         chosen = stored if names is None else names
         return header, {name: values.decode(stored[name], blobs) for name in chosen}
+
+    def read_ahead(self, indices: Sequence[int]) -> None:
+        """Have the system start on all these records, which are about to be read."""
+        with suppress(DamagedPages, OSError):  # reading them will tell
+            self._pages.read_ahead(indices)
 
     def record(self, index: int) -> bytes:
         """Its bytes, yet to be checked by `unseal`."""

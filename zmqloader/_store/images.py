@@ -2,14 +2,14 @@
 
 import io
 import re
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
 LARGEST_IMAGE = 178_956_970  # pixels; Pillow refuses more
-_ORIENTATION = 0x0112
+ORIENTATION = 0x0112
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -26,8 +26,14 @@ _WIDE_COLOUR = re.compile(r"(RGB|RGBA|RGBX|CMYK);16([BLN])")
 _LOW_GREY = {"L;2": 85, "L;4": 17}  # what Pillow multiplies the values by
 
 
-class SidewaysBytes(bytes):
-    """The file of an image that was packed with --ignore-exif."""
+ImageKind: TypeAlias = Literal["image", "mask", "native"]
+
+
+class StoredFile(bytes):
+    """What a decoder gets for an image that is not just to be read as upright RGB."""
+
+    kind: ImageKind
+    exif: bool
 
 
 def open_image(data: bytes) -> Image.Image:
@@ -42,10 +48,18 @@ def open_image(data: bytes) -> Image.Image:
 def orientation_of(image: Image.Image) -> int:
     """1, which is upright, if the tag is absent or damaged."""
     try:
-        value = image.getexif().get(_ORIENTATION)
+        value = image.getexif().get(ORIENTATION)
         return int(value) if value in _TURNS else 1
     except Exception:
         return 1
+
+
+def sizes_of(data: bytes) -> tuple[tuple[int, int], tuple[int, int]]:
+    """As it is stored, and upright."""
+    with open_image(data) as image:
+        size = image.size
+        other = size[::-1] if orientation_of(image) > 4 else size
+        return (other, size) if image.format == "TIFF" else (size, other)
 
 
 def has_fixed_range(image: Image.Image) -> bool:
@@ -53,8 +67,11 @@ def has_fixed_range(image: Image.Image) -> bool:
     return image.mode != "F" and (image.mode != "I" or image.format in ("PNG", "PPM"))
 
 
-def decode_rgb(data: bytes, exif: bool = True) -> NDArray[np.uint8]:
+def decode_rgb(data: bytes, exif: bool = True, shrink: int = 1) -> NDArray[np.uint8]:
+    """A JPEG can be decoded 2, 4 or 8 times smaller."""
     with open_image(data) as opened:
+        if shrink > 1:
+            opened.draft(None, (opened.width // shrink, opened.height // shrink))
         if not has_fixed_range(opened):
             raise ValueError(
                 "32-bit and signed pixels have no fixed range to map to RGB. "

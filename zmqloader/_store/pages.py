@@ -10,6 +10,8 @@ import struct
 import threading
 import weakref
 from array import array
+from collections.abc import Sequence
+from typing import NamedTuple
 
 _META = struct.Struct("<16xII16xI44x40xQQQ")  # magic, version, page size, root, last page, txn
 _MAGIC = 0xBEEFC0DE
@@ -21,9 +23,19 @@ _IN_OVERFLOW = 1
 _OFFSET = struct.Struct("<H")
 _NUMBER = struct.Struct("<Q")
 _KEY = struct.Struct(">Q")
-_OVERFLOW_PAGES = struct.Struct("<12xI")
+_OVERFLOW_HEADER = struct.Struct("<Q2xHI")  # its number, its flags, and how many pages follow on
+_EMPTY = 2**64 - 1  # the root of a database without keys
 _DEEPEST = 16
 _MOST_BRANCHES_KEPT = 2048
+_MOST_READ_AHEAD = 256 << 20
+_LARGEST_HINT = 128 << 10
+
+
+class _Overflow(NamedTuple):
+    """A value that has pages of its own."""
+
+    page: int
+    size: int
 
 
 class DamagedPages(Exception):
@@ -38,6 +50,7 @@ class Pages:
         weakref.finalize(self, os.close, self._file).atexit = False
         self._seeking = threading.Lock()
         self._branches: dict[int, tuple[array[int], array[int]]] = {}
+        self._ahead: dict[int, bytes | _Overflow] = {}
         self.size = self._page_size = self._root = 0
 
     def version(self) -> tuple[int, int]:
@@ -50,21 +63,64 @@ class Pages:
         self.size = self.version()[0]
         first = self._meta(0)
         _, self._page_size, self._root, last_page = max(first, self._meta(first[1]))
-        self._branches = {}
+        self._branches, self._ahead = {}, {}
         if self.size < (written := (last_page + 1) * self._page_size):
             raise DamagedPages(f"is truncated: it has {self.size:,} of its {written:,} bytes")
 
     def get(self, key: int) -> bytes | None:
+        found = self._ahead.pop(key, None)
+        if found is None and self._root != _EMPTY:
+            found = self._find(key)
+        if not isinstance(found, _Overflow):
+            return found
+        header = self._read(found.page * self._page_size, _PAGE_HEADER_SIZE)
+        stated, flags, pages = _OVERFLOW_HEADER.unpack(header)
+        if (stated, flags) != (found.page, _OVERFLOW) or found.size > pages * self._page_size:
+            raise DamagedPages(f"has a bad index page ({found.page})")
+        return self._read(found.page * self._page_size + _PAGE_HEADER_SIZE, found.size)
+
+    def read_ahead(self, keys: Sequence[int]) -> None:
+        """Ask for all their leaves at once, and then for all their values, so a disk works on many.
+
+        What is learnt here is kept for `get`, until the next call.
+        """
+        self._ahead = ahead = {}
+        if not hasattr(os, "posix_fadvise") or len(keys) < 2:
+            return
+        for number in sorted({self._first_unknown_page(key) for key in keys}):
+            self._will_need(number, self._page_size)
+        room = _MOST_READ_AHEAD
+        for key in keys:
+            if (found := self._find(key)) is not None:
+                ahead[key] = found
+            if isinstance(found, _Overflow) and (room := room - found.size) > 0:
+                self._will_need(found.page, _PAGE_HEADER_SIZE + found.size)
+
+    def _will_need(self, page: int, size: int) -> None:
+        if (offset := page * self._page_size) < self.size:
+            # Linux reads only as much for each call as the device's own read-ahead allows.
+            for start in range(offset, offset + size, _LARGEST_HINT):
+                length = min(_LARGEST_HINT, offset + size - start)
+                os.posix_fadvise(self._file, start, length, os.POSIX_FADV_WILLNEED)
+
+    def _first_unknown_page(self, key: int) -> int:
+        """Its leaf, once the branches above that have been read."""
+        number, branches = self._root, self._branches
+        for _ in range(_DEEPEST):
+            if (branch := branches.get(number)) is None:
+                break
+            number = branch[1][bisect.bisect_right(branch[0], key)]
+        return number
+
+    def _find(self, key: int) -> bytes | _Overflow | None:
         number = self._root
-        if number == 2**64 - 1:  # an empty database
-            return None
         try:
             for _ in range(_DEEPEST):
                 branch = self._branches.get(number)
                 if branch is None:
-                    page, flags, count = self._page(number, self._page_size)
+                    page, flags, count = self._page(number)
                     if flags == _LEAF:
-                        return self._value(page, count, key)
+                        return _value(page, count, key)
                     branch = self._keep_branch(number, page, flags, count)
                 number = branch[1][bisect.bisect_right(branch[0], key)]
         except (struct.error, IndexError):
@@ -78,8 +134,8 @@ class Pages:
             raise DamagedPages("has a bad header, or is another kind of file")
         return transaction, page_size, root, last_page
 
-    def _page(self, number: int, size: int) -> tuple[bytes, int, int]:
-        page = self._read(number * self._page_size, size)
+    def _page(self, number: int) -> tuple[bytes, int, int]:
+        page = self._read(number * self._page_size, self._page_size)
         stated, flags, end = _PAGE.unpack_from(page)
         if stated != number:
             raise IndexError
@@ -88,7 +144,7 @@ class Pages:
     def _keep_branch(
         self, number: int, page: bytes, flags: int, count: int
     ) -> "tuple[array[int], array[int]]":
-        if flags != _BRANCH:
+        if flags != _BRANCH or count < 1:
             raise IndexError
         nodes = struct.unpack_from(f"<{count}H", page, _PAGE_HEADER_SIZE)
         keys = array("Q", [_KEY.unpack_from(page, node + _NODE.size)[0] for node in nodes[1:]])
@@ -97,22 +153,6 @@ class Pages:
             self._branches = {}
         self._branches[number] = keys, children
         return keys, children
-
-    def _value(self, page: bytes, count: int, key: int) -> bytes | None:
-        # A store's keys count up by one, except for the manifest's, which is the last.
-        position = key - _KEY.unpack_from(page, _node(page, 0) + _NODE.size)[0]
-        node = _node(page, max(0, min(position, count - 1)))
-        size, flags, key_size = _NODE.unpack_from(page, node)
-        if _KEY.unpack_from(page, node + _NODE.size)[0] != key:
-            return None
-        start = node + _NODE.size + key_size
-        if not flags & _IN_OVERFLOW:
-            return page[start : start + size]
-        (number,) = _NUMBER.unpack_from(page, start)
-        header, flags, _ = self._page(number, _PAGE_HEADER_SIZE)
-        if flags != _OVERFLOW or size > _OVERFLOW_PAGES.unpack(header)[0] * self._page_size:
-            raise IndexError
-        return self._read(number * self._page_size + _PAGE_HEADER_SIZE, size)
 
     def _read(self, offset: int, size: int) -> bytes:
         data = b""
@@ -130,6 +170,19 @@ class Pages:
         with self._seeking:
             os.lseek(self._file, offset, os.SEEK_SET)
             return os.read(self._file, size)
+
+
+def _value(page: bytes, count: int, key: int) -> bytes | _Overflow | None:
+    # A store's keys count up by one, except for the manifest's, which is the last.
+    position = key - _KEY.unpack_from(page, _node(page, 0) + _NODE.size)[0]
+    node = _node(page, max(0, min(position, count - 1)))
+    size, flags, key_size = _NODE.unpack_from(page, node)
+    if _KEY.unpack_from(page, node + _NODE.size)[0] != key:
+        return None
+    start = node + _NODE.size + key_size
+    if flags & _IN_OVERFLOW:
+        return _Overflow(_NUMBER.unpack_from(page, start)[0], size)
+    return page[start : start + size]
 
 
 def _node(page: bytes, position: int) -> int:

@@ -26,7 +26,7 @@ class Encoded(NamedTuple):
     """A sample that lacks only its index, and so its checksum."""
 
     header: Header
-    blobs: list[values.Blob]
+    blobs: list[bytes]
     fields: dict[str, Field]
     labels: list[int]
 
@@ -51,7 +51,7 @@ def encode_sample(source: str, sample: Mapping[str, Any], form: Form = "dict") -
     return Encoded(header, encoder.blobs, fields, labels_in(sample))
 
 
-def seal(number: int, header: Mapping[str, Any], blobs: Sequence[values.Blob] = ()) -> bytes:
+def seal(number: int, header: Mapping[str, Any], blobs: Sequence[bytes] = ()) -> bytes:
     """The checksum is seeded with `number`, so a record under the wrong key fails it too."""
     packed = msgpack.packb(header, unicode_errors="surrogatepass")
     parts, checksum = (_HEADER_SIZE.pack(len(packed)), packed, *blobs), xxhash.xxh3_64(seed=number)

@@ -4,22 +4,19 @@ import functools
 import io
 import sys
 from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 from PIL import Image
 
-from zmqloader._store.images import LARGEST_IMAGE
+from zmqloader._store.images import LARGEST_IMAGE, ImageKind, StoredFile
 
 LARGEST_RECORD = 1 << 30
 DEEPEST_NESTING = 32
 _PLAIN = bool, float, type(None)
 _PNG_MODES = "1", "L", "LA", "P", "RGB", "RGBA"
 _TIFF_MODES = "I", "I;16", "F", "CMYK"
-
-Blob: TypeAlias = bytes
-ImageKind: TypeAlias = Literal["image", "mask", "native"]
 
 
 class Unstorable(Exception):
@@ -33,6 +30,13 @@ class EncodedImage(NamedTuple):
     kind: ImageKind = "image"  # only an "image" is read as RGB
     exif: bool = True  # whether its orientation is to be applied
 
+    def for_decoder(self) -> bytes:
+        if self.kind == "image" and self.exif:
+            return self.data
+        file = StoredFile(self.data)
+        file.kind, file.exif = self.kind, self.exif
+        return file
+
 
 def check_size(size: int) -> None:
     if size > LARGEST_RECORD:
@@ -41,7 +45,7 @@ def check_size(size: int) -> None:
 
 class Encoder:
     def __init__(self) -> None:
-        self.blobs: list[Blob] = []
+        self.blobs: list[bytes] = []
         self.size = 0  # roughly, with what the descriptions hold
         self._offset = 0
 
@@ -103,7 +107,7 @@ class Encoder:
             *self._add(data),
         ]
 
-    def _add(self, blob: Blob) -> tuple[int, int]:
+    def _add(self, blob: bytes) -> tuple[int, int]:
         self._count(len(blob))
         self.blobs.append(blob)
         self._offset += len(blob)

@@ -65,7 +65,8 @@ class InProcessEpoch:
     def __init__(self, job: Job, seed: EpochSeed, sampler: Iterator[Any]) -> None:
         self._seed = seed
         self._numbered = enumerate(sampler)
-        self._fetcher = Fetcher(job, Collator(partial(_make_tensor, BufferPool())), Progress())
+        pool = BufferPool()
+        self._fetcher = Fetcher(job, Collator(pool, partial(_make_tensor, pool)), Progress())
         self._owned = OwnedGenerators(job) if job.seeding == "batch" else None
         if isinstance(job.dataset, IterDataPipe | MapDataPipe):
             graph_settings.apply_sharding(job.dataset, *dataloader._get_distributed_settings())

@@ -1,0 +1,138 @@
+"""--tile, --max-side and --quality: changes a sample's images on their way into the store."""
+
+import io
+import threading
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from zmqloader._errors import StoreError
+from zmqloader._pack.source import BadFile
+from zmqloader._pack.tiling import encode_tiled, find_jpegtran, tile_losslessly
+from zmqloader._store.images import (
+    ORIENTATION,
+    decode_native,
+    decode_rgb,
+    open_image,
+    orientation_of,
+    sizes_of,
+)
+from zmqloader._store.values import EncodedImage
+from zmqloader.vision._geometry import Size
+from zmqloader.vision._jpeg import Jpeg
+from zmqloader.vision._resize import nearest
+
+DEFAULT_QUALITY = 90
+LONGEST_JPEG_SIDE = 65_500
+
+
+class Recoder:
+    """Any thread may call it."""
+
+    def __init__(self, tile: bool, max_side: int | None, quality: int | None) -> None:
+        for name, value, most in (
+            ("max_side", max_side, LONGEST_JPEG_SIDE),
+            ("quality", quality, 100),
+        ):
+            if value is not None and not (
+                isinstance(value, int | np.integer) and 1 <= value <= most
+            ):
+                raise StoreError(f"{name} must be a whole number from 1 to {most:,}, not {value!r}")
+        self._max_side = max_side
+        self._quality = int(quality or DEFAULT_QUALITY) if quality or max_side else None
+        self._jpegtran = find_jpegtran() if tile and not self._quality else None
+        self._tally: Counter[str] = Counter()
+        self._tallying = threading.Lock()
+
+    def __call__(self, sample: Mapping[str, Any]) -> Mapping[str, Any]:
+        if not (self._quality or self._jpegtran):
+            return sample
+        changed = dict(sample)
+        for name, value in sample.items():
+            if isinstance(value, EncodedImage):
+                changed[name] = self._recode(value)
+            elif self._max_side and _is_mask_array(value, sample):
+                changed[name] = self._shrink_mask(value)
+        return changed
+
+    def summary(self) -> list[str]:
+        if not (self._quality or self._jpegtran):
+            return []
+        count, done, before, after = map(
+            self._tally.__getitem__, ("all", "done", "before", "after")
+        )
+        if not count:
+            return ["Warning: there was no image to tile or re-encode"]
+        growth = f"The images' size changed by {after / before - 1:+.1%}"
+        if self._quality:
+            return [f"Re-encoded {done:,} image(s) at quality {self._quality}, tiled. {growth}"]
+        others = f"{count - done:,} are stored as they were: not JPEG, damaged, or would grow by 3%"
+        return [f"Tiled {done:,} of {count:,} images. {growth}", *[others] * (done < count)]
+
+    def _recode(self, image: EncodedImage) -> EncodedImage:
+        if image.kind == "mask":
+            return self._shrink_mask_file(image) if self._max_side else image
+        if self._jpegtran is None:
+            data: bytes | None = self._encode(image.data)
+        else:
+            jpeg = Jpeg.parse(image.data)
+            data = tile_losslessly(jpeg, self._jpegtran) if jpeg else None
+        with self._tallying:
+            self._tally.update(
+                all=1, done=bool(data), before=len(image.data), after=len(data or image.data)
+            )
+        return image._replace(data=data or image.data)
+
+    def _encode(self, data: bytes) -> bytes:
+        with open_image(data) as original:
+            is_grey, exif = Image.getmodebase(original.mode) == "L", _orientation_tag(original)
+        image = Image.fromarray(decode_rgb(data, exif=False))
+        image = image.getchannel(0) if is_grey else image
+        image = image.resize(self._fitted(image.size), Image.Resampling.BICUBIC)
+        if max(image.size) > LONGEST_JPEG_SIDE:
+            raise BadFile(f"a JPEG's side is at most {LONGEST_JPEG_SIDE:,} pixels. See --max-side.")
+        return encode_tiled(image, self._quality or DEFAULT_QUALITY, exif)
+
+    def _shrink_mask_file(self, mask: EncodedImage) -> EncodedImage:
+        with open_image(mask.data) as original:
+            if self._fitted(original.size) == original.size:
+                return mask
+            exif = _orientation_tag(original)
+        values, output = self._shrink_mask(decode_native(mask.data, exif=False)), io.BytesIO()
+        try:
+            as_png = values.dtype.kind == "u" and values.itemsize <= 2
+            Image.fromarray(values).save(output, "PNG" if as_png else "TIFF", exif=exif)
+        except TypeError:
+            raise BadFile(f"a mask of {values.dtype} colours cannot be resized") from None
+        return mask._replace(data=output.getvalue())
+
+    def _shrink_mask(self, values: NDArray[Any]) -> NDArray[Any]:
+        size = values.shape[1], values.shape[0]
+        return nearest(values, (0, 0, *size), self._fitted(size))
+
+    def _fitted(self, size: Size) -> Size:
+        scale = min(1, (self._max_side or max(size)) / max(size))
+        return max(1, round(size[0] * scale)), max(1, round(size[1] * scale))
+
+
+def _orientation_tag(image: Image.Image) -> bytes:
+    """The pixels stay as they were stored, so that the orientation can still be ignored."""
+    if (orientation := orientation_of(image)) == 1:
+        return b""
+    exif = Image.Exif()
+    exif[ORIENTATION] = orientation
+    return exif.tobytes()
+
+
+def _is_mask_array(value: Any, sample: Mapping[str, Any]) -> bool:
+    """Whether it has one value for each pixel of one of the sample's images."""
+    if not isinstance(value, np.ndarray):
+        return False
+    if not (value.ndim == 2 or (value.ndim == 3 and value.dtype.kind in "biu")):
+        return False  # vectors, such as flow, would need scaling too
+    images = [other for other in sample.values() if isinstance(other, EncodedImage)]
+    return any(sizes_of(image.data)[image.exif] == value.shape[1::-1] for image in images)

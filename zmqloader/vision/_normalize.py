@@ -1,0 +1,70 @@
+"""Turns a batch of uint8 images into a model's input, on the device where it lies."""
+
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import torch
+
+
+def normalize(
+    images: "torch.Tensor",
+    mean: float | Sequence[float] = 0.0,
+    std: float | Sequence[float] = 1.0,
+    *,
+    dtype: "torch.dtype | None" = None,
+    channels_last: bool = False,
+) -> "torch.Tensor":
+    """Return `(images / 255 - mean) / std` as NCHW, given uint8 NHWC.
+
+    Args:
+        mean, std: one value, or one for each channel, on a scale from 0 to 1.
+        dtype: of the result; float32 by default. The arithmetic is done in at least float32.
+        channels_last: give the result torch's channels_last memory format.
+    """
+    import torch
+
+    if not isinstance(images, torch.Tensor) or images.dtype is not torch.uint8:
+        found = images.dtype if isinstance(images, torch.Tensor) else type(images).__name__
+        raise TypeError(f"normalize takes a uint8 tensor, not {found}")
+    dtype = dtype or torch.float32
+    if not dtype.is_floating_point:
+        raise TypeError(f"dtype must be a floating-point type, not {dtype}")
+    means, deviations = _floats(mean), _floats(std)
+    if images.ndim < 3 or not {len(means), len(deviations)} <= {1, images.shape[-1]}:
+        raise ValueError(
+            f"normalize takes images with their channels last, and a mean and std for each. It got "
+            f"the shape {tuple(images.shape)}, with {len(means)} and {len(deviations)} values."
+        )
+    if not all(deviations) or max(*means, *deviations) > 2:
+        raise ValueError("mean and std are on a scale from 0 to 1, and std must not be 0")
+    exact = torch.promote_types(dtype, torch.float32)
+    gain, offset = _constants(means, deviations, exact, images.device)
+    planes = images.movedim(-1, -3)
+    layout = torch.preserve_format if channels_last else torch.contiguous_format
+    return planes.to(exact, memory_format=layout).mul_(gain).add_(offset).to(dtype)
+
+
+def _floats(values: float | Sequence[float]) -> tuple[float, ...]:
+    try:
+        return tuple(map(float, values))  # type: ignore[arg-type]
+    except TypeError:
+        return (float(values),)  # type: ignore[arg-type]
+
+
+@functools.lru_cache(maxsize=32)
+def _constants(
+    means: tuple[float, ...],
+    deviations: tuple[float, ...],
+    dtype: "torch.dtype",
+    device: "torch.device",
+) -> "tuple[torch.Tensor, torch.Tensor]":
+    """Kept, as copying them to a GPU would make the loop wait for it."""
+    import torch
+
+    mean, std = (
+        torch.tensor(values, dtype=torch.float64, device="cpu").view(-1, 1, 1)
+        for values in (means, deviations)
+    )
+    return (1 / (255 * std)).to(device, dtype), (-mean / std).to(device, dtype)

@@ -1,0 +1,66 @@
+"""The things that can be cropped: a JPEG that is yet to be decoded, or an array."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from zmqloader.vision._decode import as_stored, decode_image
+from zmqloader.vision._geometry import TURNS, UPRIGHT, Region
+from zmqloader.vision._jpeg import Jpeg
+
+
+class JpegPicture:
+    is_mask = False
+    dtype = np.dtype(np.uint8)
+    channels = (3,)
+
+    def __init__(self, jpeg: Jpeg, exif: bool) -> None:
+        self.turn = TURNS[jpeg.orientation()] if exif else UPRIGHT
+        self.stored_size = jpeg.width, jpeg.height
+        self.size = self.turn.size(self.stored_size)
+        self.read = jpeg.read
+
+
+class ArrayPicture:
+    turn = UPRIGHT
+
+    def __init__(self, pixels: NDArray[Any], is_mask: bool) -> None:
+        if pixels.ndim not in (2, 3) or not pixels.size or pixels.dtype.kind not in "biuf":
+            raise ValueError(
+                f"an array to crop must be HW or HWC and hold numbers, and this one is "
+                f"{pixels.dtype} of shape {pixels.shape}"
+            )
+        self.is_mask = is_mask
+        self.dtype = pixels.dtype.newbyteorder("=")
+        self.channels = pixels.shape[2:]
+        self.size = self.stored_size = pixels.shape[1], pixels.shape[0]
+        self._pixels = pixels
+
+    def read(self, region: Region) -> NDArray[Any]:
+        left, top, right, bottom = region
+        return self._pixels[top:bottom, left:right]
+
+
+Picture: TypeAlias = JpegPicture | ArrayPicture
+
+
+def open_picture(value: Any, is_first: bool) -> Picture:
+    if isinstance(value, bytes):
+        image = as_stored(value)
+        if image.kind == "image" and (jpeg := Jpeg.parse(value)):
+            return JpegPicture(jpeg, image.exif)
+        return ArrayPicture(decode_image(image), image.kind == "mask")
+    if isinstance(value, Image.Image):
+        value = np.asarray(value.convert("RGB") if is_first and value.mode in _AS_RGB else value)
+    if not isinstance(value, np.ndarray):
+        raise TypeError(
+            "a crop takes an image file's bytes, a numpy array or a PIL image, "
+            f"not a {type(value).__name__}"
+        )
+    holds_ids = value.dtype.kind in "iu" and value.shape[2:] in ((), (1,)) and not is_first
+    return ArrayPicture(value, holds_ids or value.dtype.kind == "b")
+
+
+_AS_RGB = "1", "L", "LA", "P", "RGBA", "CMYK"

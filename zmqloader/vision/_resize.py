@@ -1,0 +1,87 @@
+"""Resamples a box of an array, with Pillow's filters."""
+
+import functools
+import threading
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from zmqloader.vision._geometry import Box, Size
+
+try:
+    import cykooz_resizer as simd
+except ImportError:  # it has no wheels for this processor
+    simd = None
+
+Interpolation = Literal["bilinear", "bicubic"]
+
+
+class _Kernel(NamedTuple):
+    radius: int
+    in_pillow: Image.Resampling
+    in_simd: str
+
+
+KERNELS = {
+    "bilinear": _Kernel(1, Image.Resampling.BILINEAR, "bilinear"),
+    "bicubic": _Kernel(2, Image.Resampling.BICUBIC, "catmull_rom"),
+}
+_local = threading.local()  # a resizer keeps its working memory, and is for one thread at a time
+
+
+class Filter(NamedTuple):
+    interpolation: Interpolation = "bilinear"
+    antialias: bool = True
+
+    def reach(self, reduction: float) -> float:
+        """How far outside its box it reads."""
+        spread = max(1, reduction) if self.antialias else 1
+        return KERNELS[self.interpolation].radius * spread - reduction / 2
+
+    def resize(self, pixels: NDArray[Any], box: Box, size: Size) -> NDArray[Any]:
+        channels = pixels.shape[2] if pixels.ndim == 3 else 1
+        shape = size[1], size[0], *pixels.shape[2:]
+        if pixels.dtype == np.uint8 and self.antialias:
+            if simd is not None and channels <= 4:
+                return self._with_simd(pixels, channels, box, size).reshape(shape)
+            if channels == 3:
+                return self._with_pillow(pixels, box, size)
+        planes = np.atleast_3d(pixels).astype(np.float32)
+        resized = np.dstack([self._with_pillow(planes[..., c], box, size) for c in range(channels)])
+        if pixels.dtype.kind in "iu":
+            limits = np.iinfo(pixels.dtype)
+            resized = np.rint(resized, dtype=np.float64).clip(limits.min, limits.max)
+        return resized.astype(pixels.dtype).reshape(shape)
+
+    def _with_simd(self, pixels: NDArray[Any], channels: int, box: Box, size: Size) -> NDArray[Any]:
+        if not hasattr(_local, "resizer"):
+            _local.resizer = simd.Resizer()
+        kind = simd.PixelType["U8" if channels == 1 else f"U8x{channels}"]
+        data = pixels.reshape(len(pixels), -1).data.tobytes()  # numpy's own goes byte by byte
+        source = simd.ImageData(pixels.shape[1], pixels.shape[0], kind, data)
+        target = simd.ImageData(*size, kind)
+        crop = simd.CropBox(box[0], box[1], box[2] - box[0], box[3] - box[1])
+        options = simd.ResizeOptions(_algorithm(self.interpolation), False, crop)
+        _local.resizer.resize(source, target, options)
+        return np.frombuffer(target.get_buffer(), np.uint8)
+
+    def _with_pillow(self, pixels: NDArray[Any], box: Box, size: Size) -> NDArray[Any]:
+        image, kernel = Image.fromarray(pixels), KERNELS[self.interpolation].in_pillow
+        if self.antialias:
+            return np.asarray(image.resize(size, kernel, box))
+        return np.asarray(image.transform(size, Image.Transform.EXTENT, box, kernel))
+
+
+@functools.cache
+def _algorithm(interpolation: Interpolation) -> Any:
+    return simd.ResizeAlg.convolution(simd.FilterType[KERNELS[interpolation].in_simd])
+
+
+def nearest(pixels: NDArray[Any], box: Box, size: Size) -> NDArray[Any]:
+    """Takes the value under the centre of each new pixel, so that it invents no class."""
+    for axis, start, end, count in (0, box[1], box[3], size[1]), (1, box[0], box[2], size[0]):
+        centres = start + (np.arange(count) + 0.5) * ((end - start) / count)
+        pixels = pixels.take(centres.astype(np.intp), axis, mode="clip")
+    return pixels

@@ -1,0 +1,90 @@
+"""Cuts a chosen window out of a picture: decodes it, resizes it, turns it and flips it."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from zmqloader.vision._geometry import UPRIGHT, Box, Region, Size, scaled
+from zmqloader.vision._pictures import JpegPicture, Picture
+from zmqloader.vision._resize import Filter, nearest
+
+# Decoding at a smaller scale blurs and aliases a little, so the filter is left this much to do.
+_LEAST_REDUCTION_LEFT = 2
+_SMALLEST_SHRUNK = 16  # pixels; below that, the decoders cannot be told which scale is meant
+
+
+class Window(NamedTuple):
+    """In the pixels of the upright picture that it was chosen for."""
+
+    whole: Size
+    box: Box
+    bounds: Box  # what the filter may read
+    place: Region  # where the box goes in the result, before any flip; the rest is padding
+
+
+def cut(picture: Picture, window: Window, flip: bool, choice: Filter, out: NDArray[Any]) -> None:
+    left, top, right, bottom = window.place
+    if (bottom - top, right - left) != out.shape[:2]:
+        out[...] = 0
+        if flip:
+            left, right = out.shape[1] - right, out.shape[1] - left
+        out = out[top:bottom, left:right]
+        if not out.size:
+            return
+    box, bounds, turn = window.box, window.bounds, picture.turn
+    if picture.size != window.whole:  # a mask may have another scale than its image
+        ratios = picture.size[0] / window.whole[0], picture.size[1] / window.whole[1]
+        box, bounds = scaled(box, *ratios), scaled(bounds, *ratios)
+    size = turn.size((right - left, bottom - top))
+    if turn is not UPRIGHT:
+        box, bounds = turn.undo(box, picture.size), turn.undo(bounds, picture.size)
+    bgr = flip and turn is UPRIGHT and isinstance(picture, JpegPicture)
+    pixels = _resampled(picture, box, bounds, size, choice, bgr)
+    if bgr:
+        _reverse_rows(pixels, out)
+    else:
+        pixels = pixels if turn is UPRIGHT else turn.apply(pixels)
+        out[...] = pixels[:, ::-1] if flip else pixels
+
+
+def _resampled(
+    picture: Picture, box: Box, bounds: Box, size: Size, choice: Filter, bgr: bool
+) -> NDArray[Any]:
+    shrink = _shrink_for(box, size) if isinstance(picture, JpegPicture) else 1
+    if shrink > 1:
+        box, bounds = scaled(box, 1 / shrink, 1 / shrink), scaled(bounds, 1 / shrink, 1 / shrink)
+    left, top, right, bottom = box
+    as_it_is = (right - left, bottom - top) == size and left % 1 == top % 1 == 0
+    reach_x = 0 if as_it_is else max(0, choice.reach((right - left) / size[0]))
+    reach_y = 0 if as_it_is else max(0, choice.reach((bottom - top) / size[1]))
+    width, height = picture.stored_size
+    x, y = int(max(0, bounds[0], left - reach_x)), int(max(0, bounds[1], top - reach_y))
+    end_x = math.ceil(min(width / shrink, bounds[2], right + reach_x))
+    end_y = math.ceil(min(height / shrink, bounds[3], bottom + reach_y))
+    if isinstance(picture, JpegPicture):
+        pixels = picture.read((x, y, end_x, end_y), shrink, bgr)
+    else:
+        pixels = picture.read((x, y, end_x, end_y))
+    if as_it_is:
+        return pixels
+    inner = max(0, left - x), max(0, top - y), min(right, end_x) - x, min(bottom, end_y) - y
+    return nearest(pixels, inner, size) if picture.is_mask else choice.resize(pixels, inner, size)
+
+
+def _shrink_for(box: Box, size: Size) -> int:
+    width, height = box[2] - box[0], box[3] - box[1]
+    most = min(width / size[0], height / size[1]) / _LEAST_REDUCTION_LEFT
+    most = min(most, width / _SMALLEST_SHRUNK, height / _SMALLEST_SHRUNK)
+    return 8 if most >= 8 else 4 if most >= 4 else 2 if most >= 2 else 1
+
+
+def _reverse_rows(bgr: NDArray[Any], out: NDArray[Any]) -> None:
+    """A row of BGR read backwards is the mirrored row of RGB.
+
+    numpy does that in swapped words over ten times faster than it moves three-byte pixels.
+    """
+    rows, word = len(out), math.gcd(3 * out.shape[1], 8)
+    source = np.ascontiguousarray(bgr).reshape(rows, -1).view(f">u{word}")
+    out.reshape(rows, -1).view(f"<u{word}")[...] = source[:, ::-1]
