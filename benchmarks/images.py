@@ -1,0 +1,210 @@
+"""Images per second through RandomResizedCrop(224) and a flip, beside five other loaders.
+
+Each peer is installed from PyPI into its own environment under .venv-peers, on first use. On Debian
+they need: libjpeg-turbo-progs libturbojpeg0-dev libopencv-dev pkg-config libavdevice59 iproute2.
+"""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+from common import describe_machine, median_and_range, print_table
+
+HERE = Path(__file__).parent
+LONGEST_RUN_SECONDS = 300
+# Each inner list is one call of pip. FFCV's build imports what the first one installs.
+ENVIRONMENTS = {
+    "torchvision": [["torch==2.14.1", "torchvision==0.29.1"]],
+    "dali": [["nvidia-dali-cuda120==2.4.0", "numpy"]],
+    "spdl": [["spdl==0.8.0", "numpy"]],
+    "ffcv": [["torch==2.13.0", "numba", "pillow", "setuptools", "wheel"], ["ffcv==1.0.2"]],
+    "ray": [["ray[data]==2.61.0", "pillow"]],
+}
+
+
+class Contender(NamedTuple):
+    script: str
+    environment: str | None  # None is this one
+    source: str
+    arguments: tuple[str, ...] = ()
+    rival: str | None = None
+    target: float | None = None  # the rival's rate, as a multiple of this one's
+
+
+TILED, UNTILED, SMALL = "zmqloader, tiled", "zmqloader, not tiled", "zmqloader, quality 90"
+CONTENDERS = {
+    "DataLoader, PIL, float32": Contender("dataloader", "torchvision", "files", ("pil",), TILED, 3),
+    "DataLoader, v2, uint8": Contender("dataloader", "torchvision", "files", ("v2",), TILED, 1.6),
+    TILED: Contender("zmqloader", None, "tiled"),
+    "bare processes, tiled": Contender("bare", None, "tiled", (), TILED),
+    "DALI on the CPU": Contender("dali", "dali", "files", (), TILED, 1.5),
+    "SPDL": Contender("spdl", "spdl", "files", (), TILED, 1.5),
+    UNTILED: Contender("zmqloader", None, "plain", (), TILED),
+    "Ray Data": Contender("ray_data", "ray", "files", (), TILED),
+    "FFCV, quality 90": Contender("ffcv", "ffcv", "beton", (), SMALL, 1.5),
+    SMALL: Contender("zmqloader", None, "small"),
+    "bare processes, quality 90": Contender("bare", None, "small", (), SMALL),
+}
+PACKING = {"plain": [], "tiled": ["--tile"], "small": ["--max-side=500", "--quality=90"]}
+
+
+class Run(NamedTuple):
+    rate: float
+    memory: float  # MB
+    imports: float  # how much of that it had before making a loader
+
+
+def command_of(contender: Contender) -> list[str]:
+    python = Path(sys.executable)
+    if contender.environment:
+        folder = HERE.parent / ".venv-peers" / contender.environment
+        python, done = folder / "bin/python", folder / ".installed"
+        wanted = ENVIRONMENTS[contender.environment]
+        if not done.exists() or done.read_text() != repr(wanted):
+            subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+            for requirements in wanted:
+                subprocess.run([python, "-m", "pip", "install", "-q", *requirements], check=True)
+            done.write_text(repr(wanted))
+    command = [str(python), str(HERE / "contenders" / f"run_{contender.script}.py")]
+    if contender.environment == "ray":  # which would probe public addresses, and listen on all
+        namespaces = ["unshare", "--net", *["--map-root-user"] * (os.geteuid() != 0)]
+        return [*namespaces, "sh", "-c", 'ip link set lo up && exec "$@"', "sh", *command]
+    return command
+
+
+def prepare(contender: Contender, photos: Path, scratch: Path) -> Path:
+    if contender.source == "files":
+        return photos
+    path = scratch / contender.source
+    if contender.source == "beton":
+        command = [*command_of(contender), "write", photos, path]
+    else:
+        command = [sys.executable, "-m", "zmqloader", "pack", photos, path, "--layout=flat"]
+        command += PACKING[contender.source]
+    if not path.exists():
+        subprocess.run(command, check=True, stdout=sys.stderr)
+    return path
+
+
+def family(process: subprocess.Popen) -> list[psutil.Process]:
+    with suppress(psutil.NoSuchProcess):
+        parent = psutil.Process(process.pid)
+        return [parent, *parent.children(recursive=True)]
+    return []
+
+
+def end(members: list[psutil.Process]) -> None:
+    for member in members:
+        with suppress(psutil.NoSuchProcess):
+            member.kill()
+
+
+def run_once(contender: Contender, source: Path, seconds: float, scratch: Path) -> Run:
+    command = [*command_of(contender), str(source), str(seconds), *contender.arguments]
+    variables = {**os.environ, "RAY_USAGE_STATS_ENABLED": "0", "RAY_TMPDIR": str(scratch)}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    output, memory = [], []
+    with subprocess.Popen(command, env=variables, text=True, **pipes) as process:
+        deadline = threading.Timer(LONGEST_RUN_SECONDS, lambda: end(family(process)))
+        deadline.start()
+        try:
+            for line in process.stdout:
+                output.append(line)
+                if line.startswith("RESULT "):
+                    memory.append(sum(map(megabytes, family(process))))
+                    if len(memory) == 2:
+                        return Run(float(line.split()[1]), memory[1], memory[0])
+                    print(file=process.stdin, flush=True)
+        finally:
+            deadline.cancel()
+            members = family(process)
+            end(members)
+            psutil.wait_procs(members[1:], timeout=5)
+    sys.exit(f"{' '.join(command)} failed:\n{''.join(output[-40:])}")
+
+
+def megabytes(process: psutil.Process) -> float:
+    with suppress(psutil.NoSuchProcess):
+        return process.memory_full_info().pss / 1e6
+    return 0
+
+
+def draw(rates: dict[str, list[float]], path: Path) -> None:
+    import matplotlib.pyplot as plt
+
+    plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "zmqloader"})
+    shown = [name for name in rates if CONTENDERS[name].script != "bare"]
+    groups = {
+        "Original pixels": [name for name in shown if "quality" not in name],
+        "Quality 90, longest side 500": [name for name in shown if "quality" in name],
+    }
+    heights = [len(names) for names in groups.values()]
+    figure, panels = plt.subplots(
+        2, sharex=True, figsize=(7.5, 4), height_ratios=heights, layout="constrained"
+    )
+    for panel, (title, names) in zip(panels, groups.items(), strict=True):
+        for name in sorted(names, key=lambda name: statistics.median(rates[name])):
+            low, middle, high = min(rates[name]), statistics.median(rates[name]), max(rates[name])
+            colour = "#1f6feb" if name.startswith("zmqloader") else "#afb8c1"
+            label = name.removesuffix(", quality 90")
+            panel.barh(label, middle, xerr=[[middle - low], [high - middle]], color=colour)
+            panel.annotate(f"  {middle:,.0f}", (high, label), va="center")
+        panel.set_title(title, loc="left", fontsize=10)
+        panel.spines[["top", "right"]].set_visible(False)
+    panels[1].set_xlabel("Images per second with 2 workers: median and range")
+    figure.savefig(path, metadata={"Date": None, "Creator": None})
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--photos", type=Path, required=True, help="a folder of JPEG files")
+    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=5)
+    parser.add_argument("--only", nargs="+", default=[""], help="parts of contenders' names")
+    parser.add_argument("--chart", type=Path, help="an SVG file to draw the result in")
+    options = parser.parse_args()
+    chosen = {n: c for n, c in CONTENDERS.items() if any(part in n for part in options.only)}
+    runs: dict[str, list[Run]] = {name: [] for name in chosen}
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = Path(folder)
+        sources = {name: prepare(c, options.photos, scratch) for name, c in chosen.items()}
+        for contender in chosen.values():
+            command_of(contender)
+        for _ in range(options.runs):
+            for name, contender in chosen.items():
+                runs[name].append(run_once(contender, sources[name], options.seconds, scratch))
+                print(f"{name}: {runs[name][-1].rate:.0f}", file=sys.stderr, flush=True)
+
+    rates = {name: [run.rate for run in done] for name, done in runs.items()}
+    rows, missed = [], []
+    for name, contender in chosen.items():
+        ratio = ""
+        if contender.rival in rates:
+            times = statistics.median(rates[contender.rival]) / statistics.median(rates[name])
+            ratio = f"{times:.2f}"
+            missed += [name] * (times < (contender.target or 0))
+        memory = statistics.median(run.memory for run in runs[name])
+        growth = statistics.median(run.memory - run.imports for run in runs[name])
+        target = f"{contender.target:g}" if contender.target else ""
+        rows.append(
+            [name, median_and_range(rates[name]), ratio, target, f"{memory:,.0f}", f"{growth:,.0f}"]
+        )
+    header = ["loader", "images per second", "ours ÷ it", "target", "MB", "MB beyond imports"]
+    print_table(describe_machine(), header, rows)
+    if options.chart:
+        draw(rates, options.chart)
+    if missed:
+        print(f"\nShort of the target against: {'; '.join(missed)}")
+    return 1 if missed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
