@@ -73,7 +73,7 @@ def main() -> None:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="zmqloader-demo-")))
         images, store, key = folder / "shapes", folder / "shapes.lmdb", folder / "key"
         draw_shapes(images)
-        for arguments in ("pack", images, store), ("info", store), ("keygen", key):
+        for arguments in ("pack", images, store, "--quality=90"), ("info", store), ("keygen", key):
             print(f"\n$ zmqloader {' '.join(map(str, arguments))}", flush=True)
             subprocess.run([*ZMQLOADER, *arguments], check=True)
         os.environ["ZMQLOADER_KEY_FILE"] = str(key)
@@ -87,6 +87,7 @@ def main() -> None:
         print(f"{banner}\nTraining on {RANKS} ranks", flush=True)
 
         train = [sys.executable, Path(__file__).with_name("train_ddp.py"), store]
+        train += ["--size=32", "--least-area=0.6", "--val", store]
         train += ["--pool", address[0], "--init-method", (folder / "rendezvous").as_uri()]
         wait_for([start(stack, train, env=rank_environment(rank)) for rank in range(RANKS)])
 

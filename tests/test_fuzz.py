@@ -154,7 +154,7 @@ small = st.integers(-1, 3) | integers
 def test_a_batch_is_complete_only_when_every_byte_has_come(pipe, sizes, chunks):
     receiver, (sender, socket) = Receiver(SmallMemory()), pipe
     with refused_or_harmless():
-        arrival = receiver.begin(messages.Result(0, b"", sizes))
+        arrival = receiver.begin(messages.Result(0, b"", sizes, []))
         for buffer, offset, size, length in chunks:
             while socket.poll(0):
                 socket.recv()

@@ -24,6 +24,7 @@ LAYERS = {
     "_wire": 0,
     "_store": 0,
     "_install": 0,
+    "_cpus": -1,
     "_errors": -1,
     "_imports": -1,
 }
@@ -31,8 +32,8 @@ LAYERS = {
 
 def test_the_public_names():
     assert zmqloader.__all__ == [
-        "PoolError", "StoreDataset", "StoreError", "StoreWriter", "ZmqLoader", "ZmqLoaderError",
-        "install", "pack",
+        "PoolError", "ShardSampler", "StoreDataset", "StoreError", "StoreWriter", "ZmqLoader",
+        "ZmqLoaderError", "install", "pack",
     ]  # fmt: skip
     assert zmqloader.vision.__all__ == [
         "CenterCrop", "Decode", "RandomCrop", "RandomResizedCrop", "Raw", "normalize",

@@ -3,7 +3,7 @@ import os
 import numpy as np
 import pytest
 
-from zmqloader import StoreDataset, StoreError, ZmqLoader, pack
+from zmqloader import ShardSampler, StoreDataset, StoreError, ZmqLoader, pack
 
 
 @pytest.fixture
@@ -42,3 +42,14 @@ def test_damage_is_blamed_on_its_own_record(store):
     (store / "data.mdb").write_bytes(data)
     with pytest.raises(StoreError, match=r"(?s)record 100 fails.*sample at index 100"):
         list(ZmqLoader(StoreDataset(store, fields=["n"]), 64))
+
+
+def test_under_block_shuffle_each_block_is_asked_for_once(tmp_path, monkeypatch):
+    pack([np.full(3000, n, np.uint8) for n in range(64)], tmp_path / "store")
+    dataset, sizes = StoreDataset(tmp_path / "store"), []
+    monkeypatch.setattr(os, "posix_fadvise", lambda _, __, size, ___: sizes.append(size))
+    sampler = ShardSampler(dataset, block_size=16, open_blocks=2)
+    assert sorted(
+        int(row[0]) for batch in ZmqLoader(dataset, 4, sampler=sampler) for row in batch
+    ) == list(range(64))
+    assert len([size for size in sizes if size > 15 * 4096]) == 4

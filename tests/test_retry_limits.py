@@ -79,7 +79,7 @@ def test_a_sample_that_always_gets_its_worker_killed_is_reported():
 def test_a_hang_is_reported_with_index_and_stack(crew, hang):
     report = report_on(with_bad_sample(hang), hang_timeout=0.5, **crew)
     assert "hung for 0.5 s (hang_timeout) while loading the sample at index 6" in report
-    assert report.endswith(f"in {hang.__name__}")
+    assert report.splitlines()[-3].endswith(f"in {hang.__name__}")
 
 
 def test_a_crash_in_getitems_is_narrowed_down():

@@ -10,15 +10,17 @@ if TYPE_CHECKING:
     from zmqloader._dataset import StoreDataset
     from zmqloader._pack.from_python import StoreWriter, pack
     from zmqloader._trainer.loader import ZmqLoader
+    from zmqloader._trainer.sampler import ShardSampler
 
 __version__ = "0.1.0"
 __all__ = [
-    "PoolError", "StoreDataset", "StoreError", "StoreWriter", "ZmqLoader", "ZmqLoaderError",
-    "install", "pack",
+    "PoolError", "ShardSampler", "StoreDataset", "StoreError", "StoreWriter", "ZmqLoader",
+    "ZmqLoaderError", "install", "pack",
 ]  # fmt: skip
 
 # Loaded on first use, so that pools and the command line start without torch.
 _LAZY = {
+    "ShardSampler": "zmqloader._trainer.sampler",
     "StoreDataset": "zmqloader._dataset",
     "StoreWriter": "zmqloader._pack.from_python",
     "ZmqLoader": "zmqloader._trainer.loader",

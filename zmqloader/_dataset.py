@@ -105,13 +105,15 @@ class StoreDataset:
     def __repr__(self) -> str:
         return f"<{type(self).__name__} of {len(self)} samples at {self._name}>"
 
-    def _zmqloader_batch(self, indices: Sequence[Any], rows: Rows) -> Callable[[Any], Any]:
+    def _zmqloader_batch(
+        self, indices: Sequence[Any], block_size: int, rows: Rows
+    ) -> Callable[[Any], Any]:
         """Prepare for a batch of these samples, and return what reads each.
 
         Not `__getitems__`: a wrapper that forwards unknown attributes would be bypassed by that.
         """
         with suppress(TypeError, IndexError, StoreError):  # reading it will tell
-            self._open().read_ahead(list(map(self._position, indices)))
+            self._open().read_ahead(list(map(self._position, indices)), block_size)
         if self.transform is None and type(self).__getitem__ is StoreDataset.__getitem__:
             return partial(self._read, rows)
         return self.__getitem__

@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from zmqloader import ZmqLoaderError, __version__
+from zmqloader._cli.doctor import doctor
 from zmqloader._cli.info import info
 from zmqloader._cli.keygen import keygen
 from zmqloader._cli.pack import pack
@@ -28,7 +29,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[pack, info, verify, keygen, serve, status, run],
+    commands=[pack, info, verify, keygen, serve, status, doctor, run],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="zmqloader")

@@ -1,22 +1,15 @@
 """Options that several commands share."""
 
-import os
-
 import click
 
-
-def _usable_cpus() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
-
+from zmqloader._cpus import usable_cpus
 
 workers_option = click.option(
     "--workers",
     type=click.IntRange(min=1),
     metavar="N",
-    default=_usable_cpus,
-    help="How many work at once.  [default: one per CPU]",
+    default=usable_cpus,
+    help="How many work at once.  [default: one per CPU, within any quota]",
 )
 
 key_file_option = click.option(

@@ -20,6 +20,13 @@ def _parse_bind(_ctx: object, _option: object, text: str) -> str:
         raise click.BadParameter(str(error)) from None
 
 
+def _parse_metrics(ctx: object, option: object, text: str | None) -> str | None:
+    if text is None:
+        return None
+    text = f"127.0.0.1:{text}" if text.isdecimal() else text.removeprefix("http://")
+    return _parse_bind(ctx, option, text)
+
+
 def _parse_host(_ctx: object, _option: object, text: str | None) -> str | None:
     try:
         if text is not None:
@@ -60,6 +67,12 @@ def _parse_host(_ctx: object, _option: object, text: str | None) -> str | None:
     metavar="HOST",
     help="The host to announce.  [default: that of --bind, or this host's name for 0.0.0.0]",
 )
+@click.option(
+    "--metrics",
+    callback=_parse_metrics,
+    metavar="[HOST:]PORT",
+    help="Serve Prometheus metrics over HTTP. Without a host, only to this machine.",
+)
 def serve(
     bind: str,
     workers: int,
@@ -68,6 +81,7 @@ def serve(
     encrypt: bool,
     announce: Path | None,
     advertise: str | None,
+    metrics: str | None,
 ) -> None:
     """Run a pool of workers for trainers to use.
 
@@ -78,8 +92,10 @@ def serve(
     logging.basicConfig(format="%(asctime)s %(message)s")
     logging.getLogger("zmqloader").setLevel(logging.INFO)
     key = load_key(key_file)
-    setup = PoolSetup(bind, workers, key, stores, encrypt, announce, advertise)
+    setup = PoolSetup(bind, workers, key, stores, encrypt, announce, advertise, metrics)
     with suppress(KeyboardInterrupt, SystemExit), closing(Server(setup)) as server:
         signal.signal(signal.SIGTERM, lambda *_: server.drain())
         click.echo(f"Serving on {server.address} with {workers} workers and the key {key.origin}")
+        if server.metrics is not None:
+            click.echo(f"Metrics are at {server.metrics.url}")
         server.run()

@@ -13,17 +13,18 @@ from typing import Any, TypeVar
 
 from zmqloader._pool.code_spaces import CodeSpace, CodeSpaces
 from zmqloader._pool.collate import Collator
-from zmqloader._pool.fetcher import EndOfStream, Fetcher, StepFailed
+from zmqloader._pool.fetcher import Fetcher, StepFailed
 from zmqloader._pool.job import Job
 from zmqloader._pool.libraries import Libraries
 from zmqloader._pool.owned_generators import OwnedGenerators
 from zmqloader._pool.processes import STALE_CODE, finish_and_exit
 from zmqloader._pool.progress import Progress, describe
 from zmqloader._pool.seeding import BatchSeed, seed_for_batch, seed_for_worker
+from zmqloader._pool.streams import EndOfStream
 from zmqloader._wire.buffers import BufferPool
 from zmqloader._wire.encoder import Payload, encode_batch
 from zmqloader._wire.failures import describe_failure
-from zmqloader._wire.messages import Exhausted, Failed, Result, Task
+from zmqloader._wire.messages import Exhausted, Failed, Report, Result, Task
 
 logger = logging.getLogger("zmqloader")
 
@@ -77,7 +78,7 @@ class BatchMaker:
     def make(self, task: Task) -> tuple[Result | Failed | Exhausted, list[Payload]]:
         self._code.activate(task.job)
         try:
-            description, payloads = self._make(self._started(task), task)
+            description, payloads, report = self._make(self._started(task), task)
         except EndOfStream:
             return Exhausted(task.ticket), []
         except StepFailed as failure:
@@ -87,25 +88,26 @@ class BatchMaker:
             if isinstance(failure.error, ModuleNotFoundError) and failure.error.name:
                 explanation += f" Install {failure.error.name!r} for {sys.executable} on {host}."
             return describe_failure(task.ticket, failure.error, explanation), []
-        return Result(task.ticket, description, [payload.size for payload in payloads]), payloads
+        sizes = [payload.size for payload in payloads]
+        return Result(task.ticket, description, sizes, list(report)), payloads
 
-    def _make(self, started: _Started, task: Task) -> tuple[bytes, list[Payload]]:
+    def _make(self, started: _Started, task: Task) -> tuple[bytes, list[Payload], Report]:
         job = started.job
         self.progress.enter("unpickling the sampler's indices")
         indices = self._attempt(pickle.loads, task.indices)
         self._libraries.publish_worker_info(task.base_seed + self._id, job.dataset)
+        seed = BatchSeed(task.base_seed, task.epoch, task.rank, task.number)
         if started.owned is not None:
             if task.attempt >= _REHEARSED_ATTEMPT:
                 started.fetcher.rehearse(indices)
-            seed = BatchSeed(task.base_seed, task.epoch, task.rank, task.number)
             seed_for_batch(seed)
             started.owned.seed(seed)
         elif job.iterable and started.epoch != task.epoch:
             started.epoch = task.epoch
             started.fetcher.start_stream(shared_seed=indices)
-        batch = started.fetcher.fetch(indices)
+        batch, report = started.fetcher.fetch(indices, seed)
         self.progress.enter("sending", job.name_samples, indices)
-        return self._attempt(encode_batch, batch, self.buffers)
+        return *self._attempt(encode_batch, batch, self.buffers), report
 
     def _attempt(self, action: Callable[..., T], *arguments: Any) -> T:
         try:
@@ -159,4 +161,4 @@ class BatchMaker:
             self._attempt(job.worker_init_fn, self._id)
             self._failed_epoch = None
         owned = OwnedGenerators(job) if job.seeding == "batch" else None
-        return _Started(job, Fetcher(job, Collator(self.buffers), self.progress), owned)
+        return _Started(job, Fetcher(job, Collator(self.buffers), self.progress, self._id), owned)

@@ -9,6 +9,7 @@ import math
 import os
 import secrets
 import sys
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -122,11 +123,13 @@ class Crew:
             self._send(name, Forget())
 
     def submit(self, client: bytes, task: Task) -> None:
-        self.dispatcher.submit(client, task)
+        self.dispatcher.submit(client, task._replace(received=time.monotonic()))
         self._dispatch()
 
     def submit_to(self, worker_id: int, client: bytes, task: Task) -> None:
-        self._assign_to(self._names[worker_id], Order(client, task))
+        self._assign_to(
+            self._names[worker_id], Order(client, task._replace(received=time.monotonic()))
+        )
 
     def drop(self, client: bytes, ticket: int) -> None:
         self.dispatcher.drop(client, ticket)
@@ -163,6 +166,9 @@ class Crew:
             message = None
         if member and isinstance(message, Result | Chunk | Failed | Exhausted | Busy):
             order = self._follow(name, member, message)
+            if order.wanted and isinstance(message, Result):
+                held = time.monotonic() - order.task.received
+                return order.client, message._replace(ticket=order.task.ticket, held=held)
             if order.wanted:
                 return order.client, message._replace(ticket=order.task.ticket)
         sockets.skip_rest(self.socket)
@@ -232,7 +238,7 @@ class Crew:
         order = self.dispatcher.hear(
             name, message.ticket, now, not member.busy or member.busy.moved
         )
-        if ends_task(message):
+        if _ends_task(message):
             if order.wanted and not isinstance(message, Failed):
                 self._proven = order
             self.dispatcher.finish(name, message.ticket, now)
@@ -273,7 +279,7 @@ def _bind_privately(router: sockets.Socket) -> str:
     return router.get_string(zmq.LAST_ENDPOINT)
 
 
-def ends_task(reply: Reply) -> bool:
+def _ends_task(reply: Reply) -> bool:
     if isinstance(reply, Chunk):
         return reply.last
     return not (isinstance(reply, Busy) or (isinstance(reply, Result) and reply.sizes))

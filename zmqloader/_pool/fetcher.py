@@ -1,13 +1,20 @@
 """Reads one batch's samples and collates them, in a worker or in the trainer."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
+from operator import getitem, length_hint
+from time import perf_counter
 from typing import Any
 
 from zmqloader._pool.collate import Collator
 from zmqloader._pool.finite import require_finite
 from zmqloader._pool.job import Job
 from zmqloader._pool.progress import Progress, describe
+from zmqloader._pool.seeding import BatchSeed
+from zmqloader._pool.streams import EndOfStream, Stream
+from zmqloader._pool.substitutes import candidates, summarize
+from zmqloader._wire.messages import Report
 
 _FLIP_A_TENSOR = "A tensor cannot be sliced with a negative step. Use torch.flip(tensor, dims)."
 _COPY_THE_ARRAY = "Return the flipped numpy array as it is, or call .copy() before making a tensor."
@@ -16,11 +23,6 @@ _HINTS = {
     "negative step not yet supported": _FLIP_A_TENSOR,
     "numpy array is negative": _COPY_THE_ARRAY,
 }
-_END = object()
-
-
-class EndOfStream(Exception):
-    """An iterable dataset has no further batch."""
 
 
 class StepFailed(Exception):
@@ -40,31 +42,31 @@ class StepFailed(Exception):
 
 
 class Fetcher:
-    def __init__(self, job: Job, collator: Collator, progress: Progress) -> None:
+    def __init__(
+        self, job: Job, collator: Collator, progress: Progress, worker_id: int | None = None
+    ) -> None:
         self._job = job
         self._progress = progress
-        self._stream: Iterator[Any] = iter(())
-        self._position = 0
+        self._worker_id = worker_id or 0
+        self._stream = Stream(job, progress, worker_id)
         self._rows = collator.rows
         self._collate: Callable[[Any], Any] = collator if job.batched else collator.convert
         if job.collate_fn is not None:
             self._collate = job.collate_fn
+        # Of the batch in hand.
+        self._seed = BatchSeed(0, 0, 0, 0)
+        self._slowest = 0.0, -1
+        self._replaced: list[list[str]] = []
 
     def start_stream(self, shared_seed: int | None) -> None:
-        """Call before each epoch of an iterable dataset. Only a DataPipe has a shared seed."""
-        self._progress.enter("starting the IterableDataset")
-        self._stream, self._position = iter(()), 0
-        if shared_seed is not None:
-            import torch.utils.data
-
-            generator = torch.Generator().manual_seed(shared_seed)
-            torch.utils.data.graph_settings.apply_random_seed(self._job.dataset, generator)
+        """Call before each epoch of an iterable dataset."""
         try:
-            self._stream = iter(self._job.dataset)
+            self._stream.start(shared_seed, lambda: self._fetch(None))
         except Exception as error:
             raise StepFailed(describe(self._progress.step), error) from None
 
-    def fetch(self, indices: Any) -> Any:
+    def fetch(self, indices: Any, seed: BatchSeed) -> tuple[Any, Report]:
+        self._seed, self._slowest, self._replaced = seed, (0.0, -1), []
         try:
             return self._fetch(indices)
         except EndOfStream:
@@ -82,33 +84,62 @@ class Fetcher:
                 with suppress(Exception):
                     self._job.dataset.__getitems__([index])
 
-    def _fetch(self, indices: Any) -> Any:
-        job = self._job
+    def _fetch(self, indices: Any) -> tuple[Any, Report]:
+        job, started = self._job, perf_counter()
         if job.iterable:
-            samples = self._pull_batch()
+            samples = self._stream.pull(self._checked)
         elif not job.batched:
-            self._progress.enter("loading", job.name_sample, indices)
-            samples = self._checked(job.dataset[indices])
+            samples = self._load_each(partial(getitem, job.dataset), [indices])
+            self._slowest = self._slowest[0], -1
         elif job.loads_batches:
             samples = self._load_together(indices)
         else:
-            samples = self._load_each(indices)
+            self._progress.enter("loading", job.name_samples, indices)
+            samples = self._load_each(job.reader(indices, self._rows), indices)
+        count = length_hint(samples if job.iterable else indices, 1) if job.batched else 1
+        loaded = perf_counter()
         self._progress.enter("collating", job.name_samples, indices)
-        batch = self._collate(samples)
+        batch = self._collate(samples if job.batched else samples[0])
         if job.check_finite and job.collate_fn is not None:
             require_finite(batch, "batch")
-        return batch
+        return batch, Report(
+            self._worker_id, count, loaded - started, perf_counter() - loaded,
+            *self._slowest, self._replaced, self._stream.save() if job.iterable else b"",
+            self._stream.has_run_out,
+        )  # fmt: skip
 
-    def _load_each(self, indices: Any) -> list[Any]:
+    def _load_each(self, load: Callable[[Any], Any], indices: Any) -> list[Any]:
         name, enter, rows = self._job.name_sample, self._progress.enter, self._rows
-        enter("loading", self._job.name_samples, indices)
-        load, samples = self._job.reader(indices, rows), []
+        samples, longest, before = [], 0.0, perf_counter()
         for rows.position, index in enumerate(indices):
             enter("loading", name, index)
-            samples.append(self._checked(load(index)))
+            try:
+                samples.append(self._checked(load(index)))
+            except Exception as error:
+                samples.append(self._substitute(error, load, indices, rows.position)[1])
+            now = perf_counter()
+            if now - before > longest:
+                longest, self._slowest = now - before, (now - before, rows.position)
+            before = now
         return samples
 
     def _load_together(self, indices: Any) -> Any:
+        try:
+            return self._get_items(indices)
+        except Exception:
+            if self._job.substitutes is None:
+                raise
+        sound = list(indices)
+        for position, index in enumerate(indices):
+            try:
+                self._get_items([index])
+            except Exception as error:
+                sound[position], _ = self._substitute(
+                    error, lambda other: self._get_items([other]), indices, position
+                )
+        return self._get_items(sound)
+
+    def _get_items(self, indices: Any) -> Any:
         self._progress.enter("loading", self._job.name_samples, indices)
         samples = self._job.dataset.__getitems__(indices)
         if self._job.check_finite and isinstance(samples, list):
@@ -117,23 +148,22 @@ class Fetcher:
                 self._checked(sample)
         return samples
 
-    def _pull_batch(self) -> Any:
-        size = self._job.batch_size or 1
-        samples: list[Any] = []
-        while len(samples) < size and (sample := self._pull()) is not _END:
-            samples.append(sample)
-        if not samples or (self._job.drop_last and len(samples) < size):
-            raise EndOfStream
-        return samples if self._job.batched else samples[0]
-
-    def _pull(self) -> Any:
-        self._progress.enter("loading", "sample {} of the IterableDataset".format, self._position)
-        self._position += 1
-        try:
-            return self._checked(next(self._stream))
-        except StopIteration:
-            self._stream = iter(())  # some iterators would start over
-            return _END
+    def _substitute(
+        self, error: Exception, load: Callable[[Any], Any], indices: Any, position: int
+    ) -> tuple[Any, Any]:
+        """Return another index and its sample, or raise `error`."""
+        job = self._job
+        if job.substitutes is None or isinstance(error, MemoryError):
+            raise error
+        indices = list(indices)
+        for other in candidates(job.substitutes, indices, position, self._seed):
+            self._progress.enter("loading", job.name_sample, other)
+            with suppress(Exception):
+                sample = self._checked(load(other))
+                self._replaced.append([job.name_sample(indices[position]), summarize(error)])
+                return other, sample
+        self._progress.enter("finding nothing to replace", job.name_sample, indices[position])
+        raise error
 
     def _checked(self, sample: Any) -> Any:
         if self._job.check_finite:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from zmqloader._wire.rows import Rows
 
@@ -15,6 +15,18 @@ Seeding = Literal["batch", "worker"]
 
 _short = reprlib.Repr()
 _short.maxlist = _short.maxtuple = 64
+
+
+class Bookmark(NamedTuple):
+    """A place in one worker's copy of an iterable dataset.
+
+    No state is taken once a stream has run out. Some datasets have rewound by then and some have
+    not, so nobody could tell what loading it means. Instead the last few samples are read again.
+    """
+
+    state: bytes = b""  # after a full batch; empty for the very start
+    ends_since: int = 0  # how often it has run out since
+    is_over: bool = False  # for this epoch
 
 
 @dataclass(frozen=True)
@@ -28,6 +40,12 @@ class Job:
     worker_init_fn: Callable[[int], None] | None
     seeding: Seeding
     check_finite: bool
+    # None raises. Otherwise a failing sample gives way to an index below this, or for 0 to another
+    # of its batch.
+    substitutes: int | None
+    block_size: int  # how many neighbouring samples this host will read soon after each other
+    saves_streams: bool
+    bookmarks: tuple[Bookmark, ...] = ()  # where each worker's stream is to go on
 
     def name_samples(self, indices: Any) -> str:
         if self.iterable:
@@ -60,7 +78,8 @@ class Job:
         if hasattr(type(dataset), "_zmqloader_batch"):
             with suppress(LookupError, TypeError):  # for the sample's own turn to report
                 rows.reset(len(indices))
-                read = dataset._zmqloader_batch(list(map(inner, indices)), rows)
+                block_size = 1 if subsets else self.block_size
+                read = dataset._zmqloader_batch(list(map(inner, indices)), block_size, rows)
                 return lambda index: read(inner(index))
         return partial(operator.getitem, self.dataset)
 

@@ -1,7 +1,10 @@
-"""Counts batches and bytes, for `zmqloader status`."""
+"""Counts what a pool has made, for `zmqloader status` and the metrics."""
 
 import time
 from collections import deque
+from dataclasses import dataclass
+
+from zmqloader._wire.messages import Report
 
 _SECONDS_AVERAGED = 10
 
@@ -26,3 +29,18 @@ class Meter:
             "batches_per_second": round((self.batches - batches) / seconds, 2),
             "bytes_per_second": round((self.bytes - size) / seconds),
         }
+
+
+@dataclass(slots=True)
+class Totals:
+    samples: int = 0
+    dataset_seconds: float = 0.0
+    collate_seconds: float = 0.0
+    replaced_samples: int = 0
+    failed_batches: int = 0
+
+    def add(self, report: Report) -> None:
+        self.samples += report.samples
+        self.dataset_seconds += report.loading
+        self.collate_seconds += report.collating
+        self.replaced_samples += len(report.replaced)

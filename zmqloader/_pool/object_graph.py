@@ -18,22 +18,24 @@ _DEEPEST = 32
 Children = Iterable[tuple[str, Any]]
 
 
-def find_objects(roots: dict[str, Any], wanted: Callable[[Any], bool]) -> dict[str, Any]:
+def find_objects(
+    roots: dict[str, Any], wanted: Callable[[Any], bool], avoid: Any = None
+) -> dict[str, Any]:
     """Return them by path. The paths are the same in a forked or unpickled copy.
 
     It follows attributes, containers, partials and closures, and the globals that the user's own
     functions name. A long container is read only if its first item holds something wanted.
     """
-    search = _Search(wanted)
+    search = _Search(wanted, avoid)
     search.visit("", roots, 0)
     return search.found
 
 
 class _Search:
-    def __init__(self, wanted: Callable[[Any], bool]) -> None:
+    def __init__(self, wanted: Callable[[Any], bool], avoid: Any) -> None:
         self.found: dict[str, Any] = {}
         self._wanted = wanted
-        self._seen: dict[int, Any] = {}  # the values are kept, so that no id is used twice
+        self._seen: dict[int, Any] = {id(avoid): avoid}  # kept, so that no id is used twice
 
     def visit(self, path: str, value: Any, depth: int) -> None:
         if issubclass(type(value), _ATOMS) or id(value) in self._seen or depth > _DEEPEST:

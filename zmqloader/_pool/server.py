@@ -7,9 +7,9 @@ import socket
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgpack
 import zmq
@@ -28,6 +28,9 @@ from zmqloader._wire.keys import Key
 from zmqloader._wire.messages import PING_SECONDS
 from zmqloader._wire.transport_security import Doorman
 
+if TYPE_CHECKING:
+    from zmqloader._pool.metrics import Metrics
+
 logger = logging.getLogger("zmqloader")
 
 DRAIN_SECONDS = 20  # and 3 more to end the workers. Kubernetes and Slurm wait 30 before they kill
@@ -44,6 +47,7 @@ class PoolSetup:
     encrypt: bool = False
     announce: Path | None = None
     advertise: str | None = None  # the host to announce
+    metrics: str | None = None  # the address to serve them on
 
 
 class Server:
@@ -54,6 +58,7 @@ class Server:
         self._catalog = Catalog(setup.stores)
         self._gate = Gate(setup.key.secret)
         self._announcement: Announcement | None = None
+        self.metrics: Metrics | None = None
         self._started = time.monotonic()
         self._deadline = math.inf
         with ExitStack() as resources:
@@ -111,6 +116,11 @@ class Server:
         except zmq.ZMQError as error:
             raise PoolError(f"cannot listen on {setup.bind}: {_explain(error)}") from None
         self.address = self._front.get_string(zmq.LAST_ENDPOINT)
+        if setup.metrics is not None:
+            from zmqloader._pool.metrics import Metrics  # which takes long to import
+
+            self.metrics = Metrics(setup.metrics, self._status())
+            resources.callback(self.metrics.close)
         if setup.announce is not None:
             host, port = addresses.host_and_port(self.address)
             host = setup.advertise or (socket.gethostname() if host in ("0.0.0.0", "::") else host)
@@ -123,6 +133,8 @@ class Server:
         self._trainers.tick()
         self._crew.tick()
         self._gate.tick()
+        if self.metrics is not None:
+            self.metrics.status = self._status()
         if self._trainers.has_released:
             self._trainers.has_released = False
             heap.return_freed_memory()
@@ -181,6 +193,7 @@ class Server:
             "busy_workers": self._crew.dispatcher.count_busy(),
             "restarts": self._crew.restarts,
             **self._trainers.meter.describe(),
+            **asdict(self._trainers.totals),
             "clients": self._trainers.describe(),
             "stores": self._catalog.describe(),
         }

@@ -8,7 +8,7 @@ from typing import Any
 
 from zmqloader._pool.crew import Crew
 from zmqloader._pool.gate import Admitted, refusal
-from zmqloader._pool.meter import Meter
+from zmqloader._pool.meter import Meter, Totals
 from zmqloader._pool.shares import Shares
 from zmqloader._wire import messages, sockets
 from zmqloader._wire.messages import Message, ProtocolError, Reply
@@ -38,6 +38,7 @@ class Trainers:
         self, front: sockets.Socket, crew: Crew, workers: int, answer: Callable[[str], bytes]
     ) -> None:
         self.meter = Meter()
+        self.totals = Totals()
         self.draining = False
         self.has_released = False  # a dataset, since this was last cleared
         self._front = front
@@ -76,6 +77,9 @@ class Trainers:
             for meter in self.meter, self._trainers[peer].meter:
                 meter.batches += 1
                 meter.bytes += len(reply.description) + sum(reply.sizes)
+            self.totals.add(messages.read_report(reply))
+        elif isinstance(reply, messages.Failed):
+            self.totals.failed_batches += 1
         self._send(peer, reply, chunk)
 
     def tick(self) -> None:

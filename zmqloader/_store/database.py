@@ -11,6 +11,7 @@ from zmqloader._store.manifest import MANIFEST_KEY, Manifest
 from zmqloader._store.pages import DamagedPages, Pages
 
 DATA_FILE = "data.mdb"
+_MOST_BLOCKS_REMEMBERED = 2048
 
 
 class Database:
@@ -18,6 +19,7 @@ class Database:
 
     def __init__(self, path: str) -> None:
         self.path = path
+        self._blocks: dict[int, bool] = {}  # those asked for, the last used last
         try:
             self._pages = Pages(os.path.join(path, DATA_FILE))
             self._version = self._pages.version()
@@ -51,9 +53,13 @@ class Database:
         chosen = stored if names is None else names
         return header, {name: values.decode(stored[name], blobs) for name in chosen}
 
-    def read_ahead(self, indices: Sequence[int]) -> None:
-        """Have the system start on all these records, which are about to be read."""
+    def read_ahead(self, indices: Sequence[int], block_size: int = 1) -> None:
+        """Have the system start on these records, and on the whole blocks that they lie in."""
         with suppress(DamagedPages, OSError):  # reading them will tell
+            if block_size > 1:
+                self._read_blocks_ahead(
+                    {index - index % block_size for index in indices}, block_size
+                )
             self._pages.read_ahead(indices)
 
     def record(self, index: int) -> bytes:
@@ -78,6 +84,14 @@ class Database:
             return records.unseal(index, memoryview(record))
         except records.DamagedRecord:
             raise self._damaged(index, "fails its checksum") from None
+
+    def _read_blocks_ahead(self, starts: set[int], block_size: int) -> None:
+        for start in sorted(starts):
+            if self._blocks.pop(start, None) is None:
+                self._pages.read_run_ahead(start, min(start + block_size, self.manifest.count) - 1)
+            self._blocks[start] = True
+        while len(self._blocks) > _MOST_BLOCKS_REMEMBERED:
+            self._blocks.pop(next(iter(self._blocks)), None)
 
     def _read_manifest(self) -> Manifest:
         self._pages.load()

@@ -96,6 +96,18 @@ class Pages:
             if isinstance(found, _Overflow) and (room := room - found.size) > 0:
                 self._will_need(found.page, _PAGE_HEADER_SIZE + found.size)
 
+    def read_run_ahead(self, first: int, last: int) -> None:
+        """Ask for the stretch of the file that holds these keys and those between."""
+        if hasattr(os, "posix_fadvise"):
+            (start, _), (page, size) = self._extent(first), self._extent(last)
+            size += (page - start) * self._page_size
+            self._will_need(start, min(size, _MOST_READ_AHEAD))
+
+    def _extent(self, key: int) -> tuple[int, int]:
+        if isinstance(found := self._find(key), _Overflow):
+            return found.page, _PAGE_HEADER_SIZE + found.size
+        return self._first_unknown_page(key), self._page_size
+
     def _will_need(self, page: int, size: int) -> None:
         if (offset := page * self._page_size) < self.size:
             # Linux reads only as much for each call as the device's own read-ahead allows.

@@ -4,10 +4,11 @@ import logging
 import math
 import os
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from zmqloader._errors import PoolError, ZmqLoaderError
 from zmqloader._pool.job import Job
+from zmqloader._trainer.index_stream import Draw
 from zmqloader._trainer.memory import Memory
 from zmqloader._trainer.scheduler import Work
 from zmqloader._trainer.settings import EpochSeed, Settings
@@ -19,9 +20,11 @@ from zmqloader._wire.messages import PING_SECONDS, Exhausted
 logger = logging.getLogger("zmqloader")
 
 GREETING_SECONDS = 2.0  # how long an epoch's start waits for a pool that has never answered
-COMPLAINT_SECONDS = 60.0
+UNUSUAL_SECONDS = 10.0  # a wait is logged after that, unless batches usually take a third as long
+COMPLAINT_SECONDS = 60.0  # and in any case this often
 
 T = TypeVar("T")
+Taken: TypeAlias = tuple[Draw, Outcome]
 
 
 class TimedOut(ZmqLoaderError):
@@ -36,7 +39,8 @@ class Engine:
         self._turns = Turns()
         self._board = Switchboard(settings, memory, self._turns)
         self._scheduler = self._board.scheduler
-        self._sampler: Iterator[Any] | None = None  # None once it is used up
+        self._sampler: Iterator[Draw] | None = None  # None once it is used up
+        self._draws: dict[int, Draw] = {}  # those not yet taken, by the scheduler's number
         self._fault: BaseException | None = None  # met in the background
         self._closing = False
         self._closed = False
@@ -45,14 +49,14 @@ class Engine:
     def usable(self) -> bool:
         return not self._closing and self._fault is None and self._pid == os.getpid()
 
-    def begin(self, job: Job, seed: EpochSeed, sampler: Iterator[Any]) -> None:
-        self._in_turn(self._begin, job, seed, sampler)
+    def begin(self, job: Job, seed: EpochSeed, sampler: Iterator[Draw], first_worker: int) -> None:
+        self._in_turn(self._begin, job, seed, sampler, first_worker)
 
-    def take(self, timeout: float) -> Outcome | None:
+    def take(self, timeout: float) -> Taken | None:
         """Wait for the next outcome, without limit if `timeout` is 0. None ends the epoch."""
         return self._in_turn(self._take, timeout)
 
-    def take_if_ready(self) -> Outcome | None:
+    def take_if_ready(self) -> Taken | None:
         return self._in_turn(self._take_ready)
 
     def end(self) -> None:
@@ -107,9 +111,9 @@ class Engine:
             finally:
                 self._turns.stop()
 
-    def _begin(self, job: Job, seed: EpochSeed, sampler: Iterator[Any]) -> None:
-        self._sampler = sampler
-        self._board.begin(job, seed)
+    def _begin(self, job: Job, seed: EpochSeed, sampler: Iterator[Draw], first_worker: int) -> None:
+        self._sampler, self._draws = sampler, {}
+        self._board.begin(job, seed, first_worker)
         self._refill()
         self._meet_pools()
         self._refill()
@@ -132,9 +136,10 @@ class Engine:
             self._tear_down()
         return self._fault is None
 
-    def _take(self, timeout: float) -> Outcome | None:
+    def _take(self, timeout: float) -> Taken | None:
         clock, pools = self._board.clock, self._board.pools
-        started = served = complained = clock.now()
+        started = served = clock.now()
+        complain_at = None
         warned = False
         deadline = started + (timeout or math.inf)
         while (outcome := self._take_ready()) is None:
@@ -162,23 +167,27 @@ class Engine:
                         pools.timeout,
                         pools.describe(),
                     )
-            if now - complained > COMPLAINT_SECONDS:
-                complained = now
+            if complain_at is None and now - started > UNUSUAL_SECONDS:
+                complain_at = started + min(COMPLAINT_SECONDS, self._scheduler.patience())
+            if complain_at is not None and now > complain_at:
+                complain_at = now + COMPLAINT_SECONDS
                 logger.warning(
                     "zmqloader has waited %.0f s for %s", now - started, self._board.describe_wait()
                 )
             self._board.step(min(deadline - now, PING_SECONDS))
         return outcome
 
-    def _take_ready(self) -> Outcome | None:
+    def _take_ready(self) -> Taken | None:
         while True:
-            outcome = self._scheduler.take()
+            outcome, number = self._scheduler.take(), self._scheduler.last_taken
             self._refill()
-            outcome = self._scheduler.take() if outcome is None else outcome
-            if isinstance(outcome, Work):
-                return self._board.explain(outcome)
+            if outcome is None:
+                outcome, number = self._scheduler.take(), self._scheduler.last_taken
+            if outcome is None:
+                return None
+            draw = self._draws.pop(number)
             if not isinstance(outcome, Exhausted):
-                return outcome
+                return draw, self._board.explain(outcome) if isinstance(outcome, Work) else outcome
 
     def _refill(self) -> None:
         """Only ever on the caller's thread, as the sampler may use that thread's state."""
@@ -187,12 +196,17 @@ class Engine:
         if self._sampler is None or not self._scheduler.has_room():
             return
         while self._sampler is not None and self._scheduler.has_room():
-            try:
-                self._scheduler.add(self._pickle_indices(next(self._sampler)))
-            except StopIteration:
+            if (draw := next(self._sampler, None)) is None:
                 self._sampler = None
+                break
+            self._draws[self._scheduler.added] = draw._replace(error=None) if draw.error else draw
+            try:
+                if draw.error is None:
+                    self._scheduler.add(self._pickle_indices(draw.indices), draw.number)
+                else:
+                    self._scheduler.add_finished(draw.error)  # to be raised in its place
             except Exception as error:
-                self._scheduler.add_finished(error)  # to be raised in its place
+                self._scheduler.add_finished(error)
         self._board.dispatch()
 
     def _pickle_indices(self, indices: Any) -> bytes:

@@ -1,70 +1,88 @@
 """The two ways to get one epoch's batches into host memory: from workers, or in this process."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any
 
 import torch
 from torch.utils.data import IterDataPipe, MapDataPipe, dataloader, graph_settings
 
+from zmqloader._errors import PoolError
 from zmqloader._pool.collate import Collator, any_strides_accepted
-from zmqloader._pool.fetcher import EndOfStream, Fetcher, StepFailed
+from zmqloader._pool.fetcher import Fetcher, StepFailed
 from zmqloader._pool.job import Job
 from zmqloader._pool.owned_generators import OwnedGenerators
 from zmqloader._pool.progress import Progress
 from zmqloader._pool.seeding import BatchSeed, seed_for_batch
+from zmqloader._pool.streams import EndOfStream
 from zmqloader._trainer.decoder import decode_batch
-from zmqloader._trainer.engine import Engine
+from zmqloader._trainer.engine import Engine, Taken
+from zmqloader._trainer.index_stream import Draw
 from zmqloader._trainer.receiver import Arrival
 from zmqloader._trainer.resources import Engines
 from zmqloader._trainer.settings import EpochSeed
-from zmqloader._trainer.switchboard import Outcome
+from zmqloader._trainer.trip import Made, Trip
 from zmqloader._wire.buffers import BufferPool
 from zmqloader._wire.encoder import AsTensor, Stack
 from zmqloader._wire.failures import add_context, restore_failure
-from zmqloader._wire.messages import Failed
-
-NOT_READY = object()
+from zmqloader._wire.messages import Failed, read_report
 
 
 class WorkerEpoch:
-    def __init__(self, engines: Engines, engine: Engine, timeout: float) -> None:
+    def __init__(
+        self, engines: Engines, engine: Engine, timeout: float, hint: Callable[[Draw], str] | None
+    ) -> None:
+        self.failed: int | None = None  # the batch whose error was last raised
         self._engine: Engine | None = engine
         self._timeout = timeout
+        self._hint = hint
         self._pinned = engine.memory.pinned
         self._return_engine = weakref.finalize(self, engines.take_back, engine)
 
-    def next_batch(self) -> Any:
-        batch = self._open(self._engine.take(self._timeout) if self._engine else None)
-        if batch is NOT_READY:
+    def next_batch(self) -> Made:
+        made = self._open(self._engine.take(self._timeout) if self._engine else None)
+        if made is None:
             self.close()
             raise StopIteration
-        return batch
+        return made
 
-    def next_batch_if_ready(self) -> Any:
+    def next_batch_if_ready(self) -> Made | None:
         return self._open(self._engine.take_if_ready() if self._engine else None)
 
     def close(self) -> None:
         self._engine = None
         self._return_engine()
 
-    def _open(self, outcome: Outcome | None) -> Any:
-        if outcome is None:
-            return NOT_READY
+    def _open(self, taken: Taken | None) -> Made | None:
+        if taken is None:
+            return None
+        draw, outcome = taken
+        self.failed = draw.number
         if isinstance(outcome, Arrival):
-            return decode_batch(outcome.description, outcome.buffers, self._pinned)
+            batch = decode_batch(outcome.result.description, outcome.buffers, self._pinned)
+            self.failed = None
+            return Made(batch, draw, read_report(outcome.result), outcome.trip)
+        hint = f"\n{self._hint(draw)}" if self._hint and draw.indices is not None else ""
         try:
-            raise restore_failure(outcome) if isinstance(outcome, Failed) else outcome
+            if isinstance(outcome, Failed):
+                raise restore_failure(outcome._replace(report=outcome.report + hint))
+            raise (
+                add_context(outcome, hint.strip())
+                if hint and type(outcome) is PoolError
+                else outcome
+            )
         finally:
-            del outcome  # or its traceback would keep the workers alive, in a cycle
+            del outcome, taken  # or its traceback would keep the workers alive, in a cycle
 
 
 class InProcessEpoch:
-    def __init__(self, job: Job, seed: EpochSeed, sampler: Iterator[Any]) -> None:
+    def __init__(
+        self, job: Job, seed: EpochSeed, draws: Iterator[Draw], shared_seed: int | None = None
+    ) -> None:
+        self.failed: int | None = None
         self._seed = seed
-        self._numbered = enumerate(sampler)
+        self._draws = draws
         pool = BufferPool()
         self._fetcher = Fetcher(job, Collator(pool, partial(_make_tensor, pool)), Progress())
         self._owned = OwnedGenerators(job) if job.seeding == "batch" else None
@@ -72,23 +90,29 @@ class InProcessEpoch:
             graph_settings.apply_sharding(job.dataset, *dataloader._get_distributed_settings())
         if job.iterable:
             with _explained(0):
-                self._fetcher.start_stream(shared_seed=next(sampler))
+                self._fetcher.start_stream(shared_seed)
 
-    def next_batch(self) -> Any:
-        number, indices = next(self._numbered)
-        seed = BatchSeed(*self._seed, number)
+    def next_batch(self) -> Made:
+        draw = next(self._draws)
+        self.failed = draw.number
+        if draw.error is not None:
+            raise draw.error
+        seed = BatchSeed(*self._seed, draw.number)
         conditions = nullcontext() if self._owned is None else _as_in_a_worker(seed, self._owned)
         try:
-            with conditions, any_strides_accepted(), _explained(number):
-                return self._fetcher.fetch(indices)
+            with conditions, any_strides_accepted(), _explained(draw.number):
+                batch, report = self._fetcher.fetch(draw.indices, seed)
         except EndOfStream:
+            self.failed = None
             raise StopIteration from None
+        self.failed = None
+        return Made(batch, draw, report, Trip())
 
-    def next_batch_if_ready(self) -> Any:
-        return NOT_READY
+    def next_batch_if_ready(self) -> Made | None:
+        return None
 
     def close(self) -> None:
-        self._numbered = enumerate(())
+        self._draws = iter(())
 
 
 def _make_tensor(pool: BufferPool, recipe: AsTensor | Stack) -> torch.Tensor:

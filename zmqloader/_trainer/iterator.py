@@ -1,21 +1,24 @@
 """The iterator that a training loop holds."""
 
-import itertools
-import warnings
-from collections.abc import Iterator
+import dataclasses
+from functools import partial
+from time import perf_counter
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader, IterDataPipe, dataloader
+from torch.utils.data import DataLoader, IterDataPipe
 from torch.utils.data._utils.pin_memory import pin_memory
 
-from zmqloader._trainer.device import Feed, Staged
-from zmqloader._trainer.epochs import NOT_READY, InProcessEpoch, WorkerEpoch
+from zmqloader._trainer.device import Staged
+from zmqloader._trainer.epochs import InProcessEpoch, WorkerEpoch
+from zmqloader._trainer.opening import open_pass
 from zmqloader._trainer.options import Options
-from zmqloader._trainer.ranks import rank_and_size
+from zmqloader._trainer.replay import how_to_replay
 from zmqloader._trainer.resources import Resources
-from zmqloader._trainer.settings import EpochSeed, read_job, read_settings
+from zmqloader._trainer.settings import read_job, read_settings
+from zmqloader._trainer.trip import Made
+from zmqloader._trainer.warn import warn
 
 
 class BatchIterator:
@@ -48,51 +51,41 @@ class BatchIterator:
         self._start(loader)
 
     def _shutdown_workers(self) -> None:
+        self._is_shut = True
         self._epoch.close()
         if self._settings.persistent:
             self._engines.close()
 
     def _start(self, loader: DataLoader[Any]) -> None:
+        started = perf_counter()
         resources, device = Resources.of(loader), self._options.device
         pinning = resources.pinning(loader.pin_memory, device)
         self._pinned = pinning is not None
         self._feed = None if device is None else resources.feed(device)
-        self._ahead: Staged | Exception | None = None
+        self._ahead: tuple[Made, Staged] | Exception | None = None
         self._num_yielded = 0
+        self._is_shut = False
         self._reported_length = loader._IterableDataset_len_called
+        self._history, self._ledger = resources.history, resources.ledger
+        self._on_device = 0.0  # seconds, since the last batch was delivered
 
-        sampler, base_seed = self._draw(loader)
-        seed = EpochSeed(base_seed, resources.epoch, rank_and_size()[0])
-        resources.epoch += 1
+        self._pass = current = open_pass(
+            loader, self._history, self._engines, self._settings, self._seed_group
+        )
+        job, draws = self._job, current.draws()
+        if self._history.loaded is not None:
+            job = dataclasses.replace(job, bookmarks=tuple(current.position.bookmarks))
         if self._settings.has_workers:
+            can_replay = job.seeding == "batch" and hasattr(loader, "replay")
+            hint = partial(how_to_replay, current.seed) if can_replay else None
             engine = self._engines.borrow(self._settings, pinning)
-            self._epoch = WorkerEpoch(self._engines, engine, float(loader.timeout))
-            engine.begin(self._job, seed, sampler)
+            self._epoch = WorkerEpoch(self._engines, engine, float(loader.timeout), hint)
+            engine.begin(job, current.seed, draws, current.position.turn)
         else:
-            self._epoch = InProcessEpoch(self._job, seed, sampler)
-
-    def _draw(self, loader: DataLoader[Any]) -> tuple[Iterator[Any], int]:
-        """Return the epoch's indices and base seed.
-
-        The draws and the calls to iter() are DataLoader's, in its order, so that the same seed
-        gives the same samples and leaves the same random state behind.
-        """
-        shared_seed = self._draw_shared_seed(loader)
-        sampler = iter(self._index_sampler)
-        base_seed = self._engines.kept_seed(self._settings)
-        if base_seed is None:
-            draw = torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
-            base_seed = self._engines.base_seed = int(draw)
-            if self._settings.has_workers:
-                sampler = iter(self._index_sampler)
-                self._draw_shared_seed(loader)
-        return (itertools.repeat(shared_seed) if self._job.iterable else sampler), base_seed
-
-    def _draw_shared_seed(self, loader: DataLoader[Any]) -> int | None:
-        """A DataPipe shuffles alike on all ranks, and then shards."""
-        if not isinstance(loader.dataset, IterDataPipe):
-            return None
-        return int(dataloader._share_dist_seed(loader.generator, self._seed_group))
+            self._epoch = InProcessEpoch(job, current.seed, draws, current.shared_seed)
+        self._ledger.replacements.start_epoch()
+        self._ledger.tally.start_epoch(perf_counter() - started)
+        self._left_at: float | None = None  # when the loop last went off with a batch
 
     def __iter__(self) -> "BatchIterator":
         return self
@@ -101,45 +94,77 @@ class BatchIterator:
         return len(self._index_sampler)
 
     def __next__(self) -> Any:
-        if torch._C._autograd._profiler_enabled():  # marking the span costs too much to do always
-            with torch.profiler.record_function("enumerate(DataLoader)#ZmqLoader.__next__"):
-                batch = self._next_batch()
-        else:
-            batch = self._next_batch()
+        current, tally, asked_at = self._pass, self._ledger.tally, perf_counter()
+        left_at, is_first = self._left_at or asked_at, self._left_at is None
+        self._history.asks(current)
+        try:
+            if torch._C._autograd._profiler_enabled():  # marking the span costs too much otherwise
+                with torch.profiler.record_function("enumerate(DataLoader)#ZmqLoader.__next__"):
+                    made = self._next_batch()
+            else:
+                made = self._next_batch()
+        except StopIteration:
+            current.position.finished |= not self._is_shut
+            raise
+        except Exception:
+            if self._epoch.failed is not None:
+                current.last_asked, current.failed, self._epoch.failed = (
+                    self._epoch.failed,
+                    True,
+                    None,
+                )
+            raise
+        finally:
+            self._left_at = perf_counter()
+            tally.add_time(asked_at - left_at, self._left_at - asked_at, is_first)
+        tally.add_batch(made, self._on_device, is_first)
+        self._on_device = 0.0
+        current.last_asked, current.failed = made.draw.number, True
+        self._ledger.replacements.add(made.report, self._options.max_replaced)
+        self._history.took(current, made.report)
         self._num_yielded += 1
         if self._num_yielded - 1 == self._reported_length:
-            warnings.warn(
+            warn(
                 f"Length of IterableDataset was reported to be {self._reported_length}, but more "
-                "has been fetched. With workers, each must read only its own share.",
-                stacklevel=2,
+                "has been fetched. With workers, each must read only its own share."
             )
-        return batch
+        return made.batch
 
     def __reduce__(self) -> Any:
         raise NotImplementedError("a ZmqLoader's iterator cannot be pickled")
 
-    def _next_batch(self) -> Any:
-        if self._feed is None:
-            return self._pin(self._epoch.next_batch())
-        staged, self._ahead = self._ahead, None
-        if isinstance(staged, Exception):
+    def _next_batch(self) -> Made:
+        if self._feed is None and not self._pinned:
+            return self._epoch.next_batch()
+        ahead, self._ahead = self._ahead, None
+        if isinstance(ahead, Exception):
             try:
-                raise staged
+                raise ahead
             finally:
-                del staged  # or its traceback would keep the workers alive, in a cycle
-        batch = self._feed.deliver(staged or self._feed.stage(self._pin(self._epoch.next_batch())))
-        self._ahead = self._stage_ahead(self._feed)
-        return batch
+                del ahead  # or its traceback would keep the workers alive, in a cycle
+        made, staged = ahead or self._stage(self._epoch.next_batch())
+        if self._feed is None:
+            return made._replace(batch=staged.batch)
+        started = perf_counter()
+        made = made._replace(batch=self._feed.deliver(staged))
+        self._on_device += perf_counter() - started
+        self._ahead = self._stage_ahead()
+        return made
 
-    def _stage_ahead(self, feed: Feed) -> Staged | Exception | None:
+    def _stage_ahead(self) -> tuple[Made, Staged] | Exception | None:
         """Start the next batch's copy now, to run beside the step that is about to begin."""
         try:
-            batch = self._epoch.next_batch_if_ready()
-            return None if batch is NOT_READY else feed.stage(self._pin(batch))
+            made = self._epoch.next_batch_if_ready()
+            return None if made is None else self._stage(made)
         except Exception as error:
             return error.with_traceback(None)
 
-    def _pin(self, batch: Any) -> Any:
+    def _stage(self, made: Made) -> tuple[Made, Staged]:
+        started, self._epoch.failed = perf_counter(), made.draw.number
         # Received tensors are pinned already and pass untouched. This is for batches made in this
         # process, and for classes with a pin_memory() method.
-        return pin_memory(batch) if self._pinned else batch
+        batch = pin_memory(made.batch) if self._pinned else made.batch
+        staged = Staged(batch, [], None) if self._feed is None else self._feed.stage(batch)
+        self._on_device += perf_counter() - started
+        self._epoch.failed = None
+        return made._replace(batch=None), staged

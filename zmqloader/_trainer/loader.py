@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -12,11 +12,20 @@ from zmqloader._link.discovery import PoolsArgument, parse_pools
 from zmqloader._pool.user_code import gather_user_code
 from zmqloader._trainer.device import check_device
 from zmqloader._trainer.iterator import BatchIterator
-from zmqloader._trainer.options import HANG_SECONDS, Options, TaggedTimeout
+from zmqloader._trainer.lightning import view_of_caller, withheld_state
+from zmqloader._trainer.options import HANG_SECONDS, MAX_REPLACED, Options, TaggedTimeout
+from zmqloader._trainer.replay import replay
 from zmqloader._trainer.resources import Resources
-from zmqloader._trainer.settings import seeding_of
+from zmqloader._trainer.sampler_parts import SamplerParts
+from zmqloader._trainer.settings import read_job, seeding_of
+from zmqloader._trainer.state import State, setup_of
+from zmqloader._trainer.stats import Stats
+from zmqloader._trainer.tally import Tally
 
-_KEYWORDS = "pools key_file device seeding check_finite encrypt pool_timeout hang_timeout"
+_KEYWORDS = (
+    "pools key_file device seeding check_finite encrypt pool_timeout hang_timeout on_error "
+    "max_replaced"
+)
 
 T = TypeVar("T")
 Self = TypeVar("Self", bound="ZmqLoader[Any]")
@@ -41,6 +50,8 @@ class ZmqLoader(DataLoader[T]):
         pool_timeout: how many seconds to wait when no worker is left. By default 300, or 10 for
             addresses that have never answered.
         hang_timeout: a worker that spends this many seconds on one sample is killed and replaced.
+        on_error: "replace" puts another sample in the place of one that raises, and logs it.
+        max_replaced: raise after all, once more than this share of an epoch's samples has failed.
     """
 
     def __init__(
@@ -71,6 +82,8 @@ class ZmqLoader(DataLoader[T]):
         encrypt: bool = False,
         pool_timeout: float | None = None,
         hang_timeout: float = HANG_SECONDS,
+        on_error: Literal["raise", "replace"] = "raise",
+        max_replaced: float = MAX_REPLACED,
     ) -> None:
         if prefetch_factor is not None and prefetch_factor < 1:
             raise ValueError("prefetch_factor must be at least 1")
@@ -79,8 +92,9 @@ class ZmqLoader(DataLoader[T]):
         if device is not None:
             check_device(device)
         options = Options(
-            seeding, entries, key_file, device, check_finite, encrypt, pool_timeout, hang_timeout
-        )
+            seeding, entries, key_file, device, check_finite, encrypt, pool_timeout, hang_timeout,
+            on_error, max_replaced,
+        )  # fmt: skip
         if entries and num_workers == 0:
             # DataLoader allows these two only with local workers, but they apply to pools as well.
             model = timeout.options if isinstance(timeout, TaggedTimeout) else options  # if rebuilt
@@ -128,6 +142,51 @@ class ZmqLoader(DataLoader[T]):
         self._iterator = None
         Resources.of(self).close()
 
+    def state_dict(self) -> dict[str, Any]:
+        """The place after the last batch that the loop took, in a few numbers and a string.
+
+        `state["epoch"]` is the epoch that a loader with this state goes on with.
+        """
+        setup, parts = setup_of(self, self._zmqloader_options), SamplerParts.of(self)
+        history = Resources.of(self).history
+        return history.save(setup, parts, self.generator is None, view_of_caller()).to_dict()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Have the next iteration go on from that place. Any running one is ended."""
+        setup, parts = setup_of(self, self._zmqloader_options), SamplerParts.of(self)
+        Resources.of(self).history.load(State.from_dict(state_dict), setup, parts)
+        self.close()
+
+    def replay(
+        self,
+        batch: int | None = None,
+        *,
+        epoch: int | None = None,
+        seed: tuple[int, int] | None = None,
+        indices: Any = None,
+    ) -> Any:
+        """Make a batch again in this process, where a debugger can follow. The run is not affected.
+
+        Args:
+            batch, epoch: their numbers, from 0. By default the batch that the loop last asked for.
+            seed, indices: as an error gives them. With these it works in a new process too.
+        """
+        options, resources = self._zmqloader_options, Resources.of(self)
+        made = replay(self, read_job(self, options), resources.history, batch, epoch, seed, indices)
+        if options.device is None:
+            return made
+        feed = resources.feed(options.device)
+        return feed.deliver(feed.stage(made))
+
+    def stats(self, *, reset: bool = False) -> Stats:
+        """Where the time has gone. Print it for advice. With `reset`, counting starts afresh."""
+        resources = Resources.of(self)
+        persistent = self.persistent_workers or self._zmqloader_options.pool_persistent
+        stats = resources.ledger.tally.summarize(persistent)
+        if reset:
+            resources.ledger.tally = Tally()
+        return stats
+
     def __enter__(self: Self) -> Self:
         return self
 
@@ -138,4 +197,6 @@ class ZmqLoader(DataLoader[T]):
         return {**vars(self), "_iterator": None}
 
     def _get_iterator(self) -> Any:
+        if (state := withheld_state(self)) is not None:
+            self.load_state_dict(state)
         return BatchIterator(self, self._zmqloader_options)

@@ -1,10 +1,10 @@
 """The host memory that batches are received into."""
 
-import warnings
 from typing import TypeAlias
 
 import torch
 
+from zmqloader._trainer.warn import warn
 from zmqloader._wire.buffers import BufferPool, Bytes
 
 Buffer: TypeAlias = Bytes | torch.Tensor  # flat, of bytes
@@ -62,10 +62,9 @@ def pinning_device(pin_memory: bool, target: torch.device | None) -> torch.devic
         torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
     )
     if accelerator is None or accelerator.type == "mps":
-        warnings.warn(
+        warn(
             "'pin_memory' argument is set as true but no accelerator is found that can use it, "
-            "so batches stay in ordinary memory.",
-            stacklevel=7,  # the user's loop
+            "so batches stay in ordinary memory."
         )
         return None
     return with_index(accelerator)

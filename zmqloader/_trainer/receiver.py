@@ -6,18 +6,21 @@ import torch
 
 from zmqloader._errors import ZmqLoaderError
 from zmqloader._trainer.memory import Buffer, Memory
+from zmqloader._trainer.trip import Trip
 from zmqloader._wire import sockets
 from zmqloader._wire.messages import Chunk, ProtocolError, Result
 
 LARGEST_BATCH = 64 << 30
+_UNKNOWN = Trip()
 
 
 @dataclass(slots=True)
 class Arrival:
-    description: bytes
     buffers: list[Buffer]
     unfilled: list[memoryview]  # of each buffer
     missing: int  # bytes
+    result: Result
+    trip: Trip = _UNKNOWN  # until it is complete
 
 
 class Receiver:
@@ -36,7 +39,7 @@ class Receiver:
                 f"there is no memory for a batch of {sum(result.sizes):,} bytes: {error}"
             ) from None
         views = [(b.numpy() if isinstance(b, torch.Tensor) else b).data for b in buffers]
-        arrival = Arrival(result.description, buffers, views, sum(result.sizes))
+        arrival = Arrival(buffers, views, sum(result.sizes), result)
         if not buffers:
             return arrival
         self._partial[result.ticket] = arrival

@@ -1,14 +1,18 @@
 """What a loader keeps from one epoch to the next."""
 
 import weakref
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from zmqloader._trainer.device import Feed, make_feed
 from zmqloader._trainer.engine import Engine
+from zmqloader._trainer.history import History
 from zmqloader._trainer.memory import PinnedMemory, PlainMemory, pinning_device
+from zmqloader._trainer.replacements import Replacements
 from zmqloader._trainer.settings import Settings
+from zmqloader._trainer.tally import Tally
 
 
 class Engines:
@@ -63,9 +67,18 @@ def _close_all(engines: set[Engine]) -> None:
         engines.pop().close()
 
 
+@dataclass
+class Ledger:
+    """Shared with the iterators."""
+
+    tally: Tally = field(default_factory=Tally)
+    replacements: Replacements = field(default_factory=Replacements)
+
+
 class Resources:
-    def __init__(self, epoch: int = 0) -> None:
-        self.epoch = epoch
+    def __init__(self, history: History | None = None) -> None:
+        self.history = history or History()
+        self.ledger = Ledger()
         self._shared = Engines()
         self._private: weakref.WeakSet[Engines] = weakref.WeakSet()
         self._feeds: dict[torch.device, Feed] = {}
@@ -79,9 +92,9 @@ class Resources:
         resources: Resources = vars(loader)["_zmqloader"]
         return resources
 
-    def __reduce__(self) -> tuple[type, tuple[int]]:
+    def __reduce__(self) -> tuple[type, tuple[History]]:
         """A copy of a loader goes on counting epochs, and gets workers of its own."""
-        return Resources, (self.epoch,)
+        return Resources, (self.history,)
 
     def engines(self, settings: Settings) -> Engines:
         """As in DataLoader, persistent local workers belong to their iterator."""

@@ -40,8 +40,9 @@ Outcome = TypeVar("Outcome")
 
 @dataclass(slots=True)
 class Work:
-    number: int
+    number: int  # in the order of adding
     indices: bytes
+    batch: int  # its number in the epoch, which a resumed one does not count from 0
     attempt: int = 0  # how often a worker has died on it or kept it waiting
     crashes: int = 0
     losses: int = 0
@@ -49,9 +50,10 @@ class Work:
     report: str = ""  # from the worker that has had it longest
     shunned: tuple[Hashable, ...] = ()
     tickets: list[int] = field(default_factory=list)  # in flight, oldest first
+    sources: list[Any] = field(default_factory=list)  # of every attempt
 
 
-class _Flight(NamedTuple):
+class Flight(NamedTuple):
     source: Any
     account: Account
     work: Work
@@ -77,12 +79,12 @@ class Scheduler(Generic[Source, Outcome]):
 
     def reset(self) -> None:
         """Forget the epoch and the sources. Tickets go on, as old replies may still come."""
-        self.window = self.added = self.taken = 0
+        self.window = self.added = self.taken = self.last_taken = 0
         self.void.clear()
         self._open: deque[Source] = deque()  # the sources that take work, whose turn is next first
         self._accounts: dict[Source, Account] = {}
         self._waiting: deque[Work] = deque()
-        self._in_flight: dict[int, _Flight] = {}  # by ticket, oldest first
+        self._in_flight: dict[int, Flight] = {}  # by ticket, oldest first
         self._finished: dict[int, Outcome | Work] = {}  # by batch number, oldest first
         self._patience = Patience()
         self._usual: float | None = None  # what a batch takes, once one has come back
@@ -123,12 +125,18 @@ class Scheduler(Generic[Source, Outcome]):
         flight = self._in_flight.get(ticket)
         return flight.source if flight else None
 
+    def flight_of(self, ticket: int) -> Flight:
+        return self._in_flight[ticket]
+
+    def patience(self) -> float:
+        return self._patience.seconds()
+
     def has_room(self) -> bool:
         # One batch even without a source, to learn whether there is anything to wait for.
         return self.added - self.taken < (self.window or 1)
 
-    def add(self, indices: bytes) -> None:
-        self._waiting.append(Work(self.added, indices))
+    def add(self, indices: bytes, batch: int | None = None) -> None:
+        self._waiting.append(Work(self.added, indices, self.added if batch is None else batch))
         self.added += 1
 
     def add_finished(self, outcome: Outcome) -> None:
@@ -178,7 +186,7 @@ class Scheduler(Generic[Source, Outcome]):
         number = self.taken if self._in_order else next(iter(self._finished), -1)
         if number not in self._finished:
             return None
-        self.taken += 1
+        self.taken, self.last_taken = self.taken + 1, number
         return self._finished.pop(number)
 
     def oldest_in_flight(self) -> Work | None:
@@ -260,18 +268,19 @@ class Scheduler(Generic[Source, Outcome]):
     ) -> tuple[Source, int, Work]:
         ticket, self._next_ticket = self._next_ticket, self._next_ticket + 1
         account = self._accounts[source]
-        self._in_flight[ticket] = _Flight(source, account, work, now, account.rounds())
+        self._in_flight[ticket] = Flight(source, account, work, now, account.rounds())
         account.send(now, on_merit)
         work.tickets.append(ticket)
+        work.sources.append(source)
         return source, ticket, work
 
-    def _land(self, ticket: int) -> _Flight:
+    def _land(self, ticket: int) -> Flight:
         flight = self._in_flight.pop(ticket)
         flight.account.used -= 1
         flight.work.tickets.remove(ticket)
         return flight
 
-    def _settle(self, work: Work, outcome: Outcome | Work) -> list[_Flight]:
+    def _settle(self, work: Work, outcome: Outcome | Work) -> list[Flight]:
         """Return the attempts that are now void."""
         self._finished[work.number] = outcome
         self.void += [(self._in_flight[ticket].source, ticket) for ticket in work.tickets]

@@ -5,9 +5,13 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from torch.utils.data import (
+    BatchSampler,
+    DistributedSampler,
     IterableDataset,
     IterDataPipe,
     MapDataPipe,
+    RandomSampler,
+    SequentialSampler,
     dataloader,
     default_collate,
     default_convert,
@@ -17,6 +21,7 @@ from zmqloader._link.discovery import Entry, key_for
 from zmqloader._pool.job import Job, Seeding
 from zmqloader._pool.processes import FORKS_BY_DEFAULT
 from zmqloader._trainer.options import Options
+from zmqloader._trainer.sampler import ShardSampler
 from zmqloader._wire.keys import Key
 
 
@@ -51,7 +56,23 @@ def seeding_of(dataset: Any, options: Options) -> Seeding:
             "pools need a map-style dataset and seeding='batch', because any of their workers may "
             "make any batch. Use num_workers instead."
         )
+    if options.on_error == "replace" and isinstance(dataset, IterableDataset):
+        raise ValueError(
+            "on_error='replace' needs a map-style dataset, as an iterator does not outlive its "
+            "error. Catch it inside the IterableDataset."
+        )
     return seeding
+
+
+def unbatched(index_sampler: Any) -> Any:
+    return index_sampler.sampler if type(index_sampler) is BatchSampler else index_sampler
+
+
+def length_of(dataset: Any) -> int | None:
+    try:
+        return len(dataset)
+    except (TypeError, NotImplementedError):
+        return None
 
 
 def read_settings(loader: Any, options: Options) -> Settings:
@@ -86,6 +107,8 @@ def read_job(loader: Any, options: Options) -> Job:
         init = partial(
             dataloader._sharding_worker_init_fn, init, *dataloader._get_distributed_settings()
         )
+    sampler = unbatched(loader._index_sampler)
+    is_sharded = isinstance(sampler, ShardSampler)
     return Job(
         dataset=loader.dataset,
         iterable=isinstance(loader.dataset, IterableDataset),
@@ -96,4 +119,20 @@ def read_job(loader: Any, options: Options) -> Job:
         worker_init_fn=init,
         seeding=seeding_of(loader.dataset, options),
         check_finite=options.check_finite,
+        substitutes=_covered_length(sampler, loader.dataset)
+        if options.on_error == "replace"
+        else None,
+        # Each pool gets only some of the batches, so whole blocks would be mostly wasted there.
+        block_size=(is_sharded and not options.pools and sampler.block_size) or 1,
+        saves_streams=hasattr(loader, "state_dict"),
     )
+
+
+def _covered_length(sampler: Any, dataset: Any) -> int:
+    """The dataset's length if the sampler is known to draw from all of it, or else 0."""
+    source = None
+    if type(sampler) in (SequentialSampler, RandomSampler):
+        source = sampler.data_source
+    elif type(sampler) in (DistributedSampler, ShardSampler):
+        source = sampler.dataset
+    return (length_of(dataset) or 0) if length_of(source) == length_of(dataset) else 0

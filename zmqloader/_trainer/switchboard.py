@@ -18,6 +18,7 @@ from zmqloader._trainer.pool_link import PickledJob, PoolLink
 from zmqloader._trainer.receiver import Arrival, Receiver
 from zmqloader._trainer.scheduler import CRASHES, Scheduler, Work
 from zmqloader._trainer.settings import EpochSeed, Settings
+from zmqloader._trainer.trip import LOCAL, Trip
 from zmqloader._trainer.turns import Turns
 from zmqloader._wire import messages, sockets
 from zmqloader._wire.clock import AwakeClock
@@ -54,7 +55,7 @@ class Switchboard:
         self._active = True
         self._watch()
 
-    def begin(self, job: Job, seed: EpochSeed) -> None:
+    def begin(self, job: Job, seed: EpochSeed, first_worker: int) -> None:
         settings = self._settings
         self._job, self._seed, self._active = job, seed, True
         spawns = settings.num_workers and not settings.fork
@@ -64,8 +65,8 @@ class Switchboard:
             now = self.clock.now()
             self._crew = self._crew or self._start_crew(job)
             if settings.stateful:
-                for worker_id in range(size):
-                    self.scheduler.set_source(worker_id, 1, 1, now)
+                for turn in range(size):
+                    self.scheduler.set_source((first_worker + turn) % size, 1, 1, now)
             else:
                 self.scheduler.set_source(self._crew, size, size, now)
         if self._pickled:
@@ -111,7 +112,7 @@ class Switchboard:
                 source.drop(_LOCAL, ticket)
         for source, ticket, work in self.scheduler.assign(self.clock.now()):
             task = messages.Task(
-                ticket, work.attempt, self._local_job, *self._seed, work.number, work.indices,
+                ticket, work.attempt, self._local_job, *self._seed, work.batch, work.indices,
                 self._settings.hang_timeout,
             )  # fmt: skip
             if isinstance(source, PoolLink):
@@ -246,9 +247,24 @@ class Switchboard:
             if isinstance(reply, Exhausted):
                 self.scheduler.retire(source)
         if outcome is not None:
-            self.scheduler.finish(reply.ticket, outcome, self.clock.now())
+            now = self.clock.now()
+            if isinstance(outcome, Arrival) and self.scheduler.source_of(reply.ticket) is not None:
+                outcome.trip = self._trip(reply.ticket, outcome.result.held, now)
+            self.scheduler.finish(reply.ticket, outcome, now)
             self.dispatch()
+
+    def _trip(self, ticket: int, held: float, now: float) -> Trip:
+        source, account, work, sent, _ = self.scheduler.flight_of(ticket)
+        others = work.sources.copy()
+        others.remove(source)
+        workers = account.share if isinstance(source, PoolLink) else self._settings.num_workers
+        transfer = max(0.0, now - sent - held)
+        return Trip(_name_of(source), workers, held, transfer, tuple(map(_name_of, others)))
 
     def _name(self, work: Work) -> str:
         samples = f" ({self._job.name_samples(pickle.loads(work.indices))})" if self._job else ""
-        return f"batch {work.number}{samples}"
+        return f"batch {work.batch}{samples}"
+
+
+def _name_of(source: Source) -> str:
+    return source.target.name if isinstance(source, PoolLink) else LOCAL

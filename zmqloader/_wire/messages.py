@@ -1,7 +1,7 @@
 """Every message of the protocol, and its msgpack form: [code, *fields]."""
 
 import sys
-from typing import NamedTuple, get_args, get_origin
+from typing import Any, NamedTuple, get_args, get_origin
 
 import msgpack
 
@@ -121,6 +121,7 @@ class Task(NamedTuple):
     number: int
     indices: bytes
     hang_timeout: float
+    received: float = 0.0  # set by the crew, by its own clock
 
 
 class Drop(NamedTuple):
@@ -140,10 +141,26 @@ class Busy(NamedTuple):
     stack: str
 
 
+class Report(NamedTuple):
+    """How the making of a batch went. Times are in seconds."""
+
+    worker: int
+    samples: int
+    loading: float
+    collating: float
+    slowest: float  # sample, or 0 if they were not timed one by one
+    slowest_at: int  # its position in the batch, or -1 if it is not in a batch
+    replaced: list[list[str]]  # each sample that failed: its name, and the error
+    stream: bytes  # an iterable dataset's state after this batch, if it has one
+    ran_out: bool  # the iterable dataset, during this batch
+
+
 class Result(NamedTuple):
     ticket: int
     description: bytes
     sizes: list[int]  # of the buffers that follow in chunks
+    report: list[Any]  # a Report's fields
+    held: float = 0.0  # seconds from the crew's receiving the task to its passing this on
 
 
 class Chunk(NamedTuple):
@@ -184,7 +201,9 @@ Message = (
 
 KINDS = get_args(Message)
 _CODES = {kind: code for code, kind in enumerate(KINDS)}
-_FIELD_TYPES = [[get_origin(t) or t for t in kind.__annotations__.values()] for kind in KINDS]
+_FIELD_TYPES: dict[type, list[Any]] = {
+    kind: [get_origin(t) or t for t in kind.__annotations__.values()] for kind in (*KINDS, Report)
+}
 
 
 def pack(message: Message) -> bytes:
@@ -204,7 +223,13 @@ def unpack(body: bytes | memoryview) -> Message:
         raise ProtocolError("a message is not a msgpack array") from None
     if type(code) is not int or not 0 <= code < len(KINDS):
         raise ProtocolError("a message is of an unknown kind")
-    if list(map(type, fields)) != _FIELD_TYPES[code]:
+    if list(map(type, fields)) != _FIELD_TYPES[KINDS[code]]:
         raise ProtocolError(f"a {KINDS[code].__name__} message has the wrong fields")
     message: Message = KINDS[code]._make(fields)
     return message
+
+
+def read_report(result: Result) -> Report:
+    if list(map(type, result.report)) != _FIELD_TYPES[Report]:
+        raise ProtocolError("a batch's report has the wrong fields")
+    return Report._make(result.report)

@@ -1,0 +1,44 @@
+"""How many CPUs this process can really use."""
+
+import math
+import os
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+
+_CGROUPS = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
+
+
+def visible_cpus() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def usable_cpus() -> int:
+    return max(1, math.ceil(min(visible_cpus(), cpu_quota())))
+
+
+def cpu_quota() -> float:
+    """The tightest limit of this process's control group and those above it, or infinity."""
+    try:
+        memberships = [line.split(":", 2) for line in _MEMBERSHIP.read_text().splitlines()]
+    except OSError:
+        return math.inf
+    quotas = [math.inf]
+    for _, controllers, path in memberships:
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        group = PurePosixPath(path.lstrip("/"))
+        # A container sees its own group at the top, whatever its path on the host is.
+        for root in {_CGROUPS / controllers, _CGROUPS / ("cpu" if controllers else "")}:
+            quotas += [_quota_of(root / folder) for folder in (group, *group.parents)]
+    return min(quotas)
+
+
+def _quota_of(folder: Path) -> float:
+    for names in ["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]:
+        with suppress(OSError, ValueError):  # "max" is no number, and no limit
+            quota, period = map(int, " ".join((folder / n).read_text() for n in names).split())
+            return quota / period if quota > 0 else math.inf
+    return math.inf

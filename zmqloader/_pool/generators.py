@@ -1,0 +1,95 @@
+"""Finds, seeds, saves and restores the random generators of Python, numpy and torch."""
+
+import random
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from zmqloader._pool.object_graph import find_objects
+from zmqloader._wire.pickling import global_generators
+
+
+def find_generators(roots: dict[str, Any], avoid: Any = None) -> dict[str, Any]:
+    """By path, without the global ones."""
+    shared = global_generators().values()
+    return {
+        path: generator
+        for path, generator in find_objects(roots, _is_generator, avoid).items()
+        if not any(generator is other for other in shared)
+    }
+
+
+def states_of(generators: Mapping[str, Any]) -> dict[str, Any]:
+    """In a form that can be frozen."""
+    states = {name: _get_state(generator) for name, generator in generators.items()}
+    for name, generator in generators.items():
+        if isinstance(generator, random.Random):
+            version, words, gauss = states[name]
+            states[name] = version, np.array(words, "<u4").tobytes(), gauss
+        elif hasattr(states[name], "numpy"):
+            states[name] = states[name].numpy().tobytes()
+    return states
+
+
+def set_states(generators: Mapping[str, Any], states: Mapping[str, Any]) -> None:
+    for name in states.keys() & generators.keys():
+        generator, state = generators[name], states[name]
+        if isinstance(generator, random.Random):
+            state = state[0], tuple(np.frombuffer(state[1], "<u4").tolist()), state[2]
+        elif isinstance(state, bytes):
+            state = sys.modules["torch"].from_numpy(np.frombuffer(state, np.uint8).copy())
+        _set_state(generator, state)
+
+
+@contextmanager
+def restored(generators: Iterable[Any]) -> Iterator[None]:
+    saved = [(generator, _get_state(generator)) for generator in generators]
+    try:
+        yield
+    finally:
+        for generator, state in saved:
+            _set_state(generator, state)
+
+
+def _is_generator(value: Any) -> bool:
+    kind = type(value)
+    if issubclass(kind, random.Random | np.random.Generator | np.random.RandomState):
+        return not issubclass(kind, random.SystemRandom)
+    return "torch" in sys.modules and issubclass(kind, sys.modules["torch"].Generator)
+
+
+def seed_generator(generator: Any, seed: int) -> None:
+    if isinstance(generator, random.Random):
+        generator.seed(seed)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    elif isinstance(generator, np.random.RandomState):
+        kind: Any = type(generator._bit_generator)
+        if kind is np.random.MT19937:
+            generator.seed(seed >> 32)
+        else:
+            generator.set_state(np.random.RandomState(kind(seed)).get_state(legacy=False))
+    else:
+        generator.manual_seed(seed)
+
+
+def _get_state(generator: Any) -> Any:
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    return generator.get_state()
+
+
+def _set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, random.Random):
+        generator.setstate(state)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    else:
+        generator.set_state(state)

@@ -1,0 +1,212 @@
+"""One epoch's batches of indices, numbered, and how to draw the same ones again.
+
+There are three ways back to a place:
+- A ShardSampler's order is computed, so it starts there.
+- A sampler with a state of its own is loaded with one that was taken shortly before.
+- Any other is run from its start, under the conditions of the first time. A fingerprint of the last
+  batch that it had drawn tells whether that has worked.
+"""
+
+import hashlib
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple, TypedDict
+
+import numpy as np
+
+from zmqloader._errors import ZmqLoaderError
+from zmqloader._pool.streams import is_stateful
+from zmqloader._trainer.anchors import Anchor, Anchors
+from zmqloader._trainer.sampler_parts import Conditions, SamplerParts
+
+
+class Draw(NamedTuple):
+    number: int
+    indices: Any
+    error: Exception | None = None  # the sampler's, to be raised in this batch's place
+
+
+class Shard(TypedDict):
+    """Batch `number` starts at position `start` of a ShardSampler's order, on rank 0."""
+
+    epoch: int
+    lanes: int
+    number: int
+    start: int
+    stride: int  # positions that one batch on each rank takes
+    settings: dict[str, Any]
+
+
+class Trail(TypedDict):
+    """Can be frozen."""
+
+    origin: dict[str, Conditions]  # at "iter", and at the "first" draw
+    drawn: int
+    exhausted: bool
+    fingerprint: str  # of the last batch drawn, or "" if it is not known
+    anchor: tuple[int, bytes] | None
+    shard: Shard | None
+
+
+class NotRepeatable(ZmqLoaderError):
+    def __init__(self) -> None:
+        super().__init__(
+            "the sampler does not give the indices that it gave the first time. It must be made "
+            "in the same way, and draw only from its own generators, or from a global one that "
+            "nothing else uses during the epoch. Or give it state_dict() and load_state_dict()."
+        )
+
+
+class IndexStream:
+    def __init__(self, parts: SamplerParts) -> None:
+        self.parts = parts
+        self.anchors = Anchors(parts)
+        self.origin: dict[str, Conditions] = {}
+        self.drawn = 0
+        self.first_indices: Any = None
+        self._iterator: Iterator[Any] = iter(())
+        self._backlog: deque[Draw] = deque()  # drawn on the way back, and still wanted
+        self._is_wanted: Callable[[int], bool] = lambda _: True
+        self._exhausted = False
+        self._last: Any = None
+        self._shard: Shard | None = None
+
+    def open(self) -> None:
+        with self.parts.watch() as self.origin["iter"]:
+            self._iterator = iter(self.parts.outer)
+
+    def __iter__(self) -> "IndexStream":
+        return self
+
+    def __next__(self) -> Draw:
+        if self._backlog:
+            return self._backlog.popleft()
+        while not self._is_wanted((draw := self._draw()).number):
+            pass
+        return draw
+
+    def ensure_anchor(self) -> None:
+        """A sampler's state is in step with its iterator only once that has started."""
+        if not self.drawn and is_stateful(self.parts.inner):
+            self._run_to(1)
+
+    def trail(self, consumed: int | None) -> Trail:
+        """For resuming after that many batches, or with None for any batch of the epoch."""
+        anchor = self.anchors.first if consumed is None else self.anchors.latest(consumed)
+        return {
+            "origin": self.origin,
+            "drawn": self.drawn,
+            "exhausted": self._exhausted,
+            "fingerprint": "" if self._last is None else fingerprint(self._last),
+            "anchor": anchor,
+            "shard": self._shard,
+        }
+
+    def follow(self, trail: Trail, first: int, is_wanted: Callable[[int], bool]) -> None:
+        """Go on with the wanted batches, of which none is before `first`. It moves generators."""
+        self._is_wanted = is_wanted
+        if trail["shard"]:
+            self._jump(trail["shard"], first)
+        elif trail["anchor"]:
+            self.parts.apply({"generators": {}, "epochs": trail["origin"]["first"]["epochs"]})
+            self.origin = dict(trail["origin"])
+            self._load(Anchor(*trail["anchor"]))
+            self._run_to(first)
+        else:
+            self.parts.apply(trail["origin"]["iter"])
+            self.open()
+            if "first" not in trail["origin"]:
+                return
+            self.parts.apply(trail["origin"]["first"])
+            self.catch_up(trail)
+        self.origin = dict(trail["origin"])
+
+    def find(self, trail: Trail, number: int) -> Draw | None:
+        """One batch of an earlier pass. It moves generators."""
+        shard, anchor = trail["shard"], trail["anchor"]
+        earliest = shard["number"] if shard else anchor[0] if anchor and anchor[0] > 1 else 0
+        if number < earliest:
+            return None
+        self.follow(trail, number, lambda other: other == number)
+        if anchor and not shard:
+            self.catch_up(trail)
+        return next(self, None)
+
+    def catch_up(self, trail: Trail) -> None:
+        """Draw as far as the first run had."""
+        self._run_to(trail["drawn"])
+        if trail["fingerprint"] and not (
+            self.drawn == trail["drawn"]
+            and (self._last is None or fingerprint(self._last) == trail["fingerprint"])
+        ):
+            raise NotRepeatable
+        if trail["exhausted"]:
+            self._run_to(self.drawn + 1)
+
+    def _jump(self, shard: Shard, number: int) -> None:
+        sampler = self.parts.shard_sampler
+        assert sampler is not None
+        start = shard["start"] + (number - shard["number"]) * shard["stride"]
+        if (stride := self._stride()) != shard["stride"]:
+            shard = {**shard, "number": number, "start": start, "stride": stride}
+        self._shard, self.drawn = shard, number
+        indices = sampler._indices(shard["epoch"], start, shard["lanes"])
+        self._iterator = self.parts.in_batches(indices)
+
+    def _load(self, anchor: Anchor) -> None:
+        self._iterator, indices = self.anchors.load(anchor)
+        self.drawn = anchor.drawn
+        if anchor.drawn == 1 and self._is_wanted(0):
+            self._backlog.append(Draw(0, indices))
+
+    def _run_to(self, count: int) -> None:
+        with suppress(StopIteration):
+            while self.drawn < count:
+                if self._is_wanted((draw := self._draw()).number):
+                    self._backlog.append(draw)
+
+    def _draw(self) -> Draw:
+        if self._exhausted:  # some iterators would start over
+            raise StopIteration
+        try:
+            indices = next(self._iterator) if "first" in self.origin else self._draw_first()
+        except StopIteration:
+            self._exhausted = True
+            raise
+        except Exception as error:
+            self.drawn, self._last = self.drawn + 1, None
+            return Draw(self.drawn - 1, None, error)
+        self.drawn, self._last = self.drawn + 1, indices
+        self.anchors.take(self.drawn, indices, self._iterator)
+        return Draw(self.drawn - 1, indices)
+
+    def _draw_first(self) -> Any:
+        if (sampler := self.parts.shard_sampler) is not None:
+            self._shard = Shard(
+                epoch=sampler.epoch, lanes=sampler.world_size, number=0, start=0,
+                stride=self._stride(), settings=sampler._settings(),
+            )  # fmt: skip
+        with self.parts.watch() as self.origin["first"]:
+            self.first_indices = next(self._iterator)
+        return self.first_indices
+
+    def _stride(self) -> int:
+        batcher = self.parts.batcher
+        return int(self.parts.inner.world_size * (1 if batcher is None else batcher.batch_size))
+
+
+def fingerprint(indices: Any) -> str:
+    return hashlib.blake2b(ascii(_as_literal(indices)).encode(), digest_size=8).hexdigest()
+
+
+def _as_literal(indices: Any) -> Any:
+    """In built-in types, which print alike in any process. Unknown ones become `...`."""
+    if isinstance(indices, np.ndarray | np.generic) or hasattr(indices, "is_cuda"):
+        return _as_literal(indices.tolist())
+    if isinstance(indices, list | tuple):
+        return (list if isinstance(indices, list) else tuple)(map(_as_literal, indices))
+    if isinstance(indices, dict):
+        return {_as_literal(key): _as_literal(value) for key, value in indices.items()}
+    known = indices is None or isinstance(indices, int | float | str | bytes | range | slice)
+    return indices if known else ...

@@ -1,0 +1,35 @@
+"""on_error="replace": logs the samples that failed, and stops the loop if they are too many."""
+
+import logging
+
+from zmqloader._errors import ZmqLoaderError
+from zmqloader._wire.messages import Report
+
+logger = logging.getLogger("zmqloader")
+
+_FEWEST_SAMPLES = 400  # or a bad sample early in an epoch would be a large share
+
+
+class Replacements:
+    def __init__(self) -> None:
+        self._logged: set[str] = set()
+        self._samples = self._replaced = 0
+
+    def start_epoch(self) -> None:
+        self._samples = self._replaced = 0
+
+    def add(self, report: Report, largest_share: float) -> None:
+        self._samples += report.samples
+        if not report.replaced:
+            return
+        self._replaced += len(report.replaced)
+        for name, error in report.replaced:
+            if name not in self._logged:
+                self._logged.add(name)
+                logger.warning("zmqloader replaced %s, which raised %s", name, error)
+        if self._replaced > largest_share * max(self._samples, _FEWEST_SAMPLES):
+            raise ZmqLoaderError(
+                f"{self._replaced:,} of this epoch's {self._samples:,} samples so far have failed, "
+                f"which is more than max_replaced={largest_share:g} allows. The last was {name}, "
+                f"which raised {error}"
+            )

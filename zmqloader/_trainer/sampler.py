@@ -1,0 +1,120 @@
+"""ShardSampler: each rank's part of an epoch."""
+
+import operator
+from collections.abc import Iterator, Sized
+from typing import Any
+
+import numpy as np
+from torch.utils.data import DistributedSampler, IterableDataset
+
+from zmqloader._trainer.ranks import rank_and_size
+from zmqloader._trainer.shuffling import Order
+
+_CHUNK = 8192
+
+
+class ShardSampler(DistributedSampler[int]):
+    """Splits each epoch between the ranks, and shuffles anew for each without being told to.
+
+    It is a DistributedSampler, so that frameworks do not shard it again.
+
+    Args:
+        seed: must be the same on all ranks.
+        even: give all ranks the same number of samples, by repeating up to `world_size - 1`.
+            Otherwise each sample comes exactly once, as evaluation needs.
+        rank, world_size: by default from torch.distributed, or else $RANK and $WORLD_SIZE.
+        block_size: shuffle runs of this many neighbours, so that a large store is read in long
+            stretches. Each rank mixes the samples of `open_blocks` runs at a time.
+    """
+
+    def __init__(
+        self,
+        dataset: Sized,
+        *,
+        shuffle: bool = True,
+        seed: int = 0,
+        even: bool = True,
+        rank: int | None = None,
+        world_size: int | None = None,
+        block_size: int | None = None,
+        open_blocks: int = 256,
+    ) -> None:
+        if isinstance(dataset, IterableDataset) or not isinstance(dataset, Sized):
+            raise TypeError("ShardSampler needs a map-style dataset with a length")
+        counts = {"world_size": world_size, "block_size": block_size, "open_blocks": open_blocks}
+        for name, count in counts.items():
+            if count is not None and operator.index(count) < 1:
+                raise ValueError(f"{name} must be at least 1, not {count}")
+        self.dataset: Any = dataset
+        self.shuffle = bool(shuffle)
+        self.seed = operator.index(seed)
+        self.even = bool(even)
+        self.block_size = None if block_size is None else int(block_size)
+        self.open_blocks = int(open_blocks)
+        self.epoch = 0  # of the next pass
+        self.drop_last = False
+        self._rank, self._world_size = rank, world_size
+        self._advances = True
+        if rank is not None and world_size is not None:
+            self._place()
+
+    def set_epoch(self, epoch: int) -> None:
+        """Use this epoch's order, from now until the next call."""
+        self.epoch, self._advances = operator.index(epoch), False
+
+    @property
+    def rank(self) -> int:  # type: ignore[override]
+        return self._place()[0]
+
+    @property
+    def world_size(self) -> int:
+        return self._place()[1]
+
+    num_replicas = world_size
+
+    @property
+    def num_samples(self) -> int:  # type: ignore[override]
+        return len(self)
+
+    @property
+    def total_size(self) -> int:  # type: ignore[override]
+        return len(self) * self.world_size if self.even else len(self.dataset)
+
+    def __len__(self) -> int:
+        return len(self._positions(0))
+
+    def __iter__(self) -> Iterator[int]:
+        # A generator, because DataLoader makes an iterator that it never starts.
+        epoch = self.epoch
+        self.epoch += self._advances
+        yield from self._indices(epoch, 0, self.world_size)
+
+    def _indices(self, epoch: int, start: int, lanes: int) -> Iterator[int]:
+        """This rank's part of the epoch's order from position `start` on."""
+        positions, length = self._positions(start), len(self.dataset)
+        order = Order(length, self.seed, epoch, self.block_size, self.open_blocks, lanes)
+        for first in range(0, len(positions), _CHUNK):
+            part = positions[first : first + _CHUNK]
+            chosen = (part.start + part.step * np.arange(len(part), dtype=np.int64)) % length
+            yield from (order.at(chosen) if self.shuffle else chosen).tolist()
+
+    def _positions(self, start: int) -> range:
+        """Those past the end are padding, and wrap around."""
+        (rank, world_size), end = self._place(), len(self.dataset)
+        if self.even and start < end:
+            end += (start - end) % world_size
+        return range(start + rank, end, world_size)
+
+    def _settings(self) -> dict[str, Any]:
+        """What the order depends on."""
+        names = "shuffle", "seed", "even", "block_size", "open_blocks"
+        return {name: getattr(self, name) for name in names}
+
+    def _place(self) -> tuple[int, int]:
+        """Asked anew each time, as the sampler may be made before the process group is."""
+        rank, world_size = rank_and_size()
+        rank = rank if self._rank is None else operator.index(self._rank)
+        world_size = world_size if self._world_size is None else int(self._world_size)
+        if not 0 <= rank < world_size:
+            raise ValueError(f"there is no rank {rank} in a world of size {world_size}")
+        return rank, world_size

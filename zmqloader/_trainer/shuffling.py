@@ -1,0 +1,87 @@
+"""An epoch's order, computed for any position without a list.
+
+Saved states count positions in this order, so it must never change.
+"""
+
+import hashlib
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Numbers: TypeAlias = NDArray[np.int64]
+
+_ROUNDS = 8
+_GOLDEN = 0x9E3779B97F4A7C15
+
+
+class Order(NamedTuple):
+    length: int
+    seed: int
+    epoch: int
+    block_size: int | None
+    open_blocks: int
+    lanes: int  # position p is in lane p % lanes, and each lane reads blocks of its own
+
+    def at(self, positions: Numbers) -> Numbers:
+        if self.block_size is None:
+            return permute(positions, self.length, self._key("samples"))
+        lane, along = positions % self.lanes, positions // self.lanes
+        shortest, longer = divmod(self.length, self.lanes)
+        lane_start = lane * shortest + np.minimum(lane, longer)
+        # A lane is cut into windows of one size, so that none is left with few blocks to mix.
+        windows = -(-(shortest + 1) // (self.block_size * self.open_blocks))
+        window = -(-(shortest + 1) // windows)
+        before = along - along % window
+        sizes = np.minimum(window, shortest + (lane < longer) - before)
+        keys = _mix((lane_start + before).astype(np.uint64) + np.uint64(self._key("windows")))
+        return self._in_blocks(lane_start + before + permute(along - before, sizes, keys))
+
+    def _in_blocks(self, places: Numbers) -> Numbers:
+        """The index at each place, when whole blocks are shuffled."""
+        assert self.block_size is not None
+        size = self.block_size
+        blocks, rest = divmod(self.length, size)
+        short_at = self._key("short block") % (blocks + 1) * size
+        indices: Numbers = blocks * size + places - short_at
+        in_full = (places < short_at) | (places >= short_at + rest)
+        places = places[in_full] - rest * (places[in_full] >= short_at)
+        indices[in_full] = (
+            permute(places // size, blocks, self._key("blocks")) * size + places % size
+        )
+        return indices
+
+    def _key(self, purpose: str) -> int:
+        text = f"{self.seed} {self.epoch} {purpose}".encode()
+        return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "big")
+
+
+def permute(positions: Numbers, lengths: Any, keys: Any) -> Numbers:
+    """A Feistel network over the next power of four, applied until the result is in range.
+
+    `lengths` and `keys` are each one number, or one for each position.
+    """
+    values = positions.astype(np.uint64)
+    lengths = np.broadcast_to(np.asarray(lengths, np.uint64), values.shape)
+    keys = np.broadcast_to(np.asarray(keys, np.uint64), values.shape)
+    bits = np.frexp(lengths.astype(np.float64) - 1)[1]
+    halves = np.maximum(2, (bits + 1) // 2).astype(np.uint64)
+    waiting = np.arange(len(values))
+    while len(waiting):
+        half, key = halves[waiting], keys[waiting]
+        mask = (np.uint64(1) << half) - np.uint64(1)
+        left, right = values[waiting] >> half, values[waiting] & mask
+        for number in range(_ROUNDS):
+            salt = np.uint64(number * _GOLDEN % 2**64)
+            left, right = right, left ^ (_mix(right + key + salt) & mask)
+        values[waiting] = left << half | right
+        waiting = waiting[values[waiting] >= lengths[waiting]]
+    return values.astype(np.int64)
+
+
+def _mix(values: NDArray[Any]) -> NDArray[Any]:
+    """SplitMix64's finalizer."""
+    for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):
+        values = (values ^ (values >> np.uint64(shift))) * np.uint64(factor)
+    values ^= values >> np.uint64(31)
+    return values

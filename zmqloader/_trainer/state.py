@@ -1,0 +1,194 @@
+"""What `state_dict` returns, and whether a loader can go on from it. See docs/resuming.md."""
+
+import base64
+import binascii
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypedDict
+
+import numpy as np
+from torch.utils.data import BatchSampler, DistributedSampler, IterableDataset
+
+from zmqloader._errors import ZmqLoaderError
+from zmqloader._pool.job import Bookmark
+from zmqloader._store.freezing import freeze, thaw
+from zmqloader._store.records import DamagedRecord
+from zmqloader._trainer.index_stream import Trail
+from zmqloader._trainer.options import Options
+from zmqloader._trainer.position import Position
+from zmqloader._trainer.ranks import rank_and_size
+from zmqloader._trainer.sampler import ShardSampler
+from zmqloader._trainer.sampler_parts import Conditions, SamplerParts
+from zmqloader._trainer.settings import length_of, seeding_of, unbatched
+from zmqloader._trainer.warn import warn
+
+STATE_VERSION = 1
+
+
+class Setup(TypedDict):
+    """How the loader was made. The keys appear in errors."""
+
+    length: int | None
+    store: str | None
+    sampler: str
+    batch_size: int | None
+    drop_last: bool
+    seeding: str
+    streams: int | None  # the workers, if each has a copy of an iterable dataset
+    in_order: bool
+    rank: int
+    world_size: int
+
+
+def setup_of(loader: Any, options: Options) -> Setup:
+    dataset, outer = loader.dataset, loader._index_sampler
+    batcher = outer if isinstance(outer, BatchSampler) else loader
+    is_stream, (rank, world_size) = isinstance(dataset, IterableDataset), rank_and_size()
+    sampler = unbatched(outer)
+    if isinstance(sampler, ShardSampler):
+        rank, world_size = sampler.rank, sampler.world_size
+    elif isinstance(sampler, DistributedSampler):
+        rank, world_size = (
+            getattr(sampler, "rank", rank),
+            getattr(sampler, "num_replicas", world_size),
+        )
+    manifest = (
+        getattr(dataset, "_manifest", None) if hasattr(type(dataset), "_zmqloader_batch") else None
+    )
+    size = getattr(batcher, "batch_size", None)
+    return Setup(
+        length=None if is_stream else length_of(dataset),
+        store=manifest and manifest.content_id,
+        sampler=type(sampler).__name__,
+        batch_size=int(size) if isinstance(size, int | np.integer) else None,
+        drop_last=bool(getattr(batcher, "drop_last", False)),
+        seeding=seeding_of(dataset, options),
+        streams=loader.num_workers if is_stream else None,
+        in_order=bool(getattr(loader, "in_order", True)),
+        rank=int(rank),
+        world_size=int(world_size),
+    )
+
+
+@dataclass(frozen=True)
+class State:
+    setup: Setup
+    epoch: int  # that the next iter() goes on with, or starts
+    now: Conditions
+    mid_epoch: bool = False
+    position: Position = dataclasses.field(default_factory=Position)
+    trail: Trail | None = None  # between epochs, that of the last, if its sampler has a state
+    base_seed: int | None = None  # between epochs, only if persistent workers keep it
+    shared_seed: int | None = None
+    sampler_is_random: bool = False
+    obstacle: str = ""  # to an exact resume
+    looks_ahead: bool = False  # the framework, so that asking for one batch does not mean using it
+
+    def to_dict(self) -> dict[str, Any]:
+        details = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        position = self.position
+        details["position"] = (
+            position.done,
+            sorted(position.ahead),
+            position.bookmarks,
+            position.turn,
+        )
+        return {
+            "version": STATE_VERSION,
+            "epoch": self.epoch,
+            "batches": position.done + len(position.ahead),
+            "details": base64.b64encode(freeze(details)).decode(),
+        }
+
+    @classmethod
+    def from_dict(cls, state: Any) -> "State":
+        if not isinstance(state, Mapping) or not {"version", "details"} <= state.keys():
+            raise ZmqLoaderError("this is not what a ZmqLoader's state_dict() returns")
+        if state["version"] != STATE_VERSION:
+            raise ZmqLoaderError(
+                f"the state has version {state['version']}, and this zmqloader reads version "
+                f"{STATE_VERSION}. Upgrade zmqloader."
+            )
+        try:
+            details = thaw(base64.b64decode(state["details"]))
+        except (DamagedRecord, binascii.Error, TypeError, ValueError):
+            raise ZmqLoaderError("the loader's state is damaged") from None
+        done, ahead, bookmarks, turn = details.pop("position")
+        position = Position(done, set(ahead), False, list(map(Bookmark._make, bookmarks)), turn)
+        if (state.get("epoch"), state.get("batches")) != (details["epoch"], done + len(ahead)):
+            raise ZmqLoaderError("the state's epoch and batches are for reading, and were changed")
+        return cls(position=position, **details)
+
+    def fitted(self, setup: Setup, parts: SamplerParts) -> "State":
+        """Within an epoch a misfit is an error. Between two no sample can be lost, so it warns."""
+        misfit = self.obstacle or self._difference(setup, parts) or self._rank_trouble(setup, parts)
+        if not misfit:
+            return self if setup["rank"] == self.setup["rank"] else self._taken_over(setup)
+        if self.mid_epoch:
+            raise ZmqLoaderError(
+                f"cannot resume epoch {self.epoch} exactly after {self.position.done} batches: "
+                f"{misfit}. Without this state the loader starts an epoch from its beginning."
+            )
+        warn(
+            f"the loader goes on with epoch {self.epoch}, but not with the very batches of the "
+            f"first run: {misfit}."
+        )
+        now = self.now
+        if setup["rank"] != self.setup["rank"] or setup["sampler"] != self.setup["sampler"]:
+            now = {"generators": {}, "epochs": now["epochs"]}  # or all ranks might draw alike
+        return State(setup, self.epoch, now)
+
+    def _taken_over(self, setup: Setup) -> "State":
+        """Without what holds for another rank's indices alone."""
+        trail = self.trail
+        if trail is not None:
+            has_indices = self.mid_epoch and not self.position.done  # in the first anchor
+            trail = {**trail, "fingerprint": "", "anchor": None if has_indices else trail["anchor"]}
+        return dataclasses.replace(self, setup=setup, trail=trail)
+
+    def _difference(self, setup: Setup, parts: SamplerParts) -> str:
+        shard = self.trail["shard"] if self.trail and self.mid_epoch else None
+        elastic = shard is not None and not self.position.ahead
+        free = {"rank", "in_order"}
+        if elastic or not (self.position.bookmarks or (self.trail and self.trail["drawn"])):
+            free |= {"world_size", "batch_size", "drop_last", "streams"}
+        before: dict[str, Any] = {k: v for k, v in self.setup.items() if k not in free}
+        after: dict[str, Any] = dict(setup)
+        if shard and parts.shard_sampler is not None:
+            before |= shard["settings"]
+            after |= parts.shard_sampler._settings()
+        for key, value in before.items():
+            if after[key] != value:
+                name = _NAMES.get(key, key)
+                return f"{name} was {value!r} and is now {after[key]!r}{_REMEDIES.get(key, '')}"
+        return ""
+
+    def _rank_trouble(self, setup: Setup, parts: SamplerParts) -> str:
+        if self.setup["rank"] == setup["rank"]:
+            return ""
+        if self.position.bookmarks:
+            reason = "each rank's IterableDataset has a place of its own"
+        elif self.mid_epoch and not self.setup["in_order"]:
+            reason = "with in_order=False each rank has taken other batches"
+        elif parts.distributed is None and self.sampler_is_random:
+            reason = "all ranks' samplers would draw the same indices"
+        else:
+            return ""
+        return (
+            f"the state is rank {self.setup['rank']}'s, this is rank {setup['rank']}, and "
+            f"{reason}. Save and load each rank's own state"
+        )
+
+
+_NAMES = {
+    "length": "the dataset's length",
+    "store": "the store's content id",
+    "sampler": "the sampler",
+    "streams": "num_workers",
+    "world_size": "the world size",
+}
+_REMEDIES = {
+    **dict.fromkeys(["world_size", "batch_size"], ", which only a ShardSampler can follow"),
+    "streams": ", and each worker has a place of its own in an IterableDataset",
+}

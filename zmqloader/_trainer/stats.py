@@ -1,0 +1,56 @@
+"""What `ZmqLoader.stats` returns."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+Bottleneck = Literal["none", "model", "dataset", "collate", "transfer", "device", "start"]
+STAGES = "queue", "dataset", "collate", "transfer", "device"
+
+
+@dataclass(frozen=True)
+class SourceStats:
+    workers: float  # that this loader could count on, on average
+    batches: int
+    retries: int  # batches that it was given, but that another attempt delivered
+    stages: dict[str, float]  # seconds, for the mean batch
+
+
+@dataclass(frozen=True)
+class Stats:
+    """Since the loader was made, or `stats(reset=True)`. Print it for a table and advice."""
+
+    batches: int
+    samples: int
+    seconds: float  # within epochs
+    samples_per_second: float
+    waiting: float  # the share of those seconds that the loop spent in the loader
+    stages: dict[str, float]  # seconds, for the mean batch
+    sources: dict[str, SourceStats]  # by a pool's address, "local" or "in-process"
+    retries: int
+    replaced: int
+    slowest: list[tuple[Any, float]]  # samples: each one's index, and its seconds
+    bottleneck: Bottleneck
+    advice: str
+
+    def __str__(self) -> str:
+        if not self.batches:
+            return self.advice
+        table = [["ms per batch", "workers", "batches", "retries", *STAGES]]
+        for name, source in self.sources.items():
+            counts = f"{source.workers:.3g}", f"{source.batches:,}", f"{source.retries:,}"
+            table.append([name, *counts, *(f"{1000 * source.stages[s]:,.1f}" for s in STAGES)])
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        lines = [
+            f"{self.samples:,} samples in {self.seconds:,.1f} s: {self.samples_per_second:,.0f} a "
+            f"second. The loop waited {self.waiting:.0%} of the time.",
+            *(
+                "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
+                for name, *cells in table
+            ),
+        ]
+        if self.slowest:
+            samples = (f"{index!r} ({1000 * seconds:,.1f} ms)" for index, seconds in self.slowest)
+            lines.append(f"Slowest samples: {', '.join(samples)}")
+        if self.replaced:
+            lines.append(f"Replaced samples: {self.replaced:,}")
+        return "\n".join([*lines, self.advice])

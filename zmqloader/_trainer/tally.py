@@ -1,0 +1,116 @@
+"""Adds up where the time goes, batch by batch."""
+
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+from zmqloader._cpus import usable_cpus
+from zmqloader._trainer.advice import Evidence, advise
+from zmqloader._trainer.stats import STAGES, Bottleneck, SourceStats, Stats
+from zmqloader._trainer.trip import IN_PROCESS, LOCAL, Made
+
+_SLOWEST_KEPT = 5
+
+
+@dataclass(slots=True)
+class _Source:
+    workers: float = 0  # summed over the batches
+    batches: int = 0
+    retries: int = 0
+    last_seen: int = 0  # the epoch, as counted here
+    seconds: list[float] = field(default_factory=lambda: [0.0] * len(STAGES))
+
+    @property
+    def mean_workers(self) -> float:
+        return self.workers / max(1, self.batches)
+
+
+class Tally:
+    def __init__(self) -> None:
+        self._sources: defaultdict[str, _Source] = defaultdict(_Source)
+        self._batches = self._samples = self._replaced = self._epochs = self._firsts = 0
+        self._away = self._waited = self._starting = 0.0
+        self._slowest: list[tuple[Any, float]] = []
+        self._threshold = 0.0  # that a sample must pass to be among them
+
+    def start_epoch(self, waited: float) -> None:
+        self._epochs += 1
+        self.add_time(0, waited, True)
+
+    def add_time(self, away: float, waited: float, is_first: bool) -> None:
+        self._away += away
+        self._waited += waited
+        if is_first:
+            self._starting += waited
+
+    def add_batch(self, made: Made, on_device: float, is_first: bool) -> None:
+        _, draw, report, trip = made
+        self._batches += 1
+        self._firsts += is_first
+        self._samples += report.samples
+        self._replaced += len(report.replaced)
+        source = self._sources[trip.source]
+        source.batches += 1
+        source.workers += trip.workers
+        source.last_seen = self._epochs
+        seconds = source.seconds
+        if not is_first:  # which queues while the workers start
+            seconds[0] += max(0, trip.held - report.loading - report.collating)
+        seconds[1] += report.loading
+        seconds[2] += report.collating
+        seconds[3] += trip.transfer
+        seconds[4] += on_device
+        for name in trip.tried_before:
+            self._sources[name].retries += 1
+        if report.slowest > self._threshold:
+            with suppress(TypeError, StopIteration):
+                indices = [draw.indices] if report.slowest_at < 0 else draw.indices
+                self._add_slow(
+                    next(islice(indices, max(0, report.slowest_at), None)), report.slowest
+                )
+
+    def summarize(self, persistent: bool) -> Stats:
+        sources = {
+            name: SourceStats(s.mean_workers, s.batches, s.retries, _means(s.seconds, s.batches))
+            for name, s in self._sources.items()
+        }
+        totals = [sum(s.seconds[n] for s in self._sources.values()) for n in range(len(STAGES))]
+        stages, seconds = _means(totals, self._batches), self._away + self._waited
+        waiting = self._waited / seconds if seconds else 0.0
+        verdict: tuple[Bottleneck, str] = "none", "No batch has been taken yet."
+        if self._batches:
+            verdict = advise(self._evidence(stages, waiting, persistent))
+        return Stats(
+            self._batches, self._samples, seconds, self._samples / seconds if seconds else 0.0,
+            waiting, stages, sources, sum(source.retries for source in sources.values()),
+            self._replaced, self._slowest.copy(), *verdict,
+        )  # fmt: skip
+
+    def _evidence(self, stages: dict[str, float], waiting: float, persistent: bool) -> Evidence:
+        latest = max(source.last_seen for source in self._sources.values())
+        active = {n: s.mean_workers for n, s in self._sources.items() if s.last_seen == latest}
+        slowest_link = max(self._sources, key=lambda name: self._sources[name].seconds[3])
+        return Evidence(
+            waiting=waiting,
+            starting=self._starting / (self._away + self._waited),
+            step=self._away / self._batches,
+            wait=(self._waited - self._starting) / max(1, self._batches - self._firsts),
+            stages=stages,
+            workers=sum(active.values()),
+            spare_cpus=usable_cpus() - active.get(LOCAL, 0),
+            is_remote=slowest_link not in (LOCAL, IN_PROCESS),
+            persistent=persistent,
+        )
+
+    def _add_slow(self, index: Any, seconds: float) -> None:
+        others = {repr(other): (other, took) for other, took in self._slowest}
+        others[repr(index)] = index, max(seconds, others.get(repr(index), (0, 0))[1])
+        self._slowest = sorted(others.values(), key=lambda pair: -pair[1])[:_SLOWEST_KEPT]
+        if len(self._slowest) == _SLOWEST_KEPT:
+            self._threshold = self._slowest[-1][1]
+
+
+def _means(totals: list[float], count: int) -> dict[str, float]:
+    return {stage: total / max(1, count) for stage, total in zip(STAGES, totals, strict=True)}

@@ -1,0 +1,23 @@
+"""A batch, with the story of how it got here."""
+
+from typing import Any, NamedTuple
+
+from zmqloader._trainer.index_stream import Draw
+from zmqloader._wire.messages import Report
+
+LOCAL, IN_PROCESS = "local", "in-process"
+
+
+class Trip(NamedTuple):
+    source: str = IN_PROCESS
+    workers: float = 0
+    held: float = 0.0  # seconds at the source, queueing and being made
+    transfer: float = 0.0  # the rest, from sending the task to having the last byte
+    tried_before: tuple[str, ...] = ()  # the sources of the other attempts
+
+
+class Made(NamedTuple):
+    batch: Any
+    draw: Draw
+    report: Report
+    trip: Trip
