@@ -9,7 +9,7 @@ INSTALLED := $(VENV)/.installed
 FRAMEWORKS_TORCH ?= torch==2.14.1
 FRAMEWORKS_VENV ?= .venv-integration
 
-.PHONY: demo test test-integration lint bench
+.PHONY: demo test test-integration lint bench bench-images
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
@@ -35,7 +35,15 @@ bench: $(INSTALLED)
 	$(BIN)/python benchmarks/soak.py
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/packing.py
+	$(BIN)/python benchmarks/shuffle.py
 	$(BIN)/python benchmarks/gpu.py
+
+# make bench-images PHOTOS=folder. benchmarks/images.py lists the system packages that its peers need.
+bench-images: $(INSTALLED) $(FRAMEWORKS_VENV)/.installed
+	$(BIN)/python -m pip install --quiet --editable '.[bench]'
+	$(BIN)/python benchmarks/image_libraries.py --photos '$(PHOTOS)'
+	$(FRAMEWORKS_VENV)/bin/python benchmarks/image_quality.py --photos '$(PHOTOS)'
+	$(BIN)/python benchmarks/images.py --photos '$(PHOTOS)'
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -4,7 +4,7 @@ from samples import Computed, filled
 from support import assert_same
 from torch.utils.data import DataLoader
 
-from zmqloader import ZmqLoader
+from zmqloader import ZmqLoader, vision
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 
@@ -63,3 +63,10 @@ def test_the_consumer_waits_for_a_slow_copy(workers):
             torch.cuda._sleep(SLOW_CYCLES)
         copies.append([tensor.clone() for tensor in next(batches)])
     assert_same(on_host(copies), list(DataLoader(dataset(700_000), 2)))
+
+
+def test_normalize_on_the_device():
+    images = torch.arange(240, dtype=torch.uint8).view(2, 5, 8, 3)
+    result = vision.normalize(images.cuda(), (0.4, 0.5, 0.6), 0.25)
+    assert result.is_cuda
+    torch.testing.assert_close(result.cpu(), vision.normalize(images, (0.4, 0.5, 0.6), 0.25))
