@@ -9,7 +9,6 @@ from contextlib import suppress
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
-from zmqloader._errors import PoolError
 from zmqloader._link.discovery import Target
 from zmqloader._link.forks import withhold_from_forks
 from zmqloader._wire import addresses, messages, sockets
@@ -21,7 +20,7 @@ from zmqloader._wire.session import (
     unwrap_unsigned,
     wrap_unsigned,
 )
-from zmqloader._wire.transport_security import peek_mechanism, secure_client
+from zmqloader._wire.transport_security import peek_mechanism, require_curve, secure_client
 
 # Counted in ticks and not by the clock, so that a suspended trainer does not blame its pools.
 SILENT_TICKS = 30
@@ -53,8 +52,8 @@ class Connection:
     """Unless it is DOWN, poll `socket` and `events`. Give `drop` the errors that it raises."""
 
     def __init__(self, context: sockets.Context, target: Target, must_encrypt: bool) -> None:
-        if must_encrypt and not zmq.has("curve"):
-            raise PoolError("cannot encrypt: this libzmq was built without CURVE")
+        if must_encrypt:
+            require_curve()
         self.target = target
         self.has_joined = False  # ever
         self.trouble: str | None = None  # why the last connection ended, until another is made

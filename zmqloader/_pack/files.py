@@ -5,8 +5,7 @@ import stat
 from pathlib import Path
 
 from zmqloader._errors import StoreError
-from zmqloader._pack.source import BadFile
-from zmqloader._store.values import Unstorable, check_size
+from zmqloader._pack.source import BadFile, refuse_if_large
 
 _LITTER = {
     "__macosx", "__pycache__", "#recycle", "$recycle.bin", "@eadir", "desktop.ini", "ehthumbs.db",
@@ -90,10 +89,8 @@ def read_file(path: str | os.PathLike[str]) -> bytes:
         status = os.stat(path)
         if not stat.S_ISREG(status.st_mode):  # reading a pipe would never end
             raise BadFile("not an ordinary file")
-        check_size(status.st_size)
+        refuse_if_large(status.st_size)
         with open(path, "rb") as file:
             return file.read()
-    except Unstorable as error:
-        raise BadFile(f"it {error}") from None
     except (OSError, ValueError) as error:
         raise BadFile(getattr(error, "strerror", None) or str(error)) from None

@@ -13,8 +13,8 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
-from zmqloader._pack.source import BadFile
-from zmqloader._store.values import DEEPEST_NESTING, Unstorable, check_size
+from zmqloader._pack.source import BadFile, refuse_if_large
+from zmqloader._store.values import DEEPEST_NESTING
 
 _LONGEST_HEADER = 1 << 20
 _BLOCK_BYTES = 1 << 20
@@ -93,10 +93,7 @@ def check_members(members: list[Member], allow_pickle: bool, axis: int) -> None:
             "can run any code. If you trust the file, pass --allow-pickle. Or leave them out with "
             "--keys."
         )
-    try:
-        check_size(sum(member.size(axis) for member in members))
-    except Unstorable as error:
-        raise BadFile(f"{'a row' if axis else 'it'} {error}") from None
+    refuse_if_large(sum(member.size(axis) for member in members), "a row" if axis else "it")
 
 
 def _plain(value: Any, depth: int = 0) -> Any:

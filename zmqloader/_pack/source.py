@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
+from zmqloader._store.values import Unstorable, check_size
+
 Keys = Mapping[str, str]  # a field's name -> its name in the source
 
 
@@ -58,6 +60,13 @@ class Source:
     classes: Sequence[str] = ()
     notes: list[str] = field(default_factory=list)  # for the user, before packing starts
     threaded: bool = True  # whether loading an entry is enough work to be worth a thread
+
+
+def refuse_if_large(size: int, subject: str = "it") -> None:
+    try:
+        check_size(size)
+    except Unstorable as error:
+        raise BadFile(f"{subject} {error}") from None
 
 
 def some(names: Sequence[str], most: int = 3) -> str:

@@ -13,8 +13,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from zmqloader._pack.source import BadFile
-from zmqloader._store.values import Unstorable, check_size
+from zmqloader._pack.source import BadFile, refuse_if_large
 
 _ENDINGS = ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz"
 _UNPACKERS: dict[bytes, Callable[..., Any]] = {
@@ -55,10 +54,7 @@ class Shard:
             raise BadFile(
                 "one of its files is a symbolic link, or sparse. Make the shard with tar -h."
             )
-        try:
-            check_size(sum(size for _, size in places))
-        except Unstorable as error:
-            raise BadFile(f"it {error}") from None
+        refuse_if_large(sum(size for _, size in places))
         return [self._read(*place) for place in places]
 
     def _read(self, offset: int, size: int) -> bytes:

@@ -26,7 +26,7 @@ from zmqloader._wire import addresses, messages, sockets
 from zmqloader._wire.announcements import Announcement
 from zmqloader._wire.keys import Key
 from zmqloader._wire.messages import PING_SECONDS
-from zmqloader._wire.transport_security import Doorman
+from zmqloader._wire.transport_security import Doorman, require_curve
 
 if TYPE_CHECKING:
     from zmqloader._pool.metrics import Metrics
@@ -52,8 +52,8 @@ class PoolSetup:
 
 class Server:
     def __init__(self, setup: PoolSetup) -> None:
-        if setup.encrypt and not zmq.has("curve"):
-            raise PoolError("cannot encrypt: this libzmq was built without CURVE")
+        if setup.encrypt:
+            require_curve()
         self._setup = setup
         self._catalog = Catalog(setup.stores)
         self._gate = Gate(setup.key.secret)

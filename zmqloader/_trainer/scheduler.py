@@ -193,7 +193,7 @@ class Scheduler(Generic[Source, Outcome]):
         works = (flight.work for flight in self._in_flight.values())
         return min(works, key=lambda work: work.number, default=None)
 
-    def most_duplicates(self) -> int:
+    def _most_duplicates(self) -> int:
         return max(COPIES - 1, self.window // 2)
 
     def _size_window(self) -> None:
@@ -241,7 +241,7 @@ class Scheduler(Generic[Source, Outcome]):
             copies, newest = len(work.tickets), work.tickets[-1]
             overtaken = self._latest_back > work.tickets[0]
             if (
-                duplicates < (self.most_duplicates() if overtaken else 1)
+                duplicates < (self._most_duplicates() if overtaken else 1)
                 and copies < COPIES
                 and now - self._in_flight[newest].sent > patience * copies
                 and (source := self._other_source(work, now)) is not None

@@ -10,6 +10,7 @@ import socket
 import zmq
 from zmq.utils import z85
 
+from zmqloader._errors import PoolError
 from zmqloader._wire import addresses, sockets
 
 HANDSHAKE_SECONDS = 10
@@ -75,3 +76,8 @@ def _derive(secret: bytes, purpose: str) -> bytes:
 def _key_pair(secret: bytes, side: str) -> tuple[bytes, bytes]:
     private = _derive(secret, side)
     return zmq.curve_public(private), private
+
+
+def require_curve() -> None:
+    if not zmq.has("curve"):
+        raise PoolError("cannot encrypt: this libzmq was built without CURVE")
