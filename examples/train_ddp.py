@@ -8,6 +8,7 @@ With --checkpoint, kill it at any time and start it again, on any number of rank
 
 import argparse
 import os
+import sys
 from pathlib import Path
 
 import torch
@@ -38,6 +39,8 @@ def parse_options() -> argparse.Namespace:
 
 
 def join_ranks(init_method: str) -> torch.device:
+    if "RANK" not in os.environ:
+        sys.exit("Start this with torchrun --nproc-per-node N.")
     rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     gpus = torch.cuda.device_count()
     device = (
@@ -111,6 +114,8 @@ def main() -> None:
     if options.checkpoint and options.checkpoint.exists():
         for name, state in torch.load(options.checkpoint, "cpu", weights_only=True).items():
             parts[name].load_state_dict(state)
+        if dist.get_rank() == 0:
+            print("Resuming at epoch {epoch}, batch {batches}".format(**loader.state_dict()))
 
     for epoch in range(loader.state_dict()["epoch"], options.epochs):
         model.train()
@@ -132,7 +137,9 @@ def main() -> None:
             line += f"  accuracy {accuracy(bare.eval(), validation, device):.1%}"
         save(parts, options.checkpoint)
         if dist.get_rank() == 0:
-            print(line if epoch < options.epochs - 1 else f"{line}\n\n{stats}", flush=True)
+            print(
+                line if epoch < options.epochs - 1 else f"{line}\n\nOn rank 0: {stats}", flush=True
+            )
     dist.destroy_process_group()
 
 

@@ -302,3 +302,32 @@ def test_normalize_explains_the_usual_mistakes():
         vision.normalize(images.permute(0, 3, 1, 2), (0.5,) * 3, 0.5)
     with pytest.raises(ValueError, match="scale from 0 to 1"):
         vision.normalize(images, (124, 116, 104), (58, 57, 57))
+
+
+@pytest.mark.parametrize(
+    ("height", "width", "size", "resize"), [(194, 338, 224, 256), (128, 325, 384, 384)]
+)
+def test_bicubic_at_sizes_that_crash_the_fast_resizer(height, width, size, resize):
+    image = photo(width, height)
+    ours = vision.CenterCrop(size, resize=resize, interpolation="bicubic")(np.asarray(image))
+    assert levels(ours, resized_then_cropped(image, size, resize, FILTERS["bicubic"])).max() <= 2
+
+
+def test_masks_can_be_named_where_the_guess_is_wrong():
+    image, mask = blocks(0)
+    crop = vision.RandomResizedCrop(50, masks=(0, 2, 3))
+    *results, grey = crop(mask, image, encoded(mask), np.float32(np.dstack([mask, mask])), mask)
+    for position in 0, 2, 3:
+        assert set(np.unique(results[position])) <= {0, 3, 11}
+        assert (np.atleast_3d(results[position])[..., 0] == results[0]).all()
+    assert len(np.unique(grey)) > 3
+
+
+def test_other_layouts_are_converted_or_refused():
+    red = Image.new("RGB", (9, 9), (255, 0, 0)).convert("YCbCr")
+    assert levels(vision.CenterCrop(1)(red), [[[255, 0, 0]]]).max() <= 1
+    with pytest.raises(ValueError, match="HW or HWC"):
+        vision.CenterCrop(4)(np.zeros((3, 20, 30), np.uint8))
+    for shape in (8, 28, 30), (8, 3, 28, 30):
+        with pytest.raises(ValueError, match="channels last"):
+            vision.normalize(torch.zeros(shape, dtype=torch.uint8), 0.5, 0.5)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from packing import column, encoded, npy, png, shades, turned, write_files
 from PIL import Image
-from support import assert_same
+from support import assert_same, cli
 
 from zmqloader import StoreDataset, vision
 
@@ -246,3 +246,9 @@ def test_a_bad_yolo_line_is_named(packer, line, message):
     error = packer.error(files)
     assert "labels/0.txt, line 2" in error
     assert message in error
+
+
+def test_a_turned_image_with_an_unturned_mask_is_pointed_out(packer):
+    files = {"images/a.png": encoded(IDS, exif=turned(3)), "masks/a.png": encoded(IDS)}
+    write_files(packer.source, files)
+    assert "--ignore-exif" in cli("pack", packer.source, packer.store).stderr

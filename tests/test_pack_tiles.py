@@ -124,3 +124,19 @@ def test_from_python(tmp_path):
         pack(samples, store, tile=True, overwrite=True)
     with pytest.raises(StoreError, match="quality must be"):
         pack(samples, store, images=["image"], quality=0, overwrite=True)
+
+
+def test_other_fields_of_an_images_size_shrink_or_are_named(tmp_path, caplog):
+    ids = np.uint8([[0, 7, 9]]).repeat(40, 0).repeat(20, 1)
+    palette = Image.fromarray(ids)
+    palette.putpalette([0, 0, 0] * 7 + [200, 0, 0] * 3)
+    sample = {"image": jpeg(60, 40), "mask": encoded(palette), "pil": palette}
+    sample |= {"depth": np.float32(ids)[..., None], "stack": [ids, ids], "other": np.ones((4, 6))}
+    pack([sample] * 2, tmp_path / "store", images=["image"], masks=["mask"], max_side=30)
+    stored = StoreDataset(tmp_path / "store", decoders={"mask": vision.Decode(native=False)})[0]
+    assert stored["mask"][0, 15].tolist() == [200, 0, 0]
+    assert_same(np.asarray(stored["pil"]), ids[::2, ::2])
+    assert (stored["depth"].shape, stored["stack"][0].shape) == ((20, 30, 1), (40, 60))
+    assert caplog.messages == [
+        "Warning: the field 'stack' has an image's size, but is not shrunk with it"
+    ]

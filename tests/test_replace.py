@@ -50,7 +50,9 @@ def test_nothing_comes_from_outside_the_samplers_subset():
         6,
         7,
     }
-    with pytest.raises(OSError, match=r"(?s)cannot read 2.*finding nothing to replace"):
+    with pytest.raises(
+        OSError, match=r"(?s)cannot read 2.*in vain, others in place of the sample at index 2"
+    ):
         list(ZmqLoader(spoiled(1000, {2}), 1, sampler=sampler, on_error="replace"))
 
 

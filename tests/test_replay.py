@@ -4,6 +4,7 @@ import random
 import re
 import traceback
 
+import numpy as np
 import pytest
 from resuming import plain, seed_all, train
 from samples import Computed
@@ -59,7 +60,7 @@ def test_an_error_says_how_to_make_it_again_in_any_process(workers):
 
 def test_so_does_a_crash():
     loader = ZmqLoader(Computed(4, lambda _: os._exit(1)), 2, num_workers=1)
-    with pytest.raises(ZmqLoaderError, match=r"loader\.replay\(0, epoch=0, .*indices=\[0, 1\]\)"):
+    with pytest.raises(ZmqLoaderError, match=r"loader\.replay\(0, seed=.*indices=\[0, 1\]\)"):
         list(loader)
 
 
@@ -75,3 +76,11 @@ def test_what_cannot_be_replayed():
             loader.replay(number)
     with pytest.raises(ZmqLoaderError, match="seeding='batch'"):
         ZmqLoader(range(4), seeding="worker").replay(0)
+
+
+def test_odd_indices_do_not_hide_the_error():
+    for indices in list(np.arange(8).reshape(4, 2)), [range(2)] * 4, [object] * 4:
+        loader = ZmqLoader(Computed(4, lambda _: 1 / 0), 2, sampler=indices, num_workers=1)
+        for _ in range(2):
+            with pytest.raises(ZeroDivisionError, match=r"loader\.replay\(0, "):
+                list(loader)

@@ -1,3 +1,4 @@
+import copy
 import itertools
 import json
 import random
@@ -141,12 +142,63 @@ def test_from_every_place_the_rest_of_the_run_is_the_same(name, before, after):
     assert len({str(batch) for _, batch in batches}) == len(batches) > 5
 
 
-@pytest.mark.parametrize("workers", [0, 1])
-def test_a_batch_sampler_that_draws_as_it_starts(workers):
-    def make():
-        return ZmqLoader(DATASET, batch_sampler=Eager(), num_workers=workers)
+@pytest.mark.parametrize("before", [0, 1])
+@pytest.mark.parametrize("eager", [False, True])
+def test_seeds_are_drawn_as_they_were_with_the_first_runs_workers(before, eager):
+    def make(workers):
+        if eager:
+            return ZmqLoader(DATASET, batch_sampler=Eager(), num_workers=workers)
+        return ZmqLoader(DATASET, 4, True, num_workers=workers, persistent_workers=workers > 0)
 
-    assert_resumes(make, {}, {}, every=5)
+    assert_resumes(make, {"workers": before}, {"workers": 1 - before}, 3, every=4 + 5 * eager)
+
+
+def test_looks_at_the_loader_and_copies_of_it_are_no_epochs():
+    def run(state):
+        loader, seen, saved = ZmqLoader(DATASET, 3, sampler=ShardSampler(DATASET)), [], None
+        next(iter(loader))
+        if state:
+            loader.load_state_dict(state)
+        for epoch in range(loader.state_dict()["epoch"], 2):
+            for batch in loader:
+                seen.append(plain(batch))
+                if not state and len(seen) == 2:
+                    next(iter(loader))
+                    list(copy.copy(loader))
+                if not state and len(seen) == 3:
+                    saved = loader.state_dict()
+            assert loader.state_dict()["epoch"] == epoch + 1
+        return seen, saved
+
+    seen, state = run(None)
+    assert (state["epoch"], state["batches"]) == (0, 3)
+    assert run(state)[0] == seen[3:]
+
+
+def test_a_sampler_with_a_state_around_one_without():
+    class Counting:
+        given = start = 0
+
+        def __iter__(self):
+            self.given, self.start = self.start, 0
+            for index in list(data.RandomSampler(DATASET))[self.given :]:
+                self.given += 1
+                yield index
+
+        state_dict, load_state_dict = Remembering.state_dict, Remembering.load_state_dict
+
+    assert_resumes(lambda: ZmqLoader(DATASET, 3, sampler=Counting()), {}, {})
+
+
+def test_between_epochs_a_changed_seed_or_generator_is_noted():
+    for before, after in [
+        ({"sampler": ShardSampler(DATASET)}, {"sampler": ShardSampler(DATASET, seed=1)}),
+        ({"generator": own()}, {}),
+    ]:
+        first = ZmqLoader(DATASET, **before)
+        list(first)
+        with pytest.warns(UserWarning, match="seed was 0 and is now 1|no longer there"):
+            ZmqLoader(DATASET, **after).load_state_dict(first.state_dict())
 
 
 def test_on_other_workers_and_pools(anywhere):

@@ -8,6 +8,7 @@ from resuming import assert_resumes
 from torch.utils.data import IterableDataset, get_worker_info
 
 from zmqloader import ZmqLoader, ZmqLoaderError
+from zmqloader._pool import streams
 
 
 def my_share():
@@ -108,3 +109,18 @@ def test_a_state_dict_that_raises_does_not_stop_training():
         state = midway(loader)
     with pytest.raises(ZmqLoaderError, match="raised NotImplementedError"):
         loader.load_state_dict(state)
+
+
+@pytest.mark.parametrize("arguments", [{}, {"num_workers": 2, "persistent_workers": True}], ids=str)
+def test_a_state_that_is_slow_to_save_is_saved_less_often(monkeypatch, tmp_path, arguments):
+    class Counted(Rewinding):
+        def state_dict(self):
+            with (tmp_path / "saves").open("a") as log:
+                log.write(".")
+            return super().state_dict()
+
+    monkeypatch.setattr(streams, "_CHEAP_SECONDS", -1)
+    monkeypatch.setattr(streams, "_SHARE_OF_TIME", 1e-12)
+    assert len(list(ZmqLoader(Counted(), 1, **arguments))) >= 7
+    assert len((tmp_path / "saves").read_text()) == arguments.get("num_workers", 1)
+    assert_resumes(lambda: ZmqLoader(Rewinding(), 2, **arguments), {}, {})

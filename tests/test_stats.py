@@ -59,19 +59,40 @@ def test_a_slow_device_copy(monkeypatch):
     assert stats_of(ZmqLoader(range(10), 1, num_workers=1, device="cpu")).bottleneck == "device"
 
 
+def test_a_slow_sampler():
+    indices = (time.sleep(0.1) or index for index in range(14))
+    assert stats_of(ZmqLoader(range(14), sampler=indices, num_workers=1)).bottleneck == "sampler"
+
+
 def test_slow_starts():
-    loader = ZmqLoader(range(4), 1, num_workers=1, worker_init_fn=lambda _: time.sleep(1))
+    loader = ZmqLoader(range(3), 1, num_workers=1, worker_init_fn=lambda _: time.sleep(0.5))
+    assert "longer epochs" in stats_of(loader, step=0.2, warm_up=None).advice
     stats = stats_of(loader, step=0.2, warm_up=None)
     assert stats.bottleneck == "start"
     assert "persistent_workers=True" in stats.advice
 
 
 def test_the_advice_counts_the_workers_that_are_missing():
-    stages = {"queue": 0.4, "dataset": 0.3, "collate": 0.1, "transfer": 0.01, "device": 0}
-    seen = Evidence(0.5, 0, 0.1, 0.1, stages, 2, 6, False, False)
-    assert advise(seen)[1].endswith("About 3 more workers, 5 in all, would end the waiting.")
-    assert advise(seen._replace(spare_cpus=2))[1].endswith("use pools.")
-    assert "Raise prefetch_factor" in advise(seen._replace(workers=8))[1]
+    stages = {
+        "sampler": 0,
+        "queue": 0.4,
+        "dataset": 0.3,
+        "collate": 0.1,
+        "transfer": 0,
+        "device": 0,
+    }
+    seen = Evidence(0.5, 0, 0.1, 0.1, stages, 2, 6, False, False, 1000, 0.05)
+
+    def advice(**changes):
+        return advise(seen._replace(**changes))[1]
+
+    assert advice().endswith("About 3 more workers for this loader would end the waiting.")
+    assert advice(workers=0.5) == advice()  # it has had more of a pool than its share
+    assert advice(spare_cpus=2).endswith("use pools.")
+    assert "1 more worker for this loader would shorten" in advice(epoch_batches=3)
+    assert advice(workers=4, slowest=8).endswith("in_order=False, or prefetch_factor=20.")
+    assert "as an epoch starts" in advice(starting=0.4)
+    assert advice(starting=0.4).endswith(advice().partition(". ")[2])
 
 
 def test_sources_retries_and_the_slowest_samples(start_pool, tmp_path):

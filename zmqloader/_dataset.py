@@ -15,7 +15,7 @@ from zmqloader._store.database import Database
 from zmqloader._store.values import EncodedImage
 from zmqloader._wire.rows import Rows
 from zmqloader.vision._crops import Crop
-from zmqloader.vision._decode import decode_image
+from zmqloader.vision._decode import Decode, Raw, decode_image
 
 Decoders: TypeAlias = Mapping[Any, Callable[..., Any]]  # by a field's name, or a tuple of names
 
@@ -189,6 +189,10 @@ def _by_groups(decoders: Decoders) -> dict[tuple[str, ...], Callable[..., Any]]:
             raise TypeError(
                 f"the decoder of {', '.join(group)} must be a function, or an object such as "
                 f"vision.Decode(), and is {decoder!r}"
+            )
+        if len(group) > 1 and isinstance(decoder, Decode | Raw):
+            raise TypeError(
+                f"{decoder!r} decodes one field. Give it for each of {', '.join(group)}."
             )
     return groups
 

@@ -4,6 +4,7 @@ import pytest
 from resuming import assert_resumes
 from samples import noisy
 from test_frameworks import PROGRAMS, run_offline
+from torch.utils.data import RandomSampler
 from torchdata.stateful_dataloader import sampler as stateful
 
 from zmqloader import ZmqLoader
@@ -24,6 +25,7 @@ def test_lightnings_checkpoints(tmp_path, kind, devices):
 SAMPLERS = {
     "random": lambda: stateful.RandomSampler(DATASET),
     "replacement": lambda: stateful.RandomSampler(DATASET, True, 70),
+    "torchs": lambda: RandomSampler(DATASET),
     "distributed": lambda: stateful.StatefulDistributedSampler(DATASET, 2, 1),
 }
 

@@ -20,11 +20,14 @@ def _parse_bind(_ctx: object, _option: object, text: str) -> str:
         raise click.BadParameter(str(error)) from None
 
 
-def _parse_metrics(ctx: object, option: object, text: str | None) -> str | None:
+def _parse_metrics(_ctx: object, _option: object, text: str | None) -> str | None:
     if text is None:
         return None
     text = f"127.0.0.1:{text}" if text.isdecimal() else text.removeprefix("http://")
-    return _parse_bind(ctx, option, text)
+    try:
+        return parse_address(text, to_bind=True)
+    except ValueError:
+        raise click.BadParameter("write PORT or HOST:PORT, with a port up to 65535") from None
 
 
 def _parse_host(_ctx: object, _option: object, text: str | None) -> str | None:

@@ -1,5 +1,7 @@
 """Tells image files from others, and checks them."""
 
+import functools
+import logging
 import os
 import re
 from contextlib import suppress
@@ -8,9 +10,17 @@ from PIL import Image, UnidentifiedImageError
 
 from zmqloader._pack.files import suffix_of
 from zmqloader._pack.source import BadFile, Choices
-from zmqloader._store.images import LARGEST_IMAGE, ImageKind, has_fixed_range, open_image, sizes_of
+from zmqloader._store.images import (
+    LARGEST_IMAGE,
+    ImageKind,
+    has_fixed_range,
+    open_image,
+    orientation_of,
+    sizes_of,
+)
 from zmqloader._store.values import EncodedImage
 from zmqloader.vision._geometry import have_one_shape
+from zmqloader.vision._jpeg import Jpeg
 
 # With some that Pillow cannot read, so that they are reported and not passed over.
 SUFFIXES = frozenset(
@@ -79,6 +89,8 @@ def check_alignment(image: object, mask: object) -> None:
         sizes, mask_sizes = sizes_of(image.data), sizes_of(mask.data)
         (width, height), (mask_width, mask_height) = sizes[image.exif], mask_sizes[image.exif]
         if have_one_shape((width, height), (mask_width, mask_height)):
+            if image.exif and _orientation(image.data) != _orientation(mask.data):
+                _warn_of_turned_images()
             return
         if sizes[0] == mask_sizes[0]:
             raise BadFile(
@@ -86,3 +98,18 @@ def check_alignment(image: object, mask: object) -> None:
                 "that way, pass --ignore-exif."
             )
         raise BadFile(f"it is {width}x{height}, and its mask {mask_width}x{mask_height}")
+
+
+def _orientation(data: bytes) -> int:
+    if jpeg := Jpeg.parse(data):
+        return jpeg.orientation()
+    with open_image(data) as image:
+        return orientation_of(image)
+
+
+@functools.cache
+def _warn_of_turned_images() -> None:
+    logging.getLogger("zmqloader").warning(
+        "Warning: some images have another EXIF orientation than their masks. If the masks were "
+        "drawn on images that were not turned upright, pass --ignore-exif. See info --preview."
+    )

@@ -73,7 +73,7 @@ def masks(tree: Tree, names: list[str], folders: dict[str, str], choices: Choice
     def entries(_scratch: object) -> Iterator[Entry]:
         return (Entry(name, partial(load, position)) for position, name in enumerate(images))
 
-    description = f"images in {image_folder} with masks in {', '.join(f for _, f in others)}"
+    description = f"images in {image_folder}/ with masks in {'/, '.join(f for _, f in others)}/"
     return Source(description, len(images), entries, choices.classes or (), notes)
 
 

@@ -1,9 +1,11 @@
 """--tile, --max-side and --quality: changes a sample's images on their way into the store."""
 
 import io
+import logging
 import threading
 from collections import Counter
 from collections.abc import Mapping
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -26,6 +28,8 @@ from zmqloader.vision._geometry import Size
 from zmqloader.vision._jpeg import Jpeg
 from zmqloader.vision._resize import nearest
 
+logger = logging.getLogger("zmqloader")
+
 DEFAULT_QUALITY = 90
 LONGEST_JPEG_SIDE = 65_500
 
@@ -39,24 +43,31 @@ class Recoder:
             ("quality", quality, 100),
         ):
             if value is not None and not (
-                isinstance(value, int | np.integer) and 1 <= value <= most
+                np.issubdtype(type(value), np.integer) and 1 <= value <= most
             ):
                 raise StoreError(f"{name} must be a whole number from 1 to {most:,}, not {value!r}")
         self._max_side = max_side
         self._quality = int(quality or DEFAULT_QUALITY) if quality or max_side else None
         self._jpegtran = find_jpegtran() if tile and not self._quality else None
         self._tally: Counter[str] = Counter()
+        self._warned: set[str] = set()  # of these fields
         self._tallying = threading.Lock()
 
     def __call__(self, sample: Mapping[str, Any]) -> Mapping[str, Any]:
         if not (self._quality or self._jpegtran):
             return sample
-        changed = dict(sample)
+        changed, shrunk = dict(sample), set()
         for name, value in sample.items():
             if isinstance(value, EncodedImage):
                 changed[name] = self._recode(value)
-            elif self._max_side and _is_mask_array(value, sample):
-                changed[name] = self._shrink_mask(value)
+                if (
+                    self._max_side
+                    and max(size := sizes_of(value.data)[value.exif]) > self._max_side
+                ):
+                    shrunk.add(size)
+        for name, value in sample.items() if shrunk else ():
+            if not isinstance(value, EncodedImage):
+                changed[name] = self._follow(name, value, shrunk)
         return changed
 
     def summary(self) -> list[str]:
@@ -69,9 +80,26 @@ class Recoder:
             return ["Warning: there was no image to tile or re-encode"]
         growth = f"The images' size changed by {after / before - 1:+.1%}"
         if self._quality:
-            return [f"Re-encoded {done:,} image(s) at quality {self._quality}, tiled. {growth}"]
+            line = f"Re-encoded {done:,} image(s) at quality {self._quality}, tiled. {growth}"
+            return [line, *["Any coordinates in pixels were not scaled"] * bool(self._max_side)]
         others = f"{count - done:,} are stored as they were: not JPEG, damaged, or would grow by 3%"
         return [f"Tiled {done:,} of {count:,} images. {growth}", *[others] * (done < count)]
+
+    def _follow(self, name: str, value: Any, shrunk: set[Size]) -> Any:
+        """Shrink a map that has one number for each pixel of an image that was shrunk."""
+        if isinstance(value, Image.Image) and value.size in shrunk and len(value.getbands()) == 1:
+            return value.resize(self._fitted(value.size), Image.Resampling.NEAREST)
+        shape = _shape_of(value)
+        if isinstance(value, np.ndarray) and shape[1::-1] in shrunk and shape[2:] in ((), (1,)):
+            return self._shrink_mask(value)
+        if any(pair[::-1] in shrunk for pair in pairwise(shape)):
+            with self._tallying:
+                is_news, self._warned = name not in self._warned, self._warned | {name}
+            if is_news:
+                logger.warning(
+                    "Warning: the field %r has an image's size, but is not shrunk with it", name
+                )
+        return value
 
     def _recode(self, image: EncodedImage) -> EncodedImage:
         if image.kind == "mask":
@@ -102,12 +130,16 @@ class Recoder:
             if self._fitted(original.size) == original.size:
                 return mask
             exif = _orientation_tag(original)
+            palette = original.getpalette() if original.mode == "P" else None
         values, output = self._shrink_mask(decode_native(mask.data, exif=False)), io.BytesIO()
         try:
-            as_png = values.dtype.kind == "u" and values.itemsize <= 2
-            Image.fromarray(values).save(output, "PNG" if as_png else "TIFF", exif=exif)
+            image = Image.fromarray(values)
         except TypeError:
             raise BadFile(f"a mask of {values.dtype} colours cannot be resized") from None
+        if palette:  # a short one would have Pillow save too few bits of each index
+            image.putpalette(palette + [0] * (768 - len(palette)))
+        as_png = values.dtype.kind == "u" and values.itemsize <= 2
+        image.save(output, "PNG" if as_png else "TIFF", exif=exif)
         return mask._replace(data=output.getvalue())
 
     def _shrink_mask(self, values: NDArray[Any]) -> NDArray[Any]:
@@ -128,11 +160,9 @@ def _orientation_tag(image: Image.Image) -> bytes:
     return exif.tobytes()
 
 
-def _is_mask_array(value: Any, sample: Mapping[str, Any]) -> bool:
-    """Whether it has one value for each pixel of one of the sample's images."""
-    if not isinstance(value, np.ndarray):
-        return False
-    if not (value.ndim == 2 or (value.ndim == 3 and value.dtype.kind in "biu")):
-        return False  # vectors, such as flow, would need scaling too
-    images = [other for other in sample.values() if isinstance(other, EncodedImage)]
-    return any(sizes_of(image.data)[image.exif] == value.shape[1::-1] for image in images)
+def _shape_of(value: Any) -> tuple[Any, ...]:
+    if isinstance(value, list | tuple) and value:
+        return len(value), *_shape_of(value[0])
+    return (
+        value.size[::-1] if isinstance(value, Image.Image) else tuple(getattr(value, "shape", ()))
+    )

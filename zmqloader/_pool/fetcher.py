@@ -48,7 +48,7 @@ class Fetcher:
         self._job = job
         self._progress = progress
         self._worker_id = worker_id or 0
-        self._stream = Stream(job, progress, worker_id)
+        self.stream = Stream(job, progress, worker_id)
         self._rows = collator.rows
         self._collate: Callable[[Any], Any] = collator if job.batched else collator.convert
         if job.collate_fn is not None:
@@ -61,7 +61,7 @@ class Fetcher:
     def start_stream(self, shared_seed: int | None) -> None:
         """Call before each epoch of an iterable dataset."""
         try:
-            self._stream.start(shared_seed, lambda: self._fetch(None))
+            self.stream.start(shared_seed, lambda: self._fetch(None))
         except Exception as error:
             raise StepFailed(describe(self._progress.step), error) from None
 
@@ -87,7 +87,7 @@ class Fetcher:
     def _fetch(self, indices: Any) -> tuple[Any, Report]:
         job, started = self._job, perf_counter()
         if job.iterable:
-            samples = self._stream.pull(self._checked)
+            samples = self.stream.pull(self._checked)
         elif not job.batched:
             samples = self._load_each(partial(getitem, job.dataset), [indices])
             self._slowest = self._slowest[0], -1
@@ -104,8 +104,8 @@ class Fetcher:
             require_finite(batch, "batch")
         return batch, Report(
             self._worker_id, count, loaded - started, perf_counter() - loaded,
-            *self._slowest, self._replaced, self._stream.save() if job.iterable else b"",
-            self._stream.has_run_out,
+            *self._slowest, self._replaced, self.stream.save_if_due() if job.iterable else b"",
+            self.stream.has_run_out,
         )  # fmt: skip
 
     def _load_each(self, load: Callable[[Any], Any], indices: Any) -> list[Any]:
@@ -162,7 +162,9 @@ class Fetcher:
                 sample = self._checked(load(other))
                 self._replaced.append([job.name_sample(indices[position]), summarize(error)])
                 return other, sample
-        self._progress.enter("finding nothing to replace", job.name_sample, indices[position])
+        self._progress.enter(
+            "loading, in vain, others in place of", job.name_sample, indices[position]
+        )
         raise error
 
     def _checked(self, sample: Any) -> Any:

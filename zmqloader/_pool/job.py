@@ -27,6 +27,7 @@ class Bookmark(NamedTuple):
     state: bytes = b""  # after a full batch; empty for the very start
     ends_since: int = 0  # how often it has run out since
     is_over: bool = False  # for this epoch
+    batches_since: int = 0  # the state or the last end, which are also read again
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,8 @@
 """Reads an iterable dataset, and saves and restores its place by torchdata's protocol."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
+from time import perf_counter, thread_time
 from typing import Any
 
 from zmqloader._pool.generators import restored, set_states, states_of
@@ -11,6 +12,10 @@ from zmqloader._pool.progress import Progress
 from zmqloader._store.freezing import freeze, thaw
 from zmqloader._store.values import Unstorable
 from zmqloader._wire.pickling import global_generators
+
+SKIPPED = b"-"  # in place of a state
+_CHEAP_SECONDS = 0.002  # a state that takes longer to save may take only a share of the time
+_SHARE_OF_TIME = 0.05
 
 
 class EndOfStream(Exception):
@@ -29,8 +34,9 @@ class Stream:
         self._progress = progress
         self._in_trainer = worker_id is None
         self._bookmark = job.bookmarks[worker_id or 0] if job.bookmarks else Bookmark()
-        self._samples: Iterator[Any] = iter(())
+        self._samples: Any = iter(())
         self._position = 0
+        self._next_save = 0.0
         self._owned: dict[str, Any] | None = None
 
     def start(self, shared_seed: int | None, make_batch: Callable[[], object]) -> None:
@@ -43,17 +49,22 @@ class Stream:
             generator = torch.Generator().manual_seed(shared_seed)
             torch.utils.data.graph_settings.apply_random_seed(self._job.dataset, generator)
         bookmark, self._bookmark = self._bookmark, Bookmark()
-        if bookmark.state:
-            self._load(thaw(bookmark.state))
-        else:
+        self._next_save = 0.0
+        # The trainer's global generators are restored with the rest of its state.
+        shared = global_generators().values() if self._in_trainer and any(bookmark) else ()
+        with restored(shared):
+            self._load(thaw(bookmark.state)) if bookmark.state else self._rewind()
+            for number in range(bookmark.ends_since):
+                if number:
+                    self._rewind()
+                with suppress(EndOfStream):
+                    while True:
+                        make_batch()
+        if bookmark.ends_since and not bookmark.is_over:
             self._rewind()
-        for left in reversed(range(bookmark.ends_since)):
-            shared = global_generators().values() if self._in_trainer else ()
-            with restored(shared), suppress(EndOfStream):
-                while True:
-                    make_batch()
-            if left or not bookmark.is_over:
-                self._rewind()
+        with restored(shared):
+            for _ in range(bookmark.batches_since):
+                make_batch()
 
     def pull(self, check: Callable[[Any], Any]) -> list[Any]:
         size = self._job.batch_size or 1
@@ -70,32 +81,45 @@ class Stream:
             raise EndOfStream
         return samples
 
-    def save(self) -> bytes:
-        """Empty if there is no state to save. Otherwise a dict, or the text of an obstacle."""
-        dataset, samples = self._job.dataset, self._samples
-        stateful = is_stateful(dataset) and dataset is not samples, is_stateful(samples)
-        if self.has_run_out or not (self._job.saves_streams and any(stateful)):
+    def save_if_due(self) -> bytes:
+        """Empty if there is no state to save."""
+        if self.has_run_out or not (self._job.saves_streams and any(self._stateful())):
             return b""
+        if perf_counter() < self._next_save:
+            return SKIPPED
+        started, state = thread_time(), self.save()
+        if (took := thread_time() - started) > _CHEAP_SECONDS:
+            self._next_save = perf_counter() + took / _SHARE_OF_TIME
+        return state
+
+    def save(self) -> bytes:
+        """A frozen dict, or the text of an obstacle."""
         self._progress.enter("saving the IterableDataset's state")
-        # The trainer's global generators are saved with the rest of its state.
-        shared = {} if self._in_trainer else global_generators()
+        holders = zip((self._job.dataset, self._samples), self._stateful(), strict=True)
         try:
-            state = {
-                "dataset": dataset.state_dict() if stateful[0] else None,
-                "iterator": samples.state_dict() if stateful[1] else None,  # type: ignore[attr-defined]
-                "generators": states_of(self._owned_generators() | shared),
-                "position": self._position,
-            }
-            return freeze(state)
+            dataset, iterator = (holder.state_dict() if has else None for holder, has in holders)
+            generators = states_of(self._owned_generators() | global_generators())
+            return freeze(
+                {
+                    "dataset": dataset,
+                    "iterator": iterator,
+                    "generators": generators,
+                    "position": self._position,
+                }
+            )
         except Exception as error:  # which must not end a run that may never be resumed
             return freeze(explain_unsaved("the IterableDataset", error))
+
+    def _stateful(self) -> tuple[bool, bool]:
+        dataset, samples = self._job.dataset, self._samples
+        return is_stateful(dataset) and dataset is not samples, is_stateful(samples)
 
     def _load(self, state: dict[str, Any]) -> None:
         if state["dataset"] is not None:
             self._job.dataset.load_state_dict(state["dataset"])
         self._rewind()
         if state["iterator"] is not None:
-            self._samples.load_state_dict(state["iterator"])  # type: ignore[attr-defined]
+            self._samples.load_state_dict(state["iterator"])
         if "torch" in state["generators"]:
             import torch  # noqa: F401
         set_states(self._owned_generators() | global_generators(), state["generators"])

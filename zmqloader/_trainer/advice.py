@@ -7,6 +7,7 @@ from zmqloader._trainer.stats import Bottleneck
 
 _LITTLE_WAITING = 0.1
 _HEADROOM = 1.15
+_MOSTLY_BUSY = 0.7
 _MOST_WORKERS_ADVISED = 1024
 
 
@@ -21,7 +22,9 @@ class Evidence(NamedTuple):
     workers: float
     spare_cpus: float  # on this machine
     is_remote: bool  # the source that spends longest on transfers
-    persistent: bool
+    could_persist: bool  # local workers have been started again for an epoch
+    epoch_batches: float  # that an epoch has had, on average
+    slowest: float  # sample
 
 
 def advise(seen: Evidence) -> tuple[Bottleneck, str]:
@@ -32,15 +35,13 @@ def advise(seen: Evidence) -> tuple[Bottleneck, str]:
             "model",
             "The model sets the pace. The loader keeps up, and more workers will not help.",
         )
-    if seen.workers and seen.starting > seen.waiting / 2:
-        remedy = (
-            "Longer epochs" if seen.persistent else "persistent_workers=True, or longer epochs,"
+    if seen.workers and seen.wait <= _LITTLE_WAITING * (seen.step + seen.wait):
+        return "start", f"The loop waits only as an epoch starts. {_about_starts(seen)}"
+    if stages["sampler"] > seen.wait / 2:
+        return "sampler", (
+            "The loop waits for the sampler, which runs in the loop's own thread, so more workers "
+            "will not help. Move its work into the dataset."
         )
-        if (
-            seen.wait < _LITTLE_WAITING * (seen.step + seen.wait)
-            or seen.wait < work / seen.workers / 2
-        ):
-            return "start", f"The loop waits mostly as each epoch starts. {remedy} would help."
     if stages["device"] > max(seen.wait / 2, work / max(1, seen.workers)):
         return "device", (
             "The loop waits for copies to the device. Send smaller types, such as uint8, and "
@@ -54,21 +55,36 @@ def advise(seen: Evidence) -> tuple[Bottleneck, str]:
             f"fewer bytes, such as uint8 in place of floats{link}."
         )
     stage: Bottleneck = "collate" if stages["collate"] > stages["dataset"] else "dataset"
-    subject = "collation" if stage == "collate" else "the dataset"
-    return stage, f"The loop waits for {subject}. {_about_workers(seen, work)}"
+    text = f"The loop waits for {'collation' if stage == 'collate' else 'the dataset'}."
+    if seen.workers and seen.starting > seen.waiting / 2:
+        text += f" Most of that is as an epoch starts. {_about_starts(seen)}"
+    return stage, f"{text} {_about_workers(seen, work)}"
+
+
+def _about_starts(seen: Evidence) -> str:
+    if seen.could_persist:
+        return "persistent_workers=True would shorten that."
+    return "That weighs less in longer epochs."
 
 
 def _about_workers(seen: Evidence, work: float) -> str:
-    needed = math.ceil(_HEADROOM * work / max(seen.step, 1e-9))
+    busy = work / (seen.step + seen.wait)
+    workers = max(seen.workers, math.floor(busy + 0.5)) if seen.workers else 0  # a share is no cap
+    step = max(seen.step, 1e-9)
+    if busy < _MOSTLY_BUSY * workers and seen.slowest > 3 * work:
+        depth = math.ceil(seen.slowest / (max(step, work / workers) * workers))
+        return (
+            "Workers stand idle while slow samples hold up the batches behind them. Mend the "
+            f"slowest, or pass in_order=False, or prefetch_factor={depth}."
+        )
+    needed = math.ceil(_HEADROOM * work / step)
     if needed > _MOST_WORKERS_ADVISED:
         return "It does next to nothing else, so each further worker on a CPU of its own will help."
-    more = math.ceil(needed - seen.workers)
-    if more < 1:
-        return (
-            "There are enough workers on average, but slow batches hold up those behind them. "
-            "Raise prefetch_factor, pass in_order=False, or look at the slowest samples."
-        )
-    text = f"About {more} more worker{'s' * (more > 1)}, {needed} in all, would end the waiting."
+    effect = "end" if needed <= seen.epoch_batches / 4 else "shorten"  # the first batch stays slow
+    needed = math.ceil(min(needed, seen.epoch_batches))
+    if (more := math.ceil(needed - workers)) < 1:
+        return "More workers will not help, but quicker samples or a higher prefetch_factor may."
+    text = f"About {more} more worker{'s' * (more > 1)} for this loader would {effect} the waiting."
     if more > seen.spare_cpus:
         text += " This machine lacks the CPUs for that, so unless they wait for I/O, use pools."
     return text

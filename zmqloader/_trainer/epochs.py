@@ -88,6 +88,7 @@ class InProcessEpoch:
         self._owned = OwnedGenerators(job) if job.seeding == "batch" else None
         if isinstance(job.dataset, IterDataPipe | MapDataPipe):
             graph_settings.apply_sharding(job.dataset, *dataloader._get_distributed_settings())
+        self.stream = self._fetcher.stream
         if job.iterable:
             with _explained(0):
                 self._fetcher.start_stream(shared_seed)

@@ -3,17 +3,19 @@
 There are three ways back to a place:
 - A ShardSampler's order is computed, so it starts there.
 - A sampler with a state of its own is loaded with one that was taken shortly before.
-- Any other is run from its start, under the conditions of the first time. A fingerprint of the last
-  batch that it had drawn tells whether that has worked.
+- Any other is run from its start, under the conditions of the first time. Fingerprints of the
+  first and last batch that it had drawn tell whether that has worked.
 """
 
 import hashlib
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from time import perf_counter
 from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
+import torch
 
 from zmqloader._errors import ZmqLoaderError
 from zmqloader._pool.streams import is_stateful
@@ -25,6 +27,7 @@ class Draw(NamedTuple):
     number: int
     indices: Any
     error: Exception | None = None  # the sampler's, to be raised in this batch's place
+    seconds: float = 0.0  # that the sampler took
 
 
 class Shard(TypedDict):
@@ -35,7 +38,6 @@ class Shard(TypedDict):
     number: int
     start: int
     stride: int  # positions that one batch on each rank takes
-    settings: dict[str, Any]
 
 
 class Trail(TypedDict):
@@ -44,7 +46,7 @@ class Trail(TypedDict):
     origin: dict[str, Conditions]  # at "iter", and at the "first" draw
     drawn: int
     exhausted: bool
-    fingerprint: str  # of the last batch drawn, or "" if it is not known
+    fingerprints: list[str]  # of the first and last batch drawn, each "" if it is not known
     anchor: tuple[int, bytes] | None
     shard: Shard | None
 
@@ -73,7 +75,7 @@ class IndexStream:
         self._shard: Shard | None = None
 
     def open(self) -> None:
-        with self.parts.watch() as self.origin["iter"]:
+        with self.parts.watch(keep_owned=False) as self.origin["iter"]:
             self._iterator = iter(self.parts.outer)
 
     def __iter__(self) -> "IndexStream":
@@ -98,7 +100,7 @@ class IndexStream:
             "origin": self.origin,
             "drawn": self.drawn,
             "exhausted": self._exhausted,
-            "fingerprint": "" if self._last is None else fingerprint(self._last),
+            "fingerprints": self._fingerprints(),
             "anchor": anchor,
             "shard": self._shard,
         }
@@ -108,19 +110,23 @@ class IndexStream:
         self._is_wanted = is_wanted
         if trail["shard"]:
             self._jump(trail["shard"], first)
-        elif trail["anchor"]:
-            self.parts.apply({"generators": {}, "epochs": trail["origin"]["first"]["epochs"]})
             self.origin = dict(trail["origin"])
+            return
+        origin = trail["origin"]
+        if trail["anchor"]:
+            self.origin = dict(origin)
+            for step in "first", "iter":  # what it wraps may shuffle as it starts
+                self.parts.apply(origin[step])
             self._load(Anchor(*trail["anchor"]))
-            self._run_to(first)
+            if origin["first"]["generators"].keys() & self.parts.shared.keys():
+                self._run_to(self.drawn + 1)  # so let it start now
         else:
-            self.parts.apply(trail["origin"]["iter"])
+            self.parts.apply(origin["iter"])
             self.open()
-            if "first" not in trail["origin"]:
+            if "first" not in origin:
                 return
-            self.parts.apply(trail["origin"]["first"])
-            self.catch_up(trail)
-        self.origin = dict(trail["origin"])
+            self.parts.apply(origin["first"])
+        self._catch_up(trail)
 
     def find(self, trail: Trail, number: int) -> Draw | None:
         """One batch of an earlier pass. It moves generators."""
@@ -129,20 +135,21 @@ class IndexStream:
         if number < earliest:
             return None
         self.follow(trail, number, lambda other: other == number)
-        if anchor and not shard:
-            self.catch_up(trail)
         return next(self, None)
 
-    def catch_up(self, trail: Trail) -> None:
+    def _catch_up(self, trail: Trail) -> None:
         """Draw as far as the first run had."""
         self._run_to(trail["drawn"])
-        if trail["fingerprint"] and not (
-            self.drawn == trail["drawn"]
-            and (self._last is None or fingerprint(self._last) == trail["fingerprint"])
-        ):
+        pairs = zip(trail["fingerprints"], self._fingerprints(), strict=False)
+        differs = any(then and now and then != now for then, now in pairs)
+        fell_short = trail["fingerprints"] and self.drawn < trail["drawn"]
+        if fell_short or (differs and self.drawn == trail["drawn"]):
             raise NotRepeatable
         if trail["exhausted"]:
             self._run_to(self.drawn + 1)
+
+    def _fingerprints(self) -> list[str]:
+        return ["" if one is None else fingerprint(one) for one in (self.first_indices, self._last)]
 
     def _jump(self, shard: Shard, number: int) -> None:
         sampler = self.parts.shard_sampler
@@ -169,6 +176,7 @@ class IndexStream:
     def _draw(self) -> Draw:
         if self._exhausted:  # some iterators would start over
             raise StopIteration
+        started = perf_counter()
         try:
             indices = next(self._iterator) if "first" in self.origin else self._draw_first()
         except StopIteration:
@@ -179,17 +187,18 @@ class IndexStream:
             return Draw(self.drawn - 1, None, error)
         self.drawn, self._last = self.drawn + 1, indices
         self.anchors.take(self.drawn, indices, self._iterator)
-        return Draw(self.drawn - 1, indices)
+        return Draw(self.drawn - 1, indices, None, perf_counter() - started)
 
     def _draw_first(self) -> Any:
         if (sampler := self.parts.shard_sampler) is not None:
             self._shard = Shard(
                 epoch=sampler.epoch, lanes=sampler.world_size, number=0, start=0,
-                stride=self._stride(), settings=sampler._settings(),
+                stride=self._stride(),
             )  # fmt: skip
-        with self.parts.watch() as self.origin["first"]:
-            self.first_indices = next(self._iterator)
-        return self.first_indices
+        with self.parts.watch(keep_owned=True) as self.origin["first"]:
+            indices = next(self._iterator)
+        self.first_indices = indices.copy() if type(indices) in (list, np.ndarray) else indices
+        return indices
 
     def _stride(self) -> int:
         batcher = self.parts.batcher
@@ -197,16 +206,16 @@ class IndexStream:
 
 
 def fingerprint(indices: Any) -> str:
-    return hashlib.blake2b(ascii(_as_literal(indices)).encode(), digest_size=8).hexdigest()
+    return hashlib.blake2b(ascii(as_literal(indices)).encode(), digest_size=8).hexdigest()
 
 
-def _as_literal(indices: Any) -> Any:
+def as_literal(indices: Any) -> Any:
     """In built-in types, which print alike in any process. Unknown ones become `...`."""
-    if isinstance(indices, np.ndarray | np.generic) or hasattr(indices, "is_cuda"):
-        return _as_literal(indices.tolist())
+    if isinstance(indices, np.ndarray | np.generic | torch.Tensor):
+        return as_literal(indices.tolist())
     if isinstance(indices, list | tuple):
-        return (list if isinstance(indices, list) else tuple)(map(_as_literal, indices))
+        return (list if isinstance(indices, list) else tuple)(map(as_literal, indices))
     if isinstance(indices, dict):
-        return {_as_literal(key): _as_literal(value) for key, value in indices.items()}
+        return {as_literal(key): as_literal(value) for key, value in indices.items()}
     known = indices is None or isinstance(indices, int | float | str | bytes | range | slice)
     return indices if known else ...

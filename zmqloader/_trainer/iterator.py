@@ -1,6 +1,7 @@
 """The iterator that a training loop holds."""
 
 import dataclasses
+import weakref
 from functools import partial
 from time import perf_counter
 from typing import Any
@@ -77,12 +78,13 @@ class BatchIterator:
             job = dataclasses.replace(job, bookmarks=tuple(current.position.bookmarks))
         if self._settings.has_workers:
             can_replay = job.seeding == "batch" and hasattr(loader, "replay")
-            hint = partial(how_to_replay, current.seed) if can_replay else None
+            hint = partial(how_to_replay, current.epoch, current.seed) if can_replay else None
             engine = self._engines.borrow(self._settings, pinning)
             self._epoch = WorkerEpoch(self._engines, engine, float(loader.timeout), hint)
             engine.begin(job, current.seed, draws, current.position.turn)
         else:
             self._epoch = InProcessEpoch(job, current.seed, draws, current.shared_seed)
+            current.live = weakref.ref(self._epoch.stream) if job.iterable else None
         self._ledger.replacements.start_epoch()
         self._ledger.tally.start_epoch(perf_counter() - started)
         self._left_at: float | None = None  # when the loop last went off with a batch
@@ -105,6 +107,7 @@ class BatchIterator:
                 made = self._next_batch()
         except StopIteration:
             current.position.finished |= not self._is_shut
+            is_first = True  # stopping the workers counts with starting them
             raise
         except Exception:
             if self._epoch.failed is not None:

@@ -19,11 +19,10 @@ class LoopView(NamedTuple):
 def view_of_caller() -> LoopView:
     with suppress(AttributeError):
         loop = _caller_in("on_save_checkpoint")
-        over = bool(loop.epoch_loop._num_ready_batches_reached())
-        fetcher = loop._data_fetcher
-        return LoopView(
-            over, fetcher.length is None and bool(getattr(fetcher, "prefetch_batches", 0))
-        )
+        epochs, fetcher = loop.epoch_progress.total, loop._data_fetcher  # None after fit()
+        over = loop.epoch_loop._num_ready_batches_reached() or 0 < epochs.ready <= epochs.processed
+        looks_ahead = getattr(fetcher, "prefetch_batches", 0) and fetcher.length is None
+        return LoopView(bool(over), bool(looks_ahead))
     return LoopView()
 
 

@@ -1,5 +1,6 @@
 """ZmqLoader: DataLoader's arguments, and ours."""
 
+import copy
 import dataclasses
 import os
 from collections.abc import Callable, Iterable, Mapping
@@ -152,7 +153,7 @@ class ZmqLoader(DataLoader[T]):
         return history.save(setup, parts, self.generator is None, view_of_caller()).to_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Have the next iteration go on from that place. Any running one is ended."""
+        """Have the next iteration go on from that place. It also stops the workers."""
         setup, parts = setup_of(self, self._zmqloader_options), SamplerParts.of(self)
         Resources.of(self).history.load(State.from_dict(state_dict), setup, parts)
         self.close()
@@ -162,7 +163,7 @@ class ZmqLoader(DataLoader[T]):
         batch: int | None = None,
         *,
         epoch: int | None = None,
-        seed: tuple[int, int] | None = None,
+        seed: tuple[int, int, int] | None = None,
         indices: Any = None,
     ) -> Any:
         """Make a batch again in this process, where a debugger can follow. The run is not affected.
@@ -194,7 +195,7 @@ class ZmqLoader(DataLoader[T]):
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_iterator": None}
+        return {**vars(self), "_iterator": None, "_zmqloader": copy.copy(Resources.of(self))}
 
     def _get_iterator(self) -> Any:
         if (state := withheld_state(self)) is not None:

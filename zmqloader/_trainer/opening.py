@@ -6,14 +6,18 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset, IterDataPipe, dataloader
 
+from zmqloader._pool.generators import restored
 from zmqloader._pool.job import Bookmark
-from zmqloader._trainer.history import History, Pass, stream_at
-from zmqloader._trainer.index_stream import IndexStream
+from zmqloader._trainer.history import History
+from zmqloader._trainer.index_stream import IndexStream, NotRepeatable
+from zmqloader._trainer.passes import Habit, Pass
 from zmqloader._trainer.position import Position
 from zmqloader._trainer.ranks import rank_and_size
 from zmqloader._trainer.resources import Engines
 from zmqloader._trainer.sampler_parts import SamplerParts
 from zmqloader._trainer.settings import EpochSeed, Settings
+from zmqloader._trainer.state import State
+from zmqloader._trainer.warn import warn
 
 
 def open_pass(
@@ -21,31 +25,49 @@ def open_pass(
 ) -> Pass:
     parts = SamplerParts.of(loader)
     state = history.state_to_follow(parts)
-    base_seed = engines.kept_seed(settings)
+    habit = Habit(settings.persistent, settings.has_workers)
+    base_seed, serial, last = engines.kept_seed(settings), history.passes, history.current
+    if history.habit and not settings.stateful:  # so that other workers draw the same seeds
+        habit = history.habit
+        base_seed = last.seed.base_seed if last and habit.keeps_seed else None
     if state is not None:
-        base_seed = state.base_seed if state.mid_epoch or settings.persistent else None
-    if state is not None and state.mid_epoch:
-        stream, shared_seed = stream_at(state, parts), state.shared_seed
-        position = copy.deepcopy(state.position)
+        base_seed = state.seed[0] if state.seed and habit.keeps_seed else None
+    if state is not None and state.mid_epoch and state.seed:
+        (base_seed, serial), shared_seed = state.seed, state.shared_seed
+        stream, position = _stream_at(state, parts), copy.deepcopy(state.position)
     else:
         bookmarks = state.position.bookmarks if state else []
-        if history.current and (base_seed is not None or not settings.has_workers):
-            bookmarks = history.current.position.next_bookmarks()
+        if last and (base_seed is not None or not settings.has_workers):
+            bookmarks = last.position.next_bookmarks()
         copies = max(1, settings.num_workers) * isinstance(loader.dataset, IterableDataset)
-        position = Position(
-            bookmarks=list(bookmarks) if len(bookmarks) == copies else [Bookmark()] * copies
-        )
-        stream = IndexStream(parts)
-        base_seed, shared_seed = _draw(loader, stream, base_seed, settings, seed_group)
-    assert base_seed is not None
+        bookmarks = list(bookmarks) if len(bookmarks) == copies else [Bookmark()] * copies
+        stream, position = IndexStream(parts), Position(bookmarks=bookmarks)
+        base_seed, shared_seed = _draw(loader, stream, base_seed, habit, seed_group)
     engines.base_seed = base_seed
-    seed = EpochSeed(base_seed, history.epoch, rank_and_size()[0])
-    history.begin(current := Pass(seed, shared_seed, stream, position, settings.persistent))
+    seed = EpochSeed(base_seed, serial, rank_and_size()[0])
+    current = Pass(history.next_epoch, seed, shared_seed, stream, position, habit, history.loads)
+    history.begin(current)
     return current
 
 
+def _stream_at(state: State, parts: SamplerParts) -> IndexStream:
+    """The batches that were still to come. Generators are left as they were at the save."""
+    assert state.trail is not None
+    stream, position = IndexStream(parts), copy.deepcopy(state.position)
+    try:
+        with restored(parts.shared.values()):
+            stream.follow(state.trail, position.done, position.lacks)
+    except NotRepeatable:
+        if not state.trail["anchor"]:
+            raise
+        warn("the sampler has been given its state, but goes on otherwise than in the first run.")
+    parts.apply(state.now)
+    parts.is_random = state.sampler_is_random
+    return stream
+
+
 def _draw(
-    loader: Any, stream: IndexStream, base_seed: int | None, settings: Settings, seed_group: Any
+    loader: Any, stream: IndexStream, base_seed: int | None, habit: Habit, seed_group: Any
 ) -> tuple[int, int | None]:
     """Open the stream, and return the base seed and the shared seed.
 
@@ -56,7 +78,7 @@ def _draw(
     stream.open()
     if base_seed is None:
         base_seed = int(torch.empty((), dtype=torch.int64).random_(generator=loader.generator))
-        if settings.has_workers:
+        if habit.opens_twice:
             stream.open()
             _draw_shared_seed(loader, seed_group)
     return base_seed, shared_seed

@@ -4,6 +4,7 @@ import copy
 from dataclasses import dataclass, field
 
 from zmqloader._pool.job import Bookmark
+from zmqloader._pool.streams import SKIPPED
 from zmqloader._wire.messages import Report
 
 
@@ -61,6 +62,8 @@ class Position:
         self.turn = (report.worker + 1) % len(self.bookmarks)
         if report.ran_out:
             self.bookmarks[report.worker] = Bookmark(old.state, old.ends_since + 1, True)
+        elif report.stream == SKIPPED:
+            self.bookmarks[report.worker] = old._replace(batches_since=old.batches_since + 1)
         elif report.stream:
             self.bookmarks[report.worker] = Bookmark(report.stream)
         else:

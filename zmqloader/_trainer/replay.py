@@ -11,7 +11,7 @@ from zmqloader._pool.generators import restored
 from zmqloader._pool.job import Job
 from zmqloader._trainer.epochs import InProcessEpoch
 from zmqloader._trainer.history import History
-from zmqloader._trainer.index_stream import Draw, IndexStream, Trail
+from zmqloader._trainer.index_stream import Draw, IndexStream, Trail, as_literal
 from zmqloader._trainer.sampler_parts import SamplerParts
 from zmqloader._trainer.settings import EpochSeed
 from zmqloader._wire.pickling import global_generators
@@ -25,7 +25,7 @@ def replay(
     history: History,
     number: int | None,
     epoch: int | None,
-    seed: tuple[int, int] | None,
+    seed: tuple[int, int, int] | None,
     indices: Any,
 ) -> Any:
     if job.seeding != "batch":
@@ -33,32 +33,30 @@ def replay(
             "replay() needs a map-style dataset and seeding='batch'. Otherwise a batch depends on "
             "all that its worker did before."
         )
+    if seed is not None and indices is not None and number is not None:
+        return _make(job, EpochSeed(*seed), Draw(number, indices))
+    if seed is not None or indices is not None:
+        raise TypeError("replay() takes a batch, seed and indices together, as an error gives them")
     if history.current is not None and epoch is None:
-        epoch = history.current.seed.epoch
+        epoch = history.current.epoch
         number = history.current.last_asked if number is None else number
     if number is None or epoch is None:
         raise ZmqLoaderError("there is no batch to replay yet. Say which: replay(batch, epoch=...)")
-    past = history.past(epoch)
-    if seed is not None and indices is not None:
-        whole_seed, draw = EpochSeed(seed[0], epoch, seed[1]), Draw(number, indices)
-    elif seed is not None or indices is not None:
-        raise TypeError("replay() takes seed and indices together, as an error gives them")
-    elif past is None:
-        raise ZmqLoaderError(f"this loader has not run epoch {epoch}. Its next is {history.epoch}.")
-    else:
-        whole_seed, draw = past.seed, _draw_again(loader, past.trail, number, epoch)
-    return InProcessEpoch(job, whole_seed, iter([draw])).next_batch().batch
+    if (past := history.past(epoch)) is None:
+        raise ZmqLoaderError(f"this loader has not run epoch {epoch}, or no longer knows of it")
+    return _make(job, past.seed, _draw_again(loader, past.trail, number, epoch))
 
 
-def how_to_replay(seed: EpochSeed, draw: Draw) -> str:
-    call = f"loader.replay({draw.number}, epoch={seed.epoch}"
-    indices = draw.indices.tolist() if hasattr(draw.indices, "tolist") else draw.indices
-    if isinstance(indices, list):
-        indices = [index.item() if hasattr(index, "item") else index for index in indices]
-    with suppress(ValueError, SyntaxError):
-        if len(text := repr(indices)) <= _LONGEST_INDICES and ast.literal_eval(text) is not None:
-            call += f", seed=({seed.base_seed}, {seed.rank}), indices={text}"
-    return f"To make this batch again under a debugger: {call})"
+def how_to_replay(epoch: int, seed: EpochSeed, draw: Draw) -> str:
+    where, text = f"epoch={epoch}", ascii(as_literal(draw.indices))
+    with suppress(ValueError, SyntaxError):  # an index of an unknown type prints as Ellipsis
+        if len(text) <= _LONGEST_INDICES and ast.literal_eval(text) is not None:
+            where = f"seed={tuple(seed)}, indices={text}"
+    return f"To make this batch again under a debugger: loader.replay({draw.number}, {where})"
+
+
+def _make(job: Job, seed: EpochSeed, draw: Draw) -> Any:
+    return InProcessEpoch(job, seed, iter([draw])).next_batch().batch
 
 
 def _draw_again(loader: Any, trail: Trail, number: int, epoch: int) -> Draw:

@@ -1,5 +1,6 @@
 """What a loader keeps from one epoch to the next."""
 
+import copy
 import weakref
 from dataclasses import dataclass, field
 from typing import Any
@@ -94,7 +95,7 @@ class Resources:
 
     def __reduce__(self) -> tuple[type, tuple[History]]:
         """A copy of a loader goes on counting epochs, and gets workers of its own."""
-        return Resources, (self.history,)
+        return Resources, (copy.copy(self.history),)
 
     def engines(self, settings: Settings) -> Engines:
         """As in DataLoader, persistent local workers belong to their iterator."""

@@ -2,7 +2,7 @@
 
 import pickle
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, TypedDict
 
 import numpy as np
@@ -82,11 +82,12 @@ class SamplerParts:
             if hasattr(part, "set_epoch") and not isinstance(part, ShardSampler):
                 part.set_epoch(epoch)
             else:
-                part.epoch = epoch
+                with suppress(AttributeError):  # a property; the indices will show if that matters
+                    part.epoch = epoch
 
     @contextmanager
-    def watch(self) -> Iterator[Conditions]:
-        """The conditions at the start. By the end they lack the global generators left unused."""
+    def watch(self, keep_owned: bool) -> Iterator[Conditions]:
+        """The conditions at the start. By the end they lack the generators left unused."""
         conditions = self.conditions(set(self.shared))
         try:
             yield conditions
@@ -94,7 +95,7 @@ class SamplerParts:
             for name, state in states_of(self.owned | self.shared).items():
                 if pickle.dumps(state) != pickle.dumps(conditions["generators"][name]):
                     self.is_random = True
-                elif name in self.shared:
+                elif name in self.shared or not keep_owned:
                     del conditions["generators"][name]
 
 

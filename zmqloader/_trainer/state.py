@@ -16,6 +16,7 @@ from zmqloader._store.freezing import freeze, thaw
 from zmqloader._store.records import DamagedRecord
 from zmqloader._trainer.index_stream import Trail
 from zmqloader._trainer.options import Options
+from zmqloader._trainer.passes import Habit
 from zmqloader._trainer.position import Position
 from zmqloader._trainer.ranks import rank_and_size
 from zmqloader._trainer.sampler import ShardSampler
@@ -37,6 +38,7 @@ class Setup(TypedDict):
     seeding: str
     streams: int | None  # the workers, if each has a copy of an iterable dataset
     in_order: bool
+    sharding: dict[str, Any]  # a ShardSampler's settings
     rank: int
     world_size: int
 
@@ -66,6 +68,7 @@ def setup_of(loader: Any, options: Options) -> Setup:
         seeding=seeding_of(dataset, options),
         streams=loader.num_workers if is_stream else None,
         in_order=bool(getattr(loader, "in_order", True)),
+        sharding=sampler._settings() if isinstance(sampler, ShardSampler) else {},
         rank=int(rank),
         world_size=int(world_size),
     )
@@ -75,11 +78,14 @@ def setup_of(loader: Any, options: Options) -> Setup:
 class State:
     setup: Setup
     epoch: int  # that the next iter() goes on with, or starts
+    passes: int  # calls of iter() so far
     now: Conditions
     mid_epoch: bool = False
     position: Position = dataclasses.field(default_factory=Position)
     trail: Trail | None = None  # between epochs, that of the last, if its sampler has a state
-    base_seed: int | None = None  # between epochs, only if persistent workers keep it
+    # The base seed and the number of the pass. Between epochs, only if the workers keep that seed.
+    seed: tuple[int, int] | None = None
+    habit: Habit | None = None
     shared_seed: int | None = None
     sampler_is_random: bool = False
     obstacle: str = ""  # to an exact resume
@@ -118,7 +124,9 @@ class State:
         position = Position(done, set(ahead), False, list(map(Bookmark._make, bookmarks)), turn)
         if (state.get("epoch"), state.get("batches")) != (details["epoch"], done + len(ahead)):
             raise ZmqLoaderError("the state's epoch and batches are for reading, and were changed")
-        return cls(position=position, **details)
+        details["habit"] = details["habit"] and Habit._make(details["habit"])
+        known = {field.name for field in dataclasses.fields(cls)}
+        return cls(position=position, **{k: v for k, v in details.items() if k in known})
 
     def fitted(self, setup: Setup, parts: SamplerParts) -> "State":
         """Within an epoch a misfit is an error. Between two no sample can be lost, so it warns."""
@@ -137,31 +145,35 @@ class State:
         now = self.now
         if setup["rank"] != self.setup["rank"] or setup["sampler"] != self.setup["sampler"]:
             now = {"generators": {}, "epochs": now["epochs"]}  # or all ranks might draw alike
-        return State(setup, self.epoch, now)
+        return State(setup, self.epoch, self.passes, now)
 
     def _taken_over(self, setup: Setup) -> "State":
         """Without what holds for another rank's indices alone."""
         trail = self.trail
         if trail is not None:
             has_indices = self.mid_epoch and not self.position.done  # in the first anchor
-            trail = {**trail, "fingerprint": "", "anchor": None if has_indices else trail["anchor"]}
+            trail = {
+                **trail,
+                "fingerprints": [],
+                "anchor": None if has_indices else trail["anchor"],
+            }
         return dataclasses.replace(self, setup=setup, trail=trail)
 
     def _difference(self, setup: Setup, parts: SamplerParts) -> str:
         shard = self.trail["shard"] if self.trail and self.mid_epoch else None
         elastic = shard is not None and not self.position.ahead
-        free = {"rank", "in_order"}
+        free = {"rank", "in_order", "sharding"}
         if elastic or not (self.position.bookmarks or (self.trail and self.trail["drawn"])):
             free |= {"world_size", "batch_size", "drop_last", "streams"}
         before: dict[str, Any] = {k: v for k, v in self.setup.items() if k not in free}
-        after: dict[str, Any] = dict(setup)
-        if shard and parts.shard_sampler is not None:
-            before |= shard["settings"]
-            after |= parts.shard_sampler._settings()
+        before |= self.setup["sharding"]
+        after = {**setup, **setup["sharding"]}
         for key, value in before.items():
-            if after[key] != value:
+            if after.get(key) != value:
                 name = _NAMES.get(key, key)
-                return f"{name} was {value!r} and is now {after[key]!r}{_REMEDIES.get(key, '')}"
+                return f"{name} was {value!r} and is now {after.get(key)!r}{_REMEDIES.get(key, '')}"
+        if lost := sorted(self.now["generators"].keys() - parts.owned.keys() - parts.shared.keys()):
+            return f"the random generator {lost[0]} is no longer there"
         return ""
 
     def _rank_trouble(self, setup: Setup, parts: SamplerParts) -> str:

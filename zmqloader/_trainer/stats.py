@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-Bottleneck = Literal["none", "model", "dataset", "collate", "transfer", "device", "start"]
-STAGES = "queue", "dataset", "collate", "transfer", "device"
+Bottleneck = Literal[
+    "none", "model", "sampler", "dataset", "collate", "transfer", "device", "start"
+]
+STAGES = "sampler", "queue", "dataset", "collate", "transfer", "device"
 
 
 @dataclass(frozen=True)

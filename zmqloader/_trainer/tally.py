@@ -1,5 +1,6 @@
 """Adds up where the time goes, batch by batch."""
 
+import math
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -56,12 +57,13 @@ class Tally:
         source.workers += trip.workers
         source.last_seen = self._epochs
         seconds = source.seconds
-        if not is_first:  # which queues while the workers start
-            seconds[0] += max(0, trip.held - report.loading - report.collating)
-        seconds[1] += report.loading
-        seconds[2] += report.collating
-        seconds[3] += trip.transfer
-        seconds[4] += on_device
+        if not is_first:  # which waits for the shuffle, and for the workers to start
+            seconds[0] += draw.seconds
+            seconds[1] += max(0, trip.held - report.loading - report.collating)
+        seconds[2] += report.loading
+        seconds[3] += report.collating
+        seconds[4] += trip.transfer
+        seconds[5] += on_device
         for name in trip.tried_before:
             self._sources[name].retries += 1
         if report.slowest > self._threshold:
@@ -91,7 +93,7 @@ class Tally:
     def _evidence(self, stages: dict[str, float], waiting: float, persistent: bool) -> Evidence:
         latest = max(source.last_seen for source in self._sources.values())
         active = {n: s.mean_workers for n, s in self._sources.items() if s.last_seen == latest}
-        slowest_link = max(self._sources, key=lambda name: self._sources[name].seconds[3])
+        slowest_link = max(self._sources, key=lambda name: self._sources[name].seconds[4])
         return Evidence(
             waiting=waiting,
             starting=self._starting / (self._away + self._waited),
@@ -101,7 +103,9 @@ class Tally:
             workers=sum(active.values()),
             spare_cpus=usable_cpus() - active.get(LOCAL, 0),
             is_remote=slowest_link not in (LOCAL, IN_PROCESS),
-            persistent=persistent,
+            could_persist=LOCAL in active and self._epochs > 1 and not persistent,
+            epoch_batches=self._batches / self._firsts if self._firsts else math.inf,
+            slowest=self._slowest[0][1] if self._slowest else 0,
         )
 
     def _add_slow(self, index: Any, seconds: float) -> None:

@@ -151,7 +151,7 @@ class Report(NamedTuple):
     slowest: float  # sample, or 0 if they were not timed one by one
     slowest_at: int  # its position in the batch, or -1 if it is not in a batch
     replaced: list[list[str]]  # each sample that failed: its name, and the error
-    stream: bytes  # an iterable dataset's state after this batch, if it has one
+    stream: bytes  # an iterable dataset's state after this batch, or b"-" if it was not taken
     ran_out: bool  # the iterable dataset, during this batch
 
 

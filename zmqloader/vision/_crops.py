@@ -27,6 +27,7 @@ class Crop:
         hflip: float = 0.0,
         interpolation: Interpolation = "bilinear",
         antialias: bool = True,
+        masks: Sequence[int] | None = None,
     ) -> None:
         if isinstance(hflip, bool) or not 0 <= hflip <= 1:
             raise ValueError(f"hflip must be a probability, such as 0.5, not {hflip!r}")
@@ -35,6 +36,11 @@ class Crop:
                 f"interpolation must be 'bilinear' or 'bicubic', not {interpolation!r}"
             )
         self._size = _width_and_height("size", size)
+        if masks is not None and not all(type(position) is int for position in masks):
+            raise ValueError(
+                f"masks must be positions among the fields, such as (1,), not {masks!r}"
+            )
+        self._masks = None if masks is None else tuple(masks)
         self._hflip = hflip
         self._filter = Filter(interpolation, bool(antialias))
 
@@ -46,7 +52,10 @@ class Crop:
         return f"<{type(self).__name__} to {self._size[1]}x{self._size[0]}>"
 
     def _crop(self, values: Sequence[Any], allocate: Allocate) -> Any:
-        pictures = [open_picture(value, position == 0) for position, value in enumerate(values)]
+        pictures = [
+            open_picture(value, at == 0, None if self._masks is None else at in self._masks)
+            for at, value in enumerate(values)
+        ]
         window = self._choose(*pictures[0].size)
         flip = self._hflip > 0 and random.random() < self._hflip
         results = []
@@ -70,6 +79,7 @@ class RandomResizedCrop(Crop):
         scale: the least and greatest share of the image's area.
         ratio: the least and greatest ratio of width to height.
         hflip: the probability of a flip from left to right.
+        masks: which of several fields take the nearest value, by position. By default it guesses.
     """
 
     def __init__(
@@ -81,11 +91,14 @@ class RandomResizedCrop(Crop):
         hflip: float = 0.0,
         interpolation: Interpolation = "bilinear",
         antialias: bool = True,
+        masks: Sequence[int] | None = None,
     ) -> None:
-        super().__init__(size, hflip, interpolation, antialias)
+        super().__init__(size, hflip, interpolation, antialias, masks)
         self._scale, self._ratio = _span("scale", scale), _span("ratio", ratio)
         if not self._ratio[0]:
             raise ValueError("ratio must be above 0")
+        if self._scale[0] > 1:
+            raise ValueError("scale must be a share of the image's area, so at most 1")
 
     def _choose(self, width: int, height: int) -> Window:
         narrowest, widest = self._ratio
@@ -147,6 +160,7 @@ class CenterCrop(Crop):
     Args:
         size: the result's side, or its height and width.
         resize: first bring the shorter side to this length, or the image to this height and width.
+        masks: as in RandomResizedCrop.
     """
 
     def __init__(
@@ -156,8 +170,9 @@ class CenterCrop(Crop):
         resize: SizeArgument | None = None,
         interpolation: Interpolation = "bilinear",
         antialias: bool = True,
+        masks: Sequence[int] | None = None,
     ) -> None:
-        super().__init__(size, 0.0, interpolation, antialias)
+        super().__init__(size, 0.0, interpolation, antialias, masks)
         self._resize = None if resize is None else _width_and_height("resize", resize)
         self._keeps_ratio = resize is not None and np.size(resize) == 1
 

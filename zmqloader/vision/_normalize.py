@@ -32,10 +32,13 @@ def normalize(
     if not dtype.is_floating_point:
         raise TypeError(f"dtype must be a floating-point type, not {dtype}")
     means, deviations = _floats(mean), _floats(std)
-    if images.ndim < 3 or not {len(means), len(deviations)} <= {1, images.shape[-1]}:
+    channels, counts = images.shape[-1:], {len(means), len(deviations)}
+    # With one mean for all, a long last axis is more likely a width.
+    if images.ndim < 3 or not counts <= {1, *channels} or channels[0] > max(4, *counts):
         raise ValueError(
             f"normalize takes images with their channels last, and a mean and std for each. It got "
-            f"the shape {tuple(images.shape)}, with {len(means)} and {len(deviations)} values."
+            f"the shape {tuple(images.shape)}, with {len(means)} and {len(deviations)} values. "
+            "For grey images, pass images[..., None]."
         )
     if not all(deviations) or max(*means, *deviations) > 2:
         raise ValueError("mean and std are on a scale from 0 to 1, and std must not be 0")

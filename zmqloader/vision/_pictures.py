@@ -27,7 +27,13 @@ class ArrayPicture:
     turn = UPRIGHT
 
     def __init__(self, pixels: NDArray[Any], is_mask: bool) -> None:
-        if pixels.ndim not in (2, 3) or not pixels.size or pixels.dtype.kind not in "biuf":
+        is_chw = pixels.ndim == 3 and len(pixels) <= 4 < min(pixels.shape[1:])
+        if (
+            is_chw
+            or pixels.ndim not in (2, 3)
+            or not pixels.size
+            or pixels.dtype.kind not in "biuf"
+        ):
             raise ValueError(
                 f"an array to crop must be HW or HWC and hold numbers, and this one is "
                 f"{pixels.dtype} of shape {pixels.shape}"
@@ -46,21 +52,25 @@ class ArrayPicture:
 Picture: TypeAlias = JpegPicture | ArrayPicture
 
 
-def open_picture(value: Any, is_first: bool) -> Picture:
+def open_picture(value: Any, is_first: bool, is_mask: bool | None) -> Picture:
+    """With `is_mask` None, the value itself must tell."""
     if isinstance(value, bytes):
         image = as_stored(value)
-        if image.kind == "image" and (jpeg := Jpeg.parse(value)):
+        is_mask = image.kind == "mask" if is_mask is None else is_mask
+        if image.kind == "image" and not is_mask and (jpeg := Jpeg.parse(value)):
             return JpegPicture(jpeg, image.exif)
-        return ArrayPicture(decode_image(image), image.kind == "mask")
+        return ArrayPicture(
+            decode_image(image._replace(kind="mask") if is_mask else image), is_mask
+        )
     if isinstance(value, Image.Image):
-        value = np.asarray(value.convert("RGB") if is_first and value.mode in _AS_RGB else value)
+        is_deep = value.mode[0] in "IF"
+        may_be_mask = is_mask or (is_mask is None and not is_first and len(value.getbands()) == 1)
+        value = np.asarray(value if is_deep or may_be_mask else value.convert("RGB"))
     if not isinstance(value, np.ndarray):
         raise TypeError(
             "a crop takes an image file's bytes, a numpy array or a PIL image, "
             f"not a {type(value).__name__}"
         )
-    holds_ids = value.dtype.kind in "iu" and value.shape[2:] in ((), (1,)) and not is_first
-    return ArrayPicture(value, holds_ids or value.dtype.kind == "b")
-
-
-_AS_RGB = "1", "L", "LA", "P", "RGBA", "CMYK"
+    if is_mask is None:
+        is_mask = value.dtype.kind in "iu" and value.shape[2:] in ((), (1,)) and not is_first
+    return ArrayPicture(value, is_mask or value.dtype.kind == "b")

@@ -1,6 +1,5 @@
 """Resamples a box of an array, with Pillow's filters."""
 
-import functools
 import threading
 from typing import Any, Literal, NamedTuple
 
@@ -18,16 +17,8 @@ except ImportError:  # it has no wheels for this processor
 Interpolation = Literal["bilinear", "bicubic"]
 
 
-class _Kernel(NamedTuple):
-    radius: int
-    in_pillow: Image.Resampling
-    in_simd: str
-
-
-KERNELS = {
-    "bilinear": _Kernel(1, Image.Resampling.BILINEAR, "bilinear"),
-    "bicubic": _Kernel(2, Image.Resampling.BICUBIC, "catmull_rom"),
-}
+# Each one's radius, and its name in Pillow.
+KERNELS = {"bilinear": (1, Image.Resampling.BILINEAR), "bicubic": (2, Image.Resampling.BICUBIC)}
 _local = threading.local()  # a resizer keeps its working memory, and is for one thread at a time
 
 
@@ -38,13 +29,14 @@ class Filter(NamedTuple):
     def reach(self, reduction: float) -> float:
         """How far outside its box it reads."""
         spread = max(1, reduction) if self.antialias else 1
-        return KERNELS[self.interpolation].radius * spread - reduction / 2
+        return KERNELS[self.interpolation][0] * spread - reduction / 2
 
     def resize(self, pixels: NDArray[Any], box: Box, size: Size) -> NDArray[Any]:
         channels = pixels.shape[2] if pixels.ndim == 3 else 1
         shape = size[1], size[0], *pixels.shape[2:]
         if pixels.dtype == np.uint8 and self.antialias:
-            if simd is not None and channels <= 4:
+            # Its cubic filter (4.0.1) reads out of bounds at some sizes, and crashes.
+            if simd is not None and channels <= 4 and self.interpolation == "bilinear":
                 return self._with_simd(pixels, channels, box, size).reshape(shape)
             if channels == 3:
                 return self._with_pillow(pixels, box, size)
@@ -52,7 +44,8 @@ class Filter(NamedTuple):
         resized = np.dstack([self._with_pillow(planes[..., c], box, size) for c in range(channels)])
         if pixels.dtype.kind in "iu":
             limits = np.iinfo(pixels.dtype)
-            resized = np.rint(resized, dtype=np.float64).clip(limits.min, limits.max)
+            highest = np.nextafter(limits.max + 1.0, 0)
+            resized = np.rint(resized, dtype=np.float64).clip(limits.min, highest)
         return resized.astype(pixels.dtype).reshape(shape)
 
     def _with_simd(self, pixels: NDArray[Any], channels: int, box: Box, size: Size) -> NDArray[Any]:
@@ -63,20 +56,17 @@ class Filter(NamedTuple):
         source = simd.ImageData(pixels.shape[1], pixels.shape[0], kind, data)
         target = simd.ImageData(*size, kind)
         crop = simd.CropBox(box[0], box[1], box[2] - box[0], box[3] - box[1])
-        options = simd.ResizeOptions(_algorithm(self.interpolation), False, crop)
+        options = simd.ResizeOptions(
+            simd.ResizeAlg.convolution(simd.FilterType.bilinear), False, crop
+        )
         _local.resizer.resize(source, target, options)
         return np.frombuffer(target.get_buffer(), np.uint8)
 
     def _with_pillow(self, pixels: NDArray[Any], box: Box, size: Size) -> NDArray[Any]:
-        image, kernel = Image.fromarray(pixels), KERNELS[self.interpolation].in_pillow
+        image, kernel = Image.fromarray(pixels), KERNELS[self.interpolation][1]
         if self.antialias:
             return np.asarray(image.resize(size, kernel, box))
         return np.asarray(image.transform(size, Image.Transform.EXTENT, box, kernel))
-
-
-@functools.cache
-def _algorithm(interpolation: Interpolation) -> Any:
-    return simd.ResizeAlg.convolution(simd.FilterType[KERNELS[interpolation].in_simd])
 
 
 def nearest(pixels: NDArray[Any], box: Box, size: Size) -> NDArray[Any]:

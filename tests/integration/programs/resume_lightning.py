@@ -63,13 +63,13 @@ class Model(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), 1e-2)
 
 
-def fit(workers, validates, callback=None, checkpoint=None):
+def fit(workers, validates, callback=None, checkpoint=None, epochs=3):
     lightning.seed_everything(0, verbose=False)
     model = Model(workers)
     trainer = lightning.Trainer(
         accelerator="cpu",
         devices=DEVICES,
-        max_epochs=3,
+        max_epochs=epochs,
         logger=False,
         callbacks=callback,
         enable_checkpointing=callback is not None,
@@ -80,6 +80,7 @@ def fit(workers, validates, callback=None, checkpoint=None):
         limit_train_batches=2 if KIND == "limited" else None,
     )
     trainer.fit(model, ckpt_path=checkpoint)
+    trainer.save_checkpoint(f"after-{epochs}.ckpt")
     trainer.strategy.barrier()
     return model.seen
 
@@ -98,4 +99,6 @@ for way, (validates, when) in WAYS.items():
     for step in sorted(paths)[:-1]:
         if (rest := fit(2, validates, checkpoint=paths[step])) != whole[step:]:
             wrong.append(f"{way} {step}:\n{rest}\n{whole[step:]}")
+whole, start = fit(1, False), fit(1, False, epochs=1)
+assert start + fit(2, False, checkpoint="after-1.ckpt") == whole
 assert not wrong, "\n".join(wrong)
