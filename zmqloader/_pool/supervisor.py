@@ -103,7 +103,9 @@ class _Supervision:
                 self._start(name, worker_id)
             self._serve_owner()
         finally:
-            self._end_workers()
+            with self._woken, self._waker:
+                self._end_workers()
+                signal.set_wakeup_fd(-1)
 
     def _serve_owner(self) -> None:
         with selectors.PollSelector() as selector:

@@ -75,6 +75,10 @@ class IndexStream:
         self._shard: Shard | None = None
 
     def open(self) -> None:
+        if self.parts.batcher is not None:  # which draws nothing yet, so the workers need not wait
+            self.origin["iter"] = {"generators": {}, "epochs": self.parts.epochs()}
+            self._iterator = iter(self.parts.outer)
+            return
         with self.parts.watch(keep_owned=False) as self.origin["iter"]:
             self._iterator = iter(self.parts.outer)
 

@@ -3,6 +3,7 @@
 import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from typing import Any, TypedDict
 
 import numpy as np
@@ -31,7 +32,7 @@ class SamplerParts:
             self.chain.append(wrapped)
         self.is_random = False  # as far as has been seen
         self.shared = global_generators()
-        self.owned = find_generators({"generator": generator, "sampler": index_sampler}, dataset)
+        self._generator, self._dataset = generator, dataset
         self._counters = [
             part
             for part in self.chain
@@ -41,6 +42,10 @@ class SamplerParts:
     @classmethod
     def of(cls, loader: Any) -> "SamplerParts":
         return cls(loader._index_sampler, loader.dataset, loader.generator)
+
+    @cached_property
+    def owned(self) -> dict[str, Any]:
+        return find_generators({"generator": self._generator, "sampler": self.outer}, self._dataset)
 
     @property
     def shard_sampler(self) -> ShardSampler | None:
