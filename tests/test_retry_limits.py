@@ -104,6 +104,14 @@ def test_a_slow_batch_that_makes_progress_has_not_hung(caplog):
     assert not caplog.text
 
 
+def test_a_slow_interpreter_start_is_not_a_hang(tmp_path, monkeypatch, caplog):
+    (tmp_path / "sitecustomize.py").write_text("import time; time.sleep(4)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    loader = ZmqLoader(range(2), 2, num_workers=1, multiprocessing_context="spawn", hang_timeout=1)
+    assert [batch.tolist() for batch in loader] == [[0, 1]]
+    assert not caplog.text
+
+
 def test_a_worker_with_a_state_is_never_killed_for_hanging():
     dataset = Computed(1, lambda index: time.sleep(2.5) or index)
     assert list(ZmqLoader(dataset, None, num_workers=1, seeding="worker", hang_timeout=0.1)) == [0]

@@ -71,6 +71,18 @@ def test_a_repeated_attempt_goes_first_and_has_its_worker_to_itself():
     assert [order.task.number for order in dispatcher.remove_worker(b"w")] == [1, 2]
 
 
+def test_the_clock_for_a_hang_starts_again_when_a_worker_connects():
+    dispatcher = Dispatcher(1)
+    dispatcher.add_worker(b"w", connected=False)
+    dispatcher.submit(b"a", task(0, hang_timeout=10))
+    dispatcher.assign(0)
+    assert dispatcher.stuck_workers(200) == []
+    assert dispatcher.stuck_workers(302) == [(b"w", "hung for 300 s while starting")]
+    dispatcher.connect(b"w", 200)
+    assert dispatcher.stuck_workers(210) == []
+    assert dispatcher.stuck_workers(212) == [(b"w", "hung for 10 s (hang_timeout)")]
+
+
 def test_a_worker_that_moves_on_has_not_hung_unless_its_client_has_gone():
     dispatcher = Dispatcher(depth=1)
     dispatcher.add_worker(b"w")

@@ -173,6 +173,7 @@ class Crew:
                 return order.client, message._replace(ticket=order.task.ticket)
         sockets.skip_rest(self.socket)
         if member and isinstance(message, Ready):
+            self.dispatcher.connect(name, self._clock.now())
             waiting, member.outbox = member.outbox or [], None
             for frames in waiting:
                 sockets.send_to(self.socket, name, *frames)
@@ -227,7 +228,7 @@ class Crew:
         session = Session(self._secret, name, "bind")
         self._members[name] = _Member(worker_id, session, failed_starts, set(self._inherited))
         self._names[worker_id] = name
-        self.dispatcher.add_worker(name)
+        self.dispatcher.add_worker(name, connected=False)
         return name
 
     def _follow(

@@ -9,7 +9,8 @@ The rules:
   another death can be blamed on it.
 - A worker that holds a task which nobody wants any more gets no other until it is done with it.
   If it is stuck on that while other tasks wait, it is killed.
-- A worker has hung when it has spent its task's `hang_timeout` on one sample.
+- A worker has hung when it has spent its task's `hang_timeout` on one sample. Its
+  interpreter's start, which may be slow on a busy node, gets longer.
 """
 
 import heapq
@@ -25,6 +26,7 @@ ABANDONED_SECONDS = 1.5  # for a worker to finish the task of a client that has 
 IN_THE_WAY_SECONDS = 3.0
 _REPORT_LAG_SECONDS = 1.0  # how late the news of a worker's progress may be
 _BRIEF_SECONDS = 0.02
+_START_SECONDS = 300.0
 
 
 @dataclass(slots=True)
@@ -53,6 +55,7 @@ class _Client:
 
 @dataclass(slots=True)
 class _Worker:
+    connected: bool
     orders: dict[int, Order] = field(default_factory=dict)  # by ticket, the running one first
     started: float = 0.0  # the running task
     moved: float = 0.0
@@ -70,8 +73,12 @@ class Dispatcher:
         self._tickets = itertools.count()
         self._level = 0.0  # what the last client in turn had been served
 
-    def add_worker(self, worker: bytes) -> None:
-        self._workers[worker] = _Worker()
+    def add_worker(self, worker: bytes, connected: bool = True) -> None:
+        self._workers[worker] = _Worker(connected)
+
+    def connect(self, worker: bytes, now: float) -> None:
+        state = self._workers[worker]
+        state.connected, state.moved = True, now
 
     def remove_worker(self, worker: bytes) -> list[Order]:
         """Return what it held."""
@@ -161,8 +168,10 @@ class Dispatcher:
                 continue
             running, *behind = worker.orders.values()
             is_needed = self._line or any(order.wanted for order in behind)
-            if now - worker.moved > running.task.hang_timeout + _REPORT_LAG_SECONDS:
-                stuck.append((name, f"hung for {running.task.hang_timeout:g} s (hang_timeout)"))
+            limit = max(running.task.hang_timeout, 0 if worker.connected else _START_SECONDS)
+            if now - worker.moved > limit + _REPORT_LAG_SECONDS:
+                where = "(hang_timeout)" if worker.connected else "while starting"
+                stuck.append((name, f"hung for {limit:g} s {where}"))
             elif now - max(worker.started, running.abandoned_at) > ABANDONED_SECONDS or (
                 running.expendable and is_needed and now - worker.moved > IN_THE_WAY_SECONDS
             ):
