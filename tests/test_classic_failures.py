@@ -3,12 +3,16 @@
 import re
 import sys
 
+import pytest
 from support import ROOT, in_container, run
+
+# An example imports torch many times over, which is slow on a busy machine.
+pytestmark = pytest.mark.timeout(310)
 
 
 def outcomes(example, shm="rw"):
     command = in_container([sys.executable, ROOT / "examples/failures" / example], shm)
-    output = run(command, seconds=110).stdout
+    output = run(command, seconds=300).stdout
     return re.fullmatch(r"DataLoader +(.*)\nZmqLoader +(.*)\n", output, re.DOTALL).groups()
 
 

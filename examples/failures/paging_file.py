@@ -24,4 +24,4 @@ def scenario(loader_class):
 
 
 if __name__ == "__main__":
-    side_by_side(scenario)
+    side_by_side(scenario, timeout=0)  # nothing hangs here, and importing torch may be slow

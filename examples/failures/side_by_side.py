@@ -14,9 +14,11 @@ from zmqloader import ZmqLoader
 LOADERS = {"DataLoader": partial(DataLoader, timeout=12), "ZmqLoader": ZmqLoader}
 
 
-def side_by_side(scenario: Callable[[Callable[..., DataLoader]], str]) -> None:
+def side_by_side(scenario: Callable[[Callable[..., DataLoader]], str], **theirs: object) -> None:
+    """`theirs` are further arguments for DataLoader."""
     if len(sys.argv) > 1:
-        print(scenario(LOADERS[sys.argv[1]]))
+        name = sys.argv[1]
+        print(scenario(partial(LOADERS[name], **(theirs if name == "DataLoader" else {}))))
         return
     for name in LOADERS:
         done = subprocess.run([sys.executable, sys.argv[0], name], capture_output=True, text=True)

@@ -43,4 +43,5 @@ def scenario(loader_class):
 
 
 if __name__ == "__main__":
-    side_by_side(scenario)
+    # A spawned worker could spend all of DataLoader's timeout importing torch.
+    side_by_side(scenario, multiprocessing_context="fork")
