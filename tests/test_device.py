@@ -87,6 +87,30 @@ def test_batches_are_received_straight_into_the_pinned_allocation(workers, monke
         assert tensor.untyped_storage() is allocated[tensor.data_ptr()]
 
 
+@pytest.mark.parametrize("failing", ["allocation", "thread"])
+def test_a_failure_to_pin_reaches_the_loop(monkeypatch, failing):
+    empty = torch.empty
+
+    def refusing_empty(*arguments, pin_memory=False, **keywords):
+        if pin_memory and failing == "allocation":
+            raise RuntimeError("out of memory")
+        return empty(*arguments, **keywords)
+
+    def prepare_thread(_):
+        if failing == "thread":
+            raise RuntimeError("no such device")
+
+    monkeypatch.setattr(torch, "empty", refusing_empty)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor, *_: tensor)
+    monkeypatch.setattr(resources, "pinning_device", lambda *_: torch.device("cpu"))
+    monkeypatch.setattr(memory.PinnedMemory, "prepare_thread", prepare_thread)
+    batches = iter(ZmqLoader(filled(6, 700_000), num_workers=1, pin_memory=True))
+    wait_until(lambda: not batches._epoch._engine.usable, "the background thread has failed")
+    message = "no such device" if failing == "thread" else r"cannot pin 2,800,000 bytes.*of memory"
+    with pytest.raises(RuntimeError, match=message):
+        list(batches)
+
+
 def test_the_order_of_cuda_calls(monkeypatch):
     """With stand-ins for the streams."""
     calls = []
@@ -99,6 +123,9 @@ def test_the_order_of_cuda_calls(monkeypatch):
     class Tracked(torch.Tensor):
         def to(self, _device, non_blocking=False):
             calls.extend(["copy"] * non_blocking)
+            return self
+
+        def pin_memory(self):
             return self
 
         def record_stream(self, stream):

@@ -10,6 +10,7 @@ import pytest
 import torch
 from samples import Computed
 from support import assert_same
+from tensordict import TensorDict
 from torch_geometric.data import Batch, Data
 from torchvision import tv_tensors
 from transformers import BatchEncoding
@@ -45,6 +46,17 @@ def test_batch_encoding(workers, length):
     assert_same(batch.data, make().data)
     on_device = delivered(make, device="meta", **workers)
     assert (type(on_device), on_device["input_ids"].is_meta) == (BatchEncoding, True)
+
+
+@pytest.mark.parametrize("own_device", [None, "cpu"])
+def test_a_tensordict_reaches_the_device(workers, own_device):
+    def make():
+        return TensorDict({"x": torch.ones(2, 3), "inner": {"y": torch.ones(2)}}, [2], own_device)
+
+    target = "cuda" if torch.cuda.is_available() else "meta"
+    batch = delivered(make, device=target, **workers)
+    assert (type(batch), batch.batch_size) == (TensorDict, (2,))
+    assert {part.device.type for part in (batch, batch["x"], batch["inner", "y"])} == {target}
 
 
 @pytest.mark.parametrize("nodes", [4, 30_000])

@@ -56,7 +56,10 @@ def _array(
         return _tensor(dtype, shape, data, buffers, pinned)
     if isinstance(data, bytes):
         return np.ndarray(shape, dtype, data).copy()
-    return np.asarray(buffers[data]).view(dtype).reshape(shape)
+    array = np.asarray(buffers[data]).view(dtype).reshape(shape)
+    # Torch does not track copies that start from a numpy array, so it would reuse a pinned block
+    # while the GPU still reads it.
+    return array.copy() if pinned else array
 
 
 def _is_modest(empty_shape: list[int]) -> bool:

@@ -50,9 +50,9 @@ class CudaFeed:
         tensors = []
 
         def start_copy(value: Any) -> Any:
-            if not isinstance(value, torch.Tensor) or not _is_dense(value):
+            if not isinstance(value, torch.Tensor) or not _is_dense_on_host(value):
                 return value
-            tensors.append(value.to(self._device, non_blocking=True))
+            tensors.append(value.pin_memory().to(self._device, non_blocking=True))
             return tensors[-1]
 
         # The host batch may be dropped at once: torch keeps pinned memory until the copy is done.
@@ -77,13 +77,14 @@ def make_feed(device: torch.device) -> Feed:
     return CudaFeed(device) if device.type == "cuda" else PlainFeed(device)
 
 
-def _is_dense(tensor: torch.Tensor) -> bool:
-    return tensor.layout is torch.strided and not tensor.is_nested
+def _is_dense_on_host(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested
 
 
 def _map_movable(value: Any, move: Callable[[Any], Any]) -> Any:
     """Apply `move` to each tensor, and to each other object that has a `to` method."""
-    if isinstance(value, MutableMapping):
+    # A mapping with a device of its own, such as a TensorDict, would move each new item back.
+    if isinstance(value, MutableMapping) and not hasattr(type(value), "device"):
         clone = copy.copy(value)
         for key, item in value.items():
             clone[key] = _map_movable(item, move)

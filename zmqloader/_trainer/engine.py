@@ -42,6 +42,7 @@ class Engine:
         self._sampler: Iterator[Draw] | None = None  # None once it is used up
         self._draws: dict[int, Draw] = {}  # those not yet taken, by the scheduler's number
         self._fault: BaseException | None = None  # met in the background
+        self._thread_is_prepared = False
         self._closing = False
         self._closed = False
 
@@ -117,7 +118,7 @@ class Engine:
         self._refill()
         self._meet_pools()
         self._refill()
-        self._turns.start(self.memory.prepare_thread, self._work_in_background)
+        self._turns.start(self._work_in_background)
 
     def _meet_pools(self) -> None:
         pools, clock = self._board.pools, self._board.clock
@@ -128,6 +129,9 @@ class Engine:
 
     def _work_in_background(self) -> bool:
         try:
+            if not self._thread_is_prepared:
+                self._thread_is_prepared = True
+                self.memory.prepare_thread()
             if self._fault is None and not self._closing:
                 self._board.step()
         except Exception as error:

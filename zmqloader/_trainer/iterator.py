@@ -61,7 +61,7 @@ class BatchIterator:
         started = perf_counter()
         resources, device = Resources.of(loader), self._options.device
         pinning = resources.pinning(loader.pin_memory, device)
-        self._pinned = pinning is not None
+        self._pinned = loader.pin_memory and pinning is not None
         self._feed = None if device is None else resources.feed(device)
         self._ahead: tuple[Made, Staged] | Exception | None = None
         self._num_yielded = 0

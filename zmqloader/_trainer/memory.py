@@ -1,13 +1,18 @@
 """The host memory that batches are received into."""
 
+import ctypes
+import sys
 from typing import TypeAlias
 
 import torch
 
+from zmqloader._errors import ZmqLoaderError
 from zmqloader._trainer.warn import warn
 from zmqloader._wire.buffers import BufferPool, Bytes
 
 Buffer: TypeAlias = Bytes | torch.Tensor  # flat, of bytes
+
+_RELAXED_CAPTURE_MODE = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 
 
 class PlainMemory:
@@ -39,14 +44,32 @@ class PinnedMemory:
         self._device = device
 
     def allocate(self, size: int) -> Buffer:
-        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+        try:
+            return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+        except RuntimeError as error:
+            raise ZmqLoaderError(
+                f"cannot pin {size:,} bytes for a batch. Lower batch_size, prefetch_factor or "
+                f"num_workers, or use neither pin_memory nor device. Torch says: {error}"
+            ) from None
 
     def trim(self) -> None:
         pass
 
     def prepare_thread(self) -> None:
-        """Or every rank's thread would start a context on the first GPU."""
+        """Call on a background thread before it allocates."""
+        # Without this, every rank's thread would start a context on the first GPU.
         torch.get_device_module(self._device).set_device(self._device)
+        if self._device.type == "cuda" and torch.version.cuda:
+            _allow_calls_during_graph_capture()
+
+
+def _allow_calls_during_graph_capture() -> None:
+    """Let this thread pin memory while another thread captures a CUDA graph.
+
+    By default CUDA refuses the allocation and spoils the capture. Torch has no call for this.
+    """
+    driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    driver.cuThreadExchangeStreamCaptureMode(ctypes.byref(ctypes.c_int(_RELAXED_CAPTURE_MODE)))
 
 
 Memory: TypeAlias = PlainMemory | PinnedMemory

@@ -66,11 +66,11 @@ class Turns:
         with suppress(BlockingIOError):
             self._bell.recv(4096)
 
-    def start(self, prepare: Callable[[], None], work: Callable[[], bool]) -> None:
+    def start(self, work: Callable[[], bool]) -> None:
         """Call `work` in the background for as long as it returns True. It may block in a poll."""
         if self._thread is None:
             self._thread = threading.Thread(
-                target=self._run, args=(prepare, work), name="zmqloader", daemon=True
+                target=self._run, args=(work,), name="zmqloader", daemon=True
             )
             self._thread.start()
 
@@ -91,8 +91,7 @@ class Turns:
             with suppress(RuntimeError):
                 self._nudge.release()
 
-    def _run(self, prepare: Callable[[], None], work: Callable[[], bool]) -> None:
-        prepare()
+    def _run(self, work: Callable[[], bool]) -> None:
         while not self._stopped:
             self._nudge.acquire()
             if self._returns_quickly:
