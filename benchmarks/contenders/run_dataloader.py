@@ -38,4 +38,5 @@ def batches(folder):
     return DataLoader(files, BATCH_SIZE, num_workers=WORKERS)
 
 
-measure(batches)
+if __name__ == "__main__":
+    measure(batches)

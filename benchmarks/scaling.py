@@ -1,0 +1,64 @@
+"""How the rate of each loader grows with the number of workers, on a machine with many cores."""
+
+import statistics
+import sys
+from collections import defaultdict
+from functools import partial
+
+from common import CASES, loopback_pool, median_and_range, print_table, touch
+from photo_loaders import batches_per_second, parse_options, photo_loaders
+from torch.utils.data import DataLoader
+
+from zmqloader import ZmqLoader
+
+TRANSPORT = CASES["10MB"]
+LOADERS = "DataLoader", "local", "pool"
+PHOTOS, FREE = "Photographs, images per second", "Transport alone, batches of 10 MB per second"
+
+
+def main() -> None:
+    options = parse_options(__doc__, seconds=1.5)
+    free, rates = (TRANSPORT.dataset(), TRANSPORT.batch_size), defaultdict(list)
+    with photo_loaders(options) as photos:
+        for workers in options.workers:
+            with loopback_pool(f"--workers={workers}") as pool:
+                makers = {
+                    (PHOTOS, "DataLoader"): partial(photos.dataloader, False, num_workers=workers),
+                    (PHOTOS, "local"): partial(photos.zmqloader, num_workers=workers),
+                    (PHOTOS, "pool"): partial(photos.zmqloader, **pool),
+                    (FREE, "DataLoader"): partial(DataLoader, *free, num_workers=workers),
+                    (FREE, "local"): partial(ZmqLoader, *free, num_workers=workers),
+                    (FREE, "pool"): partial(ZmqLoader, *free, **pool),
+                }
+                # The pool's workers import torch for their first batch of tensors.
+                batches_per_second(makers[FREE, "pool"](), workers, 3, touch)
+                for _ in range(options.runs):
+                    for (title, name), make in makers.items():
+                        step = touch if title == FREE else lambda images: touch([images])
+                        rate = batches_per_second(make(), workers, options.seconds, step)
+                        rate *= options.batch_size if title == PHOTOS else 1
+                        rates[title, workers, name].append(rate)
+                        print(title, workers, name, round(rate), file=sys.stderr)
+
+    print(f"""## More workers
+
+`python benchmarks/scaling.py --photos FOLDER` measures the loaders without a model or a GPU. The
+loop reads one byte of every page of a batch. "local" is `ZmqLoader` with `num_workers`, and "pool"
+is `zmqloader serve` with as many workers, on the same machine over loopback TCP. The loaders take
+turns, for {options.runs} runs of at least {options.seconds:g} s each.
+
+The first table crops and flips photographs in batches of {options.batch_size}. `DataLoader` uses
+`transforms.v2` on uint8 images, and `ZmqLoader` reads a tiled store. The second table uses a
+dataset that returns one ready-made tensor, so that only the transport counts.""")
+    for title in PHOTOS, FREE:
+        rows = []
+        for workers in options.workers:
+            measured = [rates[title, workers, name] for name in LOADERS]
+            theirs, *ours = map(statistics.median, measured)
+            ratios = [f"{rate / theirs:.2f}" for rate in ours]
+            rows.append([str(workers), *map(median_and_range, measured), *ratios])
+        print_table(title, ["workers", *LOADERS, "local ÷ DataLoader", "pool ÷ DataLoader"], rows)
+
+
+if __name__ == "__main__":
+    main()
