@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from zmqloader._base.version import __version__ as __version__
 from zmqloader._errors import PoolError, StoreError, ZmqLoaderError
 from zmqloader._install import install
 
@@ -12,7 +13,6 @@ if TYPE_CHECKING:
     from zmqloader._trainer.loader import ZmqLoader
     from zmqloader._trainer.sampler import ShardSampler
 
-__version__ = "0.1.0"
 __all__ = [
     "PoolError", "ShardSampler", "StoreDataset", "StoreError", "StoreWriter", "ZmqLoader",
     "ZmqLoaderError", "install", "pack",

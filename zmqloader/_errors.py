@@ -17,3 +17,8 @@ class PoolError(ZmqLoaderError):
     """A pool is out of reach or refuses us, or its workers keep dying."""
 
     __module__ = "zmqloader"
+
+
+def check_seeding(seeding: str) -> None:
+    if seeding not in ("batch", "worker"):
+        raise ValueError(f"seeding must be 'batch' or 'worker', not {seeding!r}")

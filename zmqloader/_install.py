@@ -5,6 +5,7 @@ import warnings
 from pathlib import Path
 from typing import Any, Literal
 
+from zmqloader._errors import check_seeding
 from zmqloader._imports import when_imported
 
 STARTUP_FOLDER = str(Path(__file__).with_name("_startup"))
@@ -22,11 +23,6 @@ def install(*, seeding: Literal["batch", "worker"] = "worker") -> None:
     os.environ.update(child_environment(seeding))
     _seeding = seeding
     when_imported("torch", lambda _: patch_dataloader())
-
-
-def check_seeding(seeding: str) -> None:
-    if seeding not in ("batch", "worker"):
-        raise ValueError(f"seeding must be 'batch' or 'worker', not {seeding!r}")
 
 
 def child_environment(seeding: str) -> dict[str, str]:
@@ -54,7 +50,7 @@ def patch_dataloader() -> None:
             return torchs_get_iterator(loader)
         # Imported late, as this patch may be applied in the middle of importing them.
         from zmqloader._trainer.iterator import BatchIterator
-        from zmqloader._trainer.options import Options
+        from zmqloader._trainer.settings import Options
 
         options = getattr(loader.timeout, "options", None) or Options(_seeding or "worker")
         return BatchIterator(loader, options)

@@ -6,14 +6,12 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
-from pathlib import Path
 from typing import IO, Any
 
 from zmqloader._errors import StoreError
 from zmqloader._pack.files import suffix_of
 from zmqloader._pack.npy import Member, check_members
-from zmqloader._pack.source import BadFile, Choices, Entry, Keys, Source, choose
+from zmqloader._pack.source import BadFile, Choices, Keys, choose
 
 SUFFIXES = "npz", "npy"
 _FAULTS = (
@@ -66,11 +64,3 @@ def load_array(file: str | IO[bytes], choices: Choices) -> Any:
     """The only array, or a dict of several."""
     arrays = load_arrays(file, None, choices)
     return arrays.popitem()[1] if len(arrays) == 1 else arrays
-
-
-def array_files(root: Path, names: list[str], choices: Choices) -> Source:
-    def entries(_scratch: object) -> Iterator[Entry]:
-        for name in names:
-            yield Entry(name, partial(load_arrays, os.path.join(root, name), choices.keys, choices))
-
-    return Source("one npz or npy file per sample", len(names), entries)

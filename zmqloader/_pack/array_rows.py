@@ -1,14 +1,24 @@
 """Arrays that share a leading sample axis. They are streamed, never loaded whole."""
 
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path, PurePath
 
 from zmqloader._errors import StoreError
-from zmqloader._pack.array_files import open_members
+from zmqloader._pack.array_files import load_arrays, open_members
 from zmqloader._pack.files import suffix_of
 from zmqloader._pack.npy import Member, check_members
 from zmqloader._pack.source import BadFile, Choices, Entry, Source, choose, some
+
+
+def array_files(root: Path, names: list[str], choices: Choices) -> Source:
+    def entries(_scratch: object) -> Iterator[Entry]:
+        for name in names:
+            yield Entry(name, partial(load_arrays, os.path.join(root, name), choices.keys, choices))
+
+    return Source("one npz or npy file per sample", len(names), entries)
 
 
 def array_rows(root: Path, names: list[str], choices: Choices) -> Source:

@@ -14,9 +14,15 @@ from zmqloader._pack.array_rows import are_fields
 from zmqloader._pack.files import suffix_of
 from zmqloader._pack.folder import Folder
 from zmqloader._pack.image_files import IMAGE_NAMES
-from zmqloader._pack.masks import files_in, stem_in_folder, untagged
+from zmqloader._pack.masks import untagged
 from zmqloader._pack.source import BadFile, some
-from zmqloader._pack.splits import refuse_splits, split_folders, split_in_name
+from zmqloader._pack.splits import (
+    files_in,
+    refuse_splits,
+    split_folders,
+    split_in_name,
+    stem_in_folder,
+)
 from zmqloader._pack.tar_files import is_tar
 
 _SOURCES = "a folder of images, npz or npy files, a CSV, TSV or JSON Lines manifest, or tar shards"

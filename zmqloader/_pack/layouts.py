@@ -4,16 +4,16 @@ import dataclasses
 from pathlib import Path
 
 from zmqloader._errors import StoreError
-from zmqloader._pack.array_files import array_files
-from zmqloader._pack.array_rows import array_rows
+from zmqloader._pack.array_rows import array_files, array_rows
 from zmqloader._pack.class_folders import class_folders, flat
 from zmqloader._pack.files import Tree
 from zmqloader._pack.folder import Folder
 from zmqloader._pack.guess import guess_file, guess_folder
 from zmqloader._pack.image_files import IMAGE_NAMES
 from zmqloader._pack.manifests import manifest
-from zmqloader._pack.masks import files_in, masks
+from zmqloader._pack.masks import masks
 from zmqloader._pack.source import Choices, Source, note_ignored, some
+from zmqloader._pack.splits import files_in
 from zmqloader._pack.webdataset import webdataset
 from zmqloader._pack.yolo import yolo
 from zmqloader._store.database import DATA_FILE

@@ -1,6 +1,5 @@
 """A folder of images and a folder of masks, paired by stem."""
 
-import os
 import re
 from collections.abc import Iterator
 from functools import partial
@@ -8,10 +7,10 @@ from typing import Any
 
 from zmqloader._errors import StoreError
 from zmqloader._pack.array_files import is_arrays, load_array
-from zmqloader._pack.classes import canonical
 from zmqloader._pack.files import Tree, read_file
 from zmqloader._pack.image_files import check_alignment, checked_image
 from zmqloader._pack.source import BadFile, Choices, Entry, Source, some
+from zmqloader._pack.splits import files_in, stem_in_folder
 
 _TAG = re.compile(
     r"[-_.](mask|seg|segmentation|gt|label|image|img|leftImg8bit|gtFine_labelIds)$"
@@ -20,17 +19,8 @@ _TAG = re.compile(
 )
 
 
-def stem_in_folder(tree: Tree, name: str) -> str:
-    """The path below its top folder, without the extension."""
-    return canonical(os.path.splitext("/".join(tree.parts(name)[1:]))[0])
-
-
 def untagged(stem: str) -> str:
     return _TAG.sub("", stem)
-
-
-def files_in(tree: Tree, names: list[str], folder: str) -> list[str]:
-    return [name for name in names if len(parts := tree.parts(name)) > 1 and parts[0] == folder]
 
 
 def masks(tree: Tree, names: list[str], folders: dict[str, str], choices: Choices) -> Source:

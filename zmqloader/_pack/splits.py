@@ -1,10 +1,12 @@
 """Keeps training and validation data from ending up in one store, or being taken for classes."""
 
+import os
 import re
 import shlex
 from collections import Counter
 
 from zmqloader._errors import StoreError
+from zmqloader._pack.classes import canonical
 from zmqloader._pack.files import Tree
 
 _WORD = r"train(?:val|ing)?|val(?:id(?:ation)?)?|test(?:ing)?|dev|eval"
@@ -54,3 +56,12 @@ def refuse_splits(tree: Tree, splits: list[str], layout: str) -> None:
             f"{tree.root} holds splits ({', '.join(splits)}), not classes. Pack each to a store of "
             f"its own, starting with --split {shlex.quote(first)}.{otherwise}"
         )
+
+
+def stem_in_folder(tree: Tree, name: str) -> str:
+    """The path below its top folder, without the extension."""
+    return canonical(os.path.splitext("/".join(tree.parts(name)[1:]))[0])
+
+
+def files_in(tree: Tree, names: list[str], folder: str) -> list[str]:
+    return [name for name in names if len(parts := tree.parts(name)) > 1 and parts[0] == folder]

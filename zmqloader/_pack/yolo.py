@@ -14,9 +14,8 @@ import yaml
 from zmqloader._errors import StoreError
 from zmqloader._pack.files import Tree, read_file, suffix_of
 from zmqloader._pack.image_files import checked_image
-from zmqloader._pack.masks import files_in, stem_in_folder
 from zmqloader._pack.source import BadFile, Choices, Entry, Source, some
-from zmqloader._pack.splits import is_split
+from zmqloader._pack.splits import files_in, is_split, stem_in_folder
 from zmqloader._pack.text import detect_encoding, read_lines
 
 _NAME_FILES = "classes.txt", "obj.names", "classes.names"

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import msgpack
 import zmq
 
-from zmqloader import __version__
+from zmqloader._base.version import __version__
 from zmqloader._errors import PoolError
 from zmqloader._pool import heap
 from zmqloader._pool.catalog import Catalog

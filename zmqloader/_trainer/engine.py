@@ -3,16 +3,19 @@
 import logging
 import math
 import os
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias, TypeVar
 
+import torch
+
 from zmqloader._errors import PoolError, ZmqLoaderError
 from zmqloader._pool.job import Job
-from zmqloader._trainer.index_stream import Draw
-from zmqloader._trainer.memory import Memory
+from zmqloader._trainer.memory import Memory, PinnedMemory, PlainMemory
 from zmqloader._trainer.scheduler import Work
 from zmqloader._trainer.settings import EpochSeed, Settings
 from zmqloader._trainer.switchboard import Outcome, Switchboard
+from zmqloader._trainer.trip import Draw
 from zmqloader._trainer.turns import Turns
 from zmqloader._wire import pickling, sockets
 from zmqloader._wire.messages import PING_SECONDS, Exhausted
@@ -221,3 +224,55 @@ class Engine:
                 f"{sockets.LARGEST_REQUEST:,}"
             )
         return pickled
+
+
+class Engines:
+    """Lends an engine to each epoch, and closes them all when its last user goes.
+
+    It refers to no loader or iterator, so that clean-up never waits for the cycle collector.
+    """
+
+    def __init__(self) -> None:
+        self.base_seed: int | None = None
+        self._all: set[Engine] = set()
+        self._idle: list[Engine] = []
+        weakref.finalize(self, _close_all, self._all)
+
+    def kept_seed(self, settings: Settings) -> int | None:
+        """Persistent workers keep their base seed. New ones given it would repeat old draws."""
+        replaced = settings.stateful and not any(engine.usable for engine in self._idle)
+        return self.base_seed if settings.persistent and not replaced else None
+
+    def borrow(self, settings: Settings, pinning: torch.device | None) -> Engine:
+        while self._idle:
+            engine = self._idle.pop()
+            pinned = pinning is not None
+            if engine.usable and engine.settings == settings and engine.memory.pinned == pinned:
+                return engine
+            self._discard(engine)
+        engine = Engine(settings, PlainMemory() if pinning is None else PinnedMemory(pinning))
+        self._all.add(engine)
+        return engine
+
+    def take_back(self, engine: Engine) -> None:
+        """Keep it if it has persistent workers, or connections whose pools hold the dataset."""
+        if (engine.settings.persistent or engine.settings.pools) and not self._idle:
+            engine.end()
+            if engine.usable:
+                self._idle.append(engine)
+                return
+        self._discard(engine)
+
+    def close(self) -> None:
+        self.base_seed = None
+        self._idle.clear()
+        _close_all(self._all)
+
+    def _discard(self, engine: Engine) -> None:
+        self._all.discard(engine)
+        engine.close()
+
+
+def _close_all(engines: set[Engine]) -> None:
+    while engines:
+        engines.pop().close()

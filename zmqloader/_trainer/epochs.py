@@ -17,12 +17,10 @@ from zmqloader._pool.progress import Progress
 from zmqloader._pool.seeding import BatchSeed, seed_for_batch
 from zmqloader._pool.streams import EndOfStream
 from zmqloader._trainer.decoder import decode_batch
-from zmqloader._trainer.engine import Engine, Taken
-from zmqloader._trainer.index_stream import Draw
+from zmqloader._trainer.engine import Engine, Engines, Taken
 from zmqloader._trainer.receiver import Arrival
-from zmqloader._trainer.resources import Engines
 from zmqloader._trainer.settings import EpochSeed
-from zmqloader._trainer.trip import Made, Trip
+from zmqloader._trainer.trip import Draw, Made, Trip
 from zmqloader._wire.buffers import BufferPool
 from zmqloader._wire.encoder import AsTensor, Stack
 from zmqloader._wire.failures import add_context, restore_failure

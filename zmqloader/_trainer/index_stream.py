@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from time import perf_counter
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, TypedDict
 
 import numpy as np
 import torch
@@ -21,13 +21,7 @@ from zmqloader._errors import ZmqLoaderError
 from zmqloader._pool.streams import is_stateful
 from zmqloader._trainer.anchors import Anchor, Anchors
 from zmqloader._trainer.sampler_parts import Conditions, SamplerParts
-
-
-class Draw(NamedTuple):
-    number: int
-    indices: Any
-    error: Exception | None = None  # the sampler's, to be raised in this batch's place
-    seconds: float = 0.0  # that the sampler took
+from zmqloader._trainer.trip import Draw
 
 
 class Shard(TypedDict):

@@ -14,11 +14,11 @@ from zmqloader._pool.user_code import gather_user_code
 from zmqloader._trainer.device import check_device
 from zmqloader._trainer.iterator import BatchIterator
 from zmqloader._trainer.lightning import view_of_caller, withheld_state
-from zmqloader._trainer.options import HANG_SECONDS, MAX_REPLACED, Options, TaggedTimeout
+from zmqloader._trainer.options import TaggedTimeout
 from zmqloader._trainer.replay import replay
 from zmqloader._trainer.resources import Resources
 from zmqloader._trainer.sampler_parts import SamplerParts
-from zmqloader._trainer.settings import read_job, seeding_of
+from zmqloader._trainer.settings import HANG_SECONDS, MAX_REPLACED, Options, read_job, seeding_of
 from zmqloader._trainer.state import State, setup_of
 from zmqloader._trainer.stats import Stats
 from zmqloader._trainer.tally import Tally

@@ -5,10 +5,11 @@ from collections.abc import Callable
 
 from zmqloader._errors import PoolError
 from zmqloader._link.connection import LinkLost, State
-from zmqloader._link.discovery import Discovery, PoolGroup, Target, default_timeout
-from zmqloader._trainer.pool_link import PickledJob, PoolLink
-from zmqloader._trainer.settings import Settings
+from zmqloader._link.discovery import Discovery, Entry, PoolGroup, Target, default_timeout
+from zmqloader._pool.pickled_job import PickledJob
+from zmqloader._trainer.pool_link import PoolLink
 from zmqloader._wire import sockets
+from zmqloader._wire.keys import Key
 from zmqloader._wire.messages import ProtocolError
 
 logger = logging.getLogger("zmqloader")
@@ -20,14 +21,23 @@ _REMEDY = "Is `zmqloader serve` running there, with a --bind address that this m
 
 class Membership:
     def __init__(
-        self, context: sockets.Context, settings: Settings, notify: Callable[[], None]
+        self,
+        context: sockets.Context,
+        pools: tuple[Entry, ...],
+        key: Key | None,
+        encrypt: bool,
+        pool_timeout: float | None,
+        notify: Callable[[], None],
     ) -> None:
         self.links: list[PoolLink] = []
-        self.discovery = Discovery(settings.pools, settings.key, notify)
+        self.discovery = Discovery(pools, key, notify)
         self.started = False  # once it is, a refusal is no longer an error while others serve
         self._context = context
-        self._settings = settings
+        self._pools = pools
+        self._encrypt = encrypt
+        self._pool_timeout = pool_timeout
         self._job: PickledJob | None = None
+        self._ranks = 1
         self._has_served = False
 
     @property
@@ -41,14 +51,14 @@ class Membership:
 
     @property
     def timeout(self) -> float:
-        if self._settings.pool_timeout is not None:
-            return self._settings.pool_timeout
-        return default_timeout(self._settings.pools, self._has_served)
+        if self._pool_timeout is not None:
+            return self._pool_timeout
+        return default_timeout(self._pools, self._has_served)
 
-    def open(self, job: PickledJob) -> None:
-        self._job = job
+    def open(self, job: PickledJob, ranks: int) -> None:
+        self._job, self._ranks = job, ranks
         for link in self.links:
-            link.open(job)
+            link.open(job, ranks)
 
     def update(self) -> None:
         """A pool that is no longer listed is kept for as long as it serves."""
@@ -97,19 +107,17 @@ class Membership:
         none_to_come = len(refusing) == len(self.links) or waited > _REFUSED_SECONDS
         if refusing and none_to_come and not self._has_served:
             raise PoolError(f"{refusing[0]} {refusing[0].trouble}")
-        if self.discovery.is_hopeless and self._settings.pools:
+        if self.discovery.is_hopeless and self._pools:
             raise PoolError("; ".join(self.discovery.troubles()))
 
     def describe(self) -> str:
         names = [link.target.name for link in self.links[:_MOST_EXPLAINED]]
-        return ", ".join(names or map(str, self._settings.pools))
+        return ", ".join(names or map(str, self._pools))
 
     def outage(self) -> PoolError:
         causes = [link.diagnose() for link in self.links[:_MOST_EXPLAINED]]
         causes += self.discovery.troubles()[:_MOST_EXPLAINED]
-        remedy = next(
-            (e._remedy for e in self._settings.pools if isinstance(e, PoolGroup)), _REMEDY
-        )
+        remedy = next((e._remedy for e in self._pools if isinstance(e, PoolGroup)), _REMEDY)
         return PoolError(
             f"{'; '.join(causes)}. Gave up after {self.timeout:g} s (pool_timeout). {remedy}"
         )
@@ -120,6 +128,6 @@ class Membership:
             link.close()
 
     def _add(self, target: Target) -> None:
-        self.links.append(link := PoolLink(self._context, target, self._settings.encrypt))
+        self.links.append(link := PoolLink(self._context, target, self._encrypt))
         if self._job is not None:
-            link.open(self._job)
+            link.open(self._job, self._ranks)

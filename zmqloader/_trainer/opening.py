@@ -8,12 +8,12 @@ from torch.utils.data import IterableDataset, IterDataPipe, dataloader
 
 from zmqloader._pool.generators import restored
 from zmqloader._pool.job import Bookmark
+from zmqloader._trainer.engine import Engines
 from zmqloader._trainer.history import History
 from zmqloader._trainer.index_stream import IndexStream, NotRepeatable
 from zmqloader._trainer.passes import Habit, Pass
 from zmqloader._trainer.position import Position
 from zmqloader._trainer.ranks import rank_and_size
-from zmqloader._trainer.resources import Engines
 from zmqloader._trainer.sampler_parts import SamplerParts
 from zmqloader._trainer.settings import EpochSeed, Settings
 from zmqloader._trainer.state import State

@@ -7,9 +7,10 @@ from itertools import count, repeat
 from typing import NamedTuple
 
 from zmqloader._pool.streams import Stream
-from zmqloader._trainer.index_stream import Draw, IndexStream
+from zmqloader._trainer.index_stream import IndexStream
 from zmqloader._trainer.position import Position
 from zmqloader._trainer.settings import EpochSeed
+from zmqloader._trainer.trip import Draw
 
 
 class Habit(NamedTuple):

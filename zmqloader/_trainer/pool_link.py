@@ -1,37 +1,12 @@
 """A trainer's link to one pool: gives it the job, and then its tasks."""
 
-import hashlib
-from typing import NamedTuple
-
-from zmqloader._errors import PoolError
 from zmqloader._link.connection import Connection, Refusal, State
-from zmqloader._pool.job import Job
-from zmqloader._pool.user_code import gather_user_code
-from zmqloader._trainer.ranks import rank_and_size
-from zmqloader._wire import messages, pickling
+from zmqloader._pool.pickled_job import PickledJob
+from zmqloader._wire import messages
 from zmqloader._wire.messages import PYTHON_VERSION, Message, ProtocolError
 
 _PART_SIZE = 4 << 20
 _MOST_WORKERS = 1 << 16
-
-
-class PickledJob(NamedTuple):
-    digest: bytes
-    data: bytes
-
-    @classmethod
-    def of(cls, job: Job, for_pools: bool) -> "PickledJob":
-        try:
-            pickled = pickling.dumps_with_code(job)
-        except Exception as error:
-            raise PoolError(
-                f"the dataset, collate_fn or worker_init_fn cannot be pickled for a pool or a "
-                f"spawned worker: {error}. Open files, locks and connections on first use, "
-                "not in __init__."
-            ) from error
-        # Two pickles, as a worker needs the first before it can import what the second names.
-        data = pickling.dumps(gather_user_code() if for_pools else None) + pickled
-        return cls(hashlib.sha256(data).digest(), data)
 
 
 class PoolLink(Connection):
@@ -39,6 +14,7 @@ class PoolLink(Connection):
     share = 0.0
     draining = False
     _job: PickledJob | None = None
+    _ranks = 1
     _unanswered = 0  # Open messages
 
     @property
@@ -47,11 +23,11 @@ class PoolLink(Connection):
         opened = self._job is not None and not self._unanswered
         return self.state is State.JOINED and opened and not self.draining
 
-    def open(self, job: PickledJob) -> None:
-        self._job = job
+    def open(self, job: PickledJob, ranks: int) -> None:
+        self._job, self._ranks = job, ranks
         if self.state is State.JOINED:
             self._unanswered += 1
-            self.send(messages.Open(job.digest, rank_and_size()[1]))
+            self.send(messages.Open(job.digest, ranks))
 
     def tell(self, message: messages.Cancel | messages.Drop) -> None:
         if self.state is State.JOINED:
@@ -67,7 +43,7 @@ class PoolLink(Connection):
             case messages.Welcome(workers):
                 self.workers, self.draining, self._unanswered = workers, False, 0
                 if self._job is not None:
-                    self.open(self._job)
+                    self.open(self._job, self._ranks)
             case messages.Need(digest) if self._unanswered:
                 if self._unanswered == 1 and self._job and self._job.digest == digest:
                     self._upload(self._job)

@@ -11,9 +11,10 @@ from zmqloader._pool.generators import restored
 from zmqloader._pool.job import Job
 from zmqloader._trainer.epochs import InProcessEpoch
 from zmqloader._trainer.history import History
-from zmqloader._trainer.index_stream import Draw, IndexStream, Trail, as_literal
+from zmqloader._trainer.index_stream import IndexStream, Trail, as_literal
 from zmqloader._trainer.sampler_parts import SamplerParts
 from zmqloader._trainer.settings import EpochSeed
+from zmqloader._trainer.trip import Draw
 from zmqloader._wire.pickling import global_generators
 
 _LONGEST_INDICES = 4000  # characters

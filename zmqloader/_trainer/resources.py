@@ -8,64 +8,12 @@ from typing import Any
 import torch
 
 from zmqloader._trainer.device import Feed, make_feed
-from zmqloader._trainer.engine import Engine
+from zmqloader._trainer.engine import Engines
 from zmqloader._trainer.history import History
-from zmqloader._trainer.memory import PinnedMemory, PlainMemory, pinning_device
+from zmqloader._trainer.memory import pinning_device
 from zmqloader._trainer.replacements import Replacements
 from zmqloader._trainer.settings import Settings
 from zmqloader._trainer.tally import Tally
-
-
-class Engines:
-    """Lends an engine to each epoch, and closes them all when its last user goes.
-
-    It refers to no loader or iterator, so that clean-up never waits for the cycle collector.
-    """
-
-    def __init__(self) -> None:
-        self.base_seed: int | None = None
-        self._all: set[Engine] = set()
-        self._idle: list[Engine] = []
-        weakref.finalize(self, _close_all, self._all)
-
-    def kept_seed(self, settings: Settings) -> int | None:
-        """Persistent workers keep their base seed. New ones given it would repeat old draws."""
-        replaced = settings.stateful and not any(engine.usable for engine in self._idle)
-        return self.base_seed if settings.persistent and not replaced else None
-
-    def borrow(self, settings: Settings, pinning: torch.device | None) -> Engine:
-        while self._idle:
-            engine = self._idle.pop()
-            pinned = pinning is not None
-            if engine.usable and engine.settings == settings and engine.memory.pinned == pinned:
-                return engine
-            self._discard(engine)
-        engine = Engine(settings, PlainMemory() if pinning is None else PinnedMemory(pinning))
-        self._all.add(engine)
-        return engine
-
-    def take_back(self, engine: Engine) -> None:
-        """Keep it if it has persistent workers, or connections whose pools hold the dataset."""
-        if (engine.settings.persistent or engine.settings.pools) and not self._idle:
-            engine.end()
-            if engine.usable:
-                self._idle.append(engine)
-                return
-        self._discard(engine)
-
-    def close(self) -> None:
-        self.base_seed = None
-        self._idle.clear()
-        _close_all(self._all)
-
-    def _discard(self, engine: Engine) -> None:
-        self._all.discard(engine)
-        engine.close()
-
-
-def _close_all(engines: set[Engine]) -> None:
-    while engines:
-        engines.pop().close()
 
 
 @dataclass

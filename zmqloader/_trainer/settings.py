@@ -1,9 +1,13 @@
 """Reads a loader's attributes: where its batches are made, and what the workers are to do."""
 
 import multiprocessing
+import os
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from numbers import Real
+from typing import Any, Literal, NamedTuple
 
+import torch
 from torch.utils.data import (
     BatchSampler,
     DistributedSampler,
@@ -17,12 +21,43 @@ from torch.utils.data import (
     default_convert,
 )
 
+from zmqloader._errors import check_seeding
 from zmqloader._link.discovery import Entry, key_for
 from zmqloader._pool.job import Job, Seeding
 from zmqloader._pool.processes import FORKS_BY_DEFAULT
-from zmqloader._trainer.options import Options
 from zmqloader._trainer.sampler import ShardSampler
 from zmqloader._wire.keys import Key
+
+HANG_SECONDS = 300.0
+MAX_REPLACED = 0.05
+
+
+@dataclass(frozen=True)
+class Options:
+    seeding: Seeding
+    pools: tuple[Entry, ...] = ()
+    key_file: str | os.PathLike[str] | None = None
+    device: torch.device | None = None
+    check_finite: bool = False
+    encrypt: bool = False
+    pool_timeout: float | None = None
+    hang_timeout: float = HANG_SECONDS
+    on_error: Literal["raise", "replace"] = "raise"
+    max_replaced: float = MAX_REPLACED
+    # For a loader with pools alone, on which DataLoader would refuse its own two arguments.
+    pool_prefetch_factor: int | None = None
+    pool_persistent: bool = False
+
+    def __post_init__(self) -> None:
+        check_seeding(self.seeding)
+        if self.on_error not in ("raise", "replace"):
+            raise ValueError(f"on_error must be 'raise' or 'replace', not {self.on_error!r}")
+        if not 0 <= self.max_replaced <= 1:
+            raise ValueError("max_replaced must be a share of the samples, from 0 to 1")
+        if not (isinstance(self.hang_timeout, Real) and float(self.hang_timeout) > 0):
+            raise ValueError("hang_timeout must be a positive number of seconds, or math.inf")
+        if self.pool_timeout is not None and not self.pool_timeout >= 0:
+            raise ValueError("pool_timeout must be a number of seconds, math.inf or None")
 
 
 class Settings(NamedTuple):

@@ -15,13 +15,12 @@ from zmqloader._pool.job import Bookmark
 from zmqloader._store.freezing import freeze, thaw
 from zmqloader._store.records import DamagedRecord
 from zmqloader._trainer.index_stream import Trail
-from zmqloader._trainer.options import Options
 from zmqloader._trainer.passes import Habit
 from zmqloader._trainer.position import Position
 from zmqloader._trainer.ranks import rank_and_size
 from zmqloader._trainer.sampler import ShardSampler
 from zmqloader._trainer.sampler_parts import Conditions, SamplerParts
-from zmqloader._trainer.settings import length_of, seeding_of, unbatched
+from zmqloader._trainer.settings import Options, length_of, seeding_of, unbatched
 from zmqloader._trainer.warn import warn
 
 STATE_VERSION = 1

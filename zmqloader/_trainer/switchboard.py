@@ -12,9 +12,11 @@ from zmqloader._errors import PoolError
 from zmqloader._link.connection import LinkLost, State
 from zmqloader._pool.crew import Crew
 from zmqloader._pool.job import Job
+from zmqloader._pool.pickled_job import PickledJob
 from zmqloader._trainer.membership import Membership
 from zmqloader._trainer.memory import Memory
-from zmqloader._trainer.pool_link import PickledJob, PoolLink
+from zmqloader._trainer.pool_link import PoolLink
+from zmqloader._trainer.ranks import rank_and_size
 from zmqloader._trainer.receiver import Arrival, Receiver
 from zmqloader._trainer.scheduler import CRASHES, Scheduler, Work
 from zmqloader._trainer.settings import EpochSeed, Settings
@@ -43,7 +45,14 @@ class Switchboard:
         self._settings = settings
         self._receiver = Receiver(memory)
         self._context = sockets.new_context()
-        self.pools = Membership(self._context, settings, turns.ring)
+        self.pools = Membership(
+            self._context,
+            settings.pools,
+            settings.key,
+            settings.encrypt,
+            settings.pool_timeout,
+            turns.ring,
+        )
         self._crew: Crew | None = None
         self._job: Job | None = None
         self._local_job = _LOCAL
@@ -70,7 +79,7 @@ class Switchboard:
             else:
                 self.scheduler.set_source(self._crew, size, size, now)
         if self._pickled:
-            self.pools.open(self._pickled)
+            self.pools.open(self._pickled, rank_and_size()[1])
         self.pools.update()
         self._watch()
 

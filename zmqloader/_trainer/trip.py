@@ -2,10 +2,16 @@
 
 from typing import Any, NamedTuple
 
-from zmqloader._trainer.index_stream import Draw
 from zmqloader._wire.messages import Report
 
 LOCAL, IN_PROCESS = "local", "in-process"
+
+
+class Draw(NamedTuple):
+    number: int
+    indices: Any
+    error: Exception | None = None  # the sampler's, to be raised in this batch's place
+    seconds: float = 0.0  # that the sampler took
 
 
 class Trip(NamedTuple):
