@@ -17,7 +17,7 @@ from run_dataloader import Files
 from torch.utils.data import DataLoader
 
 from zmqloader import StoreDataset, ZmqLoader, vision
-from zmqloader._cpus import usable_cpus
+from zmqloader._base.cpus import usable_cpus
 
 
 def parse_options(description: str, seconds: float) -> argparse.Namespace:

@@ -5,7 +5,7 @@ import socket
 import pytest
 from support import ZMQLOADER, cli, in_container, run
 
-from zmqloader import _cpus
+from zmqloader._base import cpus
 from zmqloader._cli import checks
 from zmqloader._cli.serve import serve
 
@@ -54,10 +54,10 @@ def test_default_worker_counts_respect_the_cpu_quota(
     for name, text in {"membership": membership, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    monkeypatch.setattr(_cpus, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(_cpus, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(cpus, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(cpus, "_MEMBERSHIP", tmp_path / "membership")
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64))
-    assert _cpus.cpu_quota() == quota
+    assert cpus.cpu_quota() == quota
     assert serve.make_context("serve", []).params["workers"] == math.ceil(min(64, quota))
     (finding,) = checks.cpus()
     assert (f"quota is {quota:g}" in finding.text) == (quota < 64)

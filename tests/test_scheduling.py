@@ -4,9 +4,9 @@ import math
 
 import pytest
 
+from zmqloader._base import clock
 from zmqloader._pool.dispatcher import ABANDONED_SECONDS, Dispatcher
 from zmqloader._trainer.scheduler import CRASHES, LOSSES, Scheduler, Work
-from zmqloader._wire import clock
 from zmqloader._wire.messages import Task
 
 

@@ -3,8 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from zmqloader._base.errors import PoolError, StoreError, ZmqLoaderError
 from zmqloader._base.version import __version__ as __version__
-from zmqloader._errors import PoolError, StoreError, ZmqLoaderError
 from zmqloader._install import install
 
 if TYPE_CHECKING:

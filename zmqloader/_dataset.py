@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, SupportsIndex, TypeAlias
 
-from zmqloader._errors import StoreError
+from zmqloader._base.errors import StoreError
 from zmqloader._link.discovery import PoolsArgument, default_timeout, key_for, parse_pools
 from zmqloader._link.inquiry import fetch_manifest
 from zmqloader._store import served

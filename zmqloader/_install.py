@@ -5,8 +5,8 @@ import warnings
 from pathlib import Path
 from typing import Any, Literal
 
-from zmqloader._errors import check_seeding
-from zmqloader._imports import when_imported
+from zmqloader._base.errors import check_seeding
+from zmqloader._base.import_hooks import when_imported
 
 STARTUP_FOLDER = str(Path(__file__).with_name("_startup"))
 

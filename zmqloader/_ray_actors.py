@@ -10,7 +10,7 @@ from typing import Any
 
 import ray
 
-from zmqloader._errors import PoolError, ZmqLoaderError
+from zmqloader._base.errors import PoolError, ZmqLoaderError
 from zmqloader._pool.hosted import HostedPool
 from zmqloader._pool.server import PoolSetup
 from zmqloader._wire.addresses import join_address

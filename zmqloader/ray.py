@@ -13,7 +13,7 @@ try:
 except ImportError as error:
     raise ImportError("zmqloader.ray needs Ray: install zmqloader with its `ray` extra") from error
 
-from zmqloader._errors import PoolError
+from zmqloader._base.errors import PoolError
 from zmqloader._link.discovery import GroupClosed, PoolGroup
 from zmqloader._pool.server import DRAIN_SECONDS, PoolSetup
 from zmqloader._ray_actors import Directory

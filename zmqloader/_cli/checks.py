@@ -10,8 +10,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from zmqloader._cpus import cpu_quota, usable_cpus, visible_cpus
-from zmqloader._errors import PoolError, ZmqLoaderError
+from zmqloader._base.cpus import cpu_quota, usable_cpus, visible_cpus
+from zmqloader._base.errors import PoolError, ZmqLoaderError
 from zmqloader._link.discovery import Entry, key_for
 from zmqloader._link.inquiry import ask_pools
 from zmqloader._wire.messages import PYTHON_VERSION

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from zmqloader._errors import StoreError
+from zmqloader._base.errors import StoreError
 from zmqloader._store.database import Database
 from zmqloader._store.fields import labels_in
 from zmqloader._store.images import decode_native

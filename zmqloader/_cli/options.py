@@ -2,7 +2,7 @@
 
 import click
 
-from zmqloader._cpus import usable_cpus
+from zmqloader._base.cpus import usable_cpus
 
 workers_option = click.option(
     "--workers",

@@ -7,8 +7,8 @@ from typing import Any
 import click
 from tqdm import tqdm
 
+from zmqloader._base.errors import PoolError
 from zmqloader._cli.options import key_file_option
-from zmqloader._errors import PoolError
 from zmqloader._link.discovery import key_for, parse_pools
 from zmqloader._link.inquiry import ask_pools
 

@@ -2,7 +2,7 @@
 
 import click
 
-from zmqloader._errors import StoreError
+from zmqloader._base.errors import StoreError
 from zmqloader._pack.progress import progress_bar
 from zmqloader._store.database import Database
 from zmqloader._store.manifest import start_content_id

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
-from zmqloader._errors import PoolError
+from zmqloader._base.errors import PoolError
 from zmqloader._wire import addresses
 from zmqloader._wire.announcements import read_announcements
 from zmqloader._wire.keys import Key, load_key

@@ -8,7 +8,7 @@ from typing import Any
 import msgpack
 import zmq
 
-from zmqloader._errors import PoolError, StoreError
+from zmqloader._base.errors import PoolError, StoreError
 from zmqloader._link.connection import Connection, LinkLost, State
 from zmqloader._link.discovery import Discovery, Entry
 from zmqloader._store.manifest import Manifest

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import IO, Any
 
-from zmqloader._errors import StoreError
+from zmqloader._base.errors import StoreError
 from zmqloader._pack.files import suffix_of
 from zmqloader._pack.npy import Member, check_members
 from zmqloader._pack.source import BadFile, Choices, Keys, choose

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path, PurePath
 
-from zmqloader._errors import StoreError
+from zmqloader._base.errors import StoreError
 from zmqloader._pack.array_files import load_arrays, open_members
 from zmqloader._pack.files import suffix_of
 from zmqloader._pack.npy import Member, check_members

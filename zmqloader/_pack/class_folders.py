@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from zmqloader._errors import StoreError
+from zmqloader._base.errors import StoreError
 from zmqloader._pack.array_files import is_arrays, load_arrays
 from zmqloader._pack.classes import folders_in, label_map
 from zmqloader._pack.files import Tree, read_file

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from zmqloader._errors import StoreError
+from zmqloader._base.errors import StoreError
 
 MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "#div/0!", "#value!", "#num!"}
 _BOOLEANS = {"true": True, "false": False}

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from zmqloader._errors import StoreError
+from zmqloader._base.errors import StoreError
 from zmqloader._pack.files import suffix_of
 from zmqloader._pack.image_files import SUFFIXES as IMAGE_SUFFIXES
 

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeAlias
 
-from zmqloader._errors import StoreError
+from zmqloader._base.errors import StoreError
 from zmqloader._pack.recoding import Recoder
 from zmqloader._pack.source import BadFile, Entry, Source
 from zmqloader._store.manifest import Manifest

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from zmqloader._errors import StoreError
+from zmqloader._base.errors import StoreError
 from zmqloader._pack.classes import folders_in
 from zmqloader._pack.dialects import names_media
 from zmqloader._pack.files import suffix_of

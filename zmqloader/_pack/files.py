@@ -4,7 +4,7 @@ import os
 import stat
 from pathlib import Path
 
-from zmqloader._errors import StoreError
+from zmqloader._base.errors import StoreError
 from zmqloader._pack.source import BadFile, refuse_if_large
 
 _LITTER = {

@@ -4,7 +4,7 @@ import os
 import re
 from contextlib import suppress
 
-from zmqloader._errors import StoreError
+from zmqloader._base.errors import StoreError
 from zmqloader._pack import tables
 from zmqloader._pack.array_files import is_arrays
 from zmqloader._pack.files import Tree, suffix_of

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from zmqloader._errors import StoreError
+from zmqloader._base.errors import StoreError
 from zmqloader._pack.files import read_file
 from zmqloader._pack.image_files import checked_image
 from zmqloader._pack.progress import progress_bar

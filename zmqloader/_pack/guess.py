@@ -7,7 +7,7 @@ import shlex
 from contextlib import suppress
 from pathlib import Path
 
-from zmqloader._errors import StoreError
+from zmqloader._base.errors import StoreError
 from zmqloader._pack import tables
 from zmqloader._pack.array_files import is_arrays, open_members
 from zmqloader._pack.array_rows import are_fields

@@ -3,7 +3,7 @@
 import dataclasses
 from pathlib import Path
 
-from zmqloader._errors import StoreError
+from zmqloader._base.errors import StoreError
 from zmqloader._pack.array_rows import array_files, array_rows
 from zmqloader._pack.class_folders import class_folders, flat
 from zmqloader._pack.files import Tree

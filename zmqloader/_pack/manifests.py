@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from zmqloader._errors import StoreError
+from zmqloader._base.errors import StoreError
 from zmqloader._pack.classes import canonical, label_map
 from zmqloader._pack.columns import MISSING, Column, decimal_mark_of
 from zmqloader._pack.dialects import names_media

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from zmqloader._errors import StoreError
+from zmqloader._base.errors import StoreError
 from zmqloader._pack.array_files import is_arrays, load_array
 from zmqloader._pack.files import Tree, read_file
 from zmqloader._pack.image_files import check_alignment, checked_image

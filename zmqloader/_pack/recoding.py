@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from zmqloader._errors import StoreError
+from zmqloader._base.errors import StoreError
 from zmqloader._pack.source import BadFile
 from zmqloader._pack.tiling import encode_tiled, find_jpegtran, tile_losslessly
 from zmqloader._store.images import (

@@ -5,7 +5,7 @@ import re
 import shlex
 from collections import Counter
 
-from zmqloader._errors import StoreError
+from zmqloader._base.errors import StoreError
 from zmqloader._pack.classes import canonical
 from zmqloader._pack.files import Tree
 

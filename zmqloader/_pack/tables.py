@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from zmqloader._errors import StoreError
+from zmqloader._base.errors import StoreError
 from zmqloader._pack.dialects import LINES_SAMPLED, Dialect
 from zmqloader._pack.files import suffix_of
 from zmqloader._pack.headers import find_header, name_columns

@@ -4,7 +4,7 @@ import codecs
 import re
 from pathlib import Path
 
-from zmqloader._errors import StoreError
+from zmqloader._base.errors import StoreError
 
 LEGACY = "cp1252"
 _BLOCK = 1 << 20

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from PIL import Image
 
-from zmqloader._errors import StoreError
+from zmqloader._base.errors import StoreError
 from zmqloader._store.images import decode_native
 from zmqloader.vision._jpeg import Jpeg
 

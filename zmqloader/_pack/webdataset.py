@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from zmqloader._errors import StoreError
+from zmqloader._base.errors import StoreError
 from zmqloader._pack import image_files
 from zmqloader._pack.array_files import load_array
 from zmqloader._pack.files import is_hidden

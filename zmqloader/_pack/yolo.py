@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import yaml
 
-from zmqloader._errors import StoreError
+from zmqloader._base.errors import StoreError
 from zmqloader._pack.files import Tree, read_file, suffix_of
 from zmqloader._pack.image_files import checked_image
 from zmqloader._pack.source import BadFile, Choices, Entry, Source, some

@@ -16,7 +16,8 @@ from typing import NamedTuple
 
 import zmq
 
-from zmqloader._errors import PoolError
+from zmqloader._base.clock import AwakeClock
+from zmqloader._base.errors import PoolError
 from zmqloader._pool.dispatcher import Assignment, Dispatcher, Order
 from zmqloader._pool.job import Job
 from zmqloader._pool.processes import NAME_SIZE, Ending
@@ -24,7 +25,6 @@ from zmqloader._pool.spawner import Spawner
 from zmqloader._pool.supervisor import Supervisor
 from zmqloader._pool.worker import WorkerSetup
 from zmqloader._wire import sockets
-from zmqloader._wire.clock import AwakeClock
 from zmqloader._wire.messages import (
     Busy,
     Chunk,

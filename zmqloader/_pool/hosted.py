@@ -9,7 +9,7 @@ import sys
 import threading
 from contextlib import closing, suppress
 
-from zmqloader._errors import PoolError, ZmqLoaderError
+from zmqloader._base.errors import PoolError, ZmqLoaderError
 from zmqloader._pool.server import PoolSetup, Server
 
 _BOOTSTRAP = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as hosted; hosted.serve()"

@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from zmqloader._imports import when_imported
+from zmqloader._base.import_hooks import when_imported
 from zmqloader._pool.collate import accept_any_strides
 from zmqloader._wire.buffers import SMALLEST_POOLED, BufferPool
 

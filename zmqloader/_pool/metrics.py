@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from zmqloader._errors import PoolError
+from zmqloader._base.errors import PoolError
 from zmqloader._wire.addresses import host_and_port, join_address
 
 # By their keys in the status. Anyone who can reach the port may read them, so they name nothing.

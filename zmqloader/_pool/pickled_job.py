@@ -3,7 +3,7 @@
 import hashlib
 from typing import Any, NamedTuple
 
-from zmqloader._errors import PoolError
+from zmqloader._base.errors import PoolError
 from zmqloader._pool.user_code import gather_user_code
 from zmqloader._wire import pickling
 

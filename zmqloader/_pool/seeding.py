@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.random  # loaded lazily otherwise, which every forked worker would pay for
 
-from zmqloader._imports import when_imported
+from zmqloader._base.import_hooks import when_imported
 
 _INPUT = struct.Struct(">qqqq")
 _SEEDS = struct.Struct(">QIQi")

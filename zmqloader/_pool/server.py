@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any
 import msgpack
 import zmq
 
+from zmqloader._base.errors import PoolError
 from zmqloader._base.version import __version__
-from zmqloader._errors import PoolError
 from zmqloader._pool import heap
 from zmqloader._pool.catalog import Catalog
 from zmqloader._pool.crew import Crew

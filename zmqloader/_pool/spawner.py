@@ -18,7 +18,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import IO, NamedTuple
 
-from zmqloader._errors import PoolError
+from zmqloader._base.errors import PoolError
 from zmqloader._pool import black_box
 from zmqloader._pool.processes import (
     GRACE_SECONDS,

@@ -18,7 +18,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
-from zmqloader._errors import PoolError
+from zmqloader._base.errors import PoolError
 from zmqloader._pool.black_box import BlackBox
 from zmqloader._pool.inherited_files import readable_file_positions, reopen_privately
 from zmqloader._pool.processes import (

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from zmqloader._errors import StoreError
+from zmqloader._base.errors import StoreError
 from zmqloader._store import records, values
 from zmqloader._store.manifest import MANIFEST_KEY, Manifest
 from zmqloader._store.pages import DamagedPages, Pages

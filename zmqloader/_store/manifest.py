@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 
 import msgpack
 
-from zmqloader._errors import StoreError
+from zmqloader._base.errors import StoreError
 from zmqloader._store import records
 from zmqloader._store.fields import Field
 

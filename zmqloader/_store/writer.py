@@ -8,7 +8,7 @@ from pathlib import Path
 
 import lmdb
 
-from zmqloader._errors import StoreError
+from zmqloader._base.errors import StoreError
 from zmqloader._store import records
 from zmqloader._store.fields import Field
 from zmqloader._store.manifest import MANIFEST_KEY, Manifest, start_content_id

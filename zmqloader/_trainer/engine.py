@@ -9,7 +9,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import torch
 
-from zmqloader._errors import PoolError, ZmqLoaderError
+from zmqloader._base.errors import PoolError, ZmqLoaderError
 from zmqloader._pool.job import Job
 from zmqloader._trainer.memory import Memory, PinnedMemory, PlainMemory
 from zmqloader._trainer.scheduler import Work

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch.utils.data import IterDataPipe, MapDataPipe, dataloader, graph_settings
 
-from zmqloader._errors import PoolError
+from zmqloader._base.errors import PoolError
 from zmqloader._pool.collate import Collator, any_strides_accepted
 from zmqloader._pool.fetcher import Fetcher, StepFailed
 from zmqloader._pool.job import Job

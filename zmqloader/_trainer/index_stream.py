@@ -17,7 +17,7 @@ from typing import Any, TypedDict
 import numpy as np
 import torch
 
-from zmqloader._errors import ZmqLoaderError
+from zmqloader._base.errors import ZmqLoaderError
 from zmqloader._pool.streams import is_stateful
 from zmqloader._trainer.anchors import Anchor, Anchors
 from zmqloader._trainer.sampler_parts import Conditions, SamplerParts

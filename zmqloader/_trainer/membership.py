@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 
-from zmqloader._errors import PoolError
+from zmqloader._base.errors import PoolError
 from zmqloader._link.connection import LinkLost, State
 from zmqloader._link.discovery import Discovery, Entry, PoolGroup, Target, default_timeout
 from zmqloader._pool.pickled_job import PickledJob

@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 import torch
 
-from zmqloader._errors import ZmqLoaderError
+from zmqloader._base.errors import ZmqLoaderError
 from zmqloader._trainer.warn import warn
 from zmqloader._wire.buffers import BufferPool, Bytes
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from zmqloader._errors import ZmqLoaderError
+from zmqloader._base.errors import ZmqLoaderError
 from zmqloader._trainer.memory import Buffer, Memory
 from zmqloader._trainer.trip import Trip
 from zmqloader._wire import sockets

@@ -2,7 +2,7 @@
 
 import logging
 
-from zmqloader._errors import ZmqLoaderError
+from zmqloader._base.errors import ZmqLoaderError
 from zmqloader._wire.messages import Report
 
 logger = logging.getLogger("zmqloader")

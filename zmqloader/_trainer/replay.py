@@ -6,7 +6,7 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-from zmqloader._errors import ZmqLoaderError
+from zmqloader._base.errors import ZmqLoaderError
 from zmqloader._pool.generators import restored
 from zmqloader._pool.job import Job
 from zmqloader._trainer.epochs import InProcessEpoch

@@ -21,7 +21,7 @@ from torch.utils.data import (
     default_convert,
 )
 
-from zmqloader._errors import check_seeding
+from zmqloader._base.errors import check_seeding
 from zmqloader._link.discovery import Entry, key_for
 from zmqloader._pool.job import Job, Seeding
 from zmqloader._pool.processes import FORKS_BY_DEFAULT

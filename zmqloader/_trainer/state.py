@@ -10,7 +10,7 @@ from typing import Any, TypedDict
 import numpy as np
 from torch.utils.data import BatchSampler, DistributedSampler, IterableDataset
 
-from zmqloader._errors import ZmqLoaderError
+from zmqloader._base.errors import ZmqLoaderError
 from zmqloader._pool.job import Bookmark
 from zmqloader._store.freezing import freeze, thaw
 from zmqloader._store.records import DamagedRecord

@@ -8,7 +8,8 @@ from typing import Any, TypeAlias
 
 import zmq
 
-from zmqloader._errors import PoolError
+from zmqloader._base.clock import AwakeClock
+from zmqloader._base.errors import PoolError
 from zmqloader._link.connection import LinkLost, State
 from zmqloader._pool.crew import Crew
 from zmqloader._pool.job import Job
@@ -23,7 +24,6 @@ from zmqloader._trainer.settings import EpochSeed, Settings
 from zmqloader._trainer.trip import LOCAL, Trip
 from zmqloader._trainer.turns import Turns
 from zmqloader._wire import messages, sockets
-from zmqloader._wire.clock import AwakeClock
 from zmqloader._wire.messages import PING_SECONDS, Exhausted, Failed, ProtocolError, Reply
 
 logger = logging.getLogger("zmqloader")

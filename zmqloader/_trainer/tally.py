@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
-from zmqloader._cpus import usable_cpus
+from zmqloader._base.cpus import usable_cpus
 from zmqloader._trainer.advice import Evidence, advise
 from zmqloader._trainer.stats import STAGES, Bottleneck, SourceStats, Stats
 from zmqloader._trainer.trip import IN_PROCESS, LOCAL, Made

@@ -8,7 +8,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from zmqloader._errors import PoolError
+from zmqloader._base.errors import PoolError
 from zmqloader._wire.addresses import parse_address
 
 logger = logging.getLogger("zmqloader")

@@ -5,7 +5,7 @@ import traceback
 from contextlib import suppress
 from typing import Any
 
-from zmqloader._errors import PoolError
+from zmqloader._base.errors import PoolError
 from zmqloader._wire import pickling
 from zmqloader._wire.messages import Failed
 

@@ -6,7 +6,7 @@ import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from zmqloader._errors import ZmqLoaderError
+from zmqloader._base.errors import ZmqLoaderError
 
 _SHORTEST_KEY = 32
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, get_args, get_origin
 
 import msgpack
 
-from zmqloader._errors import PoolError
+from zmqloader._base.errors import PoolError
 
 PROTOCOL_VERSION = 1
 PYTHON_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"

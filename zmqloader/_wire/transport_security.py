@@ -10,7 +10,7 @@ import socket
 import zmq
 from zmq.utils import z85
 
-from zmqloader._errors import PoolError
+from zmqloader._base.errors import PoolError
 from zmqloader._wire import addresses, sockets
 
 HANDSHAKE_SECONDS = 10
