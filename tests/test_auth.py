@@ -19,7 +19,7 @@ from zmqloader._wire import messages, sockets
 from zmqloader._wire.keys import load_key
 from zmqloader._wire.messages import ProtocolError
 from zmqloader._wire.session import Session, unwrap_unsigned, wrap_unsigned
-from zmqloader._wire.transport_security import Doorman, secure_client
+from zmqloader._wire.zmq_auth import Doorman, secure_client
 
 NONCE = bytes(32)
 

@@ -3,8 +3,8 @@ import random
 import pytest
 import torch
 
-from zmqloader._wire import buffers
-from zmqloader._wire.buffers import BufferPool
+from zmqloader._codec import buffers
+from zmqloader._codec.buffers import BufferPool
 
 MB = 1 << 20
 

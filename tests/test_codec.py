@@ -14,10 +14,10 @@ from support import assert_same
 from torch.utils.data import default_collate, default_convert
 from torch.utils.data._utils.collate import default_collate_fn_map
 
+from zmqloader._codec.buffers import BufferPool
+from zmqloader._codec.encoder import encode_batch
 from zmqloader._pool.collate import Collator
 from zmqloader._trainer.decoder import decode_batch
-from zmqloader._wire.buffers import BufferPool
-from zmqloader._wire.encoder import encode_batch
 
 Pair = collections.namedtuple("Pair", "left right")
 # Inline, in a buffer that pyzmq copies, in a pooled one, and in several chunks.

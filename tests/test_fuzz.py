@@ -16,14 +16,14 @@ from hypothesis import strategies as st
 from support import DEADLINE
 
 from zmqloader import ZmqLoader
+from zmqloader._codec.buffers import BufferPool
+from zmqloader._codec.encoder import encode_batch
 from zmqloader._link.connection import Connection, LinkLost, State
 from zmqloader._link.discovery import Target
 from zmqloader._pool.gate import Admitted, Gate
 from zmqloader._trainer.decoder import decode_arrays
 from zmqloader._trainer.receiver import LARGEST_BATCH, Receiver
 from zmqloader._wire import messages
-from zmqloader._wire.buffers import BufferPool
-from zmqloader._wire.encoder import encode_batch
 from zmqloader._wire.keys import load_key
 from zmqloader._wire.messages import KINDS, ProtocolError
 from zmqloader._wire.session import BadSignature, Session, unwrap_unsigned, wrap_unsigned

@@ -15,7 +15,7 @@ from support import DEADLINE, ZMQLOADER, cli, cli_error, in_container, run, wait
 
 from zmqloader import StoreDataset, StoreError, pack
 from zmqloader._pack import progress
-from zmqloader._store.database import Database
+from zmqloader._store.reader import Database
 
 
 @pytest.fixture

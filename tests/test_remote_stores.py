@@ -7,7 +7,7 @@ import pytest
 from support import cli_error
 
 from zmqloader import PoolError, StoreDataset, StoreError, ZmqLoader, pack
-from zmqloader._store.database import Database
+from zmqloader._store.reader import Database
 
 
 def make_store(path, first=0):

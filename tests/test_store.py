@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 
 from zmqloader import StoreDataset, StoreError, StoreWriter, ZmqLoader, pack
 from zmqloader._store import manifest, records, writer
-from zmqloader._store.database import Database
+from zmqloader._store.reader import Database
 
 
 def numbered(count, size=8):

@@ -8,12 +8,12 @@ from functools import partial
 from typing import Any, SupportsIndex, TypeAlias
 
 from zmqloader._base.errors import StoreError
+from zmqloader._codec.rows import Rows
 from zmqloader._link.discovery import PoolsArgument, default_timeout, key_for, parse_pools
 from zmqloader._link.inquiry import fetch_manifest
 from zmqloader._store import served
-from zmqloader._store.database import Database
+from zmqloader._store.reader import Database
 from zmqloader._store.values import EncodedImage
-from zmqloader._wire.rows import Rows
 from zmqloader.vision._crops import Crop
 from zmqloader.vision._decode import Decode, Raw, decode_image
 

@@ -8,9 +8,9 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from zmqloader._base.errors import StoreError
-from zmqloader._store.database import Database
 from zmqloader._store.fields import labels_in
 from zmqloader._store.images import decode_native
+from zmqloader._store.reader import Database
 from zmqloader._store.values import EncodedImage
 from zmqloader.vision._decode import decode_image
 

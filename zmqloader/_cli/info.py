@@ -9,9 +9,9 @@ import click
 from tqdm import tqdm
 
 from zmqloader._cli.contact_sheet import draw_contact_sheet
-from zmqloader._store.database import Database
 from zmqloader._store.fields import Field
 from zmqloader._store.manifest import Manifest
+from zmqloader._store.reader import Database
 
 _CLASSES_SHOWN = 20
 

@@ -4,8 +4,8 @@ import click
 
 from zmqloader._base.errors import StoreError
 from zmqloader._pack.progress import progress_bar
-from zmqloader._store.database import Database
 from zmqloader._store.manifest import start_content_id
+from zmqloader._store.reader import Database
 
 _MOST_LISTED = 100
 

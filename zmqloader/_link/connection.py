@@ -20,7 +20,7 @@ from zmqloader._wire.session import (
     unwrap_unsigned,
     wrap_unsigned,
 )
-from zmqloader._wire.transport_security import peek_mechanism, require_curve, secure_client
+from zmqloader._wire.zmq_auth import peek_mechanism, require_curve, secure_client
 
 # Counted in ticks and not by the clock, so that a suspended trainer does not blame its pools.
 SILENT_TICKS = 30

@@ -10,7 +10,7 @@ from zmqloader._base.errors import StoreError
 from zmqloader._pack.files import is_hidden
 from zmqloader._pack.source import some
 from zmqloader._pack.text import read_lines
-from zmqloader._store.database import DATA_FILE, Database
+from zmqloader._store.reader import DATA_FILE, Database
 
 
 def read_classes(path: Path) -> list[str]:

@@ -16,7 +16,7 @@ from zmqloader._pack.source import Choices, Source, note_ignored, some
 from zmqloader._pack.splits import files_in
 from zmqloader._pack.webdataset import webdataset
 from zmqloader._pack.yolo import yolo
-from zmqloader._store.database import DATA_FILE
+from zmqloader._store.reader import DATA_FILE
 
 _IMAGES = {"split", "ignore_exif", "native", "tile", "max_side", "quality"}
 _ARRAYS = {"split", "keys", "allow_pickle"}

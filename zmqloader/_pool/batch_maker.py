@@ -11,6 +11,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from zmqloader._codec.buffers import BufferPool
+from zmqloader._codec.encoder import Payload, encode_batch
+from zmqloader._codec.failures import describe_failure
 from zmqloader._pool.code_spaces import CodeSpace, CodeSpaces
 from zmqloader._pool.collate import Collator
 from zmqloader._pool.fetcher import Fetcher, StepFailed
@@ -21,9 +24,6 @@ from zmqloader._pool.processes import STALE_CODE, finish_and_exit
 from zmqloader._pool.progress import Progress, describe
 from zmqloader._pool.seeding import BatchSeed, seed_for_batch, seed_for_worker
 from zmqloader._pool.streams import EndOfStream
-from zmqloader._wire.buffers import BufferPool
-from zmqloader._wire.encoder import Payload, encode_batch
-from zmqloader._wire.failures import describe_failure
 from zmqloader._wire.messages import Exhausted, Failed, Report, Result, Task
 
 logger = logging.getLogger("zmqloader")

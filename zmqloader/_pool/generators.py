@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from zmqloader._codec.pickling import global_generators
 from zmqloader._pool.object_graph import find_objects
-from zmqloader._wire.pickling import global_generators
 
 
 def find_generators(roots: dict[str, Any], avoid: Any = None) -> dict[str, Any]:

@@ -6,10 +6,10 @@ Every worker starts with a copy of each, so without reseeding they would all dra
 import hashlib
 from contextlib import AbstractContextManager
 
+from zmqloader._codec.pickling import global_generators
 from zmqloader._pool.generators import find_generators, restored, seed_generator
 from zmqloader._pool.job import Job
 from zmqloader._pool.seeding import BatchSeed
-from zmqloader._wire.pickling import global_generators
 
 
 class OwnedGenerators:

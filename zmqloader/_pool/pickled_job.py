@@ -4,8 +4,8 @@ import hashlib
 from typing import Any, NamedTuple
 
 from zmqloader._base.errors import PoolError
+from zmqloader._codec import pickling
 from zmqloader._pool.user_code import gather_user_code
-from zmqloader._wire import pickling
 
 
 class PickledJob(NamedTuple):

@@ -5,13 +5,13 @@ from contextlib import suppress
 from time import perf_counter, thread_time
 from typing import Any
 
+from zmqloader._codec.pickling import global_generators
 from zmqloader._pool.generators import restored, set_states, states_of
 from zmqloader._pool.job import Bookmark, Job
 from zmqloader._pool.owned_generators import OwnedGenerators
 from zmqloader._pool.progress import Progress
 from zmqloader._store.freezing import freeze, thaw
 from zmqloader._store.values import Unstorable
-from zmqloader._wire.pickling import global_generators
 
 SKIPPED = b"-"  # in place of a state
 _CHEAP_SECONDS = 0.002  # a state that takes longer to save may take only a share of the time

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 
 import zmq
 
+from zmqloader._codec.buffers import Bytes
+from zmqloader._codec.encoder import Payload
 from zmqloader._pool.batch_maker import BatchMaker
 from zmqloader._pool.black_box import BlackBox
 from zmqloader._pool.job import Job
@@ -15,8 +17,6 @@ from zmqloader._pool.processes import finish_and_exit, on_sigterm
 from zmqloader._pool.watchdog import Watchdog
 from zmqloader._store import served
 from zmqloader._wire import sockets
-from zmqloader._wire.buffers import Bytes
-from zmqloader._wire.encoder import Payload
 from zmqloader._wire.messages import (
     Chunk,
     Forget,

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from zmqloader._base.errors import StoreError
-from zmqloader._store.database import DATA_FILE
+from zmqloader._store.reader import DATA_FILE
 
 _SURELY_LOCKED_SECONDS = 2
 

@@ -11,8 +11,8 @@ import msgpack
 import numpy as np
 import torch
 
+from zmqloader._codec.encoder import array_at
 from zmqloader._trainer.memory import Buffer
-from zmqloader._wire.encoder import array_at
 from zmqloader._wire.messages import ProtocolError
 
 _DTYPES = {

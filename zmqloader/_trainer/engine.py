@@ -10,6 +10,7 @@ from typing import Any, TypeAlias, TypeVar
 import torch
 
 from zmqloader._base.errors import PoolError, ZmqLoaderError
+from zmqloader._codec import pickling
 from zmqloader._pool.job import Job
 from zmqloader._trainer.memory import Memory, PinnedMemory, PlainMemory
 from zmqloader._trainer.scheduler import Work
@@ -17,7 +18,7 @@ from zmqloader._trainer.settings import EpochSeed, Settings
 from zmqloader._trainer.switchboard import Outcome, Switchboard
 from zmqloader._trainer.trip import Draw
 from zmqloader._trainer.turns import Turns
-from zmqloader._wire import pickling, sockets
+from zmqloader._wire import sockets
 from zmqloader._wire.messages import PING_SECONDS, Exhausted
 
 logger = logging.getLogger("zmqloader")

@@ -9,6 +9,9 @@ import torch
 from torch.utils.data import IterDataPipe, MapDataPipe, dataloader, graph_settings
 
 from zmqloader._base.errors import PoolError
+from zmqloader._codec.buffers import BufferPool
+from zmqloader._codec.encoder import AsTensor, Stack
+from zmqloader._codec.failures import add_context, restore_failure
 from zmqloader._pool.collate import Collator, any_strides_accepted
 from zmqloader._pool.fetcher import Fetcher, StepFailed
 from zmqloader._pool.job import Job
@@ -21,9 +24,6 @@ from zmqloader._trainer.engine import Engine, Engines, Taken
 from zmqloader._trainer.receiver import Arrival
 from zmqloader._trainer.settings import EpochSeed
 from zmqloader._trainer.trip import Draw, Made, Trip
-from zmqloader._wire.buffers import BufferPool
-from zmqloader._wire.encoder import AsTensor, Stack
-from zmqloader._wire.failures import add_context, restore_failure
 from zmqloader._wire.messages import Failed, read_report
 
 

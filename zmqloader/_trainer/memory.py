@@ -7,8 +7,8 @@ from typing import TypeAlias
 import torch
 
 from zmqloader._base.errors import ZmqLoaderError
+from zmqloader._codec.buffers import BufferPool, Bytes
 from zmqloader._trainer.warn import warn
-from zmqloader._wire.buffers import BufferPool, Bytes
 
 Buffer: TypeAlias = Bytes | torch.Tensor  # flat, of bytes
 

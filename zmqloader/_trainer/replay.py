@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from zmqloader._base.errors import ZmqLoaderError
+from zmqloader._codec.pickling import global_generators
 from zmqloader._pool.generators import restored
 from zmqloader._pool.job import Job
 from zmqloader._trainer.epochs import InProcessEpoch
@@ -15,7 +16,6 @@ from zmqloader._trainer.index_stream import IndexStream, Trail, as_literal
 from zmqloader._trainer.sampler_parts import SamplerParts
 from zmqloader._trainer.settings import EpochSeed
 from zmqloader._trainer.trip import Draw
-from zmqloader._wire.pickling import global_generators
 
 _LONGEST_INDICES = 4000  # characters
 

@@ -9,10 +9,10 @@ from typing import Any, TypedDict
 import numpy as np
 from torch.utils.data import BatchSampler, DistributedSampler
 
+from zmqloader._codec.pickling import global_generators
 from zmqloader._pool.generators import find_generators, set_states, states_of
 from zmqloader._trainer.sampler import ShardSampler
 from zmqloader._trainer.settings import unbatched
-from zmqloader._wire.pickling import global_generators
 
 _DEEPEST = 8
 

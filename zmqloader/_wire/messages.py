@@ -7,7 +7,7 @@ import msgpack
 
 from zmqloader._base.errors import PoolError
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 PYTHON_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
 PING_SECONDS = 1.0
 _LONGEST_LIST = 1 << 20

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import PurePath
 from typing import Any
 
-from zmqloader._store.database import Database
+from zmqloader._store.reader import Database
 
 
 class Catalog:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from zmqloader._wire.buffers import BufferPool
+from zmqloader._codec.buffers import BufferPool
 
 
 class Rows:

@@ -9,8 +9,8 @@ import msgpack
 import numpy as np
 from numpy.typing import NDArray
 
-from zmqloader._wire import pickling
-from zmqloader._wire.buffers import BufferPool, Bytes
+from zmqloader._codec import pickling
+from zmqloader._codec.buffers import BufferPool, Bytes
 from zmqloader._wire.sockets import CHUNK_SIZE
 
 if TYPE_CHECKING:

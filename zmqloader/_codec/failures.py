@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from zmqloader._base.errors import PoolError
-from zmqloader._wire import pickling
+from zmqloader._codec import pickling
 from zmqloader._wire.messages import Failed
 
 

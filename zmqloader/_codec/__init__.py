@@ -1,0 +1,1 @@
+"""Turns batches and errors into bytes, and carries classes between processes."""
