@@ -8,9 +8,9 @@ import itertools
 import random
 from collections import Counter
 
-from zmqloader._pool.dispatcher import Dispatcher
-from zmqloader._pool.shares import Shares
-from zmqloader._trainer.scheduler import Scheduler, Work
+from zmqloader._schedule.dispatcher import Dispatcher
+from zmqloader._schedule.scheduler import Scheduler, Work
+from zmqloader._schedule.shares import Shares
 from zmqloader._wire.messages import Task
 
 PREFETCH = 2

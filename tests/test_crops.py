@@ -11,7 +11,7 @@ from support import assert_same
 from torch.utils.data import DataLoader, Subset
 
 from zmqloader import StoreDataset, ZmqLoader, pack, vision
-from zmqloader._pool.collate import Collator
+from zmqloader._fetch.collate import Collator
 from zmqloader.vision import _resize
 
 FILTERS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}

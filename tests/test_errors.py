@@ -15,8 +15,8 @@ from support import assert_same
 from torch.utils.data import Subset
 
 from zmqloader import PoolError, ZmqLoader, ZmqLoaderError
-from zmqloader._pool.worker import Worker
 from zmqloader._trainer import engine
+from zmqloader._workers.worker import Worker
 
 
 class Particular(Exception):

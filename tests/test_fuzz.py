@@ -20,7 +20,7 @@ from zmqloader._codec.buffers import BufferPool
 from zmqloader._codec.encoder import encode_batch
 from zmqloader._link.connection import Connection, LinkLost, State
 from zmqloader._link.discovery import Target
-from zmqloader._pool.gate import Admitted, Gate
+from zmqloader._pool.handshake import Admitted, Gate
 from zmqloader._trainer.decoder import decode_arrays
 from zmqloader._trainer.receiver import LARGEST_BATCH, Receiver
 from zmqloader._wire import messages

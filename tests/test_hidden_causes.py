@@ -15,7 +15,7 @@ from support import assert_same
 from torch.utils.data import ConcatDataset, default_collate
 
 from zmqloader import ZmqLoader
-from zmqloader._pool.object_graph import find_objects
+from zmqloader._fetch.object_graph import find_objects
 
 MODULES_OWN = np.random.default_rng(0)
 

@@ -12,8 +12,8 @@ from support import environment, is_alive, wait_until
 
 from zmqloader import PoolError
 from zmqloader._link import connection
-from zmqloader._pool.worker import Worker
 from zmqloader._wire import sockets
+from zmqloader._workers.worker import Worker
 
 DATASET = noisy(120)
 

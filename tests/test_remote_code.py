@@ -11,7 +11,7 @@ from samples import Computed
 from support import environment, run, wait_until
 
 from zmqloader import ZmqLoader
-from zmqloader._pool.user_code import gather_user_code
+from zmqloader._ship.user_code import gather_user_code
 
 PROJECT = {
     "data/__init__.py": "from .things import Things",
@@ -45,7 +45,7 @@ PROJECT = {
     "train.py": """
         import sys
         import data, zmqloader
-        from zmqloader._pool.user_code import gather_user_code
+        from zmqloader._ship.user_code import gather_user_code
 
         def check(thing):
             import from_script
@@ -173,7 +173,7 @@ def test_modules_that_act_on_those_in_use_are_imported_too(start_pool, tmp_path)
         "found/three.py": "N = 3",
         "util/__init__.py": "",
         "util/io.py": "N = 7",
-        "model.py": "import hooks, sys\nassert 'zmqloader._pool.worker' not in sys.modules",
+        "model.py": "import hooks, sys\nassert 'zmqloader._workers.worker' not in sys.modules",
         "mine.py": """
             import found, hooks, util
             def value(_): return [hook(m.N * util.io.N) for hook in hooks.HOOKS for m in found.ALL]

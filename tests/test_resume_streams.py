@@ -8,7 +8,7 @@ from resuming import assert_resumes
 from torch.utils.data import IterableDataset, get_worker_info
 
 from zmqloader import ZmqLoader, ZmqLoaderError
-from zmqloader._pool import streams
+from zmqloader._fetch import streams
 
 
 def my_share():

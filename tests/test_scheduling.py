@@ -5,8 +5,8 @@ import math
 import pytest
 
 from zmqloader._base import clock
-from zmqloader._pool.dispatcher import ABANDONED_SECONDS, Dispatcher
-from zmqloader._trainer.scheduler import CRASHES, LOSSES, Scheduler, Work
+from zmqloader._schedule.dispatcher import ABANDONED_SECONDS, Dispatcher
+from zmqloader._schedule.scheduler import CRASHES, LOSSES, Scheduler, Work
 from zmqloader._wire.messages import Task
 
 

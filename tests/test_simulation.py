@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 from simulation import FAULTS, HANG_SECONDS, PREFETCH, World, strike
 
-from zmqloader._trainer.scheduler import CRASHES, Work
+from zmqloader._schedule.scheduler import CRASHES, Work
 
 SCHEDULES = 1200
 

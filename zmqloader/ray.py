@@ -15,8 +15,8 @@ except ImportError as error:
 
 from zmqloader._base.errors import PoolError
 from zmqloader._link.discovery import GroupClosed, PoolGroup
+from zmqloader._pool.ray_actors import Directory
 from zmqloader._pool.server import DRAIN_SECONDS, PoolSetup
-from zmqloader._ray_actors import Directory
 from zmqloader._wire.keys import Key
 
 __all__ = ["RayPools", "start_pools"]

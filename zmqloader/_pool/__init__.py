@@ -1,1 +1,1 @@
-"""Worker processes, and the server that lends them to trainers. Imports no torch."""
+"""The server behind `zmqloader serve`, which lends its workers to trainers."""

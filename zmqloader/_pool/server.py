@@ -17,9 +17,7 @@ import zmq
 from zmqloader._base.errors import PoolError
 from zmqloader._base.version import __version__
 from zmqloader._pool import heap
-from zmqloader._pool.crew import Crew
-from zmqloader._pool.gate import Admitted, Gate
-from zmqloader._pool.processes import FORKS_BY_DEFAULT
+from zmqloader._pool.handshake import Admitted, Gate
 from zmqloader._pool.trainers import Trainers
 from zmqloader._store.catalog import Catalog
 from zmqloader._wire import addresses, messages, sockets
@@ -27,6 +25,8 @@ from zmqloader._wire.announcements import Announcement
 from zmqloader._wire.keys import Key
 from zmqloader._wire.messages import PING_SECONDS
 from zmqloader._wire.zmq_auth import Doorman, require_curve
+from zmqloader._workers.group import Crew
+from zmqloader._workers.processes import FORKS_BY_DEFAULT
 
 if TYPE_CHECKING:
     from zmqloader._pool.metrics import Metrics

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from zmqloader._pool.crew import Crew
-from zmqloader._pool.gate import Admitted, refusal
-from zmqloader._pool.meter import Meter, Totals
-from zmqloader._pool.shares import Shares
+from zmqloader._pool.counters import Meter, Totals
+from zmqloader._pool.handshake import Admitted, refusal
+from zmqloader._schedule.shares import Shares
 from zmqloader._wire import messages, sockets
 from zmqloader._wire.messages import Message, ProtocolError, Reply
 from zmqloader._wire.session import Session
+from zmqloader._workers.group import Crew
 
 logger = logging.getLogger("zmqloader")
 

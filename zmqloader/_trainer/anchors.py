@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from zmqloader._pool.streams import explain_unsaved, is_stateful
+from zmqloader._fetch.streams import explain_unsaved, is_stateful
 from zmqloader._store.freezing import freeze, thaw
 from zmqloader._trainer.sampler_parts import SamplerParts
 

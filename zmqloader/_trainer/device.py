@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from zmqloader._base.errors import ZmqLoaderError
-from zmqloader._pool.collate import is_namedtuple
+from zmqloader._fetch.collate import is_namedtuple
 from zmqloader._trainer.memory import with_index
 
 

@@ -11,9 +11,9 @@ import torch
 
 from zmqloader._base.errors import PoolError, ZmqLoaderError
 from zmqloader._codec import pickling
-from zmqloader._pool.job import Job
+from zmqloader._fetch.job import Job
+from zmqloader._schedule.scheduler import Work
 from zmqloader._trainer.memory import Memory, PinnedMemory, PlainMemory
-from zmqloader._trainer.scheduler import Work
 from zmqloader._trainer.settings import EpochSeed, Settings
 from zmqloader._trainer.switchboard import Outcome, Switchboard
 from zmqloader._trainer.trip import Draw

@@ -12,13 +12,13 @@ from zmqloader._base.errors import PoolError
 from zmqloader._codec.buffers import BufferPool
 from zmqloader._codec.encoder import AsTensor, Stack
 from zmqloader._codec.failures import add_context, restore_failure
-from zmqloader._pool.collate import Collator, any_strides_accepted
-from zmqloader._pool.fetcher import Fetcher, StepFailed
-from zmqloader._pool.job import Job
-from zmqloader._pool.owned_generators import OwnedGenerators
-from zmqloader._pool.progress import Progress
-from zmqloader._pool.seeding import BatchSeed, seed_for_batch
-from zmqloader._pool.streams import EndOfStream
+from zmqloader._fetch.collate import Collator, any_strides_accepted
+from zmqloader._fetch.fetcher import Fetcher, StepFailed
+from zmqloader._fetch.job import Job
+from zmqloader._fetch.owned_generators import OwnedGenerators
+from zmqloader._fetch.progress import Progress
+from zmqloader._fetch.seeding import BatchSeed, seed_for_batch
+from zmqloader._fetch.streams import EndOfStream
 from zmqloader._trainer.decoder import decode_batch
 from zmqloader._trainer.engine import Engine, Engines, Taken
 from zmqloader._trainer.receiver import Arrival

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any, NamedTuple
 
-from zmqloader._pool.generators import restored
+from zmqloader._fetch.generators import restored
 from zmqloader._trainer.index_stream import IndexStream, Trail, fingerprint
 from zmqloader._trainer.lightning import LoopView
 from zmqloader._trainer.passes import Habit, Pass

@@ -18,7 +18,7 @@ import numpy as np
 import torch
 
 from zmqloader._base.errors import ZmqLoaderError
-from zmqloader._pool.streams import is_stateful
+from zmqloader._fetch.streams import is_stateful
 from zmqloader._trainer.anchors import Anchor, Anchors
 from zmqloader._trainer.sampler_parts import Conditions, SamplerParts
 from zmqloader._trainer.trip import Draw

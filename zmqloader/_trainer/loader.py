@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from zmqloader._link.discovery import PoolsArgument, parse_pools
-from zmqloader._pool.user_code import gather_user_code
+from zmqloader._ship.user_code import gather_user_code
 from zmqloader._trainer.device import check_device
 from zmqloader._trainer.iterator import BatchIterator
 from zmqloader._trainer.lightning import view_of_caller, withheld_state

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset, IterDataPipe, dataloader
 
-from zmqloader._pool.generators import restored
-from zmqloader._pool.job import Bookmark
+from zmqloader._fetch.generators import restored
+from zmqloader._fetch.job import Bookmark
 from zmqloader._trainer.engine import Engines
 from zmqloader._trainer.history import History
 from zmqloader._trainer.index_stream import IndexStream, NotRepeatable

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import count, repeat
 from typing import NamedTuple
 
-from zmqloader._pool.streams import Stream
+from zmqloader._fetch.streams import Stream
 from zmqloader._trainer.index_stream import IndexStream
 from zmqloader._trainer.position import Position
 from zmqloader._trainer.settings import EpochSeed

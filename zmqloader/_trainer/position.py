@@ -3,8 +3,8 @@
 import copy
 from dataclasses import dataclass, field
 
-from zmqloader._pool.job import Bookmark
-from zmqloader._pool.streams import SKIPPED
+from zmqloader._fetch.job import Bookmark
+from zmqloader._fetch.streams import SKIPPED
 from zmqloader._wire.messages import Report
 
 

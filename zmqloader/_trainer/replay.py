@@ -8,8 +8,8 @@ from typing import Any
 
 from zmqloader._base.errors import ZmqLoaderError
 from zmqloader._codec.pickling import global_generators
-from zmqloader._pool.generators import restored
-from zmqloader._pool.job import Job
+from zmqloader._fetch.generators import restored
+from zmqloader._fetch.job import Job
 from zmqloader._trainer.epochs import InProcessEpoch
 from zmqloader._trainer.history import History
 from zmqloader._trainer.index_stream import IndexStream, Trail, as_literal

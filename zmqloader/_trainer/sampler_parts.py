@@ -10,7 +10,7 @@ import numpy as np
 from torch.utils.data import BatchSampler, DistributedSampler
 
 from zmqloader._codec.pickling import global_generators
-from zmqloader._pool.generators import find_generators, set_states, states_of
+from zmqloader._fetch.generators import find_generators, set_states, states_of
 from zmqloader._trainer.sampler import ShardSampler
 from zmqloader._trainer.settings import unbatched
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from zmqloader._pool.job import Bookmark
+from zmqloader._fetch.job import Bookmark
 from zmqloader._store.freezing import thaw
 from zmqloader._trainer.lightning import LoopView
 from zmqloader._trainer.passes import Pass

@@ -22,11 +22,11 @@ from torch.utils.data import (
 )
 
 from zmqloader._base.errors import check_seeding
+from zmqloader._fetch.job import Job, Seeding
 from zmqloader._link.discovery import Entry, key_for
-from zmqloader._pool.job import Job, Seeding
-from zmqloader._pool.processes import FORKS_BY_DEFAULT
 from zmqloader._trainer.sampler import ShardSampler
 from zmqloader._wire.keys import Key
+from zmqloader._workers.processes import FORKS_BY_DEFAULT
 
 HANG_SECONDS = 300.0
 MAX_REPLACED = 0.05

@@ -11,7 +11,7 @@ import numpy as np
 from torch.utils.data import BatchSampler, DistributedSampler, IterableDataset
 
 from zmqloader._base.errors import ZmqLoaderError
-from zmqloader._pool.job import Bookmark
+from zmqloader._fetch.job import Bookmark
 from zmqloader._store.freezing import freeze, thaw
 from zmqloader._store.records import DamagedRecord
 from zmqloader._trainer.index_stream import Trail

@@ -10,21 +10,21 @@ import zmq
 
 from zmqloader._base.clock import AwakeClock
 from zmqloader._base.errors import PoolError
+from zmqloader._fetch.job import Job
 from zmqloader._link.connection import LinkLost, State
-from zmqloader._pool.crew import Crew
-from zmqloader._pool.job import Job
-from zmqloader._pool.pickled_job import PickledJob
+from zmqloader._schedule.scheduler import CRASHES, Scheduler, Work
+from zmqloader._ship.pickled_job import PickledJob
 from zmqloader._trainer.membership import Membership
 from zmqloader._trainer.memory import Memory
 from zmqloader._trainer.pool_link import PoolLink
 from zmqloader._trainer.ranks import rank_and_size
 from zmqloader._trainer.receiver import Arrival, Receiver
-from zmqloader._trainer.scheduler import CRASHES, Scheduler, Work
 from zmqloader._trainer.settings import EpochSeed, Settings
 from zmqloader._trainer.trip import LOCAL, Trip
 from zmqloader._trainer.turns import Turns
 from zmqloader._wire import messages, sockets
 from zmqloader._wire.messages import PING_SECONDS, Exhausted, Failed, ProtocolError, Reply
+from zmqloader._workers.group import Crew
 
 logger = logging.getLogger("zmqloader")
 

@@ -11,7 +11,7 @@ from typing import Any
 import ray
 
 from zmqloader._base.errors import PoolError, ZmqLoaderError
-from zmqloader._pool.hosted import HostedPool
+from zmqloader._pool.child_pool import HostedPool
 from zmqloader._pool.server import PoolSetup
 from zmqloader._wire.addresses import join_address
 

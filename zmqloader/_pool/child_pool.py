@@ -12,7 +12,7 @@ from contextlib import closing, suppress
 from zmqloader._base.errors import PoolError, ZmqLoaderError
 from zmqloader._pool.server import PoolSetup, Server
 
-_BOOTSTRAP = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as hosted; hosted.serve()"
+_BOOTSTRAP = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as pool; pool.serve()"
 
 
 class HostedPool:

@@ -18,12 +18,8 @@ import zmq
 
 from zmqloader._base.clock import AwakeClock
 from zmqloader._base.errors import PoolError
-from zmqloader._pool.dispatcher import Assignment, Dispatcher, Order
-from zmqloader._pool.job import Job
-from zmqloader._pool.processes import NAME_SIZE, Ending
-from zmqloader._pool.spawner import Spawner
-from zmqloader._pool.supervisor import Supervisor
-from zmqloader._pool.worker import WorkerSetup
+from zmqloader._fetch.job import Job
+from zmqloader._schedule.dispatcher import Assignment, Dispatcher, Order
 from zmqloader._wire import sockets
 from zmqloader._wire.messages import (
     Busy,
@@ -42,6 +38,10 @@ from zmqloader._wire.messages import (
     Unload,
 )
 from zmqloader._wire.session import Session
+from zmqloader._workers.processes import NAME_SIZE, Ending
+from zmqloader._workers.spawner import Spawner
+from zmqloader._workers.template import Supervisor
+from zmqloader._workers.worker import WorkerSetup
 
 logger = logging.getLogger("zmqloader")
 

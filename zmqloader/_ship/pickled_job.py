@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from zmqloader._base.errors import PoolError
 from zmqloader._codec import pickling
-from zmqloader._pool.user_code import gather_user_code
+from zmqloader._ship.user_code import gather_user_code
 
 
 class PickledJob(NamedTuple):

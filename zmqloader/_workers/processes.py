@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
-from zmqloader._pool.black_box import BlackBox, LastWords, dump_and_end
+from zmqloader._workers.crash_log import BlackBox, LastWords, dump_and_end
 
 FORKS_BY_DEFAULT = sys.platform == "linux"  # on macOS, system libraries crash after a fork
 NAME_SIZE = 24

@@ -14,17 +14,17 @@ from typing import Any, TypeVar
 from zmqloader._codec.buffers import BufferPool
 from zmqloader._codec.encoder import Payload, encode_batch
 from zmqloader._codec.failures import describe_failure
-from zmqloader._pool.code_spaces import CodeSpace, CodeSpaces
-from zmqloader._pool.collate import Collator
-from zmqloader._pool.fetcher import Fetcher, StepFailed
-from zmqloader._pool.job import Job
-from zmqloader._pool.libraries import Libraries
-from zmqloader._pool.owned_generators import OwnedGenerators
-from zmqloader._pool.processes import STALE_CODE, finish_and_exit
-from zmqloader._pool.progress import Progress, describe
-from zmqloader._pool.seeding import BatchSeed, seed_for_batch, seed_for_worker
-from zmqloader._pool.streams import EndOfStream
+from zmqloader._fetch.collate import Collator
+from zmqloader._fetch.fetcher import Fetcher, StepFailed
+from zmqloader._fetch.job import Job
+from zmqloader._fetch.owned_generators import OwnedGenerators
+from zmqloader._fetch.progress import Progress, describe
+from zmqloader._fetch.seeding import BatchSeed, seed_for_batch, seed_for_worker
+from zmqloader._fetch.streams import EndOfStream
+from zmqloader._ship.importer import CodeSpace, CodeSpaces
 from zmqloader._wire.messages import Exhausted, Failed, Report, Result, Task
+from zmqloader._workers.libraries import Libraries
+from zmqloader._workers.processes import STALE_CODE, finish_and_exit
 
 logger = logging.getLogger("zmqloader")
 

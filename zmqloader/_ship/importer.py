@@ -15,7 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 
-from zmqloader._pool.user_code import Source, UserCode
+from zmqloader._ship.user_code import Source, UserCode
 
 
 class CodeSpace(importlib.abc.MetaPathFinder):

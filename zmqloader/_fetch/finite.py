@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from zmqloader._pool.collate import is_namedtuple
+from zmqloader._fetch.collate import is_namedtuple
 
 
 def require_finite(value: Any, name: str) -> None:

@@ -72,7 +72,7 @@ def _users_frames(dump: str) -> str:
     stacks = []
     for thread in dump.split("\n\n"):
         frames = [line for line in thread.splitlines() if line.startswith("  File ")]
-        if not re.search(r'_pool.watchdog\.py"| in _end_with_owner', thread):
-            ours = (i for i, f in enumerate(frames) if re.search(r'_pool.worker\.py"', f))
+        if not re.search(r'_workers.watchdog\.py"| in _end_with_owner', thread):
+            ours = (i for i, f in enumerate(frames) if re.search(r'_workers.worker\.py"', f))
             stacks.append("\n".join(reversed(frames[: next(ours, None)][:_DEEPEST_STACK])))
     return "\nAnother thread:\n".join(filter(None, reversed(stacks)))

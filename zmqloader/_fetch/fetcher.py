@@ -7,13 +7,13 @@ from operator import getitem, length_hint
 from time import perf_counter
 from typing import Any
 
-from zmqloader._pool.collate import Collator
-from zmqloader._pool.finite import require_finite
-from zmqloader._pool.job import Job
-from zmqloader._pool.progress import Progress, describe
-from zmqloader._pool.seeding import BatchSeed
-from zmqloader._pool.streams import EndOfStream, Stream
-from zmqloader._pool.substitutes import candidates, summarize
+from zmqloader._fetch.collate import Collator
+from zmqloader._fetch.finite import require_finite
+from zmqloader._fetch.job import Job
+from zmqloader._fetch.progress import Progress, describe
+from zmqloader._fetch.seeding import BatchSeed
+from zmqloader._fetch.streams import EndOfStream, Stream
+from zmqloader._fetch.substitutes import candidates, summarize
 from zmqloader._wire.messages import Report
 
 _FLIP_A_TENSOR = "A tensor cannot be sliced with a negative step. Use torch.flip(tensor, dims)."

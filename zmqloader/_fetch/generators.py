@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from zmqloader._codec.pickling import global_generators
-from zmqloader._pool.object_graph import find_objects
+from zmqloader._fetch.object_graph import find_objects
 
 
 def find_generators(roots: dict[str, Any], avoid: Any = None) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from zmqloader._base.import_hooks import when_imported
 from zmqloader._codec.buffers import SMALLEST_POOLED, BufferPool
-from zmqloader._pool.collate import accept_any_strides
+from zmqloader._fetch.collate import accept_any_strides
 
 
 class Libraries:

@@ -19,8 +19,8 @@ from contextlib import suppress
 from typing import IO, NamedTuple
 
 from zmqloader._base.errors import PoolError
-from zmqloader._pool import black_box
-from zmqloader._pool.processes import (
+from zmqloader._workers import crash_log
+from zmqloader._workers.processes import (
     GRACE_SECONDS,
     Child,
     Ending,
@@ -30,7 +30,7 @@ from zmqloader._pool.processes import (
     lifelines,
     run_and_exit,
 )
-from zmqloader._pool.worker import Worker, WorkerSetup
+from zmqloader._workers.worker import Worker, WorkerSetup
 
 _BOOTSTRAP = (
     "import sys; sys.path[:] = sys.argv[1:]; "
@@ -63,7 +63,7 @@ class Spawner:
         return self._notices.fileno()
 
     def start(self, name: bytes, worker_id: int) -> None:
-        box = black_box.BlackBox.open() if black_box.AVAILABLE else None
+        box = crash_log.BlackBox.open() if crash_log.AVAILABLE else None
         started: Future[subprocess.Popen[bytes]] = Future()
         watcher = threading.Thread(target=self._watch, args=(name, box, started), daemon=True)
         watcher.start()
@@ -107,7 +107,7 @@ class Spawner:
         self._notifier.close()
 
     def _watch(
-        self, name: bytes, box: black_box.BlackBox | None, started: Future[subprocess.Popen[bytes]]
+        self, name: bytes, box: crash_log.BlackBox | None, started: Future[subprocess.Popen[bytes]]
     ) -> None:
         """It starts the worker too, which dies with the thread that did."""
         flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]

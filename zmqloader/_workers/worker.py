@@ -10,11 +10,7 @@ import zmq
 
 from zmqloader._codec.buffers import Bytes
 from zmqloader._codec.encoder import Payload
-from zmqloader._pool.batch_maker import BatchMaker
-from zmqloader._pool.black_box import BlackBox
-from zmqloader._pool.job import Job
-from zmqloader._pool.processes import finish_and_exit, on_sigterm
-from zmqloader._pool.watchdog import Watchdog
+from zmqloader._fetch.job import Job
 from zmqloader._store import served
 from zmqloader._wire import sockets
 from zmqloader._wire.messages import (
@@ -28,6 +24,10 @@ from zmqloader._wire.messages import (
     Unload,
 )
 from zmqloader._wire.session import Session
+from zmqloader._workers.batch_maker import BatchMaker
+from zmqloader._workers.crash_log import BlackBox
+from zmqloader._workers.processes import finish_and_exit, on_sigterm
+from zmqloader._workers.watchdog import Watchdog
 
 _TRIM_INTERVAL_MS = 1000
 

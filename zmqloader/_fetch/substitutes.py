@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
-from zmqloader._pool.seeding import BatchSeed
+from zmqloader._fetch.seeding import BatchSeed
 
 _TRIES = 16
 

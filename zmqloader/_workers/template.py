@@ -19,9 +19,9 @@ from contextlib import suppress
 from functools import partial
 
 from zmqloader._base.errors import PoolError
-from zmqloader._pool.black_box import BlackBox
-from zmqloader._pool.inherited_files import readable_file_positions, reopen_privately
-from zmqloader._pool.processes import (
+from zmqloader._workers.crash_log import BlackBox
+from zmqloader._workers.inherited_files import readable_file_positions, reopen_privately
+from zmqloader._workers.processes import (
     GRACE_SECONDS,
     NAME_SIZE,
     Child,
@@ -32,7 +32,7 @@ from zmqloader._pool.processes import (
     lifelines,
     run_and_exit,
 )
-from zmqloader._pool.worker import Worker, WorkerSetup
+from zmqloader._workers.worker import Worker, WorkerSetup
 
 _REQUEST = struct.Struct(f"{NAME_SIZE}si")  # a worker's name, and its id or an Ending
 _LENGTH = struct.Struct("I")  # of the pickled Exit that follows

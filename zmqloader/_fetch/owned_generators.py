@@ -7,9 +7,9 @@ import hashlib
 from contextlib import AbstractContextManager
 
 from zmqloader._codec.pickling import global_generators
-from zmqloader._pool.generators import find_generators, restored, seed_generator
-from zmqloader._pool.job import Job
-from zmqloader._pool.seeding import BatchSeed
+from zmqloader._fetch.generators import find_generators, restored, seed_generator
+from zmqloader._fetch.job import Job
+from zmqloader._fetch.seeding import BatchSeed
 
 
 class OwnedGenerators:

@@ -26,7 +26,7 @@ from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from zmqloader._trainer.pace import Account, Patience
+from zmqloader._schedule.estimates import Account, Patience
 
 CRASHES = 3
 LOSSES = 10

@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 
-from zmqloader._pool.progress import Progress, Step, describe
+from zmqloader._fetch.progress import Progress, Step, describe
 from zmqloader._wire.messages import Busy
 
 _INTERVAL_SECONDS = 0.5
@@ -58,7 +58,7 @@ class Watchdog:
     def _stack(self) -> str:
         frames = []
         for frame, line in traceback.walk_stack(sys._current_frames()[self._watched]):
-            if frame.f_globals.get("__name__") == "zmqloader._pool.worker":
+            if frame.f_globals.get("__name__") == "zmqloader._workers.worker":
                 break
             frames.append((frame, line))
         summary = traceback.StackSummary.extract(reversed(frames[:_DEEPEST_STACK]))

@@ -1,0 +1,1 @@
+"""Sends a job, and the user's own modules, to workers in other interpreters."""

@@ -1,0 +1,1 @@
+"""Starts, runs, watches and replaces worker processes, for a trainer or a pool."""
