@@ -15,8 +15,8 @@ import psutil
 import pytest
 import torch
 
-from zmqloader._link.discovery import parse_pools
-from zmqloader._link.inquiry import ask_pools
+from zmqloader._client.discovery import parse_pools
+from zmqloader._client.query import ask_pools
 from zmqloader._wire.keys import load_key
 
 TESTS = Path(__file__).parent

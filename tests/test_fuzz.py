@@ -16,10 +16,10 @@ from hypothesis import strategies as st
 from support import DEADLINE
 
 from zmqloader import ZmqLoader
+from zmqloader._client.connection import Connection, LinkLost, State
+from zmqloader._client.discovery import Target
 from zmqloader._codec.buffers import BufferPool
 from zmqloader._codec.encoder import encode_batch
-from zmqloader._link.connection import Connection, LinkLost, State
-from zmqloader._link.discovery import Target
 from zmqloader._pool.handshake import Admitted, Gate
 from zmqloader._trainer.decoder import decode_arrays
 from zmqloader._trainer.receiver import LARGEST_BATCH, Receiver

@@ -14,7 +14,7 @@ from samples import Computed, block_until, noisy
 from support import DEADLINE, cli, cli_error, wait_until
 
 from zmqloader import PoolError, ZmqLoader
-from zmqloader._link import discovery
+from zmqloader._client import discovery
 from zmqloader._wire import addresses
 from zmqloader._wire.announcements import read_announcements
 

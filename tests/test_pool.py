@@ -11,8 +11,9 @@ from torch.utils.data import DataLoader
 
 from zmqloader import PoolError, ZmqLoader
 from zmqloader._cli.serve import serve
-from zmqloader._link import connection, discovery
-from zmqloader._trainer import engine, pool_link
+from zmqloader._client import connection, discovery
+from zmqloader._client import job_connection as pool_link
+from zmqloader._trainer import engine
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from samples import Computed, block_until, first_time, noisy
 from support import environment, is_alive, wait_until
 
 from zmqloader import PoolError
-from zmqloader._link import connection
+from zmqloader._client import connection
 from zmqloader._wire import sockets
 from zmqloader._workers.worker import Worker
 

@@ -8,9 +8,9 @@ from functools import partial
 from typing import Any, SupportsIndex, TypeAlias
 
 from zmqloader._base.errors import StoreError
+from zmqloader._client.discovery import PoolsArgument, default_timeout, key_for, parse_pools
+from zmqloader._client.query import fetch_manifest
 from zmqloader._codec.rows import Rows
-from zmqloader._link.discovery import PoolsArgument, default_timeout, key_for, parse_pools
-from zmqloader._link.inquiry import fetch_manifest
 from zmqloader._store import served
 from zmqloader._store.reader import Database
 from zmqloader._store.values import EncodedImage

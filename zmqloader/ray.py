@@ -14,7 +14,7 @@ except ImportError as error:
     raise ImportError("zmqloader.ray needs Ray: install zmqloader with its `ray` extra") from error
 
 from zmqloader._base.errors import PoolError
-from zmqloader._link.discovery import GroupClosed, PoolGroup
+from zmqloader._client.discovery import GroupClosed, PoolGroup
 from zmqloader._pool.ray_actors import Directory
 from zmqloader._pool.server import DRAIN_SECONDS, PoolSetup
 from zmqloader._wire.keys import Key

@@ -12,8 +12,8 @@ import numpy as np
 
 from zmqloader._base.cpus import cpu_quota, usable_cpus, visible_cpus
 from zmqloader._base.errors import PoolError, ZmqLoaderError
-from zmqloader._link.discovery import Entry, key_for
-from zmqloader._link.inquiry import ask_pools
+from zmqloader._client.discovery import Entry, key_for
+from zmqloader._client.query import ask_pools
 from zmqloader._wire.messages import PYTHON_VERSION
 
 _SHM = "/dev/shm"

@@ -8,7 +8,7 @@ import click
 
 from zmqloader._cli import checks
 from zmqloader._cli.options import key_file_option
-from zmqloader._link.discovery import parse_pools
+from zmqloader._client.discovery import parse_pools
 
 
 @click.command()

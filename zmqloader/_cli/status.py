@@ -9,8 +9,8 @@ from tqdm import tqdm
 
 from zmqloader._base.errors import PoolError
 from zmqloader._cli.options import key_file_option
-from zmqloader._link.discovery import key_for, parse_pools
-from zmqloader._link.inquiry import ask_pools
+from zmqloader._client.discovery import key_for, parse_pools
+from zmqloader._client.query import ask_pools
 
 _SECONDS = 3
 

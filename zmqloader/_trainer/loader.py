@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeVar
 import torch
 from torch.utils.data import DataLoader
 
-from zmqloader._link.discovery import PoolsArgument, parse_pools
+from zmqloader._client.discovery import PoolsArgument, parse_pools
 from zmqloader._ship.user_code import gather_user_code
 from zmqloader._trainer.device import check_device
 from zmqloader._trainer.iterator import BatchIterator

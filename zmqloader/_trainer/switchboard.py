@@ -10,13 +10,13 @@ import zmq
 
 from zmqloader._base.clock import AwakeClock
 from zmqloader._base.errors import PoolError
+from zmqloader._client.connection import LinkLost, State
+from zmqloader._client.job_connection import PoolLink
+from zmqloader._client.pool_set import Membership
 from zmqloader._fetch.job import Job
-from zmqloader._link.connection import LinkLost, State
 from zmqloader._schedule.scheduler import CRASHES, Scheduler, Work
 from zmqloader._ship.pickled_job import PickledJob
-from zmqloader._trainer.membership import Membership
 from zmqloader._trainer.memory import Memory
-from zmqloader._trainer.pool_link import PoolLink
 from zmqloader._trainer.ranks import rank_and_size
 from zmqloader._trainer.receiver import Arrival, Receiver
 from zmqloader._trainer.settings import EpochSeed, Settings

@@ -9,8 +9,8 @@ from contextlib import suppress
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
-from zmqloader._link.discovery import Target
-from zmqloader._link.forks import withhold_from_forks
+from zmqloader._client.discovery import Target
+from zmqloader._client.forks import withhold_from_forks
 from zmqloader._wire import addresses, messages, sockets
 from zmqloader._wire.messages import PROTOCOL_VERSION, Message, ProtocolError
 from zmqloader._wire.session import (

@@ -9,8 +9,8 @@ import msgpack
 import zmq
 
 from zmqloader._base.errors import PoolError, StoreError
-from zmqloader._link.connection import Connection, LinkLost, State
-from zmqloader._link.discovery import Discovery, Entry
+from zmqloader._client.connection import Connection, LinkLost, State
+from zmqloader._client.discovery import Discovery, Entry
 from zmqloader._store.manifest import Manifest
 from zmqloader._wire import messages, sockets
 from zmqloader._wire.keys import Key

@@ -4,10 +4,10 @@ import logging
 from collections.abc import Callable
 
 from zmqloader._base.errors import PoolError
-from zmqloader._link.connection import LinkLost, State
-from zmqloader._link.discovery import Discovery, Entry, PoolGroup, Target, default_timeout
+from zmqloader._client.connection import LinkLost, State
+from zmqloader._client.discovery import Discovery, Entry, PoolGroup, Target, default_timeout
+from zmqloader._client.job_connection import PoolLink
 from zmqloader._ship.pickled_job import PickledJob
-from zmqloader._trainer.pool_link import PoolLink
 from zmqloader._wire import sockets
 from zmqloader._wire.keys import Key
 from zmqloader._wire.messages import ProtocolError

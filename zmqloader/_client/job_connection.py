@@ -1,6 +1,6 @@
 """A trainer's link to one pool: gives it the job, and then its tasks."""
 
-from zmqloader._link.connection import Connection, Refusal, State
+from zmqloader._client.connection import Connection, Refusal, State
 from zmqloader._ship.pickled_job import PickledJob
 from zmqloader._wire import messages
 from zmqloader._wire.messages import PYTHON_VERSION, Message, ProtocolError

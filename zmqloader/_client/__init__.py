@@ -1,0 +1,1 @@
+"""Finds pools and talks to them."""

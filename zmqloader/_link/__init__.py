@@ -1,1 +1,0 @@
-"""Finds pools and connects to them."""
