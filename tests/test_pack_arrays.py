@@ -8,7 +8,7 @@ import pytest
 from packing import column, npy
 from support import assert_same
 
-from zmqloader._pack import npy as npy_reader
+from zmqloader._pack.files import arrays as npy_reader
 
 
 def npz(save=np.savez, **arrays):

@@ -9,7 +9,7 @@ from zmqloader._install import install
 
 if TYPE_CHECKING:
     from zmqloader._dataset import StoreDataset
-    from zmqloader._pack.from_python import StoreWriter, pack
+    from zmqloader._pack.api import StoreWriter, pack
     from zmqloader._trainer.loader import ZmqLoader
     from zmqloader._trainer.sampler import ShardSampler
 
@@ -22,9 +22,9 @@ __all__ = [
 _LAZY = {
     "ShardSampler": "zmqloader._trainer.sampler",
     "StoreDataset": "zmqloader._dataset",
-    "StoreWriter": "zmqloader._pack.from_python",
+    "StoreWriter": "zmqloader._pack.api",
     "ZmqLoader": "zmqloader._trainer.loader",
-    "pack": "zmqloader._pack.from_python",
+    "pack": "zmqloader._pack.api",
 }
 
 

@@ -9,11 +9,11 @@ import click
 from PIL import Image
 
 from zmqloader._cli.options import workers_option
-from zmqloader._pack.classes import read_classes
+from zmqloader._pack.detect import LAYOUTS, detect_source
 from zmqloader._pack.driver import pack_source
-from zmqloader._pack.layouts import LAYOUTS, detect_source
+from zmqloader._pack.files.names import read_classes
 from zmqloader._pack.progress import progress_bar
-from zmqloader._pack.recoding import DEFAULT_QUALITY, LONGEST_JPEG_SIDE, Recoder
+from zmqloader._pack.recode import DEFAULT_QUALITY, LONGEST_JPEG_SIDE, Recoder
 from zmqloader._pack.source import Choices
 from zmqloader._store.staging import check_destination
 

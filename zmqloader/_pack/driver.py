@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from zmqloader._base.errors import StoreError
-from zmqloader._pack.recoding import Recoder
+from zmqloader._pack.recode import Recoder
 from zmqloader._pack.source import BadFile, Entry, Source
 from zmqloader._store.manifest import Manifest
 from zmqloader._store.records import Encoded, encode_sample

@@ -8,22 +8,22 @@ from contextlib import suppress
 from pathlib import Path
 
 from zmqloader._base.errors import StoreError
-from zmqloader._pack import tables
-from zmqloader._pack.array_files import is_arrays, open_members
-from zmqloader._pack.array_rows import are_fields
-from zmqloader._pack.files import suffix_of
-from zmqloader._pack.folder import Folder
-from zmqloader._pack.image_files import IMAGE_NAMES
-from zmqloader._pack.masks import untagged
-from zmqloader._pack.source import BadFile, some
-from zmqloader._pack.splits import (
+from zmqloader._pack.files.array_files import is_arrays, open_members
+from zmqloader._pack.files.images import IMAGE_NAMES
+from zmqloader._pack.files.splits import (
     files_in,
     refuse_splits,
     split_folders,
     split_in_name,
     stem_in_folder,
 )
-from zmqloader._pack.tar_files import is_tar
+from zmqloader._pack.files.tar import is_tar
+from zmqloader._pack.files.tree import suffix_of
+from zmqloader._pack.folder import Folder
+from zmqloader._pack.source import BadFile, some
+from zmqloader._pack.sources.arrays import are_fields
+from zmqloader._pack.sources.masks import untagged
+from zmqloader._pack.tables import reader as tables
 
 _SOURCES = "a folder of images, npz or npy files, a CSV, TSV or JSON Lines manifest, or tar shards"
 _FIELD_NAMES = set("x y data image images img label labels mask masks input target".split())

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from PIL import Image, UnidentifiedImageError
 
-from zmqloader._pack.files import suffix_of
+from zmqloader._pack.files.tree import suffix_of
 from zmqloader._pack.source import BadFile, Choices
 from zmqloader._store.images import (
     LARGEST_IMAGE,

@@ -6,8 +6,8 @@ import shlex
 from collections import Counter
 
 from zmqloader._base.errors import StoreError
-from zmqloader._pack.classes import canonical
-from zmqloader._pack.files import Tree
+from zmqloader._pack.files.names import canonical
+from zmqloader._pack.files.tree import Tree
 
 _WORD = r"train(?:val|ing)?|val(?:id(?:ation)?)?|test(?:ing)?|dev|eval"
 _SPLIT = re.compile(

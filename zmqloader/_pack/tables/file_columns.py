@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from zmqloader._base.errors import StoreError
-from zmqloader._pack.classes import folders_in
-from zmqloader._pack.dialects import names_media
-from zmqloader._pack.files import suffix_of
-from zmqloader._pack.image_files import MASK_WORD, is_image
+from zmqloader._pack.files.images import MASK_WORD, is_image
+from zmqloader._pack.files.names import folders_in
+from zmqloader._pack.files.splits import split_in_name
+from zmqloader._pack.files.tree import suffix_of
 from zmqloader._pack.source import some
-from zmqloader._pack.splits import split_in_name
+from zmqloader._pack.tables.dialects import names_media
 
 _IMPLIED_SUFFIXES = ".jpg", ".png", ".jpeg", ".JPEG", ".JPG", ".tif"
 _ID_NAMES = re.compile(r"(image|img|file|photo)_?(id|name)?|id(_code)?|name")

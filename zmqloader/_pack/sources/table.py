@@ -11,15 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from zmqloader._base.errors import StoreError
-from zmqloader._pack.classes import canonical, label_map
-from zmqloader._pack.columns import MISSING, Column, decimal_mark_of
-from zmqloader._pack.dialects import names_media
-from zmqloader._pack.file_columns import FileColumn, Sampler, find_file_columns
-from zmqloader._pack.files import read_file
-from zmqloader._pack.headers import column_name
-from zmqloader._pack.image_files import MASK_WORD, check_alignment, checked_image
+from zmqloader._pack.files.images import MASK_WORD, check_alignment, checked_image
+from zmqloader._pack.files.names import canonical, label_map
+from zmqloader._pack.files.tree import read_file
 from zmqloader._pack.source import BadFile, Choices, Entry, Source
-from zmqloader._pack.tables import Row, open_table
+from zmqloader._pack.tables.columns import MISSING, Column, decimal_mark_of
+from zmqloader._pack.tables.dialects import names_media
+from zmqloader._pack.tables.file_columns import FileColumn, Sampler, find_file_columns
+from zmqloader._pack.tables.headers import column_name
+from zmqloader._pack.tables.reader import Row, open_table
 
 _IMAGE_WORD = re.compile(r"(image|img)_?(path|name|file)?|(file_?)?(path|name)|file")
 

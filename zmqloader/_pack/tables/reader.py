@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from zmqloader._base.errors import StoreError
-from zmqloader._pack.dialects import LINES_SAMPLED, Dialect
-from zmqloader._pack.files import suffix_of
-from zmqloader._pack.headers import find_header, name_columns
+from zmqloader._pack.files.text import LEGACY, detect_encoding
+from zmqloader._pack.files.tree import suffix_of
 from zmqloader._pack.source import Choices
-from zmqloader._pack.text import LEGACY, detect_encoding
+from zmqloader._pack.tables.dialects import LINES_SAMPLED, Dialect
+from zmqloader._pack.tables.headers import find_header, name_columns
 
 SUFFIXES = "csv", "tsv", "jsonl", "ndjson"
 

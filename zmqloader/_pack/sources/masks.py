@@ -6,11 +6,11 @@ from functools import partial
 from typing import Any
 
 from zmqloader._base.errors import StoreError
-from zmqloader._pack.array_files import is_arrays, load_array
-from zmqloader._pack.files import Tree, read_file
-from zmqloader._pack.image_files import check_alignment, checked_image
+from zmqloader._pack.files.array_files import is_arrays, load_array
+from zmqloader._pack.files.images import check_alignment, checked_image
+from zmqloader._pack.files.splits import files_in, stem_in_folder
+from zmqloader._pack.files.tree import Tree, read_file
 from zmqloader._pack.source import BadFile, Choices, Entry, Source, some
-from zmqloader._pack.splits import files_in, stem_in_folder
 
 _TAG = re.compile(
     r"[-_.](mask|seg|segmentation|gt|label|image|img|leftImg8bit|gtFine_labelIds)$"

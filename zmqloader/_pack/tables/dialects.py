@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from zmqloader._base.errors import StoreError
-from zmqloader._pack.files import suffix_of
-from zmqloader._pack.image_files import SUFFIXES as IMAGE_SUFFIXES
+from zmqloader._pack.files.images import SUFFIXES as IMAGE_SUFFIXES
+from zmqloader._pack.files.tree import suffix_of
 
 LINES_SAMPLED = 200
 _MEDIA = IMAGE_SUFFIXES | set("wav flac mp3 ogg opus m4a mp4 avi mkv webm mov npy npz dcm".split())

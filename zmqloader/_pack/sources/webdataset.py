@@ -10,12 +10,17 @@ from pathlib import Path
 from typing import Any
 
 from zmqloader._base.errors import StoreError
-from zmqloader._pack import image_files
-from zmqloader._pack.array_files import load_array
-from zmqloader._pack.files import is_hidden
-from zmqloader._pack.image_files import MASK_NAMES, check_alignment, checked_image, looks_like_image
+from zmqloader._pack.files import images as image_files
+from zmqloader._pack.files.array_files import load_array
+from zmqloader._pack.files.images import (
+    MASK_NAMES,
+    check_alignment,
+    checked_image,
+    looks_like_image,
+)
+from zmqloader._pack.files.tar import Shard, open_shard
+from zmqloader._pack.files.tree import is_hidden
 from zmqloader._pack.source import BadFile, Choices, Entry, Source, choose, some
-from zmqloader._pack.tar_files import Shard, open_shard
 from zmqloader._store.images import open_image
 
 _MAP_NAMES = re.compile("depth|instance|panoptic|semantic")

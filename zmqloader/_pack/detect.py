@@ -4,18 +4,18 @@ import dataclasses
 from pathlib import Path
 
 from zmqloader._base.errors import StoreError
-from zmqloader._pack.array_rows import array_files, array_rows
-from zmqloader._pack.class_folders import class_folders, flat
-from zmqloader._pack.files import Tree
+from zmqloader._pack.files.images import IMAGE_NAMES
+from zmqloader._pack.files.splits import files_in
+from zmqloader._pack.files.tree import Tree
 from zmqloader._pack.folder import Folder
 from zmqloader._pack.guess import guess_file, guess_folder
-from zmqloader._pack.image_files import IMAGE_NAMES
-from zmqloader._pack.manifests import manifest
-from zmqloader._pack.masks import masks
 from zmqloader._pack.source import Choices, Source, note_ignored, some
-from zmqloader._pack.splits import files_in
-from zmqloader._pack.webdataset import webdataset
-from zmqloader._pack.yolo import yolo
+from zmqloader._pack.sources.arrays import array_files, array_rows
+from zmqloader._pack.sources.class_folders import class_folders, flat
+from zmqloader._pack.sources.masks import masks
+from zmqloader._pack.sources.table import manifest
+from zmqloader._pack.sources.webdataset import webdataset
+from zmqloader._pack.sources.yolo import yolo
 from zmqloader._store.reader import DATA_FILE
 
 _IMAGES = {"split", "ignore_exif", "native", "tile", "max_side", "quality"}

@@ -9,8 +9,8 @@ from contextlib import ExitStack, contextmanager
 from typing import IO, Any
 
 from zmqloader._base.errors import StoreError
-from zmqloader._pack.files import suffix_of
-from zmqloader._pack.npy import Member, check_members
+from zmqloader._pack.files.arrays import Member, check_members
+from zmqloader._pack.files.tree import suffix_of
 from zmqloader._pack.source import BadFile, Choices, Keys, choose
 
 SUFFIXES = "npz", "npy"

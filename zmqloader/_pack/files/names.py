@@ -7,9 +7,9 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from zmqloader._base.errors import StoreError
-from zmqloader._pack.files import is_hidden
+from zmqloader._pack.files.text import read_lines
+from zmqloader._pack.files.tree import is_hidden
 from zmqloader._pack.source import some
-from zmqloader._pack.text import read_lines
 from zmqloader._store.reader import DATA_FILE, Database
 
 

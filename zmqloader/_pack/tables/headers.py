@@ -3,8 +3,8 @@
 import re
 from collections import Counter
 
-from zmqloader._pack.classes import canonical
-from zmqloader._pack.dialects import Line, names_media
+from zmqloader._pack.files.names import canonical
+from zmqloader._pack.tables.dialects import Line, names_media
 
 _KNOWN_NAMES = re.compile(r"(image|img|file|audio)_?(path|name|file|id)?|path|label|class|id")
 _NUMBER = re.compile(r"[-+]?[\d.,]+")

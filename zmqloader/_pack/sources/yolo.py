@@ -12,11 +12,11 @@ import numpy as np
 import yaml
 
 from zmqloader._base.errors import StoreError
-from zmqloader._pack.files import Tree, read_file, suffix_of
-from zmqloader._pack.image_files import checked_image
+from zmqloader._pack.files.images import checked_image
+from zmqloader._pack.files.splits import files_in, is_split, stem_in_folder
+from zmqloader._pack.files.text import detect_encoding, read_lines
+from zmqloader._pack.files.tree import Tree, read_file, suffix_of
 from zmqloader._pack.source import BadFile, Choices, Entry, Source, some
-from zmqloader._pack.splits import files_in, is_split, stem_in_folder
-from zmqloader._pack.text import detect_encoding, read_lines
 
 _NAME_FILES = "classes.txt", "obj.names", "classes.names"
 _OVERHANG = 0.1  # tools let a box stick out a little, but pixels would be far more

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from zmqloader._base.errors import StoreError
-from zmqloader._pack.files import read_file
-from zmqloader._pack.image_files import checked_image
+from zmqloader._pack.files.images import checked_image
+from zmqloader._pack.files.tree import read_file
 from zmqloader._pack.progress import progress_bar
-from zmqloader._pack.recoding import Recoder
+from zmqloader._pack.recode import Recoder
 from zmqloader._pack.source import BadFile, Choices
 from zmqloader._store.records import Form, encode_sample
 from zmqloader._store.values import Unstorable

@@ -1,0 +1,1 @@
+"""Lists, reads and checks the files that are to be packed."""
