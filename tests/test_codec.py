@@ -17,7 +17,7 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 from zmqloader._codec.buffers import BufferPool
 from zmqloader._codec.encoder import encode_batch
 from zmqloader._fetch.collate import Collator
-from zmqloader._trainer.decoder import decode_batch
+from zmqloader._trainer.engine.decoder import decode_batch
 
 Pair = collections.namedtuple("Pair", "left right")
 # Inline, in a buffer that pyzmq copies, in a pooled one, and in several chunks.

@@ -14,7 +14,8 @@ from torch.nn.utils.rnn import pack_sequence
 from torch.utils.data import DataLoader
 
 from zmqloader import ZmqLoader, ZmqLoaderError
-from zmqloader._trainer import device, memory, resources
+from zmqloader._trainer import resources
+from zmqloader._trainer.engine import device, memory
 
 without_accelerator = pytest.mark.skipif(torch.accelerator.is_available(), reason="has a GPU")
 Pair = collections.namedtuple("Pair", "left right")

@@ -15,7 +15,7 @@ from support import assert_same
 from torch.utils.data import Subset
 
 from zmqloader import PoolError, ZmqLoader, ZmqLoaderError
-from zmqloader._trainer import engine
+from zmqloader._trainer.engine import engine
 from zmqloader._workers.worker import Worker
 
 

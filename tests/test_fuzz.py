@@ -21,8 +21,8 @@ from zmqloader._client.discovery import Target
 from zmqloader._codec.buffers import BufferPool
 from zmqloader._codec.encoder import encode_batch
 from zmqloader._pool.handshake import Admitted, Gate
-from zmqloader._trainer.decoder import decode_arrays
-from zmqloader._trainer.receiver import LARGEST_BATCH, Receiver
+from zmqloader._trainer.engine.decoder import decode_arrays
+from zmqloader._trainer.engine.receiver import LARGEST_BATCH, Receiver
 from zmqloader._wire import messages
 from zmqloader._wire.keys import load_key
 from zmqloader._wire.messages import KINDS, ProtocolError

@@ -6,7 +6,7 @@ from support import assert_same, run, write_script
 from torch.utils.data import DataLoader
 
 from zmqloader import ZmqLoader, ZmqLoaderError, vision
-from zmqloader._trainer.memory import PinnedMemory
+from zmqloader._trainer.engine.memory import PinnedMemory
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 

@@ -13,7 +13,7 @@ from zmqloader import PoolError, ZmqLoader
 from zmqloader._cli.serve import serve
 from zmqloader._client import connection, discovery
 from zmqloader._client import job_connection as pool_link
-from zmqloader._trainer import engine
+from zmqloader._trainer.engine import engine
 
 
 @pytest.fixture

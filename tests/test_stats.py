@@ -12,8 +12,8 @@ from samples import Computed, filled, first_time, noisy
 from support import DEADLINE, cli_error, wait_until
 
 from zmqloader import ZmqLoader
-from zmqloader._trainer import engine
-from zmqloader._trainer.advice import Evidence, advise
+from zmqloader._trainer.engine import engine
+from zmqloader._trainer.stats.advice import Evidence, advise
 
 
 def stats_of(loader, step=0.0, warm_up=3):

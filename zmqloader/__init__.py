@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 from zmqloader._base.errors import PoolError, StoreError, ZmqLoaderError
 from zmqloader._base.version import __version__ as __version__
-from zmqloader._install import install
+from zmqloader._trainer.install import install
 
 if TYPE_CHECKING:
     from zmqloader._dataset import StoreDataset
     from zmqloader._pack.api import StoreWriter, pack
     from zmqloader._trainer.loader import ZmqLoader
-    from zmqloader._trainer.sampler import ShardSampler
+    from zmqloader._trainer.sampler.shard import ShardSampler
 
 __all__ = [
     "PoolError", "ShardSampler", "StoreDataset", "StoreError", "StoreWriter", "ZmqLoader",
@@ -20,7 +20,7 @@ __all__ = [
 
 # Loaded on first use, so that pools and the command line start without torch.
 _LAZY = {
-    "ShardSampler": "zmqloader._trainer.sampler",
+    "ShardSampler": "zmqloader._trainer.sampler.shard",
     "StoreDataset": "zmqloader._dataset",
     "StoreWriter": "zmqloader._pack.api",
     "ZmqLoader": "zmqloader._trainer.loader",

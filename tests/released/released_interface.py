@@ -7,7 +7,7 @@ import inspect
 import click
 
 from zmqloader._cli import main
-from zmqloader._trainer.stats import SourceStats, Stats
+from zmqloader._trainer.stats.result import SourceStats, Stats
 
 MODULES = "zmqloader", "zmqloader.vision", "zmqloader.ray"
 _PROTOCOLS = "__enter__", "__exit__", "__getitem__", "__iter__", "__len__"

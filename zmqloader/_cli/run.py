@@ -7,7 +7,7 @@ import sys
 
 import click
 
-from zmqloader._install import child_environment
+from zmqloader._trainer.install import child_environment
 
 
 class _Run(click.Command):

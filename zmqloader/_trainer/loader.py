@@ -11,17 +11,17 @@ from torch.utils.data import DataLoader
 
 from zmqloader._client.discovery import PoolsArgument, parse_pools
 from zmqloader._ship.user_code import gather_user_code
-from zmqloader._trainer.device import check_device
+from zmqloader._trainer.engine.device import check_device
 from zmqloader._trainer.iterator import BatchIterator
-from zmqloader._trainer.lightning import view_of_caller, withheld_state
 from zmqloader._trainer.options import TaggedTimeout
-from zmqloader._trainer.replay import replay
 from zmqloader._trainer.resources import Resources
-from zmqloader._trainer.sampler_parts import SamplerParts
+from zmqloader._trainer.resume.lightning import view_of_caller, withheld_state
+from zmqloader._trainer.resume.replay import replay
+from zmqloader._trainer.resume.sampler_state import SamplerParts
+from zmqloader._trainer.resume.state import State, setup_of
 from zmqloader._trainer.settings import HANG_SECONDS, MAX_REPLACED, Options, read_job, seeding_of
-from zmqloader._trainer.state import State, setup_of
-from zmqloader._trainer.stats import Stats
-from zmqloader._trainer.tally import Tally
+from zmqloader._trainer.stats.recorder import Tally
+from zmqloader._trainer.stats.result import Stats
 
 _KEYWORDS = (
     "pools key_file device seeding check_finite encrypt pool_timeout hang_timeout on_error "

@@ -2,8 +2,11 @@
 
 from typing import Any
 
-from zmqloader._install import patch_dataloader
+from zmqloader._trainer.install import patch_dataloader
 from zmqloader._trainer.settings import Options
+
+# Pickles written by release 0.1.0 look for Options here too.
+__all__ = ["Options", "TaggedTimeout"]
 
 
 class TaggedTimeout(float):

@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 
-from zmqloader._trainer.device import Feed, make_feed
-from zmqloader._trainer.engine import Engines
-from zmqloader._trainer.history import History
-from zmqloader._trainer.memory import pinning_device
-from zmqloader._trainer.replacements import Replacements
+from zmqloader._trainer import old_paths  # noqa: F401 - needed to unpickle an old loader
+from zmqloader._trainer.engine.device import Feed, make_feed
+from zmqloader._trainer.engine.engine import Engines
+from zmqloader._trainer.engine.memory import pinning_device
+from zmqloader._trainer.resume.history import History
 from zmqloader._trainer.settings import Settings
-from zmqloader._trainer.tally import Tally
+from zmqloader._trainer.stats.recorder import Tally
+from zmqloader._trainer.stats.replacements import Replacements
 
 
 @dataclass

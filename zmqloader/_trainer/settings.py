@@ -24,7 +24,7 @@ from torch.utils.data import (
 from zmqloader._base.errors import check_seeding
 from zmqloader._client.discovery import Entry, key_for
 from zmqloader._fetch.job import Job, Seeding
-from zmqloader._trainer.sampler import ShardSampler
+from zmqloader._trainer.sampler.shard import ShardSampler
 from zmqloader._wire.keys import Key
 from zmqloader._workers.processes import FORKS_BY_DEFAULT
 

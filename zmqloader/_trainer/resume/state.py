@@ -14,12 +14,12 @@ from zmqloader._base.errors import ZmqLoaderError
 from zmqloader._fetch.job import Bookmark
 from zmqloader._store.freezing import freeze, thaw
 from zmqloader._store.records import DamagedRecord
-from zmqloader._trainer.index_stream import Trail
-from zmqloader._trainer.passes import Habit
-from zmqloader._trainer.position import Position
-from zmqloader._trainer.ranks import rank_and_size
-from zmqloader._trainer.sampler import ShardSampler
-from zmqloader._trainer.sampler_parts import Conditions, SamplerParts
+from zmqloader._trainer.resume.epoch_run import Habit
+from zmqloader._trainer.resume.index_stream import Trail
+from zmqloader._trainer.resume.position import Position
+from zmqloader._trainer.resume.sampler_state import Conditions, SamplerParts
+from zmqloader._trainer.sampler.ranks import rank_and_size
+from zmqloader._trainer.sampler.shard import ShardSampler
 from zmqloader._trainer.settings import Options, length_of, seeding_of, unbatched
 from zmqloader._trainer.warn import warn
 

@@ -16,12 +16,12 @@ from zmqloader._client.pool_set import Membership
 from zmqloader._fetch.job import Job
 from zmqloader._schedule.scheduler import CRASHES, Scheduler, Work
 from zmqloader._ship.pickled_job import PickledJob
-from zmqloader._trainer.memory import Memory
-from zmqloader._trainer.ranks import rank_and_size
-from zmqloader._trainer.receiver import Arrival, Receiver
+from zmqloader._trainer.batch import LOCAL, Trip
+from zmqloader._trainer.engine.memory import Memory
+from zmqloader._trainer.engine.receiver import Arrival, Receiver
+from zmqloader._trainer.engine.socket_lock import Turns
+from zmqloader._trainer.sampler.ranks import rank_and_size
 from zmqloader._trainer.settings import EpochSeed, Settings
-from zmqloader._trainer.trip import LOCAL, Trip
-from zmqloader._trainer.turns import Turns
 from zmqloader._wire import messages, sockets
 from zmqloader._wire.messages import PING_SECONDS, Exhausted, Failed, ProtocolError, Reply
 from zmqloader._workers.group import Crew

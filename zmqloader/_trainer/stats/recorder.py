@@ -8,9 +8,9 @@ from itertools import islice
 from typing import Any
 
 from zmqloader._base.cpus import usable_cpus
-from zmqloader._trainer.advice import Evidence, advise
-from zmqloader._trainer.stats import STAGES, Bottleneck, SourceStats, Stats
-from zmqloader._trainer.trip import IN_PROCESS, LOCAL, Made
+from zmqloader._trainer.batch import IN_PROCESS, LOCAL, Made
+from zmqloader._trainer.stats.advice import Evidence, advise
+from zmqloader._trainer.stats.result import STAGES, Bottleneck, SourceStats, Stats
 
 _SLOWEST_KEPT = 5
 

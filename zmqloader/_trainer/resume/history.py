@@ -4,13 +4,13 @@ import dataclasses
 from typing import Any, NamedTuple
 
 from zmqloader._fetch.generators import restored
-from zmqloader._trainer.index_stream import IndexStream, Trail, fingerprint
-from zmqloader._trainer.lightning import LoopView
-from zmqloader._trainer.passes import Habit, Pass
-from zmqloader._trainer.sampler_parts import Conditions, SamplerParts
-from zmqloader._trainer.saving import state_of
+from zmqloader._trainer.resume.epoch_run import Habit, Pass
+from zmqloader._trainer.resume.index_stream import IndexStream, Trail, fingerprint
+from zmqloader._trainer.resume.lightning import LoopView
+from zmqloader._trainer.resume.sampler_state import Conditions, SamplerParts
+from zmqloader._trainer.resume.saving import state_of
+from zmqloader._trainer.resume.state import Setup, State
 from zmqloader._trainer.settings import EpochSeed
-from zmqloader._trainer.state import Setup, State
 from zmqloader._trainer.warn import warn
 from zmqloader._wire.messages import Report
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DistributedSampler, IterableDataset
 
-from zmqloader._trainer.ranks import rank_and_size
-from zmqloader._trainer.shuffling import Order
+from zmqloader._trainer.sampler.order import Order
+from zmqloader._trainer.sampler.ranks import rank_and_size
 
 _CHUNK = 8192
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 
 from zmqloader._base.errors import ZmqLoaderError
-from zmqloader._trainer.memory import Buffer, Memory
-from zmqloader._trainer.trip import Trip
+from zmqloader._trainer.batch import Trip
+from zmqloader._trainer.engine.memory import Buffer, Memory
 from zmqloader._wire import sockets
 from zmqloader._wire.messages import Chunk, ProtocolError, Result
 

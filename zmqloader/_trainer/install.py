@@ -8,7 +8,7 @@ from typing import Any, Literal
 from zmqloader._base.errors import check_seeding
 from zmqloader._base.import_hooks import when_imported
 
-STARTUP_FOLDER = str(Path(__file__).with_name("_startup"))
+STARTUP_FOLDER = str(Path(__file__).parent.with_name("_startup"))
 
 _seeding: Literal["batch", "worker"] | None = None  # None until installed
 _patched = False

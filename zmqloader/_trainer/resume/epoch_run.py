@@ -7,10 +7,10 @@ from itertools import count, repeat
 from typing import NamedTuple
 
 from zmqloader._fetch.streams import Stream
-from zmqloader._trainer.index_stream import IndexStream
-from zmqloader._trainer.position import Position
+from zmqloader._trainer.batch import Draw
+from zmqloader._trainer.resume.index_stream import IndexStream
+from zmqloader._trainer.resume.position import Position
 from zmqloader._trainer.settings import EpochSeed
-from zmqloader._trainer.trip import Draw
 
 
 class Habit(NamedTuple):

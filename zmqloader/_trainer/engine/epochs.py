@@ -19,11 +19,11 @@ from zmqloader._fetch.owned_generators import OwnedGenerators
 from zmqloader._fetch.progress import Progress
 from zmqloader._fetch.seeding import BatchSeed, seed_for_batch
 from zmqloader._fetch.streams import EndOfStream
-from zmqloader._trainer.decoder import decode_batch
-from zmqloader._trainer.engine import Engine, Engines, Taken
-from zmqloader._trainer.receiver import Arrival
+from zmqloader._trainer.batch import Draw, Made, Trip
+from zmqloader._trainer.engine.decoder import decode_batch
+from zmqloader._trainer.engine.engine import Engine, Engines, Taken
+from zmqloader._trainer.engine.receiver import Arrival
 from zmqloader._trainer.settings import EpochSeed
-from zmqloader._trainer.trip import Draw, Made, Trip
 from zmqloader._wire.messages import Failed, read_report
 
 

@@ -10,12 +10,12 @@ from zmqloader._base.errors import ZmqLoaderError
 from zmqloader._codec.pickling import global_generators
 from zmqloader._fetch.generators import restored
 from zmqloader._fetch.job import Job
-from zmqloader._trainer.epochs import InProcessEpoch
-from zmqloader._trainer.history import History
-from zmqloader._trainer.index_stream import IndexStream, Trail, as_literal
-from zmqloader._trainer.sampler_parts import SamplerParts
+from zmqloader._trainer.batch import Draw
+from zmqloader._trainer.engine.epochs import InProcessEpoch
+from zmqloader._trainer.resume.history import History
+from zmqloader._trainer.resume.index_stream import IndexStream, Trail, as_literal
+from zmqloader._trainer.resume.sampler_state import SamplerParts
 from zmqloader._trainer.settings import EpochSeed
-from zmqloader._trainer.trip import Draw
 
 _LONGEST_INDICES = 4000  # characters
 

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from zmqloader._fetch.job import Bookmark
 from zmqloader._store.freezing import thaw
-from zmqloader._trainer.lightning import LoopView
-from zmqloader._trainer.passes import Pass
-from zmqloader._trainer.position import Position
-from zmqloader._trainer.state import State
+from zmqloader._trainer.resume.epoch_run import Pass
+from zmqloader._trainer.resume.lightning import LoopView
+from zmqloader._trainer.resume.position import Position
+from zmqloader._trainer.resume.state import State
 from zmqloader._trainer.warn import warn
 
 _OWN_SEEDS = "under seeding='worker' each worker has random states of its own, which are not saved"

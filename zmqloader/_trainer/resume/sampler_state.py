@@ -11,7 +11,7 @@ from torch.utils.data import BatchSampler, DistributedSampler
 
 from zmqloader._codec.pickling import global_generators
 from zmqloader._fetch.generators import find_generators, set_states, states_of
-from zmqloader._trainer.sampler import ShardSampler
+from zmqloader._trainer.sampler.shard import ShardSampler
 from zmqloader._trainer.settings import unbatched
 
 _DEEPEST = 8

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from zmqloader._fetch.streams import explain_unsaved, is_stateful
 from zmqloader._store.freezing import freeze, thaw
-from zmqloader._trainer.sampler_parts import SamplerParts
+from zmqloader._trainer.resume.sampler_state import SamplerParts
 
 _SECONDS_PER_BATCH = 200e-6  # a state that takes longer to save is saved less often
 

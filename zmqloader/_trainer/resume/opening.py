@@ -8,15 +8,15 @@ from torch.utils.data import IterableDataset, IterDataPipe, dataloader
 
 from zmqloader._fetch.generators import restored
 from zmqloader._fetch.job import Bookmark
-from zmqloader._trainer.engine import Engines
-from zmqloader._trainer.history import History
-from zmqloader._trainer.index_stream import IndexStream, NotRepeatable
-from zmqloader._trainer.passes import Habit, Pass
-from zmqloader._trainer.position import Position
-from zmqloader._trainer.ranks import rank_and_size
-from zmqloader._trainer.sampler_parts import SamplerParts
+from zmqloader._trainer.engine.engine import Engines
+from zmqloader._trainer.resume.epoch_run import Habit, Pass
+from zmqloader._trainer.resume.history import History
+from zmqloader._trainer.resume.index_stream import IndexStream, NotRepeatable
+from zmqloader._trainer.resume.position import Position
+from zmqloader._trainer.resume.sampler_state import SamplerParts
+from zmqloader._trainer.resume.state import State
+from zmqloader._trainer.sampler.ranks import rank_and_size
 from zmqloader._trainer.settings import EpochSeed, Settings
-from zmqloader._trainer.state import State
 from zmqloader._trainer.warn import warn
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from zmqloader._codec.encoder import array_at
-from zmqloader._trainer.memory import Buffer
+from zmqloader._trainer.engine.memory import Buffer
 from zmqloader._wire.messages import ProtocolError
 
 _DTYPES = {

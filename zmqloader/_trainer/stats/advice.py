@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from zmqloader._trainer.stats import Bottleneck
+from zmqloader._trainer.stats.result import Bottleneck
 
 _LITTLE_WAITING = 0.1
 _HEADROOM = 1.15

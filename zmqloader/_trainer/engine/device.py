@@ -9,7 +9,7 @@ import torch
 
 from zmqloader._base.errors import ZmqLoaderError
 from zmqloader._fetch.collate import is_namedtuple
-from zmqloader._trainer.memory import with_index
+from zmqloader._trainer.engine.memory import with_index
 
 
 class Staged(NamedTuple):

@@ -13,11 +13,11 @@ from zmqloader._base.errors import PoolError, ZmqLoaderError
 from zmqloader._codec import pickling
 from zmqloader._fetch.job import Job
 from zmqloader._schedule.scheduler import Work
-from zmqloader._trainer.memory import Memory, PinnedMemory, PlainMemory
+from zmqloader._trainer.batch import Draw
+from zmqloader._trainer.engine.memory import Memory, PinnedMemory, PlainMemory
+from zmqloader._trainer.engine.message_loop import Outcome, Switchboard
+from zmqloader._trainer.engine.socket_lock import Turns
 from zmqloader._trainer.settings import EpochSeed, Settings
-from zmqloader._trainer.switchboard import Outcome, Switchboard
-from zmqloader._trainer.trip import Draw
-from zmqloader._trainer.turns import Turns
 from zmqloader._wire import sockets
 from zmqloader._wire.messages import PING_SECONDS, Exhausted
 
