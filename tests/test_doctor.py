@@ -6,7 +6,7 @@ import pytest
 from support import ZMQLOADER, cli, in_container, run
 
 from zmqloader._base import cpus
-from zmqloader._cli import checks
+from zmqloader._cli.doctor import check_cpus
 from zmqloader._cli.serve import serve
 
 
@@ -59,5 +59,5 @@ def test_default_worker_counts_respect_the_cpu_quota(
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64))
     assert cpus.cpu_quota() == quota
     assert serve.make_context("serve", []).params["workers"] == math.ceil(min(64, quota))
-    (finding,) = checks.cpus()
+    (finding,) = check_cpus()
     assert (f"quota is {quota:g}" in finding.text) == (quota < 64)

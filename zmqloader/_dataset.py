@@ -10,8 +10,8 @@ from typing import Any, SupportsIndex, TypeAlias
 from zmqloader._base.errors import StoreError
 from zmqloader._client.discovery import PoolsArgument, default_timeout, key_for, parse_pools
 from zmqloader._client.query import fetch_manifest
-from zmqloader._codec.rows import Rows
-from zmqloader._store import served
+from zmqloader._codec.buffers import Rows
+from zmqloader._store import catalog
 from zmqloader._store.reader import Database
 from zmqloader._store.values import EncodedImage
 from zmqloader.vision._crops import Crop
@@ -140,7 +140,7 @@ class StoreDataset:
         """Open the store again after a trip through pickle."""
         if self._database is None:
             content_id = self._manifest.content_id
-            path = (served.stores or {}).get(content_id, self._path)
+            path = (catalog.served_paths or {}).get(content_id, self._path)
             try:
                 database = Database(path)
             except StoreError as error:
@@ -154,9 +154,9 @@ class StoreDataset:
         return self._database
 
     def _explain_absence(self) -> str:
-        if os.path.exists(self._path) or self._manifest.content_id in (served.stores or {}):
+        if os.path.exists(self._path) or self._manifest.content_id in (catalog.served_paths or {}):
             return ""
-        if served.stores is not None:
+        if catalog.served_paths is not None:
             return f"the store {self._name} does not exist on this pool's host. {self._remedy()}"
         if self._remote:
             return (
@@ -166,11 +166,11 @@ class StoreDataset:
         return ""
 
     def _remedy(self) -> str:
-        if served.stores is None:
+        if catalog.served_paths is None:
             return ""
         others = "".join(
             f" Its store {path} is a different one ({content_id[:12]})."
-            for content_id, path in served.stores.items()
+            for content_id, path in catalog.served_paths.items()
         )
         return (
             "Start the pool with --store and the path of a copy, whose content id is "

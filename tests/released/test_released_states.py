@@ -7,7 +7,7 @@ from released_datasets import Draws
 from released_scenarios import RESUMED_OTHERWISE, SAVED, loader_of, recorded, resume
 
 from zmqloader import ZmqLoaderError
-from zmqloader._store.freezing import thaw
+from zmqloader._store.records import thaw
 
 STATES = recorded("states.json.gz")
 

@@ -1,4 +1,8 @@
-"""The errors that zmqloader raises itself. Their messages are written for the user."""
+"""The errors that zmqloader raises itself, and warnings that point at the user's own line."""
+
+import sys
+import warnings
+from types import FrameType
 
 
 class ZmqLoaderError(RuntimeError):
@@ -22,3 +26,11 @@ class PoolError(ZmqLoaderError):
 def check_seeding(seeding: str) -> None:
     if seeding not in ("batch", "worker"):
         raise ValueError(f"seeding must be 'batch' or 'worker', not {seeding!r}")
+
+
+def warn(message: str) -> None:
+    frame: FrameType | None = sys._getframe()
+    level = 1
+    while frame and frame.f_globals.get("__name__", "").startswith(("zmqloader.", "torch.")):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)

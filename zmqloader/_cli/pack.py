@@ -15,7 +15,7 @@ from zmqloader._pack.files.names import read_classes
 from zmqloader._pack.progress import progress_bar
 from zmqloader._pack.recode import DEFAULT_QUALITY, LONGEST_JPEG_SIDE, Recoder
 from zmqloader._pack.source import Choices
-from zmqloader._store.staging import check_destination
+from zmqloader._store.writer import check_destination
 
 
 def _parse_keys(_ctx: object, _option: object, texts: tuple[str, ...]) -> dict[str, str] | None:

@@ -1,16 +1,16 @@
-"""A connection to one pool: proves the key, and notices when the pool is gone."""
+"""A connection to one pool. It proves the key, and notices when the pool is gone."""
 
 import enum
 import os
 import secrets
 import socket
+import weakref
 from contextlib import suppress
 
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 from zmqloader._client.discovery import Target
-from zmqloader._client.forks import withhold_from_forks
 from zmqloader._wire import addresses, messages, sockets
 from zmqloader._wire.messages import PROTOCOL_VERSION, Message, ProtocolError
 from zmqloader._wire.session import (
@@ -27,6 +27,8 @@ SILENT_TICKS = 30
 _REFUSED_TICKS = 10  # between tries at a pool that has refused us
 _GOODBYE_MS = 200
 _LONGEST_RECONNECT_MS = 1000
+# For each connection, its descriptor and that socket's inode. libzmq may close it at any time.
+_sockets: weakref.WeakKeyDictionary[object, tuple[int, int]] = weakref.WeakKeyDictionary()
 
 
 class LinkLost(Exception):
@@ -219,3 +221,21 @@ class Connection:
             f"refused the key {self.target.key.origin}. Both sides need the same key: copy the "
             "pool's key file here, and name it in key_file=, --key-file or ZMQLOADER_KEY_FILE."
         )
+
+
+def withhold_from_forks(owner: object, descriptor: int) -> None:
+    """Close the socket in forked children, which would keep it open after we close it or die."""
+    with suppress(OSError):
+        _sockets[owner] = descriptor, os.fstat(descriptor).st_ino
+
+
+def _close_inherited() -> None:
+    for descriptor, inode in list(_sockets.values()):
+        with suppress(OSError):
+            if os.fstat(descriptor).st_ino == inode:
+                os.close(descriptor)
+    _sockets.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_inherited)

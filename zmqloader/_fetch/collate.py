@@ -13,9 +13,8 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from zmqloader._codec.buffers import SMALLEST_POOLED, BufferPool, Bytes
+from zmqloader._codec.buffers import SMALLEST_POOLED, BufferPool, Bytes, Rows
 from zmqloader._codec.encoder import TENSOR_DTYPES, AsTensor, Stack, dtype_name
-from zmqloader._codec.rows import Rows
 
 _NUMBER_DTYPES: dict[type, np.dtype[Any]] = {
     bool: np.dtype(np.bool_),

@@ -1,6 +1,9 @@
-"""Reads one batch's samples and collates them, in a worker or in the trainer."""
+"""Reads one batch's samples and collates them, and replaces those that fail if the job asks."""
 
-from collections.abc import Callable
+import hashlib
+import operator
+import traceback
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from operator import getitem, length_hint
@@ -13,7 +16,6 @@ from zmqloader._fetch.job import Job
 from zmqloader._fetch.progress import Progress, describe
 from zmqloader._fetch.seeding import BatchSeed
 from zmqloader._fetch.streams import EndOfStream, Stream
-from zmqloader._fetch.substitutes import candidates, summarize
 from zmqloader._wire.messages import Report
 
 _FLIP_A_TENSOR = "A tensor cannot be sliced with a negative step. Use torch.flip(tensor, dims)."
@@ -23,6 +25,7 @@ _HINTS = {
     "negative step not yet supported": _FLIP_A_TENSOR,
     "numpy array is negative": _COPY_THE_ARRAY,
 }
+_TRIES = 16
 
 
 class StepFailed(Exception):
@@ -171,3 +174,27 @@ class Fetcher:
         if self._job.check_finite:
             require_finite(sample, "sample")
         return sample
+
+
+def candidates(
+    length: int, indices: Sequence[Any], position: int, seed: BatchSeed
+) -> Iterator[Any]:
+    """From a dataset of `length`, or if that is 0 from the batch.
+
+    Any other sample might be one that the sampler leaves out, such as a validation sample.
+    """
+    if not length:
+        others = [*indices[position + 1 :], *indices[:position]]
+        yield from others[:_TRIES]
+        return
+    for attempt in range(_TRIES if length > 1 else 0):
+        digest = hashlib.blake2b(seed.to_bytes() + b"%d %d" % (position, attempt), digest_size=8)
+        step = 1 + int.from_bytes(digest.digest(), "big") % (length - 1)
+        with suppress(TypeError):
+            yield (operator.index(indices[position]) + step) % length
+
+
+def summarize(error: Exception) -> str:
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    text = "".join(traceback.format_exception_only(error)).strip()
+    return f"{text[:500]} (at {frame.filename}:{frame.lineno})"

@@ -1,15 +1,18 @@
 """Finds, seeds, saves and restores the random generators of Python, numpy and torch."""
 
+import hashlib
 import random
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
 
 from zmqloader._codec.pickling import global_generators
+from zmqloader._fetch.job import Job
 from zmqloader._fetch.object_graph import find_objects
+from zmqloader._fetch.seeding import BatchSeed
 
 
 def find_generators(roots: dict[str, Any], avoid: Any = None) -> dict[str, Any]:
@@ -93,3 +96,23 @@ def _set_state(generator: Any, state: Any) -> None:
         generator.bit_generator.state = state
     else:
         generator.set_state(state)
+
+
+class OwnedGenerators:
+    """The random generators that a dataset or its transforms own.
+
+    Every worker starts with a copy of each, so without reseeding all would draw the same numbers.
+    """
+
+    def __init__(self, job: Job) -> None:
+        self.by_path = find_generators({"dataset": job.dataset, "collate_fn": job.collate_fn})
+
+    def seed(self, seed: BatchSeed) -> None:
+        for path, generator in self.by_path.items():
+            text = seed.to_bytes() + path.encode(errors="backslashreplace")
+            digest = hashlib.blake2b(text, digest_size=8).digest()
+            seed_generator(generator, int.from_bytes(digest, "big"))
+
+    def all_restored(self) -> AbstractContextManager[None]:
+        """For the trainer's process, whose model uses these and the global ones too."""
+        return restored([*self.by_path.values(), *global_generators().values()])

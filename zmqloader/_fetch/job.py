@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
-from zmqloader._codec.rows import Rows
+from zmqloader._codec.buffers import Rows
 
 Seeding = Literal["batch", "worker"]
 

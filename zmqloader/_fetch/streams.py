@@ -6,11 +6,10 @@ from time import perf_counter, thread_time
 from typing import Any
 
 from zmqloader._codec.pickling import global_generators
-from zmqloader._fetch.generators import restored, set_states, states_of
+from zmqloader._fetch.generators import OwnedGenerators, restored, set_states, states_of
 from zmqloader._fetch.job import Bookmark, Job
-from zmqloader._fetch.owned_generators import OwnedGenerators
 from zmqloader._fetch.progress import Progress
-from zmqloader._store.freezing import freeze, thaw
+from zmqloader._store.records import freeze, thaw
 from zmqloader._store.values import Unstorable
 
 SKIPPED = b"-"  # in place of a state

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from zmqloader._base.errors import StoreError
 from zmqloader._pack.files.images import IMAGE_NAMES
-from zmqloader._pack.files.splits import files_in
+from zmqloader._pack.files.names import files_in
 from zmqloader._pack.files.tree import Tree
 from zmqloader._pack.folder import Folder
 from zmqloader._pack.guess import guess_file, guess_folder

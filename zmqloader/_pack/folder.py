@@ -5,9 +5,9 @@ import re
 from contextlib import suppress
 
 from zmqloader._base.errors import StoreError
-from zmqloader._pack.files.array_files import is_arrays
+from zmqloader._pack.files.arrays import is_arrays
 from zmqloader._pack.files.images import MASK_NAMES, is_image
-from zmqloader._pack.files.splits import split_in_name
+from zmqloader._pack.files.names import split_in_name
 from zmqloader._pack.files.tar import is_tar
 from zmqloader._pack.files.tree import Tree, suffix_of
 from zmqloader._pack.source import Choices, some

@@ -8,9 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from zmqloader._base.errors import StoreError
-from zmqloader._pack.files.array_files import is_arrays, open_members
+from zmqloader._pack.files.arrays import is_arrays, open_members
 from zmqloader._pack.files.images import IMAGE_NAMES
-from zmqloader._pack.files.splits import (
+from zmqloader._pack.files.names import (
     files_in,
     refuse_splits,
     split_folders,

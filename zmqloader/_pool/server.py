@@ -1,9 +1,11 @@
-"""A pool: lends one crew to any number of trainers, on one TCP port."""
+"""A pool's main loop. It lends one worker group to any number of trainers, on one TCP port."""
 
+import ctypes
 import errno
 import logging
 import math
 import socket
+import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
@@ -16,7 +18,6 @@ import zmq
 
 from zmqloader._base.errors import PoolError
 from zmqloader._base.version import __version__
-from zmqloader._pool import heap
 from zmqloader._pool.handshake import Admitted, Gate
 from zmqloader._pool.trainers import Trainers
 from zmqloader._store.catalog import Catalog
@@ -36,6 +37,8 @@ logger = logging.getLogger("zmqloader")
 DRAIN_SECONDS = 20  # and 3 more to end the workers. Kubernetes and Slurm wait 30 before they kill
 _WORKER_DEPTH = 2  # the next task waits at the worker, so that it never idles for a round trip
 _KEEPALIVE_SECONDS = 60
+_libc = ctypes.CDLL(None) if sys.platform == "linux" else None
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 
 
 @dataclass(frozen=True)
@@ -100,7 +103,7 @@ class Server:
             context, setup.workers, _WORKER_DEPTH, {}, fork=FORKS_BY_DEFAULT, stores=stores
         )
         resources.callback(self._crew.close)
-        heap.keep_freed_memory()
+        keep_freed_memory()
         self._bell, self._clapper = map(resources.enter_context, socket.socketpair())
         self._front = resources.enter_context(sockets.open_socket(context, zmq.ROUTER))
         self._front.maxmsgsize = sockets.LARGEST_REQUEST
@@ -137,7 +140,7 @@ class Server:
             self.metrics.status = self._status()
         if self._trainers.has_released:
             self._trainers.has_released = False
-            heap.return_freed_memory()
+            return_freed_memory()
 
     def _begin_drain(self) -> None:
         self._bell.recv(1)
@@ -205,3 +208,19 @@ def _explain(error: zmq.ZMQError) -> str:
     if error.errno in (zmq.EADDRNOTAVAIL, errno.ENODEV):
         return "that is not an address of this machine"
     return zmq.strerror(error.errno or 0)
+
+
+def keep_freed_memory() -> None:
+    """Have glibc keep freed memory, as the backlog of relayed chunks grows and shrinks all the time.
+
+    This changes the whole process, so it is for the server and never for a trainer.
+    """
+    if mallopt := getattr(_libc, "mallopt", None):
+        mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+        mallopt(_M_TOP_PAD, 64 << 20)  # a whole heap of a thread's arena, or it unmaps empty ones
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+
+
+def return_freed_memory() -> None:
+    if malloc_trim := getattr(_libc, "malloc_trim", None):
+        malloc_trim(0)

@@ -1,11 +1,14 @@
 """The stores that a pool was given with --store."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import PurePath
 from typing import Any
 
 from zmqloader._store.reader import Database
+
+# In a pool's worker, the paths of the pool's stores by content id. Elsewhere it is None.
+served_paths: Mapping[str, str] | None = None
 
 
 class Catalog:

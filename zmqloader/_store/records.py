@@ -1,4 +1,4 @@
-"""One sample as bytes: checksum, msgpack header, then the blobs that the header points into."""
+"""One sample as bytes: a checksum, a msgpack header, then the blobs that the header points into."""
 
 import struct
 from collections.abc import Mapping, Sequence
@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import msgpack
 import xxhash
 
-from zmqloader._store import values
+from zmqloader._store import records, values
 from zmqloader._store.fields import Field, labels_in
 
 Header: TypeAlias = dict[str, Any]
@@ -67,3 +67,15 @@ def unseal(number: int, record: memoryview) -> tuple[Header, memoryview]:
     end = _HEADER_START + _HEADER_SIZE.unpack_from(record, _CHECKSUM.size)[0]
     header = msgpack.unpackb(record[_HEADER_START:end], unicode_errors="surrogatepass")
     return header, record[end:]
+
+
+def freeze(value: Any) -> bytes:
+    """Raise values.Unstorable."""
+    encoder = values.Encoder()
+    return records.seal(0, {"value": encoder.describe(value)}, encoder.blobs)
+
+
+def thaw(data: bytes) -> Any:
+    """Raise records.DamagedRecord."""
+    header, blobs = records.unseal(0, memoryview(data))
+    return values.decode(header["value"], blobs)

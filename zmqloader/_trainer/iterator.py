@@ -11,14 +11,14 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, IterDataPipe
 from torch.utils.data._utils.pin_memory import pin_memory
 
+from zmqloader._base.errors import warn
 from zmqloader._trainer.batch import Made
 from zmqloader._trainer.engine.device import Staged
 from zmqloader._trainer.engine.epochs import InProcessEpoch, WorkerEpoch
 from zmqloader._trainer.resources import Resources
-from zmqloader._trainer.resume.opening import open_pass
+from zmqloader._trainer.resume.history import open_pass
 from zmqloader._trainer.resume.replay import how_to_replay
 from zmqloader._trainer.settings import Options, read_job, read_settings
-from zmqloader._trainer.warn import warn
 
 
 class BatchIterator:

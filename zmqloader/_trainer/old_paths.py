@@ -8,9 +8,8 @@ import sys
 from types import ModuleType
 
 from zmqloader._fetch.job import Bookmark
-from zmqloader._trainer.resume.epoch_run import Habit
+from zmqloader._trainer.resume.epoch_run import Habit, Position
 from zmqloader._trainer.resume.history import History
-from zmqloader._trainer.resume.position import Position
 from zmqloader._trainer.resume.state import State
 
 _OLD_PATHS = {

@@ -1,4 +1,4 @@
-"""The part of a worker that runs the user's code: loads jobs, and makes their batches."""
+"""The part of a worker that runs the user's code: it loads jobs, and makes their batches."""
 
 import gc
 import io
@@ -11,19 +11,19 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from zmqloader._codec.buffers import BufferPool
+from zmqloader._base.import_hooks import when_imported
+from zmqloader._codec.buffers import SMALLEST_POOLED, BufferPool
 from zmqloader._codec.encoder import Payload, encode_batch
 from zmqloader._codec.failures import describe_failure
-from zmqloader._fetch.collate import Collator
+from zmqloader._fetch.collate import Collator, accept_any_strides
 from zmqloader._fetch.fetcher import Fetcher, StepFailed
+from zmqloader._fetch.generators import OwnedGenerators
 from zmqloader._fetch.job import Job
-from zmqloader._fetch.owned_generators import OwnedGenerators
 from zmqloader._fetch.progress import Progress, describe
 from zmqloader._fetch.seeding import BatchSeed, seed_for_batch, seed_for_worker
 from zmqloader._fetch.streams import EndOfStream
 from zmqloader._ship.importer import CodeSpace, CodeSpaces
 from zmqloader._wire.messages import Exhausted, Failed, Report, Result, Task
-from zmqloader._workers.libraries import Libraries
 from zmqloader._workers.processes import STALE_CODE, finish_and_exit
 
 logger = logging.getLogger("zmqloader")
@@ -162,3 +162,34 @@ class BatchMaker:
             self._failed_epoch = None
         owned = OwnedGenerators(job) if job.seeding == "batch" else None
         return _Started(job, Fetcher(job, Collator(self.buffers), self.progress, self._id), owned)
+
+
+class Libraries:
+    def __init__(self, pool: BufferPool, worker_id: int, num_workers: int) -> None:
+        self._pool = pool
+        self._identity = {"id": worker_id, "num_workers": num_workers}
+        self._assignment: tuple[int, Any] = (0, None)
+        when_imported("torch", self._prepare_torch)
+        when_imported("cv2", lambda cv2: cv2.setNumThreads(0))  # 1 hangs after a fork
+
+    def publish_worker_info(self, seed: int, dataset: Any) -> None:
+        """Make `torch.utils.data.get_worker_info()` answer."""
+        if seed != self._assignment[0] or dataset is not self._assignment[1]:
+            self._assignment = seed, dataset
+            when_imported("torch", self._publish)
+
+    def _publish(self, _torch: Any) -> None:
+        module: Any = sys.modules["torch.utils.data._utils.worker"]
+        seed, dataset = self._assignment
+        module._worker_info = module.WorkerInfo(**self._identity, seed=seed, dataset=dataset)
+
+    def _prepare_torch(self, torch: Any) -> None:
+        def new_unshared(cls: Any, size: int, *, device: Any = "cpu") -> Any:
+            if size < SMALLEST_POOLED or torch.device(device).type != "cpu":
+                return cls(size, device=device)
+            return torch.from_numpy(self._pool.take(size)).untyped_storage()
+
+        torch.set_num_threads(1)
+        # default_collate and its imitators allocate in /dev/shm through this, when in a worker.
+        torch.UntypedStorage._new_shared = classmethod(new_unshared)
+        accept_any_strides()

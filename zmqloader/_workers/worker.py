@@ -11,7 +11,7 @@ import zmq
 from zmqloader._codec.buffers import Bytes
 from zmqloader._codec.encoder import Payload
 from zmqloader._fetch.job import Job
-from zmqloader._store import served
+from zmqloader._store import catalog
 from zmqloader._wire import sockets
 from zmqloader._wire.messages import (
     Chunk,
@@ -56,7 +56,7 @@ class Worker:
         self._watchdog = Watchdog(self._maker.progress, self._send)
         self._box = box
         self._exit_code: int | None = None
-        served.stores = setup.stores
+        catalog.served_paths = setup.stores
 
     def run(self) -> None:
         on_sigterm(lambda: self.stop(-signal.SIGTERM))

@@ -7,8 +7,7 @@ from functools import partial
 from pathlib import Path, PurePath
 
 from zmqloader._base.errors import StoreError
-from zmqloader._pack.files.array_files import load_arrays, open_members
-from zmqloader._pack.files.arrays import Member, check_members
+from zmqloader._pack.files.arrays import Member, check_members, load_arrays, open_members
 from zmqloader._pack.files.tree import suffix_of
 from zmqloader._pack.source import BadFile, Choices, Entry, Source, choose, some
 

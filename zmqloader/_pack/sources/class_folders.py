@@ -5,10 +5,9 @@ from functools import partial
 from typing import Any
 
 from zmqloader._base.errors import StoreError
-from zmqloader._pack.files.array_files import is_arrays, load_arrays
+from zmqloader._pack.files.arrays import is_arrays, load_arrays
 from zmqloader._pack.files.images import checked_image
-from zmqloader._pack.files.names import folders_in, label_map
-from zmqloader._pack.files.splits import is_split, is_training
+from zmqloader._pack.files.names import folders_in, is_split, is_training, label_map
 from zmqloader._pack.files.tree import Tree, read_file
 from zmqloader._pack.source import BadFile, Choices, Entry, Source, some
 

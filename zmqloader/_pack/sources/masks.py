@@ -6,9 +6,9 @@ from functools import partial
 from typing import Any
 
 from zmqloader._base.errors import StoreError
-from zmqloader._pack.files.array_files import is_arrays, load_array
+from zmqloader._pack.files.arrays import is_arrays, load_array
 from zmqloader._pack.files.images import check_alignment, checked_image
-from zmqloader._pack.files.splits import files_in, stem_in_folder
+from zmqloader._pack.files.names import files_in, stem_in_folder
 from zmqloader._pack.files.tree import Tree, read_file
 from zmqloader._pack.source import BadFile, Choices, Entry, Source, some
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from zmqloader._base.errors import StoreError
 from zmqloader._pack.files import images as image_files
-from zmqloader._pack.files.array_files import load_array
+from zmqloader._pack.files.arrays import load_array
 from zmqloader._pack.files.images import (
     MASK_NAMES,
     check_alignment,

@@ -13,7 +13,7 @@ import yaml
 
 from zmqloader._base.errors import StoreError
 from zmqloader._pack.files.images import checked_image
-from zmqloader._pack.files.splits import files_in, is_split, stem_in_folder
+from zmqloader._pack.files.names import files_in, is_split, stem_in_folder
 from zmqloader._pack.files.text import detect_encoding, read_lines
 from zmqloader._pack.files.tree import Tree, read_file, suffix_of
 from zmqloader._pack.source import BadFile, Choices, Entry, Source, some

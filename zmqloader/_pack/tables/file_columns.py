@@ -10,8 +10,7 @@ from typing import NamedTuple
 
 from zmqloader._base.errors import StoreError
 from zmqloader._pack.files.images import MASK_WORD, is_image
-from zmqloader._pack.files.names import folders_in
-from zmqloader._pack.files.splits import split_in_name
+from zmqloader._pack.files.names import folders_in, split_in_name
 from zmqloader._pack.files.tree import suffix_of
 from zmqloader._pack.source import some
 from zmqloader._pack.tables.dialects import names_media

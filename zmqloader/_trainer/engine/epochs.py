@@ -14,8 +14,8 @@ from zmqloader._codec.encoder import AsTensor, Stack
 from zmqloader._codec.failures import add_context, restore_failure
 from zmqloader._fetch.collate import Collator, any_strides_accepted
 from zmqloader._fetch.fetcher import Fetcher, StepFailed
+from zmqloader._fetch.generators import OwnedGenerators
 from zmqloader._fetch.job import Job
-from zmqloader._fetch.owned_generators import OwnedGenerators
 from zmqloader._fetch.progress import Progress
 from zmqloader._fetch.seeding import BatchSeed, seed_for_batch
 from zmqloader._fetch.streams import EndOfStream

@@ -6,9 +6,8 @@ from typing import TypeAlias
 
 import torch
 
-from zmqloader._base.errors import ZmqLoaderError
+from zmqloader._base.errors import ZmqLoaderError, warn
 from zmqloader._codec.buffers import BufferPool, Bytes
-from zmqloader._trainer.warn import warn
 
 Buffer: TypeAlias = Bytes | torch.Tensor  # flat, of bytes
 

@@ -1,16 +1,83 @@
-"""One pass over a loader, from iter() on."""
+"""One run through a loader from `iter()` on, and which of its batches the loop has taken."""
 
+import copy
 import weakref
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count, repeat
 from typing import NamedTuple
 
-from zmqloader._fetch.streams import Stream
+from zmqloader._fetch.job import Bookmark
+from zmqloader._fetch.streams import SKIPPED, Stream
 from zmqloader._trainer.batch import Draw
 from zmqloader._trainer.resume.index_stream import IndexStream
-from zmqloader._trainer.resume.position import Position
 from zmqloader._trainer.settings import EpochSeed
+from zmqloader._wire.messages import Report
+
+
+@dataclass
+class Position:
+    done: int = 0  # all batches before this one
+    ahead: set[int] = field(default_factory=set)  # and these, if they come out of order
+    finished: bool = False  # the loop has been told that the epoch is over
+    # For an iterable dataset.
+    bookmarks: list[Bookmark] = field(default_factory=list)  # by worker
+    turn: int = 0  # the worker whose batch is next
+    obstacle: str = ""
+
+    def __post_init__(self) -> None:
+        self._last_number: int | None = None
+        self._last_stream: tuple[int, Bookmark, int] | None = None
+
+    def lacks(self, number: int) -> bool:
+        return number >= self.done and number not in self.ahead
+
+    def take(self, number: int, report: Report | None) -> None:
+        """A batch that failed has no report."""
+        if self.bookmarks:
+            number = self.done
+            self._mark(report)
+        self._last_number = number
+        self.ahead.add(number)
+        while self.done in self.ahead:
+            self.ahead.remove(self.done)
+            self.done += 1
+
+    def before_last(self) -> "Position":
+        if (number := self._last_number) is None:
+            return self
+        earlier = copy.deepcopy(self)
+        earlier.ahead = (self.ahead | set(range(number, self.done))) - {number}
+        earlier.done, earlier.finished = min(number, self.done), False
+        if self._last_stream:
+            worker, bookmark, earlier.turn = self._last_stream
+            earlier.bookmarks[worker] = bookmark
+        return earlier
+
+    def next_bookmarks(self) -> list[Bookmark]:
+        """For streams that live on into the next epoch. One left midway starts afresh."""
+        if not self.finished or self.obstacle:
+            return [Bookmark()] * len(self.bookmarks)
+        return [Bookmark(b.state, b.ends_since + (not b.is_over)) for b in self.bookmarks]
+
+    def _mark(self, report: Report | None) -> None:
+        if report is None:
+            self.obstacle = "the IterableDataset raised an error earlier in the epoch"
+            return
+        old = self.bookmarks[report.worker]
+        self._last_stream = report.worker, old, self.turn
+        self.turn = (report.worker + 1) % len(self.bookmarks)
+        if report.ran_out:
+            self.bookmarks[report.worker] = Bookmark(old.state, old.ends_since + 1, True)
+        elif report.stream == SKIPPED:
+            self.bookmarks[report.worker] = old._replace(batches_since=old.batches_since + 1)
+        elif report.stream:
+            self.bookmarks[report.worker] = Bookmark(report.stream)
+        else:
+            self.obstacle = (
+                "neither the IterableDataset nor its iterator has state_dict() and "
+                "load_state_dict()"
+            )
 
 
 class Habit(NamedTuple):

@@ -20,8 +20,7 @@ import torch
 from zmqloader._base.errors import ZmqLoaderError
 from zmqloader._fetch.streams import is_stateful
 from zmqloader._trainer.batch import Draw
-from zmqloader._trainer.resume.anchors import Anchor, Anchors
-from zmqloader._trainer.resume.sampler_state import Conditions, SamplerParts
+from zmqloader._trainer.resume.sampler_state import Anchor, Anchors, Conditions, SamplerParts
 
 
 class Shard(TypedDict):

@@ -1,29 +1,28 @@
-"""What `state_dict` returns, and whether a loader can go on from it. See docs/resuming.md."""
+"""What `state_dict` returns, how it is made, and the checks of whether a loader can go on from it."""
 
 import base64
 import binascii
 import dataclasses
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypedDict
 
 import numpy as np
 from torch.utils.data import BatchSampler, DistributedSampler, IterableDataset
 
-from zmqloader._base.errors import ZmqLoaderError
+from zmqloader._base.errors import ZmqLoaderError, warn
 from zmqloader._fetch.job import Bookmark
-from zmqloader._store.freezing import freeze, thaw
-from zmqloader._store.records import DamagedRecord
-from zmqloader._trainer.resume.epoch_run import Habit
+from zmqloader._store.records import DamagedRecord, freeze, thaw
+from zmqloader._trainer.resume.epoch_run import Habit, Pass, Position
 from zmqloader._trainer.resume.index_stream import Trail
-from zmqloader._trainer.resume.position import Position
+from zmqloader._trainer.resume.lightning import LoopView
 from zmqloader._trainer.resume.sampler_state import Conditions, SamplerParts
 from zmqloader._trainer.sampler.ranks import rank_and_size
 from zmqloader._trainer.sampler.shard import ShardSampler
 from zmqloader._trainer.settings import Options, length_of, seeding_of, unbatched
-from zmqloader._trainer.warn import warn
 
 STATE_VERSION = 1
+_OWN_SEEDS = "under seeding='worker' each worker has random states of its own, which are not saved"
 
 
 class Setup(TypedDict):
@@ -203,3 +202,56 @@ _REMEDIES = {
     **dict.fromkeys(["world_size", "batch_size"], ", which only a ShardSampler can follow"),
     "streams": ", and each worker has a place of its own in an IterableDataset",
 }
+
+
+def state_of(current: Pass, start: State, view: LoopView) -> State:
+    """`start` has what does not depend on the pass."""
+    stream, position, setup = current.stream, current.position, start.setup
+    live = current.live() if current.live else None
+    if view.looks_ahead and not view.epoch_is_over:
+        position = position.before_last()
+    elif live and position.bookmarks[0].batches_since and not (live.has_run_out or current.failed):
+        position.bookmarks[0] = Bookmark(live.save())
+    states = [thaw(bookmark.state) for bookmark in position.bookmarks if bookmark.state]
+    unsaved = next((state for state in states if isinstance(state, str)), stream.anchors.obstacle)
+    if unsaved:
+        warn(f"this state cannot be resumed exactly: {unsaved}.")
+    trail = stream.trail(position.done)
+    state = replace(
+        start,
+        epoch=current.epoch,
+        mid_epoch=True,
+        position=position,
+        trail=trail,
+        seed=current.seed[:2],
+        shared_seed=current.shared_seed,
+        habit=current.habit,
+        sampler_is_random=stream.parts.is_random or trail["anchor"] is not None,
+        obstacle=unsaved or position.obstacle,
+        looks_ahead=view.looks_ahead,
+    )
+    if position.finished or view.epoch_is_over:
+        return _between_epochs(state, current.habit.keeps_seed, stream.anchors.obstacle)
+    if setup["seeding"] == "worker" and not position.bookmarks:
+        return replace(state, obstacle=_OWN_SEEDS)
+    if not setup["in_order"] and (setup["streams"] or 0) > 1:
+        return replace(state, obstacle="with in_order=False the order is by chance")
+    return state
+
+
+def _between_epochs(state: State, persistent: bool, obstacle: str) -> State:
+    bookmarks = []
+    if persistent or state.setup["streams"] == 0:
+        bookmarks = state.position.next_bookmarks()
+    if state.obstacle or not any(map(any, bookmarks)):
+        bookmarks = []
+        obstacle = _OWN_SEEDS if persistent and state.setup["seeding"] == "worker" else obstacle
+    return replace(
+        state,
+        epoch=state.epoch + 1,
+        mid_epoch=False,
+        position=Position(bookmarks=bookmarks),
+        trail=state.trail if state.trail and state.trail["anchor"] else None,
+        seed=state.seed if persistent else None,
+        obstacle=obstacle,
+    )
