@@ -1,9 +1,7 @@
 """What the benchmarks share: a dataset that costs nothing to read, and a pool on loopback."""
 
 import os
-import platform
 import re
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -12,7 +10,13 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
-import zmq
+from machine import describe_machine
+from section import median_and_range, print_table
+
+__all__ = [
+    "CASES", "WORKERS", "describe_machine", "loopback_pool", "median_and_range", "print_table",
+    "touch",
+]  # fmt: skip
 
 WORKERS = 2
 PAGE = 4096
@@ -83,24 +87,3 @@ def loopback_pool(*options: str) -> Iterator[dict[str, Any]]:
                 yield {"pools": address, "key_file": key_file}
             finally:
                 server.terminate()
-
-
-def describe_machine() -> str:
-    return (
-        f"{os.cpu_count()} CPUs, {platform.system()} {platform.machine()}, Python "
-        f"{platform.python_version()}, torch {torch.__version__}, libzmq {zmq.zmq_version()}"
-    )
-
-
-def figure(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
-
-
-def median_and_range(values: Sequence[float]) -> str:
-    return f"{figure(statistics.median(values))} ({figure(min(values))}-{figure(max(values))})"
-
-
-def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    print(f"\n{title}\n")
-    for row in (header, ["---"] * len(header), *rows):
-        print(f"| {' | '.join(row)} |", flush=True)

@@ -4,7 +4,6 @@ It needs torchvision and timm, which .venv-integration has, and downloads the mo
 """
 
 import argparse
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -12,8 +11,15 @@ from pathlib import Path
 import numpy as np
 import timm
 import torch
-from common import print_table
+import torchvision
+from photos import describe_photos, pack_photos, photo_folder
 from PIL import Image, ImageOps
+from section import (
+    print_heading,
+    print_table,
+    print_targets,
+    print_text,
+)
 from torchvision import transforms
 
 from zmqloader import StoreDataset, vision
@@ -45,20 +51,8 @@ def enlarge(photos: Path, folder: Path) -> Path:
     return folder
 
 
-def compare(
-    model, photos: Path, store: Path, options: list[str], **keywords
-) -> tuple[float, float]:
-    pack = [
-        sys.executable,
-        "-m",
-        "zmqloader",
-        "pack",
-        photos,
-        store,
-        "--layout=flat",
-        "--overwrite",
-    ]
-    subprocess.run([*pack, *options], check=True, stdout=subprocess.DEVNULL)
+def compare(model, photos: Path, store: Path, kind: str, **keywords) -> tuple[float, float]:
+    pack_photos(photos, store, kind)
     crop = vision.CenterCrop(224, resize=256, **keywords)
     dataset = StoreDataset(store, decoders={"image": crop})
     ours = np.stack([sample["image"] for sample in dataset])
@@ -69,23 +63,40 @@ def compare(
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--photos", type=Path, required=True, help="a folder of JPEG files")
+    parser.add_argument("--photos", type=photo_folder, required=True, help="a folder of JPEG files")
     photos = parser.parse_args().photos
     model = timm.create_model(MODEL, pretrained=True).eval()
     with tempfile.TemporaryDirectory() as folder:
         store, mosaics = Path(folder, "store"), enlarge(photos, Path(folder, "mosaics"))
         results = {
-            "`--tile`": compare(model, photos, store, ["--tile"]),
-            "`--tile`, `antialias=False`": compare(
-                model, photos, store, ["--tile"], antialias=False
-            ),
-            "`--max-side 500 --quality 90`": compare(model, photos, store, ["--max-side=500"]),
-            "`--tile`, large mosaics": compare(model, mosaics, store, ["--tile"]),
+            "`--tile`": compare(model, photos, store, "tiled"),
+            "`--tile`, `antialias=False`": compare(model, photos, store, "tiled", antialias=False),
+            "`--max-side 500 --quality 90`": compare(model, photos, store, "small"),
+            "`--tile`, large mosaics": compare(model, mosaics, store, "tiled"),
         }
     rows = [[name, f"{levels:.2f}", f"{same:.1%}"] for name, (levels, same) in results.items()]
-    print_table("Against torchvision", ["store", "mean difference, levels", "same top class"], rows)
+    print_heading("Quality", python=".venv-integration/bin/python")
+    print_text(f"""
+        This benchmark checks that zmqloader's crops match torchvision's. It reads a store through
+        `CenterCrop(224, resize=256)`, and it reads the original files through `Resize(256)` and
+        `CenterCrop(224)` of torchvision {torchvision.__version__}, in an environment with torch
+        {torch.__version__}. It compares the pixels, and it asks the model
+        `{MODEL.removeprefix("hf_hub:")}` for the top class of both crops. {describe_photos(photos)}
+
+        Each mosaic in the last row repeats one photograph 3 by 3 times, so that it is large enough
+        for zmqloader to decode it at a smaller scale. A mosaic shows its subject small and several
+        times, so the model's class for it is less certain.
+    """)
+    header = ["store", "mean difference, levels out of 255", "same top class"]
+    print_table("Each row names the options of `zmqloader pack` and of the crop.", header, rows)
     levels, same = results["`--tile`"]
-    return 0 if levels < MOST_LEVELS and same >= LEAST_AGREEMENT else 1
+    close, agreed = levels < MOST_LEVELS, same >= LEAST_AGREEMENT
+    return print_targets(
+        {
+            f"The first row must differ by less than {MOST_LEVELS} levels.": close,
+            f"The first row must agree on at least {LEAST_AGREEMENT:.0%} of top classes.": agreed,
+        }
+    )
 
 
 if __name__ == "__main__":

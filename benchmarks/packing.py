@@ -1,5 +1,6 @@
 """Packing's time and memory by size, the cost of opening, and npz frames against a store."""
 
+import argparse
 import os
 import re
 import statistics
@@ -11,15 +12,23 @@ import tracemalloc
 from pathlib import Path
 
 import numpy as np
-from common import WORKERS, describe_machine, figure, median_and_range, print_table, touch
+from common import WORKERS, touch
 from PIL import Image
+from section import (
+    figure,
+    median_and_range,
+    print_heading,
+    print_table,
+    print_targets,
+    progress,
+)
 from torch.utils.data import DataLoader
 
 from zmqloader import StoreDataset, ZmqLoader
 
-SIZES = 100_000, 300_000, 1_000_000
+SIZES = [100_000, 300_000, 1_000_000]
 MOST_SLOWDOWN, MOST_HEAP_MB, LEAST_GAIN = 1.5, 300, 3
-FRAMES, CROP, RUNS = 96, 224, 5
+CROP, OPENINGS, FRAME_BATCH_SIZE, FRAME_PASSES = 224, 25, 8, 4
 
 
 def make_rows(folder: Path, count: int) -> Path:
@@ -64,7 +73,7 @@ def pack(source: Path, store: Path) -> tuple[float, float]:
 def open_store(store: Path) -> tuple[float, float]:
     """Return the milliseconds and the KB that it takes to open it and read its last record."""
     times = []
-    for _ in range(25):
+    for _ in range(OPENINGS):
         started = time.perf_counter()
         StoreDataset(store).source(-1)
         times.append(1000 * (time.perf_counter() - started))
@@ -75,29 +84,20 @@ def open_store(store: Path) -> tuple[float, float]:
     return statistics.median(times), peak / 1000
 
 
-def measure_growth() -> list[str]:
-    rows, misses = [], []
+def measure_growth(sizes: list[int]) -> tuple[list[list[str]], dict[str, bool]]:
+    rows, met = [], {}
     for name, make in ("npz rows", make_rows), ("CSV", make_table), ("JPEG files", make_images):
         costs = []
-        for count in SIZES:
+        for count in sizes:
+            progress(f"{name}: {count:,}")
             with tempfile.TemporaryDirectory() as folder:
                 seconds, heap = pack(make(Path(folder), count), Path(folder, "store"))
                 opening = open_store(Path(folder, "store"))
             costs.append(1e6 * seconds / count)
             growth = costs[-1] / costs[0]
             rows.append([name, f"{count:,}", *map(figure, (costs[-1], growth, heap, *opening))])
-            misses += [f"{name} at {count:,}"] * (growth > MOST_SLOWDOWN or heap > MOST_HEAP_MB)
-    header = [
-        "source",
-        "samples",
-        "µs per sample",
-        "÷ at 100,000",
-        "heap, MB",
-        "open, ms",
-        "open, KB",
-    ]
-    print_table("Packing and opening", header, rows)
-    return misses
+            met[f"{name} at {count:,}"] = growth <= MOST_SLOWDOWN and heap <= MOST_HEAP_MB
+    return rows, met
 
 
 def crop(sample: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -117,7 +117,7 @@ class NpzFrames:
             return crop(dict(arrays))
 
 
-def make_frames(folder: Path) -> None:
+def make_frames(folder: Path, count: int) -> None:
     """Smooth pictures with a little noise, and smooth flow."""
     rng = np.random.default_rng(0)
 
@@ -126,23 +126,24 @@ def make_frames(folder: Path) -> None:
         return np.dstack([plane.resize((448, 256), Image.Resampling.BICUBIC) for plane in coarse])
 
     folder.mkdir()
-    for number in range(FRAMES):
+    for number in range(count):
         frames = (200 * smooth(9) + rng.normal(25, 2, (256, 448, 9))).clip(0, 255).astype(np.uint8)
         np.savez_compressed(folder / f"{number}.npz", frames=frames, flow=20 * smooth(4) - 10)
 
 
-def measure_frames() -> list[str]:
+def measure_frames(frames: int, runs: int) -> tuple[list[list[str]], bool]:
     with tempfile.TemporaryDirectory() as folder:
         files, store = Path(folder, "npz"), Path(folder, "store")
-        make_frames(files)
+        make_frames(files, frames)
         pack(files, store)
-        options = {"batch_size": 8, "num_workers": WORKERS, "sampler": list(range(FRAMES)) * 4}
+        order = list(range(frames)) * FRAME_PASSES
+        options = {"batch_size": FRAME_BATCH_SIZE, "num_workers": WORKERS, "sampler": order}
         loaders = {
             "DataLoader, npz files": DataLoader(NpzFrames(files), **options),
             "ZmqLoader, store": ZmqLoader(StoreDataset(store, transform=crop), **options),
         }
         rates: dict[str, list[float]] = {name: [] for name in loaders}
-        for _ in range(RUNS):
+        for _ in range(runs):
             for name, loader in loaders.items():
                 started = time.perf_counter()
                 count = 0
@@ -158,11 +159,49 @@ def measure_frames() -> list[str]:
         [name, median_and_range(rates[name]), f"{median / medians[0]:.2f}", figure(size)]
         for name, median, size in zip(rates, medians, sizes, strict=True)
     ]
-    print_table("Video frames", ["loader", "samples per second", "ratio", "on disk, MB"], rows)
-    return ["video frames"] * (medians[1] < LEAST_GAIN * medians[0])
+    return rows, medians[1] >= LEAST_GAIN * medians[0]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sizes", nargs="+", type=int, default=SIZES, help="multiples of 1,000")
+    parser.add_argument("--frames", type=int, default=96)
+    parser.add_argument("--runs", type=int, default=5, help="over the frames")
+    options = parser.parse_args()
+    frame_rows, frames_met = measure_frames(options.frames, options.runs)
+    growth_rows, growth_met = measure_growth(options.sizes)
+
+    first = f"{options.sizes[0]:,}"
+    print_heading("Packing")
+    caption = f"""
+        This benchmark times `zmqloader pack` with {WORKERS} workers, once for each row, on samples
+        of under 1 KB. The time includes starting the command. The heap is the peak of anonymous
+        memory in the command's main process, which leaves out mapped files.
+
+        The last two columns show the cost of opening the store and reading its last record: the
+        median time of {OPENINGS} openings, and the peak of Python's allocations. Opening reads the
+        names of the classes, and the JPEG files have one class for every 1,000 samples.
+    """
+    header = ["source", "samples", "µs per sample", f"÷ at {first}", "heap, MB"]
+    print_table(caption, [*header, "open, ms", "open, KB"], growth_rows)
+    caption = f"""
+        The benchmark also loads {options.frames} video frames, from compressed npz files and from a
+        store that was packed from them. A frame is 256 by 448 pixels, with 9 uint8 and 4 float32
+        channels, and is cropped to {CROP} by {CROP}. The frames are made up: they are smooth, with
+        a little noise. A store is not compressed, so it is larger by as much as the npz files had
+        shrunk. Each loader has {WORKERS} workers, batches of {FRAME_BATCH_SIZE} and a warm page
+        cache. It has {options.runs} alternating runs, and a run reads every frame {FRAME_PASSES}
+        times.
+    """
+    header = ["loader", "samples per second", "÷ DataLoader", "on disk, MB"]
+    print_table(caption, header, frame_rows)
+    growth = f"""
+        Packing must take at most {MOST_SLOWDOWN:g} times as long for each sample as it does at
+        {first} samples, with a heap of at most {MOST_HEAP_MB} MB.
+    """
+    gain = f"The store must deliver frames at least {LEAST_GAIN} times as fast as the npz files."
+    return print_targets({growth: growth_met, gain: frames_met})
 
 
 if __name__ == "__main__":
-    print(describe_machine())
-    misses = measure_frames() + measure_growth()
-    sys.exit(f"Targets missed: {', '.join(misses)}" if misses else 0)
+    sys.exit(main())

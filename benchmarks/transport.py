@@ -1,7 +1,4 @@
-"""ZmqLoader against DataLoader on a dataset that costs nothing to read, so only transport counts.
-
-Prints medians of alternating runs, and exits with 1 if a target is missed.
-"""
+"""ZmqLoader against DataLoader on a dataset that costs nothing, so only transport counts."""
 
 import argparse
 import statistics
@@ -12,14 +9,15 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
-from common import (
-    CASES,
-    WORKERS,
-    describe_machine,
-    loopback_pool,
+from common import CASES, WORKERS, loopback_pool, touch
+from section import (
+    listed,
     median_and_range,
+    print_heading,
     print_table,
-    touch,
+    print_targets,
+    print_text,
+    progress,
 )
 from torch.utils.data import DataLoader
 
@@ -29,12 +27,13 @@ TARGETS = {"8KB": 3.0, "0.4MB": 2.5, "10MB": 1.5, "38MB": 1.5, "157MB": 1.3}
 # Long enough for every loader to keep up, so that what is left is the cost of the handover.
 STEP_SECONDS = {"8KB": 0.01, "0.4MB": 0.01, "10MB": 0.05, "38MB": 0.1, "157MB": 0.3}
 WARM_UP_BATCHES = 10
+STARTS_PER_RUN = 3
 LOADERS = ("DataLoader", "local", "pool")
 
 RATE = "Batches per second"
-CPU = "Trainer CPU per batch, ms (all its threads)"
+CPU = "Trainer CPU per batch, ms"
 FIRST = "Time to first batch, ms"
-WAIT = "Wait per batch of a loop that is busy in Python, ms"
+WAIT = "Wait per batch of a busy loop, ms"
 
 MakeLoader = Callable[[], Iterable[Any]]
 
@@ -84,16 +83,54 @@ def measure_case(
         time_first_batch(make_loader)
     results = defaultdict(list)
     for run in range(runs):
+        progress(f"{name}: run {run + 1} of {runs}")
         order = LOADERS[run % 3 :] + LOADERS[: run % 3]
         for loader in order:
             for metric, value in measure_stream(
                 makers[loader], seconds, STEP_SECONDS[name]
             ).items():
                 results[metric, loader].append(value)
-        for loader in order * 3:
+        for loader in order * STARTS_PER_RUN:
             results[FIRST, loader].append(time_first_batch(makers[loader]))
             time.sleep(0.3)  # for the pool to finish the batches that were abandoned
     return results
+
+
+def print_method(options: argparse.Namespace) -> None:
+    print_heading("Transport")
+    print_text(f"""
+        This benchmark measures only the cost of making a batch and moving it to the trainer. The
+        dataset returns one ready-made tensor, and the loop reads a byte of every memory page of a
+        batch. If your workers spend most of their time decoding, expect a smaller difference
+        between the loaders.
+
+        Each loader has {WORKERS} workers, and zmqloader keeps its statistics, as it always does.
+        "local" is `ZmqLoader(num_workers={WORKERS})`. "pool" is `zmqloader serve` over loopback
+        TCP, on the same cores as the trainer. A pool's batch crosses two sockets, from the worker
+        to the pool and from the pool to the trainer. A real network is not measured. Each loader
+        has {options.runs} alternating runs of {options.seconds:g} s, and each run first takes
+        {WARM_UP_BATCHES} batches to warm up.
+    """)
+
+
+def captions(options: argparse.Namespace) -> dict[str, str]:
+    steps = listed(f"{1000 * STEP_SECONDS[name]:g}" for name in options.sizes)
+    return {
+        RATE: "The loop takes batches as fast as it can.",
+        CPU: """
+            All of the trainer's threads count, and so does reading the memory pages. zmqloader
+            copies a batch out of a socket, whereas `DataLoader` maps it from shared memory.
+        """,
+        FIRST: f"""
+            The time runs from making the loader to having read the first batch, and each loader
+            starts {options.runs * STARTS_PER_RUN} times. For `DataLoader` and local workers it
+            includes forking. The pool is already running, and its workers have imported torch.
+        """,
+        WAIT: f"""
+            Between batches the loop runs pure Python and holds the GIL, for {steps} ms in the order
+            of the rows. The wait runs from asking for a batch to having read it.
+        """,
+    }
 
 
 def main() -> int:
@@ -103,7 +140,6 @@ def main() -> int:
     parser.add_argument("--seconds", type=float, default=2.0, help="length of one run")
     options = parser.parse_args()
 
-    print(f"{describe_machine()}. {WORKERS} workers each; median (range) of {options.runs} runs.")
     with loopback_pool() as pool:
         results = {
             name: measure_case(name, pool, options.runs, options.seconds) for name in options.sizes
@@ -113,7 +149,8 @@ def main() -> int:
         ours, theirs = results[name][metric, loader], results[name][metric, "DataLoader"]
         return statistics.median(ours) / statistics.median(theirs)
 
-    for metric in (RATE, CPU, FIRST, WAIT):
+    print_method(options)
+    for metric, caption in captions(options).items():
         rows = [
             [
                 name,
@@ -122,12 +159,22 @@ def main() -> int:
             ]
             for name in results
         ]
-        print_table(metric, ["batch", *LOADERS, "local ÷ DataLoader", "pool ÷ DataLoader"], rows)
+        print(f"\n### {metric}")
+        print_table(caption, ["batch", *LOADERS, "local ÷ DataLoader", "pool ÷ DataLoader"], rows)
 
-    missed = [f"{n} rate" for n in results if ratio(n, RATE, "local") < TARGETS[n]]
-    missed += [f"{n} first batch" for n in results if ratio(n, FIRST, "local") > 1]
-    print(f"\nTargets missed: {', '.join(missed) or 'none'}")
-    return 1 if missed else 0
+    print("\n### Transport targets")
+    gains = listed(f"{TARGETS[name]:g}" for name in results)
+    local = f"Local workers must reach {gains} times `DataLoader`'s rate, in the order of the rows."
+    first = "Local workers must deliver the first batch no later than `DataLoader` does."
+    return print_targets(
+        {
+            local: {n: ratio(n, RATE, "local") >= TARGETS[n] for n in results},
+            "A pool must reach `DataLoader`'s rate.": {
+                n: ratio(n, RATE, "pool") >= 1 for n in results
+            },
+            first: {n: ratio(n, FIRST, "local") <= 1 for n in results},
+        }
+    )
 
 
 if __name__ == "__main__":

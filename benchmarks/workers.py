@@ -1,13 +1,20 @@
 """What a worker costs in memory, against DataLoader's. Linux only."""
 
+import argparse
+import sys
+
 import numpy as np
 import psutil
-from common import WORKERS, describe_machine, print_table
+from common import WORKERS
+from section import (
+    print_heading,
+    print_table,
+    print_targets,
+    print_text,
+)
 from torch.utils.data import DataLoader
 
 from zmqloader import ZmqLoader
-
-RECORDS = 1_000_000
 
 
 class Annotated:
@@ -26,7 +33,7 @@ class Annotated:
 def megabytes_per_worker(
     loader_class: type, dataset: Annotated, method: str, samples: int
 ) -> float:
-    """The memory that is the workers' own, with any helper's shared out among them."""
+    """The memory that is the workers' own, with the template's shared out among them."""
     sampler = np.random.default_rng(0).permutation(len(dataset))[:samples].tolist()
     loader = loader_class(
         dataset,
@@ -43,23 +50,32 @@ def megabytes_per_worker(
     return sum(process.memory_full_info().uss for process in ours) / WORKERS / 1e6
 
 
-def main() -> None:
-    print(f"{describe_machine()}. {WORKERS} workers.")
-    large = Annotated(RECORDS)
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--records", type=int, default=1_000_000, help="in the large dataset")
+    records = parser.parse_args().records
+    large = Annotated(records)
     cases = {
         "forked, 1,000 records": (Annotated(1000), "fork", 1000),
-        "forked, reading 0.1% of 1M records": (large, "fork", RECORDS // 1000),
-        "forked, reading all of them": (large, "fork", RECORDS),
+        f"forked, reading 0.1% of {records:,} records": (large, "fork", records // 1000),
+        "forked, reading all of them": (large, "fork", records),
         "spawned, 1,000 records": (Annotated(1000), "spawn", 1000),
     }
     rows = []
     for name, case in cases.items():
         theirs, ours = (megabytes_per_worker(kind, *case) for kind in (DataLoader, ZmqLoader))
         rows.append([name, f"{theirs:.0f}", f"{ours:.0f}", f"{ours / theirs:.2f}"])
-    print_table(
-        "Private memory per worker, MB", ["workers", "DataLoader", "ZmqLoader", "ratio"], rows
-    )
+    print_heading("The workers' memory")
+    print_text(f"""
+        This benchmark reads one epoch with {WORKERS} persistent workers, and then measures their
+        private memory (USS), once for each row. For `ZmqLoader`, the template's private memory is
+        divided among the workers and added. The dataset is a list of dicts, so a forked worker
+        copies each memory page of it that it touches. The dataset does not import torch.
+    """)
+    header = ["workers", "DataLoader", "ZmqLoader", "ZmqLoader ÷ DataLoader"]
+    print_table("Cells show MB for each worker.", header, rows)
+    return print_targets({})
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())
