@@ -9,7 +9,7 @@ INSTALLED := $(VENV)/.installed
 FRAMEWORKS_TORCH ?= torch==2.14.1
 FRAMEWORKS_VENV ?= .venv-integration
 
-.PHONY: demo test test-integration lint bench bench-images
+.PHONY: demo test test-integration lint bench
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
@@ -26,24 +26,11 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: $(INSTALLED)
-	$(BIN)/python benchmarks/transport.py
-	$(BIN)/python benchmarks/memory.py
-	$(BIN)/python benchmarks/workers.py
-	$(BIN)/python benchmarks/encryption.py
-	$(BIN)/python benchmarks/recovery.py
-	$(BIN)/python benchmarks/soak.py
-	$(BIN)/python benchmarks/scale.py
-	$(BIN)/python benchmarks/packing.py
-	$(BIN)/python benchmarks/shuffle.py
-	$(BIN)/python benchmarks/gpu.py
-
-# make bench-images PHOTOS=folder. benchmarks/images.py lists the system packages that its peers need.
-bench-images: $(INSTALLED) $(FRAMEWORKS_VENV)/.installed
+# make bench PHOTOS=folder writes docs/performance.md, from a folder of JPEG files.
+# benchmarks/images.py lists the system packages that its peers need.
+bench: $(INSTALLED) $(FRAMEWORKS_VENV)/.installed
 	$(BIN)/python -m pip install --quiet --editable '.[bench]'
-	$(BIN)/python benchmarks/image_libraries.py --photos '$(PHOTOS)'
-	$(FRAMEWORKS_VENV)/bin/python benchmarks/image_quality.py --photos '$(PHOTOS)'
-	$(BIN)/python benchmarks/images.py --photos '$(PHOTOS)'
+	$(BIN)/python benchmarks/report.py --photos '$(PHOTOS)' --frameworks-python $(FRAMEWORKS_VENV)/bin/python
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv $(VENV)

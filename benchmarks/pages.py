@@ -1,0 +1,60 @@
+"""The pages that report.py writes, and the benchmarks on each."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+class Command(NamedTuple):
+    """In arguments, {photos} is the --photos folder. Files put in {files} go beside the page."""
+
+    script: str  # in benchmarks/
+    arguments: str = ""
+    quick: str = ""  # more arguments, for a rehearsal
+    frameworks: bool = False  # whether it needs the environment that has torchvision and timm
+
+
+class Page(NamedTuple):
+    title: str
+    intro: str
+    output: Path
+    commands: list[Command]
+    made_by: str  # the command that the page tells its readers to run
+
+
+PERFORMANCE = Page(
+    title="Performance",
+    intro="""
+        No benchmark on this page uses a GPU.
+
+        The *trainer* is the process that runs the training loop. A *worker* is a process that makes
+        batches, as in `DataLoader`. Workers are forked from a process called the *template*. Local
+        workers are those that the trainer starts with `num_workers`, and a *pool* is a group of
+        workers that `zmqloader serve` runs. The *window* is the number of batches that the trainer
+        asks for ahead of the loop. A *store* is a dataset that `zmqloader pack` has written.
+    """,
+    output=ROOT / "docs/performance.md",
+    commands=[
+        Command(
+            "images.py",
+            "--photos {photos} --chart {files}/images.svg",
+            quick="--runs 1 --seconds 0.3",
+        ),
+        Command("image_steps.py", "--photos {photos}", quick="--passes 2"),
+        Command("image_quality.py", "--photos {photos}", frameworks=True),
+        Command("image_libraries.py", "--photos {photos}"),
+        Command("shuffle.py", quick="--runs 1 --share 0.01"),
+        Command("transport.py", quick="--sizes 8KB 10MB --runs 1 --seconds 0.2"),
+        Command("memory.py", quick="--sizes 0.4MB --batches 20 --stall 0.2"),
+        Command("workers.py", quick="--records 10000"),
+        Command("encryption.py", quick="--runs 1 --seconds 0.2"),
+        Command("recovery.py", quick="--runs 1 --batches 30"),
+        Command("soak.py", quick="--batches 2000"),
+        Command("scale.py", quick="--seconds 1"),
+        Command("packing.py", quick="--sizes 1000 2000 --frames 8 --runs 1"),
+    ],
+    made_by="make bench PHOTOS=folder",
+)
+
+PAGES = {"performance": PERFORMANCE}
