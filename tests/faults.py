@@ -38,7 +38,7 @@ def quiet_hashes(dataset, batch_size=2):
 
 
 def workers_under(pid, count=2):
-    """The children of the newest supervisor that the process has forked."""
+    """The children of the newest template that the process has forked."""
 
     def find():
         parent = psutil.Process(pid)

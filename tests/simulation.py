@@ -1,6 +1,6 @@
 """The real Scheduler, Dispatcher and Shares, joined by a make-believe network, workers and clock.
 
-The little that is around them here does what the switchboard, the crew and the server do.
+The little that is around them here does what the message loop, worker group and server do.
 """
 
 import heapq
@@ -9,7 +9,7 @@ import random
 from collections import Counter
 
 from zmqloader._schedule.dispatcher import Dispatcher
-from zmqloader._schedule.scheduler import Scheduler, Work
+from zmqloader._schedule.scheduler import PendingBatch, Scheduler
 from zmqloader._schedule.shares import Shares
 from zmqloader._wire.messages import Task
 
@@ -307,7 +307,7 @@ class Rank:
         self.most_held = max(self.most_held, len(self._open_tickets) + self._complete)
 
     def _consume(self, outcome):
-        self._complete -= not isinstance(outcome, Work)
+        self._complete -= not isinstance(outcome, PendingBatch)
         self.taken.append(outcome)
         self.times.append(self.world.now)
         if len(self.taken) == self.batches:

@@ -19,7 +19,7 @@ from zmqloader._wire import messages, sockets
 from zmqloader._wire.keys import load_key
 from zmqloader._wire.messages import ProtocolError
 from zmqloader._wire.session import Session, unwrap_unsigned, wrap_unsigned
-from zmqloader._wire.zmq_auth import Doorman, secure_client
+from zmqloader._wire.zmq_auth import ZmqAuthenticator, secure_client
 
 NONCE = bytes(32)
 
@@ -167,7 +167,7 @@ def test_a_pool_unpickles_only_for_a_holder_of_the_key(pool, open_socket, tmp_pa
 
 def test_a_trainer_sends_nothing_to_a_pool_that_lacks_the_key(open_socket):
     impostor = open_socket(zmq.ROUTER)
-    doorman = Doorman(impostor, load_key(None).secret, encrypt=False)
+    doorman = ZmqAuthenticator(impostor, load_key(None).secret, encrypt=False)
     port = impostor.bind_to_random_port("tcp://127.0.0.1")
 
     def pretend():

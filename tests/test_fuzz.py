@@ -16,11 +16,11 @@ from hypothesis import strategies as st
 from support import DEADLINE
 
 from zmqloader import ZmqLoader
-from zmqloader._client.connection import Connection, LinkLost, State
+from zmqloader._client.connection import Connection, ConnectionLost, ConnectionState
 from zmqloader._client.discovery import Target
 from zmqloader._codec.buffers import BufferPool
 from zmqloader._codec.encoder import encode_batch
-from zmqloader._pool.handshake import Admitted, Gate
+from zmqloader._pool.handshake import Admitted, Handshake
 from zmqloader._trainer.engine.decoder import decode_arrays
 from zmqloader._trainer.engine.receiver import LARGEST_BATCH, Receiver
 from zmqloader._wire import messages
@@ -95,7 +95,7 @@ HELLO = wrap_unsigned(messages.Hello(messages.PROTOCOL_VERSION, bytes(32)))
 
 @given(st.lists(st.just(HELLO) | mutated(st.just(HELLO)) | bodies, max_size=20))
 def test_the_gate_admits_no_stranger(envelopes):
-    gate = Gate(b"key")
+    gate = Handshake(b"key")
     for envelope in envelopes:
         assert not isinstance(gate.handle(b"peer", envelope), Admitted)
 
@@ -178,8 +178,10 @@ def test_a_live_pool_survives_nonsense_from_a_holder_of_the_key(start_pool):
     with zmq.Context() as context:
         for _ in range(150):
             link = Connection(context, Target(pool.address, "", load_key(None), True), False)
-            with suppress(LinkLost):
-                while link.state is not State.JOINED and link.socket.poll(1000 * DEADLINE):
+            with suppress(ConnectionLost):
+                while link.state is not ConnectionState.JOINED and link.socket.poll(
+                    1000 * DEADLINE
+                ):
                     link.receive()
                 link.send(messages.Open(digest, 1))
                 link.send(messages.JobPart(digest, job, True))

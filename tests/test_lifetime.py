@@ -138,12 +138,12 @@ def test_a_workers_daemon_process_ends_with_it():
     wait_until(lambda: not is_alive(helper), "the helper is gone", seconds=20)
 
 
-def test_a_dead_supervisor_is_an_error_and_takes_its_workers_along(leftovers):
+def test_a_dead_template_is_an_error_and_takes_its_workers_along(leftovers):
     batches = iter(ZmqLoader(Computed(10**6, lambda _: os.getppid()), num_workers=2))
-    supervisor = psutil.Process(int(next(batches)))
-    workers = supervisor.children()
-    supervisor.kill()
-    with pytest.raises(PoolError, match="supervises the workers"):
+    template = psutil.Process(int(next(batches)))
+    workers = template.children()
+    template.kill()
+    with pytest.raises(PoolError, match="template process"):
         list(batches)
     wait_until(lambda: not any(map(is_alive, workers)), "the workers are gone")
     leftovers()

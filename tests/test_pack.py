@@ -15,7 +15,7 @@ from support import DEADLINE, ZMQLOADER, cli, cli_error, in_container, run, wait
 
 from zmqloader import StoreDataset, StoreError, pack
 from zmqloader._pack import progress
-from zmqloader._store.reader import Database
+from zmqloader._store.reader import StoreReader
 
 
 @pytest.fixture
@@ -161,7 +161,7 @@ def test_verify_lists_every_damaged_record(store):
 def test_verify_notices_a_record_from_another_store(tmp_path):
     for name in "ab":
         pack([name], tmp_path / name)
-    ours, theirs = (Database(str(tmp_path / name)).record(0) for name in "ab")
+    ours, theirs = (StoreReader(str(tmp_path / name)).record(0) for name in "ab")
     file = tmp_path / "a/data.mdb"
     file.write_bytes(file.read_bytes().replace(ours, theirs))
     assert "do not match its content id" in cli_error("verify", tmp_path / "a")

@@ -20,7 +20,9 @@ from zmqloader._store import records, values
 
 def round_trip(value):
     sample = records.encode_sample("", {"a": value})
-    header, blobs = records.unseal(0, memoryview(records.seal(0, sample.header, sample.blobs)))
+    header, blobs = records.decode_record(
+        0, memoryview(records.encode_record(0, sample.header, sample.blobs))
+    )
     return values.decode(header["fields"]["a"], blobs)
 
 

@@ -11,8 +11,7 @@ from torch.utils.data import DataLoader
 
 from zmqloader import PoolError, ZmqLoader
 from zmqloader._cli.serve import serve
-from zmqloader._client import connection, discovery
-from zmqloader._client import job_connection as pool_link
+from zmqloader._client import connection, discovery, job_connection
 from zmqloader._trainer.engine import engine
 
 
@@ -104,7 +103,7 @@ def test_a_start_that_failed_is_tried_again(pool, tmp_path):
 
 
 def test_another_python_is_refused(pool, monkeypatch):
-    monkeypatch.setattr(pool_link, "PYTHON_VERSION", "3.99")
+    monkeypatch.setattr(job_connection, "PYTHON_VERSION", "3.99")
     with pytest.raises(PoolError, match=f"{pool.address} runs Python 3.*this trainer 3.99"):
         list(ZmqLoader(range(3), pools=pool.address))
 

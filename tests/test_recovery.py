@@ -26,7 +26,7 @@ def quiet():
 
 
 @pytest.fixture(params=["local", "pool"])
-def crew(request, start_pool):
+def group(request, start_pool):
     """Loader arguments for two workers, and a function that finds their processes."""
     if request.param == "local":
         return {"num_workers": 2}, lambda: workers_under(os.getpid())
@@ -45,15 +45,15 @@ def signal_workers(find, count, number):
 
 
 @pytest.mark.parametrize("count", [1, 2])
-def test_killed_workers(crew, quiet, count):
-    arguments, find = crew
+def test_killed_workers(group, quiet, count):
+    arguments, find = group
     kill = signal_workers(find, count, signal.SIGKILL)
     assert hashes(seeded(DATASET, **arguments), dict.fromkeys([0, 10, 11, 40], kill)) == quiet
 
 
 @pytest.mark.parametrize("count", [1, 2])
-def test_stopped_workers(crew, quiet, count):
-    arguments, find = crew
+def test_stopped_workers(group, quiet, count):
+    arguments, find = group
     stop = signal_workers(find, count, signal.SIGSTOP)
     assert hashes(seeded(DATASET, **arguments), {10: stop}) == quiet
 
@@ -76,7 +76,7 @@ def test_a_worker_killed_in_the_middle_of_sending(monkeypatch, tmp_path, caplog)
     monkeypatch.setattr(Worker, "run", run)
     with seeded(dataset, num_workers=1, prefetch_factor=1) as loader:
         batches = iter(loader)
-        partial = batches._epoch._engine._board._receiver._partial
+        partial = batches._epoch._engine._messages._receiver._partial
         wait_until(lambda: any(a.missing < 3_000_000 for a in partial.copy().values()), "a part")
         (tmp_path / "part received").touch()
         assert list(map(digest, batches)) == expected
@@ -156,7 +156,7 @@ def test_the_only_link_is_a_black_hole_for_a_while(pool, lay_cable, quiet, monke
     assert hashes(seeded(DATASET, pools=cable.address), {5: outage}) == quiet
 
 
-def test_a_stopped_supervisor_does_not_hold_up_the_end(leftovers):
+def test_a_stopped_template_does_not_hold_up_the_end(leftovers):
     with seeded(DATASET, num_workers=2) as loader:
         batches = iter(loader)
         next(batches)

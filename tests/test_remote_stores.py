@@ -7,12 +7,12 @@ import pytest
 from support import cli_error
 
 from zmqloader import PoolError, StoreDataset, StoreError, ZmqLoader, pack
-from zmqloader._store.reader import Database
+from zmqloader._store.reader import StoreReader
 
 
 def make_store(path, first=0):
     pack(({"x": np.int64(first + i)} for i in range(6)), path, classes=["cat", "dog"])
-    return Database(str(path)).manifest
+    return StoreReader(str(path)).manifest
 
 
 def read(dataset, **arguments):

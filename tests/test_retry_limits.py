@@ -52,14 +52,14 @@ def hold_the_gil():
 
 
 @pytest.fixture(params=["local", "spawn", "pool"])
-def crew(request, start_pool):
+def group(request, start_pool):
     if request.param == "pool":
         return {"pools": start_pool(workers=3).address}
     return {"num_workers": 3, "multiprocessing_context": request.param.replace("local", "fork")}
 
 
-def test_a_crash_is_reported_with_index_signal_and_stack(crew):
-    report = report_on(with_bad_sample(read_null), **crew)
+def test_a_crash_is_reported_with_index_signal_and_stack(group):
+    report = report_on(with_bad_sample(read_null), **group)
     assert "3 workers died making batch 1" in report
     assert "killed by SIGSEGV while loading the sample at index 6. Its stack:" in report
     assert "in read_null" in report
@@ -72,12 +72,12 @@ def test_a_sample_that_always_gets_its_worker_killed_is_reported():
 
 
 @pytest.mark.parametrize(
-    ("crew", "hang"),
+    ("group", "hang"),
     [("local", sleep_for_ever), ("spawn", hold_the_gil), ("pool", hold_the_gil)],
-    indirect=["crew"],
+    indirect=["group"],
 )
-def test_a_hang_is_reported_with_index_and_stack(crew, hang):
-    report = report_on(with_bad_sample(hang), hang_timeout=0.5, **crew)
+def test_a_hang_is_reported_with_index_and_stack(group, hang):
+    report = report_on(with_bad_sample(hang), hang_timeout=0.5, **group)
     assert "hung for 0.5 s (hang_timeout) while loading the sample at index 6" in report
     assert report.splitlines()[-3].endswith(f"in {hang.__name__}")
 

@@ -6,7 +6,7 @@ import pytest
 
 from zmqloader._base import clock
 from zmqloader._schedule.dispatcher import ABANDONED_SECONDS, Dispatcher
-from zmqloader._schedule.scheduler import CRASHES, LOSSES, Scheduler, Work
+from zmqloader._schedule.scheduler import CRASHES, LOSSES, PendingBatch, Scheduler
 from zmqloader._wire.messages import Task
 
 
@@ -43,7 +43,7 @@ def test_attempts_run_out(ending, tries):
         else:
             scheduler.retry(ticket, "why", ending == "crash", 0)
     given_up = scheduler.take()
-    assert (type(given_up), given_up.cause) == (Work, "why")
+    assert (type(given_up), given_up.cause) == (PendingBatch, "why")
 
 
 def test_clients_take_turns():

@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 from simulation import FAULTS, HANG_SECONDS, PREFETCH, World, strike
 
-from zmqloader._schedule.scheduler import CRASHES, Work
+from zmqloader._schedule.scheduler import CRASHES, PendingBatch
 
 SCHEDULES = 1200
 
@@ -30,7 +30,7 @@ def run_schedule(seed):
     world.run()
 
     for rank in world.ranks:
-        taken = [batch.number if isinstance(batch, Work) else batch for batch in rank.taken]
+        taken = [batch.number if isinstance(batch, PendingBatch) else batch for batch in rank.taken]
         expected = [n if n == rank.fatal else (rank.number, n) for n in range(40)]
         assert (taken == expected) if in_order else (Counter(taken) == Counter(expected)), seed
         assert rank.widest_window <= PREFETCH * sum(pool.size for pool in world.pools), seed
@@ -149,7 +149,9 @@ def test_a_batch_that_hangs_every_worker_is_given_up(workers):
     world.add_pool(workers)
     rank = world.add_rank(30, cost=lambda number: 1e9 if number == 9 else 0.05)
     world.run()
-    assert [(b.number, b.crashes) for b in rank.taken if isinstance(b, Work)] == [(9, CRASHES)]
+    assert [(b.number, b.crashes) for b in rank.taken if isinstance(b, PendingBatch)] == [
+        (9, CRASHES)
+    ]
     assert rank.ended < CRASHES * (HANG_SECONDS + 3)
 
 

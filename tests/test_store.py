@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 
 from zmqloader import StoreDataset, StoreError, StoreWriter, ZmqLoader, pack
 from zmqloader._store import manifest, records, writer
-from zmqloader._store.reader import Database
+from zmqloader._store.reader import StoreReader
 
 
 def numbered(count, size=8):
@@ -183,7 +183,7 @@ def test_a_store_that_changes_under_a_reader(store, tmp_path):
 def test_pages_are_read_as_lmdb_reads_them(tmp_path):
     rng = random.Random(0)
     pack((rng.randbytes(rng.choice([1, 1900, 2100, 9000])) for _ in range(3000)), tmp_path / "s")
-    ours = Database(str(tmp_path / "s"))
+    ours = StoreReader(str(tmp_path / "s"))
     with lmdb.open(str(tmp_path / "s"), readonly=True, lock=False) as env, env.begin() as theirs:
         assert env.stat()["depth"] == 3
         assert all(ours.record(i) == theirs.get(records.record_key(i)) for i in range(3000))

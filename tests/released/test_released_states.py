@@ -7,7 +7,7 @@ from released_datasets import Draws
 from released_scenarios import RESUMED_OTHERWISE, SAVED, loader_of, recorded, resume
 
 from zmqloader import ZmqLoaderError
-from zmqloader._store.records import thaw
+from zmqloader._store.records import deserialize
 
 STATES = recorded("states.json.gz")
 
@@ -52,4 +52,6 @@ def test_no_field_is_dropped_on_loading(name):
     loader.load_state_dict(state)
     again = loader.state_dict()
     assert (again["epoch"], again["batches"]) == (state["epoch"], state["batches"])
-    assert_holds(*(thaw(base64.b64decode(one["details"])) for one in (again, state)), "details")
+    assert_holds(
+        *(deserialize(base64.b64decode(one["details"])) for one in (again, state)), "details"
+    )

@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw, ImageFont
 from zmqloader._base.errors import StoreError
 from zmqloader._store.fields import labels_in
 from zmqloader._store.images import decode_native
-from zmqloader._store.reader import Database
+from zmqloader._store.reader import StoreReader
 from zmqloader._store.values import EncodedImage
 from zmqloader.vision._decode import decode_image
 
@@ -20,7 +20,7 @@ _SMALLEST_PICTURE = 8  # a smaller matrix is more likely to be boxes or features
 _COLOURS = np.random.RandomState(0).randint(40, 256, (256, 3)).astype(np.uint8)
 
 
-def draw_contact_sheet(database: Database, path: str) -> None:
+def draw_contact_sheet(database: StoreReader, path: str) -> None:
     if os.path.splitext(path)[1].lower() not in (".png", ".jpg", ".jpeg", ".webp"):
         raise StoreError(f"the preview {path} must end in .png, .jpg or .webp")
     count, classes = database.manifest.count, database.manifest.classes

@@ -15,7 +15,7 @@ import numpy as np
 from zmqloader._base.cpus import cpu_quota, usable_cpus, visible_cpus
 from zmqloader._base.errors import PoolError, ZmqLoaderError
 from zmqloader._cli.options import key_file_option
-from zmqloader._client.discovery import Entry, key_for, parse_pools
+from zmqloader._client.discovery import PoolSpec, key_for, parse_pools
 from zmqloader._client.query import ask_pools
 from zmqloader._wire.messages import PYTHON_VERSION
 
@@ -157,7 +157,7 @@ def check_cuda() -> Iterator[Finding]:
         yield Finding("ok", f"{count} device(s), {name}. Pinning and copying work")
 
 
-def check_pools(entries: tuple[Entry, ...], key_file: str | None) -> Iterator[Finding]:
+def check_pools(entries: tuple[PoolSpec, ...], key_file: str | None) -> Iterator[Finding]:
     try:
         answers = list(ask_pools(entries, key_for(entries, key_file), "", _ANSWER_SECONDS))
     except ZmqLoaderError as error:

@@ -11,7 +11,7 @@ from tqdm import tqdm
 from zmqloader._cli.contact_sheet import draw_contact_sheet
 from zmqloader._store.fields import Field
 from zmqloader._store.manifest import Manifest
-from zmqloader._store.reader import Database
+from zmqloader._store.reader import StoreReader
 
 _CLASSES_SHOWN = 20
 
@@ -27,7 +27,7 @@ _CLASSES_SHOWN = 20
 )
 def info(store: str, as_json: bool, preview: str | None) -> None:
     """Show what a store holds."""
-    database = Database(store)
+    database = StoreReader(store)
     manifest, classes = database.manifest, _count_classes(database.manifest)
     if as_json:
         report = {
@@ -59,7 +59,7 @@ def _count_classes(manifest: Manifest) -> list[dict[str, Any]]:
     ]
 
 
-def _show(database: Database, classes: list[dict[str, Any]]) -> None:
+def _show(database: StoreReader, classes: list[dict[str, Any]]) -> None:
     manifest = database.manifest
     click.echo(f"store       {database.path}")
     click.echo(f"samples     {manifest.count:,}")

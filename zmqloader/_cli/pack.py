@@ -14,7 +14,7 @@ from zmqloader._pack.driver import pack_source
 from zmqloader._pack.files.names import read_classes
 from zmqloader._pack.progress import progress_bar
 from zmqloader._pack.recode import DEFAULT_QUALITY, LONGEST_JPEG_SIDE, Recoder
-from zmqloader._pack.source import Choices
+from zmqloader._pack.source import PackOptions
 from zmqloader._store.writer import check_destination
 
 
@@ -119,7 +119,7 @@ def pack(
     warnings.simplefilter("ignore", Image.DecompressionBombWarning)
     warnings.filterwarnings("ignore", module="PIL")  # about metadata, and without a file's name
     layout, source = detect_source(
-        src, Choices(classes=read_classes(classes) if classes else None, **choices)
+        src, PackOptions(classes=read_classes(classes) if classes else None, **choices)
     )
     click.echo(f"Packing {src} as {source.description} (--layout {layout})")
     while source.notes:

@@ -5,7 +5,7 @@ import click
 from zmqloader._base.errors import StoreError
 from zmqloader._pack.progress import progress_bar
 from zmqloader._store.manifest import start_content_id
-from zmqloader._store.reader import Database
+from zmqloader._store.reader import StoreReader
 
 _MOST_LISTED = 100
 
@@ -14,14 +14,14 @@ _MOST_LISTED = 100
 @click.argument("store", type=click.Path())
 def verify(store: str) -> None:
     """Read a whole store, and check every record and the content id."""
-    database = Database(store)
+    database = StoreReader(store)
     manifest = database.manifest
     content, damaged = start_content_id(manifest.classes), 0
     with progress_bar(manifest.count) as progress:
         for index in range(manifest.count):
             try:
                 record = database.record(index)
-                database.unseal(index, record)
+                database.decode_record(index, record)
                 content.update(record)
             except StoreError as error:
                 damaged += 1

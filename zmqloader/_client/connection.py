@@ -31,19 +31,19 @@ _LONGEST_RECONNECT_MS = 1000
 _sockets: weakref.WeakKeyDictionary[object, tuple[int, int]] = weakref.WeakKeyDictionary()
 
 
-class LinkLost(Exception):
+class ConnectionLost(Exception):
     """The connection is of no more use. The message completes "the pool at ADDRESS ..."."""
 
 
-class Refusal(LinkLost):
+class Refusal(ConnectionLost):
     """A mistake in the set-up, which waiting will not mend."""
 
 
-class _TryAgain(LinkLost):
+class _TryAgain(ConnectionLost):
     pass
 
 
-class State(enum.Enum):
+class ConnectionState(enum.Enum):
     DOWN = enum.auto()  # until a later tick
     GREETING = enum.auto()
     PROVING = enum.auto()
@@ -73,14 +73,16 @@ class Connection:
 
     def receive(self) -> Message | None:
         """Read one message. After a Chunk, the caller must read the raw frame from `socket`."""
-        envelope = self.socket.recv() if self.state is State.JOINED else self._receive_greeting()
+        envelope = (
+            self.socket.recv() if self.state is ConnectionState.JOINED else self._receive_greeting()
+        )
         self._silence = 0
         message: Message | None = None
         if is_unsigned(envelope):
             self._answer_unsigned(unwrap_unsigned(envelope))
-        elif self.state is State.GREETING:
+        elif self.state is ConnectionState.GREETING:
             raise ProtocolError("it does not speak zmqloader's protocol")
-        elif self.state is State.PROVING:
+        elif self.state is ConnectionState.PROVING:
             message = self._join(envelope)
         else:
             message = self._session.verify(envelope)
@@ -92,20 +94,20 @@ class Connection:
         """Every event that we watch for ends the connection."""
         if recv_monitor_message(self.events)["event"] == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
             raise self._wrong_key()
-        if self.state is State.GREETING:
+        if self.state is ConnectionState.GREETING:
             self._explain_handshake()
-        raise LinkLost("closed the connection")
+        raise ConnectionLost("closed the connection")
 
     def tick(self) -> None:
         """Call about once in PING_SECONDS."""
         self._silence += 1
-        if self.state is State.DOWN:
+        if self.state is ConnectionState.DOWN:
             if not self.refused or self._silence >= _REFUSED_TICKS:
                 self._connect()
         elif self._silence > SILENT_TICKS:
-            raise LinkLost("does not answer")
+            raise ConnectionLost("does not answer")
 
-    def drop(self, error: LinkLost | ProtocolError) -> None:
+    def drop(self, error: ConnectionLost | ProtocolError) -> None:
         """ZeroMQ would reconnect silently, having lost messages. Start afresh instead."""
         self._disconnect()
         if isinstance(error, _TryAgain):
@@ -115,7 +117,7 @@ class Connection:
             self.trouble = "broke the protocol: " * isinstance(error, ProtocolError) + str(error)
 
     def close(self) -> None:
-        if self.state is State.JOINED:
+        if self.state is ConnectionState.JOINED:
             self.send(messages.Bye())
             self.socket.linger = _GOODBYE_MS
         self._disconnect()
@@ -140,7 +142,7 @@ class Connection:
             zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_FAILED_AUTH,
             f"inproc://monitor-{secrets.token_hex(8)}",
         )
-        self.state = State.GREETING
+        self.state = ConnectionState.GREETING
         self._silence = 0
         self._nonce = secrets.token_bytes(NONCE_SIZE)
         # A failed handshake takes the socket's only pipe away, and a send would then block.
@@ -161,8 +163,8 @@ class Connection:
             pass  # `events` says why
 
     def _disconnect(self) -> None:
-        if self.state is not State.DOWN:
-            self.state, self._silence = State.DOWN, 0
+        if self.state is not ConnectionState.DOWN:
+            self.state, self._silence = ConnectionState.DOWN, 0
             self.socket.disable_monitor()
             self.events.close(linger=0)
             self.socket.close()
@@ -187,19 +189,19 @@ class Connection:
 
     def _answer_unsigned(self, message: Message) -> None:
         match message, self.state:
-            case messages.Challenge(nonce), State.GREETING:
+            case messages.Challenge(nonce), ConnectionState.GREETING:
                 self._session = Session(self.target.key.secret, self._nonce + nonce, "connect")
-                self.state = State.PROVING
+                self.state = ConnectionState.PROVING
                 self.send(messages.Join(f"trainer {os.getpid()} on {socket.gethostname()}"))
-            case messages.Refused("key"), State.PROVING:
+            case messages.Refused("key"), ConnectionState.PROVING:
                 raise self._wrong_key()
-            case messages.Refused("version", version), State.GREETING:
+            case messages.Refused("version", version), ConnectionState.GREETING:
                 raise Refusal(
                     f"speaks protocol version {version}, and this trainer {PROTOCOL_VERSION}. "
                     "Install the same zmqloader on both."
                 )
             case _:
-                raise LinkLost("ended the session")
+                raise ConnectionLost("ended the session")
 
     def _join(self, envelope: bytes) -> messages.Welcome:
         try:
@@ -209,7 +211,7 @@ class Connection:
         if not isinstance(welcome, messages.Welcome):
             raise ProtocolError(f"a {type(welcome).__name__} message came out of turn")
         self._check_welcome(welcome)
-        self.state, self._failed_ciphers = State.JOINED, 0
+        self.state, self._failed_ciphers = ConnectionState.JOINED, 0
         self.has_joined, self.trouble, self.refused = True, None, False
         return welcome
 

@@ -35,7 +35,7 @@ class GroupClosed(PoolError):
     """There is no use in waiting for its pools."""
 
 
-Entry: TypeAlias = str | Path | PoolGroup  # a str is an address, and a Path a folder
+PoolSpec: TypeAlias = str | Path | PoolGroup  # a str is an address, and a Path a folder
 PoolsArgument: TypeAlias = (
     str | os.PathLike[str] | PoolGroup | Iterable[str | os.PathLike[str] | PoolGroup] | None
 )
@@ -48,7 +48,7 @@ class Target(NamedTuple):
     named: bool  # the user gave this very pool
 
 
-def parse_pools(pools: PoolsArgument) -> tuple[Entry, ...]:
+def parse_pools(pools: PoolsArgument) -> tuple[PoolSpec, ...]:
     if pools is None:
         return ()
     return tuple(map(_parse_entry, [pools] if _is_one(pools) else pools))  # type: ignore[arg-type]
@@ -58,7 +58,7 @@ def _is_one(pools: object) -> bool:
     return isinstance(pools, str) or not isinstance(pools, Iterable)
 
 
-def _parse_entry(entry: object) -> Entry:
+def _parse_entry(entry: object) -> PoolSpec:
     if isinstance(entry, PoolGroup):
         return entry
     if isinstance(entry, os.PathLike):
@@ -73,7 +73,7 @@ def _parse_entry(entry: object) -> Entry:
         raise ValueError(f"{error}, or the path of a folder that pools announce in") from None
 
 
-def key_for(entries: Iterable[Entry], key_file: str | os.PathLike[str] | None) -> Key | None:
+def key_for(entries: Iterable[PoolSpec], key_file: str | os.PathLike[str] | None) -> Key | None:
     """A group has its own."""
     return None if all(isinstance(entry, PoolGroup) for entry in entries) else load_key(key_file)
 
@@ -82,17 +82,17 @@ class Discovery:
     """Each entry that needs looking up has a thread, since any of them may block."""
 
     def __init__(
-        self, entries: tuple[Entry, ...], key: Key | None, notify: Callable[[], None]
+        self, entries: tuple[PoolSpec, ...], key: Key | None, notify: Callable[[], None]
     ) -> None:
         self.changed = True
         self.has_looked = False  # whether `targets` has had a first answer for every entry
         self._entries = entries
         self._key = key
         self._notify = notify
-        self._found: dict[Entry, list[Target]] = {}
-        self._troubles: dict[Entry, str] = {}
-        self._unknown: dict[Entry, list[str]] = {}  # troubles with the hosts that are announced
-        self._ended: set[Entry] = set()
+        self._found: dict[PoolSpec, list[Target]] = {}
+        self._troubles: dict[PoolSpec, str] = {}
+        self._unknown: dict[PoolSpec, list[str]] = {}  # troubles with the hosts that are announced
+        self._ended: set[PoolSpec] = set()
         self._closed = threading.Event()
         for entry in entries:
             if isinstance(entry, str) and addresses.is_numeric(entry):
@@ -123,7 +123,7 @@ class Discovery:
     def close(self) -> None:
         self._closed.set()
 
-    def _follow(self, entry: Entry) -> None:
+    def _follow(self, entry: PoolSpec) -> None:
         interval = max(_INTERVAL_SECONDS, _SECONDS_PER_ENTRY * len(self._entries))
         resolved: dict[str, tuple[str, float]] = {}
         while True:
@@ -145,7 +145,7 @@ class Discovery:
             if self._closed.wait(interval):
                 return
 
-    def _look_up(self, entry: Entry, resolved: dict[str, tuple[str, float]]) -> list[Target]:
+    def _look_up(self, entry: PoolSpec, resolved: dict[str, tuple[str, float]]) -> list[Target]:
         """`resolved` keeps the address of each announced name, and when that was looked up."""
         key = entry._key if isinstance(entry, PoolGroup) else self._key
         assert key is not None
@@ -169,7 +169,7 @@ class Discovery:
         return [Target(resolved[name][0], name, key, named=False) for name in sorted(resolved)]
 
 
-def default_timeout(entries: tuple[Entry, ...], has_served: bool) -> float:
+def default_timeout(entries: tuple[PoolSpec, ...], has_served: bool) -> float:
     """An address that has never answered is likely a mistake. Others are worth waiting for."""
     mistaken = not has_served and all(isinstance(entry, str) for entry in entries)
     return FIRST_CONTACT_SECONDS if mistaken else OUTAGE_SECONDS

@@ -1,6 +1,6 @@
 """A trainer's link to one pool: gives it the job, and then its tasks."""
 
-from zmqloader._client.connection import Connection, Refusal, State
+from zmqloader._client.connection import Connection, ConnectionState, Refusal
 from zmqloader._ship.pickled_job import PickledJob
 from zmqloader._wire import messages
 from zmqloader._wire.messages import PYTHON_VERSION, Message, ProtocolError
@@ -9,7 +9,7 @@ _PART_SIZE = 4 << 20
 _MOST_WORKERS = 1 << 16
 
 
-class PoolLink(Connection):
+class JobConnection(Connection):
     workers = 0
     share = 0.0
     draining = False
@@ -21,16 +21,16 @@ class PoolLink(Connection):
     def ready(self) -> bool:
         """Whether the pool has the job and takes its tasks."""
         opened = self._job is not None and not self._unanswered
-        return self.state is State.JOINED and opened and not self.draining
+        return self.state is ConnectionState.JOINED and opened and not self.draining
 
     def open(self, job: PickledJob, ranks: int) -> None:
         self._job, self._ranks = job, ranks
-        if self.state is State.JOINED:
+        if self.state is ConnectionState.JOINED:
             self._unanswered += 1
             self.send(messages.Open(job.digest, ranks))
 
     def tell(self, message: messages.Cancel | messages.Drop) -> None:
-        if self.state is State.JOINED:
+        if self.state is ConnectionState.JOINED:
             self.send(message)
 
     def submit(self, task: messages.Task) -> None:

@@ -4,9 +4,9 @@ import logging
 from collections.abc import Callable
 
 from zmqloader._base.errors import PoolError
-from zmqloader._client.connection import LinkLost, State
-from zmqloader._client.discovery import Discovery, Entry, PoolGroup, Target, default_timeout
-from zmqloader._client.job_connection import PoolLink
+from zmqloader._client.connection import ConnectionLost, ConnectionState
+from zmqloader._client.discovery import Discovery, PoolGroup, PoolSpec, Target, default_timeout
+from zmqloader._client.job_connection import JobConnection
 from zmqloader._ship.pickled_job import PickledJob
 from zmqloader._wire import sockets
 from zmqloader._wire.keys import Key
@@ -19,17 +19,17 @@ _REFUSED_SECONDS = 3
 _REMEDY = "Is `zmqloader serve` running there, with a --bind address that this machine can reach?"
 
 
-class Membership:
+class PoolSet:
     def __init__(
         self,
         context: sockets.Context,
-        pools: tuple[Entry, ...],
+        pools: tuple[PoolSpec, ...],
         key: Key | None,
         encrypt: bool,
         pool_timeout: float | None,
         notify: Callable[[], None],
     ) -> None:
-        self.links: list[PoolLink] = []
+        self.connections: list[JobConnection] = []
         self.discovery = Discovery(pools, key, notify)
         self.started = False  # once it is, a refusal is no longer an error while others serve
         self._context = context
@@ -43,11 +43,14 @@ class Membership:
     @property
     def has_settled(self) -> bool:
         """Whether every pool has answered, in one way or another."""
-        return self.discovery.has_looked and all(k.ready or k.trouble for k in self.links)
+        return self.discovery.has_looked and all(k.ready or k.trouble for k in self.connections)
 
     @property
     def is_served(self) -> bool:
-        return any(link.state is State.JOINED and not link.draining for link in self.links)
+        return any(
+            connection.state is ConnectionState.JOINED and not connection.draining
+            for connection in self.connections
+        )
 
     @property
     def timeout(self) -> float:
@@ -57,65 +60,75 @@ class Membership:
 
     def open(self, job: PickledJob, ranks: int) -> None:
         self._job, self._ranks = job, ranks
-        for link in self.links:
-            link.open(job, ranks)
+        for connection in self.connections:
+            connection.open(job, ranks)
 
     def update(self) -> None:
         """A pool that is no longer listed is kept for as long as it serves."""
         targets = self.discovery.targets()
         kept = []
-        for link in self.links:
-            if targets.pop(link.target.address, None) or link.state is State.JOINED:
-                kept.append(link)
+        for connection in self.connections:
+            if (
+                targets.pop(connection.target.address, None)
+                or connection.state is ConnectionState.JOINED
+            ):
+                kept.append(connection)
             else:
-                link.close()
-        self.links = kept
+                connection.close()
+        self.connections = kept
         for target in targets.values():
             self._add(target)
 
-    def lose(self, link: PoolLink, error: LinkLost | ProtocolError, in_epoch: bool) -> None:
-        was_joined, was_refused = link.state is State.JOINED, link.refused
+    def lose(
+        self, connection: JobConnection, error: ConnectionLost | ProtocolError, in_epoch: bool
+    ) -> None:
+        was_joined, was_refused = connection.state is ConnectionState.JOINED, connection.refused
         self._has_served |= was_joined
-        if was_joined and link.draining:
-            link.close()
-        link.drop(error)
+        if was_joined and connection.draining:
+            connection.close()
+        connection.drop(error)
         if was_joined and in_epoch:
-            level = logging.INFO if link.draining else logging.WARNING
-            logger.log(level, "zmqloader: %s %s; trying to reconnect", link, link.trouble)
-        elif link.refused and not was_refused and self.started:
-            logger.warning("zmqloader: %s %s", link, link.trouble)
+            level = logging.INFO if connection.draining else logging.WARNING
+            logger.log(
+                level, "zmqloader: %s %s; trying to reconnect", connection, connection.trouble
+            )
+        elif connection.refused and not was_refused and self.started:
+            logger.warning("zmqloader: %s %s", connection, connection.trouble)
 
     def conclude_greeting(self, has_workers: bool) -> None:
         """A mistake in the set-up is an error, however short the epoch."""
-        for link in self.links:
-            if link.refused and link.target.named and not self.started:
-                raise PoolError(f"{link} {link.trouble}")
+        for connection in self.connections:
+            if connection.refused and connection.target.named and not self.started:
+                raise PoolError(f"{connection} {connection.trouble}")
         if not self.started:
             self.check_refusals(waited=0)
         self.started = True
         absent = [
-            f"{link} {link.trouble if link.refused else 'has not answered'}"
-            for link in sorted(self.links, key=lambda link: not link.refused)
-            if link.state is not State.JOINED and (has_workers or link.refused)
+            f"{connection} {connection.trouble if connection.refused else 'has not answered'}"
+            for connection in sorted(
+                self.connections, key=lambda connection: not connection.refused
+            )
+            if connection.state is not ConnectionState.JOINED
+            and (has_workers or connection.refused)
         ]
         for trouble in [*absent, *self.discovery.troubles() * has_workers][:_MOST_EXPLAINED]:
             logger.warning("zmqloader: %s; going on without it", trouble)
 
     def check_refusals(self, waited: float) -> None:
         """Do not wait for pools that refuse us, if no other has ever answered."""
-        refusing = [link for link in self.links if link.refused]
-        none_to_come = len(refusing) == len(self.links) or waited > _REFUSED_SECONDS
+        refusing = [connection for connection in self.connections if connection.refused]
+        none_to_come = len(refusing) == len(self.connections) or waited > _REFUSED_SECONDS
         if refusing and none_to_come and not self._has_served:
             raise PoolError(f"{refusing[0]} {refusing[0].trouble}")
         if self.discovery.is_hopeless and self._pools:
             raise PoolError("; ".join(self.discovery.troubles()))
 
     def describe(self) -> str:
-        names = [link.target.name for link in self.links[:_MOST_EXPLAINED]]
+        names = [connection.target.name for connection in self.connections[:_MOST_EXPLAINED]]
         return ", ".join(names or map(str, self._pools))
 
     def outage(self) -> PoolError:
-        causes = [link.diagnose() for link in self.links[:_MOST_EXPLAINED]]
+        causes = [connection.diagnose() for connection in self.connections[:_MOST_EXPLAINED]]
         causes += self.discovery.troubles()[:_MOST_EXPLAINED]
         remedy = next((e._remedy for e in self._pools if isinstance(e, PoolGroup)), _REMEDY)
         return PoolError(
@@ -124,10 +137,10 @@ class Membership:
 
     def close(self) -> None:
         self.discovery.close()
-        for link in self.links:
-            link.close()
+        for connection in self.connections:
+            connection.close()
 
     def _add(self, target: Target) -> None:
-        self.links.append(link := PoolLink(self._context, target, self._encrypt))
+        self.connections.append(connection := JobConnection(self._context, target, self._encrypt))
         if self._job is not None:
-            link.open(self._job, self._ranks)
+            connection.open(self._job, self._ranks)

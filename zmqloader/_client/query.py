@@ -9,8 +9,8 @@ import msgpack
 import zmq
 
 from zmqloader._base.errors import PoolError, StoreError
-from zmqloader._client.connection import Connection, LinkLost, State
-from zmqloader._client.discovery import Discovery, Entry
+from zmqloader._client.connection import Connection, ConnectionLost, ConnectionState
+from zmqloader._client.discovery import Discovery, PoolSpec
 from zmqloader._store.manifest import Manifest
 from zmqloader._wire import messages, sockets
 from zmqloader._wire.keys import Key
@@ -23,7 +23,7 @@ _SILENT_SECONDS = 5
 
 
 def ask_pools(
-    entries: tuple[Entry, ...], key: Key | None, store: str, seconds: float
+    entries: tuple[PoolSpec, ...], key: Key | None, store: str, seconds: float
 ) -> Generator[tuple[str, dict[str, Any] | PoolError], None, None]:
     """Yield each pool's name and answer as they come, and then the errors of the others."""
     context: sockets.Context = zmq.Context()
@@ -67,21 +67,21 @@ def _advance(connection: Connection, store: str, tick: bool) -> dict[str, Any] |
     try:
         if tick:
             connection.tick()
-        while connection.state is not State.DOWN and connection.socket.poll(0):
+        while connection.state is not ConnectionState.DOWN and connection.socket.poll(0):
             match connection.receive():
                 case messages.Welcome():
                     connection.send(messages.Ask(store))
                 case messages.Answer(data):
                     return dict(msgpack.unpackb(data, unicode_errors="surrogatepass"))
-        if connection.state is not State.DOWN and connection.events.poll(0):
+        if connection.state is not ConnectionState.DOWN and connection.events.poll(0):
             connection.read_event()
-    except (LinkLost, messages.ProtocolError) as error:
+    except (ConnectionLost, messages.ProtocolError) as error:
         connection.drop(error)
     return PoolError(f"{connection} {connection.trouble}") if connection.refused else None
 
 
 def fetch_manifest(
-    entries: tuple[Entry, ...], key: Key | None, store: str, seconds: float
+    entries: tuple[PoolSpec, ...], key: Key | None, store: str, seconds: float
 ) -> Manifest:
     troubles, answered = [], False
     found: dict[str, tuple[Manifest, str]] = {}  # by content id

@@ -17,7 +17,7 @@ _short = reprlib.Repr()
 _short.maxlist = _short.maxtuple = 64
 
 
-class Bookmark(NamedTuple):
+class StreamPosition(NamedTuple):
     """A place in one worker's copy of an iterable dataset.
 
     No state is taken once a stream has run out. Some datasets have rewound by then and some have
@@ -46,7 +46,7 @@ class Job:
     substitutes: int | None
     block_size: int  # how many neighbouring samples this host will read soon after each other
     saves_streams: bool
-    bookmarks: tuple[Bookmark, ...] = ()  # where each worker's stream is to go on
+    bookmarks: tuple[StreamPosition, ...] = ()  # where each worker's stream is to go on
 
     def name_samples(self, indices: Any) -> str:
         if self.iterable:

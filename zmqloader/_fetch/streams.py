@@ -7,9 +7,9 @@ from typing import Any
 
 from zmqloader._codec.pickling import global_generators
 from zmqloader._fetch.generators import OwnedGenerators, restored, set_states, states_of
-from zmqloader._fetch.job import Bookmark, Job
+from zmqloader._fetch.job import Job, StreamPosition
 from zmqloader._fetch.progress import Progress
-from zmqloader._store.records import freeze, thaw
+from zmqloader._store.records import deserialize, serialize
 from zmqloader._store.values import Unstorable
 
 SKIPPED = b"-"  # in place of a state
@@ -32,7 +32,7 @@ class Stream:
         self._job = job
         self._progress = progress
         self._in_trainer = worker_id is None
-        self._bookmark = job.bookmarks[worker_id or 0] if job.bookmarks else Bookmark()
+        self._bookmark = job.bookmarks[worker_id or 0] if job.bookmarks else StreamPosition()
         self._samples: Any = iter(())
         self._position = 0
         self._next_save = 0.0
@@ -47,12 +47,12 @@ class Stream:
 
             generator = torch.Generator().manual_seed(shared_seed)
             torch.utils.data.graph_settings.apply_random_seed(self._job.dataset, generator)
-        bookmark, self._bookmark = self._bookmark, Bookmark()
+        bookmark, self._bookmark = self._bookmark, StreamPosition()
         self._next_save = 0.0
         # The trainer's global generators are restored with the rest of its state.
         shared = global_generators().values() if self._in_trainer and any(bookmark) else ()
         with restored(shared):
-            self._load(thaw(bookmark.state)) if bookmark.state else self._rewind()
+            self._load(deserialize(bookmark.state)) if bookmark.state else self._rewind()
             for number in range(bookmark.ends_since):
                 if number:
                     self._rewind()
@@ -98,7 +98,7 @@ class Stream:
         try:
             dataset, iterator = (holder.state_dict() if has else None for holder, has in holders)
             generators = states_of(self._owned_generators() | global_generators())
-            return freeze(
+            return serialize(
                 {
                     "dataset": dataset,
                     "iterator": iterator,
@@ -107,7 +107,7 @@ class Stream:
                 }
             )
         except Exception as error:  # which must not end a run that may never be resumed
-            return freeze(explain_unsaved("the IterableDataset", error))
+            return serialize(explain_unsaved("the IterableDataset", error))
 
     def _stateful(self) -> tuple[bool, bool]:
         dataset, samples = self._job.dataset, self._samples

@@ -14,7 +14,7 @@ from zmqloader._pack.files.images import checked_image
 from zmqloader._pack.files.tree import read_file
 from zmqloader._pack.progress import progress_bar
 from zmqloader._pack.recode import Recoder
-from zmqloader._pack.source import BadFile, Choices
+from zmqloader._pack.source import BadFile, PackOptions
 from zmqloader._store.records import Form, encode_sample
 from zmqloader._store.values import Unstorable
 from zmqloader._store.writer import Writer
@@ -125,7 +125,7 @@ def _checked_file(field: str, fields: dict[str, Any], is_mask: bool) -> Any:
         raise Unstorable(f"it has no field {field!r} with an image file's bytes or path")
     try:
         return checked_image(
-            value if isinstance(value, bytes) else read_file(value), Choices(), is_mask
+            value if isinstance(value, bytes) else read_file(value), PackOptions(), is_mask
         )
     except BadFile as error:
         what = "" if isinstance(value, bytes) else f", {value}"

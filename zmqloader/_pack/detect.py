@@ -9,7 +9,7 @@ from zmqloader._pack.files.names import files_in
 from zmqloader._pack.files.tree import Tree
 from zmqloader._pack.folder import Folder
 from zmqloader._pack.guess import guess_file, guess_folder
-from zmqloader._pack.source import Choices, Source, note_ignored, some
+from zmqloader._pack.source import PackOptions, PackSource, note_ignored, some
 from zmqloader._pack.sources.arrays import array_files, array_rows
 from zmqloader._pack.sources.class_folders import class_folders, flat
 from zmqloader._pack.sources.masks import masks
@@ -34,7 +34,7 @@ LAYOUTS = {
 }
 
 
-def detect_source(path: Path, choices: Choices) -> tuple[str, Source]:
+def detect_source(path: Path, choices: PackOptions) -> tuple[str, PackSource]:
     """Return the layout's name too."""
     if not path.exists():
         raise StoreError(f"{path} does not exist")
@@ -52,14 +52,14 @@ def detect_source(path: Path, choices: Choices) -> tuple[str, Source]:
     return layout, _folder_source(folder, layout)
 
 
-def _check_options(layout: str, choices: Choices) -> None:
+def _check_options(layout: str, choices: PackOptions) -> None:
     for option in dataclasses.fields(choices):
         if getattr(choices, option.name) and option.name not in {"layout", *LAYOUTS[layout]}:
             flag = option.name.replace("_", "-")
             raise StoreError(f"--{flag} does not apply to the layout {layout}")
 
 
-def _file_source(path: Path, layout: str, choices: Choices) -> Source:
+def _file_source(path: Path, layout: str, choices: PackOptions) -> PackSource:
     if layout == "manifest":
         return manifest(path, choices)
     if choices.split:
@@ -73,7 +73,7 @@ def _file_source(path: Path, layout: str, choices: Choices) -> Source:
     raise StoreError(f"the layout {layout} needs a folder, and {path} is a file")
 
 
-def _folder_source(folder: Folder, layout: str) -> Source:
+def _folder_source(folder: Folder, layout: str) -> PackSource:
     tree, choices = folder.tree, folder.choices
     used: list[str] | None = None
     if layout == "manifest":
@@ -113,7 +113,7 @@ def _folder_source(folder: Folder, layout: str) -> Source:
     return source
 
 
-def _paired_source(folder: Folder, layout: str) -> tuple[Source, list[str]]:
+def _paired_source(folder: Folder, layout: str) -> tuple[PackSource, list[str]]:
     tree, choices = folder.tree, folder.choices
     images = folder.named(IMAGE_NAMES)
     if layout == "yolo":

@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 from zmqloader._base.errors import StoreError
 from zmqloader._pack.recode import Recoder
-from zmqloader._pack.source import BadFile, Entry, Source
+from zmqloader._pack.source import BadFile, PackSource, PendingSample
 from zmqloader._store.manifest import Manifest
 from zmqloader._store.records import Encoded, encode_sample
 from zmqloader._store.values import Unstorable
@@ -23,7 +23,7 @@ _LARGEST_GROUP = 32
 
 
 def pack_source(
-    source: Source,
+    source: PackSource,
     path: Path,
     recode: Recoder,
     *,
@@ -56,7 +56,7 @@ def pack_source(
         writer.abort()
 
 
-def _load(recode: Recoder, entry: Entry) -> Loaded:
+def _load(recode: Recoder, entry: PendingSample) -> Loaded:
     try:
         return encode_sample(entry.source, recode(entry.load()))
     except (BadFile, Unstorable) as error:
@@ -64,7 +64,7 @@ def _load(recode: Recoder, entry: Entry) -> Loaded:
 
 
 def _load_ahead(
-    load: Callable[[Entry], Loaded], entries: Iterable[Entry], workers: int
+    load: Callable[[PendingSample], Loaded], entries: Iterable[PendingSample], workers: int
 ) -> Generator[Loaded, None, None]:
     if workers == 1:
         yield from map(load, entries)
@@ -72,7 +72,7 @@ def _load_ahead(
     # Threads, as process pools need /dev/shm. Image codecs and zlib release the GIL.
     threads = ThreadPoolExecutor(workers)
     loading: deque[Future[list[Loaded]]] = deque()
-    group: list[Entry] = []  # handing over a small sample costs more than loading it
+    group: list[PendingSample] = []  # handing over a small sample costs more than loading it
     usual = _GROUP_BYTES
     try:
         for entry in entries:

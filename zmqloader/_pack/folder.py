@@ -10,12 +10,12 @@ from zmqloader._pack.files.images import MASK_NAMES, is_image
 from zmqloader._pack.files.names import split_in_name
 from zmqloader._pack.files.tar import is_tar
 from zmqloader._pack.files.tree import Tree, suffix_of
-from zmqloader._pack.source import Choices, some
+from zmqloader._pack.source import PackOptions, some
 from zmqloader._pack.tables import reader as tables
 
 
 class Folder:
-    def __init__(self, tree: Tree, choices: Choices) -> None:
+    def __init__(self, tree: Tree, choices: PackOptions) -> None:
         self.tree, self.choices, self.root = tree, choices, tree.root
         self.left_out: list[str] = []  # folders such as train_masks beside the split train
         if choices.split:

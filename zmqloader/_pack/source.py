@@ -15,7 +15,7 @@ class BadFile(Exception):
 
 
 @dataclass(frozen=True)
-class Choices:
+class PackOptions:
     """The command's options. Each is named as its flag is."""
 
     layout: str | None = None
@@ -36,7 +36,7 @@ class Choices:
     quality: int | None = None
 
 
-class Entry(NamedTuple):
+class PendingSample(NamedTuple):
     """One sample that is yet to be read. Entries may be loaded on any thread, in any order."""
 
     source: str
@@ -45,7 +45,7 @@ class Entry(NamedTuple):
     size: int = 0  # of what it holds already
 
     @classmethod
-    def bad(cls, source: str, reason: str) -> "Entry":
+    def bad(cls, source: str, reason: str) -> "PendingSample":
         def refuse() -> NoReturn:
             raise BadFile(reason)
 
@@ -53,10 +53,10 @@ class Entry(NamedTuple):
 
 
 @dataclass
-class Source:
+class PackSource:
     description: str
     count: int | None  # an estimate, which may be improved as the entries are read
-    entries: Callable[[Path], Iterable[Entry]]  # takes a folder for temporary files
+    entries: Callable[[Path], Iterable[PendingSample]]  # takes a folder for temporary files
     classes: Sequence[str] = ()
     notes: list[str] = field(default_factory=list)  # for the user, before packing starts
     threaded: bool = True  # whether loading an entry is enough work to be worth a thread

@@ -15,7 +15,7 @@ from zmqloader._pool.server import PoolSetup, Server
 _BOOTSTRAP = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as pool; pool.serve()"
 
 
-class HostedPool:
+class ChildPool:
     """It ends with this process. The key goes through a pipe, and never into a file."""
 
     def __init__(self, setup: PoolSetup) -> None:

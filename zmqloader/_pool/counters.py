@@ -9,7 +9,7 @@ from zmqloader._wire.messages import Report
 _SECONDS_AVERAGED = 10
 
 
-class Meter:
+class Throughput:
     def __init__(self) -> None:
         self.batches = 0
         self.bytes = 0

@@ -35,7 +35,7 @@ def refusal(reason: str) -> bytes:
     return wrap_unsigned(Refused(reason, PROTOCOL_VERSION))
 
 
-class Gate:
+class Handshake:
     def __init__(self, secret: bytes) -> None:
         self._secret = secret
         self._challenged: dict[bytes, Session] = {}

@@ -11,7 +11,7 @@ from typing import Any
 import ray
 
 from zmqloader._base.errors import PoolError, ZmqLoaderError
-from zmqloader._pool.child_pool import HostedPool
+from zmqloader._pool.child_pool import ChildPool
 from zmqloader._pool.server import PoolSetup
 from zmqloader._wire.addresses import join_address
 
@@ -24,7 +24,7 @@ class PoolActor:
         self._pool = None
         bind = join_address(ray.util.get_node_ip_address(), 0)
         try:
-            self._pool = HostedPool(dataclasses.replace(setup, bind=bind))
+            self._pool = ChildPool(dataclasses.replace(setup, bind=bind))
         except ZmqLoaderError as error:
             failure = f"a pool cannot start on {socket.gethostname()}: {error}"
             print(f"zmqloader: {failure}", file=sys.stderr)  # Ray shows it to the driver
@@ -39,7 +39,7 @@ class PoolActor:
             self._pool.drain()
             self._pool.wait()
 
-    def _die_with(self, pool: HostedPool) -> None:
+    def _die_with(self, pool: ChildPool) -> None:
         pool.wait()
         if not self._stopping:
             os._exit(1)

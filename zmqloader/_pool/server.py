@@ -18,15 +18,15 @@ import zmq
 
 from zmqloader._base.errors import PoolError
 from zmqloader._base.version import __version__
-from zmqloader._pool.handshake import Admitted, Gate
+from zmqloader._pool.handshake import Admitted, Handshake
 from zmqloader._pool.trainers import Trainers
 from zmqloader._store.catalog import Catalog
 from zmqloader._wire import addresses, messages, sockets
 from zmqloader._wire.announcements import Announcement
 from zmqloader._wire.keys import Key
 from zmqloader._wire.messages import PING_SECONDS
-from zmqloader._wire.zmq_auth import Doorman, require_curve
-from zmqloader._workers.group import Crew
+from zmqloader._wire.zmq_auth import ZmqAuthenticator, require_curve
+from zmqloader._workers.group import WorkerGroup
 from zmqloader._workers.processes import FORKS_BY_DEFAULT
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ class Server:
             require_curve()
         self._setup = setup
         self._catalog = Catalog(setup.stores)
-        self._gate = Gate(setup.key.secret)
+        self._handshake = Handshake(setup.key.secret)
         self._announcement: Announcement | None = None
         self.metrics: Metrics | None = None
         self._started = time.monotonic()
@@ -72,10 +72,10 @@ class Server:
         """Until it has been drained."""
         handlers: dict[Any, Callable[[], None]] = {
             self._front: self._read_trainer,
-            self._doorman.requests: self._answer_door,
-            self._crew.socket: self._relay_reply,
-            self._crew.exits: self._replace_worker,
-            self._bell.fileno(): self._begin_drain,
+            self._authenticator.requests: self._authenticate,
+            self._group.socket: self._relay_reply,
+            self._group.exits: self._replace_worker,
+            self._wakeup_reader.fileno(): self._begin_drain,
         }
         watched = [(source, sockets.POLLIN) for source in handlers]
         now = next_tick = time.monotonic()
@@ -89,7 +89,7 @@ class Server:
     def drain(self) -> None:
         """Finish what has been asked for, and stop. A second call stops at once. Any thread may."""
         with suppress(OSError):
-            self._clapper.send(b"\0")
+            self._wakeup_writer.send(b"\0")
 
     def close(self) -> None:
         self._resources.close()
@@ -99,12 +99,12 @@ class Server:
         resources.callback(context.destroy)
         # The crew comes first, so that no worker inherits the port or the heap's settings.
         stores = self._catalog.paths
-        self._crew = Crew(
+        self._group = WorkerGroup(
             context, setup.workers, _WORKER_DEPTH, {}, fork=FORKS_BY_DEFAULT, stores=stores
         )
-        resources.callback(self._crew.close)
+        resources.callback(self._group.close)
         keep_freed_memory()
-        self._bell, self._clapper = map(resources.enter_context, socket.socketpair())
+        self._wakeup_reader, self._wakeup_writer = map(resources.enter_context, socket.socketpair())
         self._front = resources.enter_context(sockets.open_socket(context, zmq.ROUTER))
         self._front.maxmsgsize = sockets.LARGEST_REQUEST
         # A suspended trainer's kernel still answers these probes, and a dead host does not.
@@ -112,8 +112,8 @@ class Server:
         self._front.tcp_keepalive_idle = _KEEPALIVE_SECONDS
         self._front.backlog = 1024  # the ranks of a large job arrive together
         self._front.ipv6 = addresses.is_ipv6(setup.bind)
-        self._doorman = Doorman(self._front, setup.key.secret, setup.encrypt)
-        self._trainers = Trainers(self._front, self._crew, setup.workers, self._answer)
+        self._authenticator = ZmqAuthenticator(self._front, setup.key.secret, setup.encrypt)
+        self._trainers = Trainers(self._front, self._group, setup.workers, self._answer)
         try:
             self._front.bind(addresses.resolve_for_bind(setup.bind))
         except zmq.ZMQError as error:
@@ -134,8 +134,8 @@ class Server:
 
     def _tick(self) -> None:
         self._trainers.tick()
-        self._crew.tick()
-        self._gate.tick()
+        self._group.tick()
+        self._handshake.tick()
         if self.metrics is not None:
             self.metrics.status = self._status()
         if self._trainers.has_released:
@@ -143,7 +143,7 @@ class Server:
             return_freed_memory()
 
     def _begin_drain(self) -> None:
-        self._bell.recv(1)
+        self._wakeup_reader.recv(1)
         if self._trainers.draining:
             self._deadline = 0
             return
@@ -153,30 +153,30 @@ class Server:
             self._announcement.withdraw()
         self._trainers.drain()
 
-    def _answer_door(self) -> None:
-        if host := self._doorman.answer():
-            self._gate.complain(f"refused a trainer at {host} that holds another key")
+    def _authenticate(self) -> None:
+        if host := self._authenticator.answer():
+            self._handshake.complain(f"refused a trainer at {host} that holds another key")
 
     def _read_trainer(self) -> None:
         peer, envelope = self._front.recv(), self._front.recv()
         sockets.skip_rest(self._front)
         if peer in self._trainers:
             self._trainers.hear(peer, envelope)
-        elif isinstance(answer := self._gate.handle(peer, envelope), Admitted):
+        elif isinstance(answer := self._handshake.handle(peer, envelope), Admitted):
             self._trainers.welcome(peer, answer)
         elif answer:
             sockets.send_to(self._front, peer, answer)
 
     def _relay_reply(self) -> None:
-        if received := self._crew.receive():
+        if received := self._group.receive():
             peer, reply = received
             chunk = (
-                self._crew.socket.recv(copy=False) if isinstance(reply, messages.Chunk) else None
+                self._group.socket.recv(copy=False) if isinstance(reply, messages.Chunk) else None
             )
             self._trainers.relay(peer, reply, chunk)
 
     def _replace_worker(self) -> None:
-        for peer, lost in self._crew.replace(self._crew.next_death()):
+        for peer, lost in self._group.replace(self._group.next_death()):
             self._trainers.relay(peer, lost)
 
     def _answer(self, store: str) -> bytes:
@@ -193,9 +193,9 @@ class Server:
             "encrypted": self._setup.encrypt,
             "draining": self._trainers.draining,
             "workers": self._setup.workers,
-            "busy_workers": self._crew.dispatcher.count_busy(),
-            "restarts": self._crew.restarts,
-            **self._trainers.meter.describe(),
+            "busy_workers": self._group.dispatcher.count_busy(),
+            "restarts": self._group.restarts,
+            **self._trainers.throughput.describe(),
             **asdict(self._trainers.totals),
             "clients": self._trainers.describe(),
             "stores": self._catalog.describe(),

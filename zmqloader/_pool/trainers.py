@@ -6,13 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from zmqloader._pool.counters import Meter, Totals
+from zmqloader._pool.counters import Throughput, Totals
 from zmqloader._pool.handshake import Admitted, refusal
 from zmqloader._schedule.shares import Shares
 from zmqloader._wire import messages, sockets
 from zmqloader._wire.messages import Message, ProtocolError, Reply
 from zmqloader._wire.session import Session
-from zmqloader._workers.group import Crew
+from zmqloader._workers.group import WorkerGroup
 
 logger = logging.getLogger("zmqloader")
 
@@ -30,19 +30,23 @@ class _Trainer:
     unanswered: int = 0
     has_opened: bool = False
     ticks_to_release: int = 0
-    meter: Meter = field(default_factory=Meter)
+    throughput: Throughput = field(default_factory=Throughput)
 
 
 class Trainers:
     def __init__(
-        self, front: sockets.Socket, crew: Crew, workers: int, answer: Callable[[str], bytes]
+        self,
+        front: sockets.Socket,
+        group: WorkerGroup,
+        workers: int,
+        answer: Callable[[str], bytes],
     ) -> None:
-        self.meter = Meter()
+        self.throughput = Throughput()
         self.totals = Totals()
         self.draining = False
         self.has_released = False  # a dataset, since this was last cleared
         self._front = front
-        self._crew = crew
+        self._group = group
         self._workers = workers
         self._answer = answer
         self._shares = Shares(workers)
@@ -70,13 +74,13 @@ class Trainers:
     def relay(self, peer: bytes, reply: Reply, chunk: Any = None) -> None:
         if isinstance(reply, messages.Result) and peer in self._trainers:
             if len(reply.description) > sockets.LARGEST_REPLY - (16 << 20):
-                self._crew.drop(peer, reply.ticket)
+                self._group.drop(peer, reply.ticket)
                 report = "a batch holds about 1 GiB or more outside its arrays, too much for a pool"
                 self._send(peer, messages.Failed(reply.ticket, report, []))
                 return
-            for meter in self.meter, self._trainers[peer].meter:
-                meter.batches += 1
-                meter.bytes += len(reply.description) + sum(reply.sizes)
+            for throughput in self.throughput, self._trainers[peer].throughput:
+                throughput.batches += 1
+                throughput.bytes += len(reply.description) + sum(reply.sizes)
             self.totals.add(messages.read_report(reply))
         elif isinstance(reply, messages.Failed):
             self.totals.failed_batches += 1
@@ -84,9 +88,9 @@ class Trainers:
 
     def tick(self) -> None:
         self._shares.next_round()
-        self.meter.mark()
+        self.throughput.mark()
         for peer, trainer in list(self._trainers.items()):
-            trainer.meter.mark()
+            trainer.throughput.mark()
             trainer.unanswered += 1
             if trainer.ticks_to_release:
                 trainer.ticks_to_release -= 1
@@ -108,8 +112,8 @@ class Trainers:
                 "name": trainer.name,
                 "dataset": trainer.job.hex()[:8],
                 "share": round(self._shares.of(peer), 2),
-                "tasks": self._crew.dispatcher.count_tasks(peer),
-                **trainer.meter.describe(),
+                "tasks": self._group.dispatcher.count_tasks(peer),
+                **trainer.throughput.describe(),
             }
             for peer, trainer in self._trainers.items()
             if trainer.has_opened
@@ -117,8 +121,8 @@ class Trainers:
 
     def _obey(self, peer: bytes, trainer: _Trainer, message: Message) -> None:
         match message:
-            case messages.Task() if trainer.job == message.job and self._crew.has_job(message.job):
-                self._crew.submit(peer, message)
+            case messages.Task() if trainer.job == message.job and self._group.has_job(message.job):
+                self._group.submit(peer, message)
             case messages.Pong(active):
                 trainer.unanswered = 0
                 self._shares.hear(peer, active)
@@ -129,11 +133,11 @@ class Trainers:
                 if last:
                     self._finish_upload(peer, trainer)
             case messages.Drop(ticket):
-                self._crew.drop(peer, ticket)
+                self._group.drop(peer, ticket)
             case messages.Cancel(release):
-                self._crew.cancel(peer)
+                self._group.cancel(peer)
                 trainer.ticks_to_release = _RELEASE_TICKS * (
-                    release and self._crew.has_job(trainer.job)
+                    release and self._group.has_job(trainer.job)
                 )
             case messages.Ask(store):
                 self._send(peer, messages.Answer(self._answer(store)))
@@ -147,11 +151,11 @@ class Trainers:
             logger.info("%s joined", trainer.name)
         trainer.has_opened, trainer.ticks_to_release = True, 0
         previous, trainer.job, trainer.upload = trainer.job, job, []
-        self._crew.cancel(peer)
+        self._group.cancel(peer)
         self._release(previous)
         share = self._shares.open(peer, ranks)
         self._send(
-            peer, messages.Opened(job, share) if self._crew.has_job(job) else messages.Need(job)
+            peer, messages.Opened(job, share) if self._group.has_job(job) else messages.Need(job)
         )
 
     def _finish_upload(self, peer: bytes, trainer: _Trainer) -> None:
@@ -161,7 +165,7 @@ class Trainers:
         logger.info(
             "%s sent dataset %s (%d bytes)", trainer.name, trainer.job.hex()[:8], len(pickled)
         )
-        self._crew.add_job(trainer.job, pickled)
+        self._group.add_job(trainer.job, pickled)
         self._send(peer, messages.Opened(trainer.job, self._shares.of(peer)))
 
     def _send(self, peer: bytes, message: Message, chunk: Any = None) -> None:
@@ -184,12 +188,12 @@ class Trainers:
 
     def _part_with(self, peer: bytes, trainer: _Trainer) -> None:
         job, trainer.job, trainer.upload = trainer.job, b"", []
-        self._crew.cancel(peer, gone=True)
+        self._group.cancel(peer, gone=True)
         self._release(job)
-        self._crew.forget_code()
+        self._group.forget_code()
 
     def _release(self, job: bytes) -> None:
-        if self._crew.has_job(job) and all(t.job != job for t in self._trainers.values()):
+        if self._group.has_job(job) and all(t.job != job for t in self._trainers.values()):
             logger.info("released dataset %s", job.hex()[:8])
-            self._crew.drop_job(job)
+            self._group.drop_job(job)
             self.has_released = True

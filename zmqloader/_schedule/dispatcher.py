@@ -30,7 +30,7 @@ _START_SECONDS = 300.0
 
 
 @dataclass(slots=True)
-class Order:
+class HeldTask:
     """A task as its client sent it."""
 
     client: bytes
@@ -56,7 +56,9 @@ class _Client:
 @dataclass(slots=True)
 class _Worker:
     connected: bool
-    orders: dict[int, Order] = field(default_factory=dict)  # by ticket, the running one first
+    held_tasks: dict[int, HeldTask] = field(
+        default_factory=dict
+    )  # by ticket, the running one first
     started: float = 0.0  # the running task
     moved: float = 0.0
     has_finished: bool = False  # any task. Until then it may be busy with a slow start
@@ -80,9 +82,9 @@ class Dispatcher:
         state = self._workers[worker]
         state.connected, state.moved = True, now
 
-    def remove_worker(self, worker: bytes) -> list[Order]:
+    def remove_worker(self, worker: bytes) -> list[HeldTask]:
         """Return what it held."""
-        return list(self._workers.pop(worker).orders.values())
+        return list(self._workers.pop(worker).held_tasks.values())
 
     def submit(self, client: bytes, task: Task) -> None:
         account = self._clients.get(client) or self._clients.setdefault(client, _Client())
@@ -99,34 +101,34 @@ class Dispatcher:
     def drop(self, client: bytes, ticket: int) -> None:
         if account := self._clients.get(client):
             account.queue = deque(task for task in account.queue if task.ticket != ticket)
-        for worker, order in self._orders_of(client):
-            if order.task.ticket == ticket:
-                order.wanted, order.expendable, worker.reserved = False, worker.has_finished, True
+        for worker, held in self._held_for(client):
+            if held.task.ticket == ticket:
+                held.wanted, held.expendable, worker.reserved = False, worker.has_finished, True
 
     def cancel(self, client: bytes, abandoned_at: float = math.inf) -> None:
         """Drop all its tasks. Give the time if the client has gone for good."""
         if self._clients.pop(client, None):
             self._line = [place for place in self._line if place[2] != client]
             heapq.heapify(self._line)
-        for worker, order in self._orders_of(client):
-            order.wanted, order.expendable, worker.reserved = False, True, True
-            order.abandoned_at = min(order.abandoned_at, abandoned_at)
+        for worker, held in self._held_for(client):
+            held.wanted, held.expendable, worker.reserved = False, True, True
+            held.abandoned_at = min(held.abandoned_at, abandoned_at)
 
-    def hear(self, worker: bytes, ticket: int, now: float, moved: bool = True) -> Order:
+    def hear(self, worker: bytes, ticket: int, now: float, moved: bool = True) -> HeldTask:
         """The worker has said something of this task."""
         state = self._workers[worker]
         if moved:
             state.moved = now
-        return state.orders[ticket]
+        return state.held_tasks[ticket]
 
     def finish(self, worker: bytes, ticket: int, now: float) -> None:
         state = self._workers[worker]
-        if account := self._clients.get(state.orders.pop(ticket).client):
+        if account := self._clients.get(state.held_tasks.pop(ticket).client):
             took = now - state.started
             account.cost = took if account.cost is None else 0.7 * account.cost + 0.3 * took
         state.started = state.moved = now
         state.has_finished = True
-        state.reserved = state.reserved and bool(state.orders)
+        state.reserved = state.reserved and bool(state.held_tasks)
 
     def assign(self, now: float) -> list[Assignment]:
         assignments = []
@@ -137,8 +139,8 @@ class Dispatcher:
                 worker = self._least_loaded(below=1 if account.queue[0].attempt else self._depth)
                 if worker is None:
                     break
-                order = Order(client, account.queue.popleft())
-                assignments.append(self.assign_to(worker, order, now))
+                held = HeldTask(client, account.queue.popleft())
+                assignments.append(self.assign_to(worker, held, now))
                 self._level = served
                 account.served += account.cost or _BRIEF_SECONDS
             if account.queue:
@@ -148,26 +150,28 @@ class Dispatcher:
                 heapq.heappop(self._line)
         return assignments
 
-    def assign_to(self, worker: bytes, order: Order, now: float) -> Assignment:
+    def assign_to(self, worker: bytes, held: HeldTask, now: float) -> Assignment:
         """Outside the rules, for a task that only this worker can do."""
         state, ticket = self._workers[worker], next(self._tickets)
-        if not state.orders:
+        if not state.held_tasks:
             state.started = state.moved = now
-        state.orders[ticket] = order
-        state.reserved = state.reserved or order.task.attempt > 0 or not order.wanted
-        return Assignment(worker, Task(ticket, *order.task[1:]))
+        state.held_tasks[ticket] = held
+        state.reserved = state.reserved or held.task.attempt > 0 or not held.wanted
+        return Assignment(worker, Task(ticket, *held.task[1:]))
 
     def silent_workers(self, now: float, seconds: float) -> list[bytes]:
-        return [name for name, w in self._workers.items() if w.orders and now - w.moved > seconds]
+        return [
+            name for name, w in self._workers.items() if w.held_tasks and now - w.moved > seconds
+        ]
 
     def stuck_workers(self, now: float) -> list[tuple[bytes, str]]:
         """Those to be killed, each with what completes "the worker ..."."""
         stuck = []
         for name, worker in self._workers.items():
-            if not worker.orders:
+            if not worker.held_tasks:
                 continue
-            running, *behind = worker.orders.values()
-            is_needed = self._line or any(order.wanted for order in behind)
+            running, *behind = worker.held_tasks.values()
+            is_needed = self._line or any(held.wanted for held in behind)
             limit = max(running.task.hang_timeout, 0 if worker.connected else _START_SECONDS)
             if now - worker.moved > limit + _REPORT_LAG_SECONDS:
                 where = "(hang_timeout)" if worker.connected else "while starting"
@@ -179,31 +183,35 @@ class Dispatcher:
         return stuck
 
     def count_busy(self) -> int:
-        return sum(bool(worker.orders) for worker in self._workers.values())
+        return sum(bool(worker.held_tasks) for worker in self._workers.values())
 
     def count_tasks(self, client: bytes) -> int:
         queued = len(self._clients[client].queue) if client in self._clients else 0
-        return queued + sum(order.wanted for _, order in self._orders_of(client))
+        return queued + sum(held.wanted for _, held in self._held_for(client))
 
-    def _orders_of(self, client: bytes) -> list[tuple[_Worker, Order]]:
+    def _held_for(self, client: bytes) -> list[tuple[_Worker, HeldTask]]:
         return [
-            (worker, order)
+            (worker, held)
             for worker in self._workers.values()
-            for order in worker.orders.values()
-            if order.client == client
+            for held in worker.held_tasks.values()
+            if held.client == client
         ]
 
     def _least_loaded(self, below: int) -> bytes | None:
         best = None
         for name, worker in self._workers.items():
-            if not worker.orders:
+            if not worker.held_tasks:
                 return name
-            if len(worker.orders) < below and not worker.reserved and self._is_soon_free(worker):
-                best, below = name, len(worker.orders)
+            if (
+                len(worker.held_tasks) < below
+                and not worker.reserved
+                and self._is_soon_free(worker)
+            ):
+                best, below = name, len(worker.held_tasks)
         return best
 
     def _is_soon_free(self, worker: _Worker) -> bool:
         if len(self._clients) == 1:
             return True
-        account = self._clients.get(next(iter(worker.orders.values())).client)
+        account = self._clients.get(next(iter(worker.held_tasks.values())).client)
         return account is not None and account.cost is not None and account.cost < _BRIEF_SECONDS

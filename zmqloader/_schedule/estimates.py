@@ -10,7 +10,7 @@ _LONGEST_REST = 32  # times what a batch takes there, so that trying a slow sour
 
 
 @dataclass(slots=True)
-class Account:
+class SpeedEstimate:
     """One source."""
 
     workers: int
@@ -58,7 +58,7 @@ class Account:
             self.seconds, self.heard = max(self.seconds or 0, min(self.crashes, 10)), now
 
 
-class Patience:
+class DuplicateDelay:
     """How long a batch may take before it is also given to another worker."""
 
     def __init__(self) -> None:

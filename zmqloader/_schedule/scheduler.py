@@ -26,7 +26,7 @@ from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from zmqloader._schedule.estimates import Account, Patience
+from zmqloader._schedule.estimates import DuplicateDelay, SpeedEstimate
 
 CRASHES = 3
 LOSSES = 10
@@ -39,7 +39,7 @@ Outcome = TypeVar("Outcome")
 
 
 @dataclass(slots=True)
-class Work:
+class PendingBatch:
     number: int  # in the order of adding
     indices: bytes
     batch: int  # its number in the epoch, which a resumed one does not count from 0
@@ -53,10 +53,10 @@ class Work:
     sources: list[Any] = field(default_factory=list)  # of every attempt
 
 
-class Flight(NamedTuple):
+class Attempt(NamedTuple):
     source: Any
-    account: Account
-    work: Work
+    estimate: SpeedEstimate
+    pending: PendingBatch
     sent: float
     rounds: float
 
@@ -82,24 +82,24 @@ class Scheduler(Generic[Source, Outcome]):
         self.window = self.added = self.taken = self.last_taken = 0
         self.void.clear()
         self._open: deque[Source] = deque()  # the sources that take work, whose turn is next first
-        self._accounts: dict[Source, Account] = {}
-        self._waiting: deque[Work] = deque()
-        self._in_flight: dict[int, Flight] = {}  # by ticket, oldest first
-        self._finished: dict[int, Outcome | Work] = {}  # by batch number, oldest first
-        self._patience = Patience()
+        self._estimates: dict[Source, SpeedEstimate] = {}
+        self._waiting: deque[PendingBatch] = deque()
+        self._in_flight: dict[int, Attempt] = {}  # by ticket, oldest first
+        self._finished: dict[int, Outcome | PendingBatch] = {}  # by batch number, oldest first
+        self._duplicate_delay = DuplicateDelay()
         self._usual: float | None = None  # what a batch takes, once one has come back
         self._latest_back = -1  # the highest ticket that has finished
         self._next_review = 0.0
 
     def set_source(self, source: Source, workers: int, share: float, now: float) -> None:
-        if account := self._accounts.get(source):
-            if account.share == share:
+        if estimate := self._estimates.get(source):
+            if estimate.share == share:
                 return
-            account.share = share
+            estimate.share = share
         else:
             # Ranks that outnumber a new pool's workers must not all try it at once.
             rest = 0 if share >= 1 else self._rng.random()
-            self._accounts[source] = Account(workers, share, now, rest)
+            self._estimates[source] = SpeedEstimate(workers, share, now, rest)
             # Ties go to the first, and so that ranks spread out, each has an order of its own.
             last = len(self._open)
             self._open.insert(last if self._stateful else self._rng.randint(0, last), source)
@@ -113,37 +113,39 @@ class Scheduler(Generic[Source, Outcome]):
 
     def remove_source(self, source: Source, cause: str) -> None:
         self.retire(source)
-        for ticket in [t for t, flight in self._in_flight.items() if flight.source == source]:
+        for ticket in [t for t, attempt in self._in_flight.items() if attempt.source == source]:
             self._lose(ticket, cause)
-        self._accounts.pop(source, None)
+        self._estimates.pop(source, None)
 
     def count_at(self, source: Source) -> int:
-        return self._accounts[source].used if source in self._accounts else 0
+        return self._estimates[source].used if source in self._estimates else 0
 
     def source_of(self, ticket: int) -> Source | None:
         """None unless the ticket is in flight."""
-        flight = self._in_flight.get(ticket)
-        return flight.source if flight else None
+        attempt = self._in_flight.get(ticket)
+        return attempt.source if attempt else None
 
-    def flight_of(self, ticket: int) -> Flight:
+    def attempt_of(self, ticket: int) -> Attempt:
         return self._in_flight[ticket]
 
-    def patience(self) -> float:
-        return self._patience.seconds()
+    def duplicate_delay(self) -> float:
+        return self._duplicate_delay.seconds()
 
     def has_room(self) -> bool:
         # One batch even without a source, to learn whether there is anything to wait for.
         return self.added - self.taken < (self.window or 1)
 
     def add(self, indices: bytes, batch: int | None = None) -> None:
-        self._waiting.append(Work(self.added, indices, self.added if batch is None else batch))
+        self._waiting.append(
+            PendingBatch(self.added, indices, self.added if batch is None else batch)
+        )
         self.added += 1
 
     def add_finished(self, outcome: Outcome) -> None:
         self._finished[self.added] = outcome
         self.added += 1
 
-    def assign(self, now: float) -> list[tuple[Source, int, Work]]:
+    def assign(self, now: float) -> list[tuple[Source, int, PendingBatch]]:
         """Call after every change, and about once a second."""
         assignments = []
         while self._waiting and self._open and (choice := self._choose(self._waiting[0], now)):
@@ -156,32 +158,34 @@ class Scheduler(Generic[Source, Outcome]):
     def finish(self, ticket: int, outcome: Outcome, now: float) -> None:
         if ticket not in self._in_flight:
             return
-        _, account, work, sent, rounds = self._land(ticket)
-        account.learn((now - sent) / rounds, now)
-        self._usual = account.seconds
-        self._patience.learn(now - sent, bool(work.tickets) and work.tickets[-1] > ticket)
+        _, estimate, pending, sent, rounds = self._land(ticket)
+        estimate.learn((now - sent) / rounds, now)
+        self._usual = estimate.seconds
+        self._duplicate_delay.learn(
+            now - sent, bool(pending.tickets) and pending.tickets[-1] > ticket
+        )
         self._latest_back = max(self._latest_back, ticket)
-        for _, loser, _, began, _ in self._settle(work, outcome):
+        for _, loser, _, began, _ in self._settle(pending, outcome):
             self._next_review = now
-            if loser.heard <= began and loser is not account:  # the whole source, not one worker
+            if loser.heard <= began and loser is not estimate:  # the whole source, not one worker
                 loser.seconds, loser.heard = max(loser.seconds or 0, now - began), now
 
     def retry(self, ticket: int, cause: str, crashed: bool, now: float) -> None:
         """After a worker's death."""
-        if flight := self._in_flight.get(ticket):
-            source, account, work, _, _ = flight
-            work.attempt += 1
+        if attempt := self._in_flight.get(ticket):
+            source, estimate, pending, _, _ = attempt
+            pending.attempt += 1
             if crashed:
-                account.learn_of_crash(now)
-                work.shunned += (source,)
-                work.crashes += account.has_delivered or not self._untried(work)
+                estimate.learn_of_crash(now)
+                pending.shunned += (source,)
+                pending.crashes += estimate.has_delivered or not self._untried(pending)
             self._lose(ticket, cause)
 
     def annotate(self, ticket: int, report: str) -> None:
-        if (work := self._in_flight[ticket].work).tickets[0] == ticket:
-            work.report = report
+        if (pending := self._in_flight[ticket].pending).tickets[0] == ticket:
+            pending.report = report
 
-    def take(self) -> Outcome | Work | None:
+    def take(self) -> Outcome | PendingBatch | None:
         """A batch that has been given up comes as its Work."""
         number = self.taken if self._in_order else next(iter(self._finished), -1)
         if number not in self._finished:
@@ -189,111 +193,113 @@ class Scheduler(Generic[Source, Outcome]):
         self.taken, self.last_taken = self.taken + 1, number
         return self._finished.pop(number)
 
-    def oldest_in_flight(self) -> Work | None:
-        works = (flight.work for flight in self._in_flight.values())
-        return min(works, key=lambda work: work.number, default=None)
+    def oldest_in_flight(self) -> PendingBatch | None:
+        pending_batches = (attempt.pending for attempt in self._in_flight.values())
+        return min(pending_batches, key=lambda pending: pending.number, default=None)
 
     def _most_duplicates(self) -> int:
         return max(COPIES - 1, self.window // 2)
 
     def _size_window(self) -> None:
-        workers = sum(self._accounts[source].share for source in self._open)
+        workers = sum(self._estimates[source].share for source in self._open)
         self.window = math.ceil(self._prefetch_factor * max(1, workers) - 1e-6) if workers else 0
 
-    def _choose(self, work: Work, now: float) -> tuple[Source, bool] | None:
+    def _choose(self, pending: PendingBatch, now: float) -> tuple[Source, bool] | None:
         """Return the source for the next batch, and whether it is the best one."""
         if self._stateful and self._in_order:
             self._open.rotate(-1)
             return self._open[-1], True
         best = due = None
         soonest = math.inf
-        for source in self._untried(work) or self._open:
-            account = self._accounts[source]
-            if not account.has_room(self._depth(account)):
+        for source in self._untried(pending) or self._open:
+            estimate = self._estimates[source]
+            if not estimate.has_room(self._depth(estimate)):
                 continue
             if self._stateful or self._usual is None:
-                forecast = account.used / account.share
+                forecast = estimate.used / estimate.share
             else:
-                forecast = account.forecast(now, self._usual)
-                due = source if due is None and account.is_due_a_try(now, forecast) else due
+                forecast = estimate.forecast(now, self._usual)
+                due = source if due is None and estimate.is_due_a_try(now, forecast) else due
             if forecast < soonest:
                 best, soonest = source, forecast
         if due is not None:
             return due, due == best
         return None if best is None else (best, True)
 
-    def _untried(self, work: Work) -> Collection[Source]:
-        return [s for s in self._open if s not in work.shunned] if work.shunned else self._open
+    def _untried(self, pending: PendingBatch) -> Collection[Source]:
+        return (
+            [s for s in self._open if s not in pending.shunned] if pending.shunned else self._open
+        )
 
-    def _depth(self, account: Account) -> int:
+    def _depth(self, estimate: SpeedEstimate) -> int:
         if self._stateful:
             return self._prefetch_factor
         if self._usual is None:
             return 1
-        return self._prefetch_factor * (1 if account.seconds is None else _OVERDRAFT)
+        return self._prefetch_factor * (1 if estimate.seconds is None else _OVERDRAFT)
 
-    def _duplicate_overdue(self, now: float) -> list[tuple[Source, int, Work]]:
-        patience, flights = self._patience.seconds(), self._in_flight.values()
-        overdue = {f.work.number: f.work for f in flights if now - f.sent > patience}
-        duplicates = sum(ticket != f.work.tickets[0] for ticket, f in self._in_flight.items())
+    def _duplicate_overdue(self, now: float) -> list[tuple[Source, int, PendingBatch]]:
+        delay, attempts = self._duplicate_delay.seconds(), self._in_flight.values()
+        overdue = {f.pending.number: f.pending for f in attempts if now - f.sent > delay}
+        duplicates = sum(ticket != f.pending.tickets[0] for ticket, f in self._in_flight.items())
         assignments = []
-        for _, work in sorted(overdue.items()):
-            copies, newest = len(work.tickets), work.tickets[-1]
-            overtaken = self._latest_back > work.tickets[0]
+        for _, pending in sorted(overdue.items()):
+            copies, newest = len(pending.tickets), pending.tickets[-1]
+            overtaken = self._latest_back > pending.tickets[0]
             if (
                 duplicates < (self._most_duplicates() if overtaken else 1)
                 and copies < COPIES
-                and now - self._in_flight[newest].sent > patience * copies
-                and (source := self._other_source(work, now)) is not None
+                and now - self._in_flight[newest].sent > delay * copies
+                and (source := self._other_source(pending, now)) is not None
             ):
                 duplicates += 1
-                work.attempt += 1
-                assignments.append(self._send(work, source, False, now))
+                pending.attempt += 1
+                assignments.append(self._send(pending, source, False, now))
         return assignments
 
-    def _other_source(self, work: Work, now: float) -> Source | None:
-        holders = [self._in_flight[ticket].source for ticket in work.tickets]
+    def _other_source(self, pending: PendingBatch, now: float) -> Source | None:
+        holders = [self._in_flight[ticket].source for ticket in pending.tickets]
         return min(
             (
                 s
-                for s in self._untried(work) or self._open
-                if self._accounts[s].workers > holders.count(s)
+                for s in self._untried(pending) or self._open
+                if self._estimates[s].workers > holders.count(s)
             ),
-            key=lambda source: self._accounts[source].forecast(now, self._usual or 0),
+            key=lambda source: self._estimates[source].forecast(now, self._usual or 0),
             default=None,
         )
 
     def _send(
-        self, work: Work, source: Source, on_merit: bool, now: float
-    ) -> tuple[Source, int, Work]:
+        self, pending: PendingBatch, source: Source, on_merit: bool, now: float
+    ) -> tuple[Source, int, PendingBatch]:
         ticket, self._next_ticket = self._next_ticket, self._next_ticket + 1
-        account = self._accounts[source]
-        self._in_flight[ticket] = Flight(source, account, work, now, account.rounds())
-        account.send(now, on_merit)
-        work.tickets.append(ticket)
-        work.sources.append(source)
-        return source, ticket, work
+        estimate = self._estimates[source]
+        self._in_flight[ticket] = Attempt(source, estimate, pending, now, estimate.rounds())
+        estimate.send(now, on_merit)
+        pending.tickets.append(ticket)
+        pending.sources.append(source)
+        return source, ticket, pending
 
-    def _land(self, ticket: int) -> Flight:
-        flight = self._in_flight.pop(ticket)
-        flight.account.used -= 1
-        flight.work.tickets.remove(ticket)
-        return flight
+    def _land(self, ticket: int) -> Attempt:
+        attempt = self._in_flight.pop(ticket)
+        attempt.estimate.used -= 1
+        attempt.pending.tickets.remove(ticket)
+        return attempt
 
-    def _settle(self, work: Work, outcome: Outcome | Work) -> list[Flight]:
+    def _settle(self, pending: PendingBatch, outcome: Outcome | PendingBatch) -> list[Attempt]:
         """Return the attempts that are now void."""
-        self._finished[work.number] = outcome
-        self.void += [(self._in_flight[ticket].source, ticket) for ticket in work.tickets]
-        return [self._land(ticket) for ticket in work.tickets.copy()]
+        self._finished[pending.number] = outcome
+        self.void += [(self._in_flight[ticket].source, ticket) for ticket in pending.tickets]
+        return [self._land(ticket) for ticket in pending.tickets.copy()]
 
     def _lose(self, ticket: int, cause: str) -> None:
         if ticket not in self._in_flight:  # its batch has just been given up
             return
-        source, _, work, _, _ = self._land(ticket)
+        source, _, pending, _, _ = self._land(ticket)
         self.void.append((source, ticket))
-        work.losses += 1
-        work.cause, work.report = cause, ""
-        if work.crashes >= CRASHES or work.losses >= LOSSES:
-            self._settle(work, work)
-        elif not work.tickets:
-            self._waiting = deque(sorted([work, *self._waiting], key=lambda w: w.number))
+        pending.losses += 1
+        pending.cause, pending.report = cause, ""
+        if pending.crashes >= CRASHES or pending.losses >= LOSSES:
+            self._settle(pending, pending)
+        elif not pending.tickets:
+            self._waiting = deque(sorted([pending, *self._waiting], key=lambda w: w.number))

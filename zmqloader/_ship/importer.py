@@ -15,14 +15,14 @@ from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 
-from zmqloader._ship.user_code import Source, UserCode
+from zmqloader._ship.user_code import ModuleSource, UserCode
 
 
 class CodeSpace(importlib.abc.MetaPathFinder):
     def __init__(self, program: str) -> None:
         self._program = program
-        self._sources: dict[str, Source] = {}
-        self._actors: dict[str, list[str]] = {}  # that are yet to be imported
+        self._sources: dict[str, ModuleSource] = {}
+        self._side_effect_modules: dict[str, list[str]] = {}  # that are yet to be imported
         self._set_aside: dict[str, ModuleType] = {}  # ours while inactive, else what ours displace
 
     def suits(self, code: UserCode) -> bool:
@@ -33,14 +33,20 @@ class CodeSpace(importlib.abc.MetaPathFinder):
 
     def extend(self, code: UserCode) -> None:
         """Call while it is inactive."""
-        self._actors |= {name: on for name, on in code.actors.items() if name not in self._sources}
+        self._side_effect_modules |= {
+            name: on for name, on in code.side_effect_modules.items() if name not in self._sources
+        }
         self._sources.update(code.modules)
 
-    def import_actors(self) -> Iterator[tuple[str, BaseException]]:
+    def import_side_effect_modules(self) -> Iterator[tuple[str, BaseException]]:
         """Import those that act on a module in use. Yield any that fail, as few are needed."""
-        while due := [n for n, on in self._actors.items() if not sys.modules.keys().isdisjoint(on)]:
+        while due := [
+            n
+            for n, on in self._side_effect_modules.items()
+            if not sys.modules.keys().isdisjoint(on)
+        ]:
             for name in due:
-                del self._actors[name]
+                del self._side_effect_modules[name]
                 try:
                     importlib.import_module(name)
                 except (Exception, SystemExit) as error:
@@ -83,7 +89,7 @@ class CodeSpace(importlib.abc.MetaPathFinder):
 class _Loader(importlib.machinery.SourceFileLoader):
     """Its base finds a package's data files."""
 
-    def __init__(self, name: str, source: Source, children: dict[str, bool]) -> None:
+    def __init__(self, name: str, source: ModuleSource, children: dict[str, bool]) -> None:
         super().__init__(name, source.path or os.path.join((source.folders or [""])[0], "-"))
         self._source = source
         self._children = children
@@ -123,14 +129,14 @@ class _AbsentFolder:
         return next((space.find_spec(name) for space in spaces), None)
 
 
-def _prefer_local_copy(name: str, path: Sequence[str] | None, source: Source) -> Source:
+def _prefer_local_copy(name: str, path: Sequence[str] | None, source: ModuleSource) -> ModuleSource:
     """Where this host has the same file, data files beside `__file__` are likely to be there."""
     others = (finder for finder in sys.meta_path if not isinstance(finder, CodeSpace))
     with suppress(AttributeError, ImportError, OSError):
         local = next(filter(None, (finder.find_spec(name, path) for finder in others)), None)
         if local and local.origin and Path(local.origin).read_bytes() == source.text:
             folders = source.folders and [os.path.dirname(local.origin), *source.folders]
-            return Source(local.origin, folders, source.text)
+            return ModuleSource(local.origin, folders, source.text)
     return source
 
 

@@ -23,7 +23,7 @@ _INSTALLED = re.compile(
 _NOT_SHIPPED = {"__main__", "__mp_main__", "sitecustomize", "usercustomize"}
 
 
-class Source(NamedTuple):
+class ModuleSource(NamedTuple):
     path: str  # "" for a folder without an __init__.py
     folders: list[str] | None  # a package's __path__
     text: bytes
@@ -31,14 +31,14 @@ class Source(NamedTuple):
 
 class UserCode(NamedTuple):
     program: str  # jobs of different programs never share modules
-    modules: dict[str, Source]
+    modules: dict[str, ModuleSource]
     # In order, the imported modules that act on others, and so must be imported when those are.
-    actors: dict[str, list[str]]
+    side_effect_modules: dict[str, list[str]]
 
 
 class _Seen(NamedTuple):
     version: Any
-    source: Source
+    source: ModuleSource
     imports: Imports
 
 
@@ -67,7 +67,7 @@ def gather_user_code() -> UserCode:
         with suppress(OSError):
             package = _attributes("__main__").get("__package__") or ""
             imports = read_imports(Path(script).read_bytes(), package)
-            _seen["__main__"] = _Seen(None, Source(script, None, b""), imports)
+            _seen["__main__"] = _Seen(None, ModuleSource(script, None, b""), imports)
     pending += _seen["__main__"].imports.in_functions if "__main__" in _seen else []
     found: dict[str, _Seen | None] = {}
     while pending:
@@ -78,15 +78,19 @@ def gather_user_code() -> UserCode:
                 pending += seen.imports.in_functions if name in loaded else seen.imports.anywhere
                 pending.append(name.rpartition(".")[0] or name)
     modules = {name: seen.source for name, seen in sorted(found.items()) if seen}
-    actors = {name: _acted_on(name, modules) for name in loaded if name in modules}
+    side_effect_modules = {name: _acted_on(name, modules) for name in loaded if name in modules}
     # What a function imports may be in use at any moment, so count it with what always is.
     sources = filter(None, (_seen.get("__main__"), *found.values()))
     late = {name for seen in sources for name in seen.imports.in_functions}
-    actors = {name: on if late.isdisjoint(on) else ["sys"] for name, on in actors.items() if on}
-    return UserCode(f"{os.getcwd()} {script}", modules, actors)
+    side_effect_modules = {
+        name: on if late.isdisjoint(on) else ["sys"]
+        for name, on in side_effect_modules.items()
+        if on
+    }
+    return UserCode(f"{os.getcwd()} {script}", modules, side_effect_modules)
 
 
-def _acted_on(name: str, modules: dict[str, Source]) -> list[str]:
+def _acted_on(name: str, modules: dict[str, ModuleSource]) -> list[str]:
     others = [other for other in _seen[name].imports.acted_on if other in modules]
     package = name.rpartition(".")[0]
     if package in modules and re.search(rb"__path__|__file__", modules[package].text):
@@ -119,7 +123,7 @@ def _find(name: str) -> _Seen | None:
         )
     unchanged = name in _seen and _seen[name].source.text == text
     imports = _seen[name].imports if unchanged else read_imports(text, located.parent or "")
-    _seen[name] = _Seen(spec, Source(path and places[0], folders, text), imports)
+    _seen[name] = _Seen(spec, ModuleSource(path and places[0], folders, text), imports)
     return _seen[name]
 
 

@@ -28,12 +28,12 @@ class Manifest:
     labels: list[tuple[int, int]]  # each with its count; empty if they are too many to be classes
 
     def encode(self) -> bytes:
-        return records.seal(_MANIFEST_SEED, {"version": FORMAT_VERSION, **asdict(self)})
+        return records.encode_record(_MANIFEST_SEED, {"version": FORMAT_VERSION, **asdict(self)})
 
     @classmethod
     def decode(cls, record: bytes, path: str) -> "Manifest":
         try:
-            header, _ = records.unseal(_MANIFEST_SEED, memoryview(record))
+            header, _ = records.decode_record(_MANIFEST_SEED, memoryview(record))
         except records.DamagedRecord:
             raise StoreError(
                 f"the store {path} is damaged: its manifest fails its checksum"

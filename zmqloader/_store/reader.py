@@ -14,7 +14,7 @@ DATA_FILE = "data.mdb"
 _MOST_BLOCKS_REMEMBERED = 2048
 
 
-class Database:
+class StoreReader:
     """It takes no lock and maps nothing, so any number of threads and processes may read."""
 
     def __init__(self, path: str) -> None:
@@ -42,7 +42,7 @@ class Database:
         self, index: int, names: Sequence[str] | None
     ) -> tuple[records.Header, dict[str, Any]]:
         """Return a sample's header and the named fields, or all its fields for None."""
-        header, blobs = self.unseal(index, self.record(index))
+        header, blobs = self.decode_record(index, self.record(index))
         stored = header["fields"]
         for name in names or ():
             if name not in stored:
@@ -79,9 +79,9 @@ class Database:
             raise self._damaged(index, "is missing")
         return record
 
-    def unseal(self, index: int, record: bytes) -> tuple[records.Header, memoryview]:
+    def decode_record(self, index: int, record: bytes) -> tuple[records.Header, memoryview]:
         try:
-            return records.unseal(index, memoryview(record))
+            return records.decode_record(index, memoryview(record))
         except records.DamagedRecord:
             raise self._damaged(index, "fails its checksum") from None
 

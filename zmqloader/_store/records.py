@@ -51,7 +51,7 @@ def encode_sample(source: str, sample: Mapping[str, Any], form: Form = "dict") -
     return Encoded(header, encoder.blobs, fields, labels_in(sample))
 
 
-def seal(number: int, header: Mapping[str, Any], blobs: Sequence[bytes] = ()) -> bytes:
+def encode_record(number: int, header: Mapping[str, Any], blobs: Sequence[bytes] = ()) -> bytes:
     """The checksum is seeded with `number`, so a record under the wrong key fails it too."""
     packed = msgpack.packb(header, unicode_errors="surrogatepass")
     parts, checksum = (_HEADER_SIZE.pack(len(packed)), packed, *blobs), xxhash.xxh3_64(seed=number)
@@ -60,7 +60,7 @@ def seal(number: int, header: Mapping[str, Any], blobs: Sequence[bytes] = ()) ->
     return b"".join((checksum.digest(), *parts))
 
 
-def unseal(number: int, record: memoryview) -> tuple[Header, memoryview]:
+def decode_record(number: int, record: memoryview) -> tuple[Header, memoryview]:
     """Return the header and a view of the blobs."""
     if record[: _CHECKSUM.size] != xxhash.xxh3_64_digest(record[_CHECKSUM.size :], number):
         raise DamagedRecord
@@ -69,13 +69,13 @@ def unseal(number: int, record: memoryview) -> tuple[Header, memoryview]:
     return header, record[end:]
 
 
-def freeze(value: Any) -> bytes:
+def serialize(value: Any) -> bytes:
     """Raise values.Unstorable."""
     encoder = values.Encoder()
-    return records.seal(0, {"value": encoder.describe(value)}, encoder.blobs)
+    return records.encode_record(0, {"value": encoder.describe(value)}, encoder.blobs)
 
 
-def thaw(data: bytes) -> Any:
+def deserialize(data: bytes) -> Any:
     """Raise records.DamagedRecord."""
-    header, blobs = records.unseal(0, memoryview(data))
+    header, blobs = records.decode_record(0, memoryview(data))
     return values.decode(header["value"], blobs)

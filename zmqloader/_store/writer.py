@@ -65,7 +65,7 @@ class Writer:
                 f"with {sample.header['source']} the samples have over {MOST_FIELDS:,} different "
                 "field names, which is the limit"
             )
-        record = records.seal(self.count, sample.header, sample.blobs)
+        record = records.encode_record(self.count, sample.header, sample.blobs)
         try:
             self._pending.append((records.record_key(self.count), record))
             self._pending_bytes += len(record) + _RECORD_OVERHEAD

@@ -7,14 +7,14 @@ from zmqloader._wire.messages import Report
 LOCAL, IN_PROCESS = "local", "in-process"
 
 
-class Draw(NamedTuple):
+class BatchIndices(NamedTuple):
     number: int
     indices: Any
     error: Exception | None = None  # the sampler's, to be raised in this batch's place
     seconds: float = 0.0  # that the sampler took
 
 
-class Trip(NamedTuple):
+class BatchTiming(NamedTuple):
     source: str = IN_PROCESS
     workers: float = 0
     held: float = 0.0  # seconds at the source, queueing and being made
@@ -22,8 +22,8 @@ class Trip(NamedTuple):
     tried_before: tuple[str, ...] = ()  # the sources of the other attempts
 
 
-class Made(NamedTuple):
+class LoadedBatch(NamedTuple):
     batch: Any
-    draw: Draw
+    draw: BatchIndices
     report: Report
-    trip: Trip
+    timing: BatchTiming

@@ -12,11 +12,11 @@ from torch.utils.data import DataLoader, IterDataPipe
 from torch.utils.data._utils.pin_memory import pin_memory
 
 from zmqloader._base.errors import warn
-from zmqloader._trainer.batch import Made
+from zmqloader._trainer.batch import LoadedBatch
 from zmqloader._trainer.engine.device import Staged
 from zmqloader._trainer.engine.epochs import InProcessEpoch, WorkerEpoch
 from zmqloader._trainer.resources import Resources
-from zmqloader._trainer.resume.history import open_pass
+from zmqloader._trainer.resume.history import open_epoch
 from zmqloader._trainer.resume.replay import how_to_replay
 from zmqloader._trainer.settings import Options, read_job, read_settings
 
@@ -62,14 +62,14 @@ class BatchIterator:
         pinning = resources.pinning(loader.pin_memory, device)
         self._pinned = loader.pin_memory and pinning is not None
         self._feed = None if device is None else resources.feed(device)
-        self._ahead: tuple[Made, Staged] | Exception | None = None
+        self._ahead: tuple[LoadedBatch, Staged] | Exception | None = None
         self._num_yielded = 0
         self._is_shut = False
         self._reported_length = loader._IterableDataset_len_called
-        self._history, self._ledger = resources.history, resources.ledger
+        self._history, self._recorders = resources.history, resources.recorders
         self._on_device = 0.0  # seconds, since the last batch was delivered
 
-        self._pass = current = open_pass(
+        self._run = current = open_epoch(
             loader, self._history, self._engines, self._settings, self._seed_group
         )
         job, draws = self._job, current.draws()
@@ -84,8 +84,8 @@ class BatchIterator:
         else:
             self._epoch = InProcessEpoch(job, current.seed, draws, current.shared_seed)
             current.live = weakref.ref(self._epoch.stream) if job.iterable else None
-        self._ledger.replacements.start_epoch()
-        self._ledger.tally.start_epoch(perf_counter() - started)
+        self._recorders.replacements.start_epoch()
+        self._recorders.recorder.start_epoch(perf_counter() - started)
         self._left_at: float | None = None  # when the loop last went off with a batch
 
     def __iter__(self) -> "BatchIterator":
@@ -95,15 +95,15 @@ class BatchIterator:
         return len(self._index_sampler)
 
     def __next__(self) -> Any:
-        current, tally, asked_at = self._pass, self._ledger.tally, perf_counter()
+        current, recorder, asked_at = self._run, self._recorders.recorder, perf_counter()
         left_at, is_first = self._left_at or asked_at, self._left_at is None
         self._history.asks(current)
         try:
             if torch._C._autograd._profiler_enabled():  # marking the span costs too much otherwise
                 with torch.profiler.record_function("enumerate(DataLoader)#ZmqLoader.__next__"):
-                    made = self._next_batch()
+                    loaded = self._next_batch()
             else:
-                made = self._next_batch()
+                loaded = self._next_batch()
         except StopIteration:
             current.position.finished |= not self._is_shut
             is_first = True  # stopping the workers counts with starting them
@@ -118,24 +118,24 @@ class BatchIterator:
             raise
         finally:
             self._left_at = perf_counter()
-            tally.add_time(asked_at - left_at, self._left_at - asked_at, is_first)
-        tally.add_batch(made, self._on_device, is_first)
+            recorder.add_time(asked_at - left_at, self._left_at - asked_at, is_first)
+        recorder.add_batch(loaded, self._on_device, is_first)
         self._on_device = 0.0
-        current.last_asked, current.failed = made.draw.number, True
-        self._ledger.replacements.add(made.report, self._options.max_replaced)
-        self._history.took(current, made.report)
+        current.last_asked, current.failed = loaded.draw.number, True
+        self._recorders.replacements.add(loaded.report, self._options.max_replaced)
+        self._history.took(current, loaded.report)
         self._num_yielded += 1
         if self._num_yielded - 1 == self._reported_length:
             warn(
                 f"Length of IterableDataset was reported to be {self._reported_length}, but more "
                 "has been fetched. With workers, each must read only its own share."
             )
-        return made.batch
+        return loaded.batch
 
     def __reduce__(self) -> Any:
         raise NotImplementedError("a ZmqLoader's iterator cannot be pickled")
 
-    def _next_batch(self) -> Made:
+    def _next_batch(self) -> LoadedBatch:
         if self._feed is None and not self._pinned:
             return self._epoch.next_batch()
         ahead, self._ahead = self._ahead, None
@@ -144,29 +144,29 @@ class BatchIterator:
                 raise ahead
             finally:
                 del ahead  # or its traceback would keep the workers alive, in a cycle
-        made, staged = ahead or self._stage(self._epoch.next_batch())
+        loaded, staged = ahead or self._stage(self._epoch.next_batch())
         if self._feed is None:
-            return made._replace(batch=staged.batch)
+            return loaded._replace(batch=staged.batch)
         started = perf_counter()
-        made = made._replace(batch=self._feed.deliver(staged))
+        loaded = loaded._replace(batch=self._feed.deliver(staged))
         self._on_device += perf_counter() - started
         self._ahead = self._stage_ahead()
-        return made
+        return loaded
 
-    def _stage_ahead(self) -> tuple[Made, Staged] | Exception | None:
+    def _stage_ahead(self) -> tuple[LoadedBatch, Staged] | Exception | None:
         """Start the next batch's copy now, to run beside the step that is about to begin."""
         try:
-            made = self._epoch.next_batch_if_ready()
-            return None if made is None else self._stage(made)
+            loaded = self._epoch.next_batch_if_ready()
+            return None if loaded is None else self._stage(loaded)
         except Exception as error:
             return error.with_traceback(None)
 
-    def _stage(self, made: Made) -> tuple[Made, Staged]:
-        started, self._epoch.failed = perf_counter(), made.draw.number
+    def _stage(self, loaded: LoadedBatch) -> tuple[LoadedBatch, Staged]:
+        started, self._epoch.failed = perf_counter(), loaded.draw.number
         # Received tensors are pinned already and pass untouched. This is for batches made in this
         # process, and for classes with a pin_memory() method.
-        batch = pin_memory(made.batch) if self._pinned else made.batch
+        batch = pin_memory(loaded.batch) if self._pinned else loaded.batch
         staged = Staged(batch, [], None) if self._feed is None else self._feed.stage(batch)
         self._on_device += perf_counter() - started
         self._epoch.failed = None
-        return made._replace(batch=None), staged
+        return loaded._replace(batch=None), staged

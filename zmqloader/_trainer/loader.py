@@ -20,7 +20,7 @@ from zmqloader._trainer.resume.replay import replay
 from zmqloader._trainer.resume.sampler_state import SamplerParts
 from zmqloader._trainer.resume.state import State, setup_of
 from zmqloader._trainer.settings import HANG_SECONDS, MAX_REPLACED, Options, read_job, seeding_of
-from zmqloader._trainer.stats.recorder import Tally
+from zmqloader._trainer.stats.recorder import StatsRecorder
 from zmqloader._trainer.stats.result import Stats
 
 _KEYWORDS = (
@@ -173,19 +173,21 @@ class ZmqLoader(DataLoader[T]):
             seed, indices: as an error gives them. With these it works in a new process too.
         """
         options, resources = self._zmqloader_options, Resources.of(self)
-        made = replay(self, read_job(self, options), resources.history, batch, epoch, seed, indices)
+        loaded = replay(
+            self, read_job(self, options), resources.history, batch, epoch, seed, indices
+        )
         if options.device is None:
-            return made
+            return loaded
         feed = resources.feed(options.device)
-        return feed.deliver(feed.stage(made))
+        return feed.deliver(feed.stage(loaded))
 
     def stats(self, *, reset: bool = False) -> Stats:
         """Where the time has gone. Print it for advice. With `reset`, counting starts afresh."""
         resources = Resources.of(self)
         persistent = self.persistent_workers or self._zmqloader_options.pool_persistent
-        stats = resources.ledger.tally.summarize(persistent)
+        stats = resources.recorders.recorder.summarize(persistent)
         if reset:
-            resources.ledger.tally = Tally()
+            resources.recorders.recorder = StatsRecorder()
         return stats
 
     def __enter__(self: Self) -> Self:

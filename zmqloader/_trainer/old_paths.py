@@ -7,15 +7,15 @@ module. `resources` imports it, and a pickled loader names that module before an
 import sys
 from types import ModuleType
 
-from zmqloader._fetch.job import Bookmark
-from zmqloader._trainer.resume.epoch_run import Habit, Position
+from zmqloader._fetch.job import StreamPosition
+from zmqloader._trainer.resume.epoch_run import Position, SeedPolicy
 from zmqloader._trainer.resume.history import History
 from zmqloader._trainer.resume.state import State
 
 _OLD_PATHS = {
-    "zmqloader._pool.job.Bookmark": Bookmark,
+    "zmqloader._pool.job.Bookmark": StreamPosition,
     "zmqloader._trainer.history.History": History,
-    "zmqloader._trainer.passes.Habit": Habit,
+    "zmqloader._trainer.passes.Habit": SeedPolicy,
     "zmqloader._trainer.position.Position": Position,
     "zmqloader._trainer.state.State": State,
 }

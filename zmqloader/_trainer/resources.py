@@ -13,22 +13,22 @@ from zmqloader._trainer.engine.engine import Engines
 from zmqloader._trainer.engine.memory import pinning_device
 from zmqloader._trainer.resume.history import History
 from zmqloader._trainer.settings import Settings
-from zmqloader._trainer.stats.recorder import Tally
+from zmqloader._trainer.stats.recorder import StatsRecorder
 from zmqloader._trainer.stats.replacements import Replacements
 
 
 @dataclass
-class Ledger:
+class Recorders:
     """Shared with the iterators."""
 
-    tally: Tally = field(default_factory=Tally)
+    recorder: StatsRecorder = field(default_factory=StatsRecorder)
     replacements: Replacements = field(default_factory=Replacements)
 
 
 class Resources:
     def __init__(self, history: History | None = None) -> None:
         self.history = history or History()
-        self.ledger = Ledger()
+        self.recorders = Recorders()
         self._shared = Engines()
         self._private: weakref.WeakSet[Engines] = weakref.WeakSet()
         self._feeds: dict[torch.device, Feed] = {}

@@ -22,7 +22,7 @@ from torch.utils.data import (
 )
 
 from zmqloader._base.errors import check_seeding
-from zmqloader._client.discovery import Entry, key_for
+from zmqloader._client.discovery import PoolSpec, key_for
 from zmqloader._fetch.job import Job, Seeding
 from zmqloader._trainer.sampler.shard import ShardSampler
 from zmqloader._wire.keys import Key
@@ -35,7 +35,7 @@ MAX_REPLACED = 0.05
 @dataclass(frozen=True)
 class Options:
     seeding: Seeding
-    pools: tuple[Entry, ...] = ()
+    pools: tuple[PoolSpec, ...] = ()
     key_file: str | os.PathLike[str] | None = None
     device: torch.device | None = None
     check_finite: bool = False
@@ -63,7 +63,7 @@ class Options:
 class Settings(NamedTuple):
     num_workers: int
     fork: bool
-    pools: tuple[Entry, ...]
+    pools: tuple[PoolSpec, ...]
     key: Key | None
     encrypt: bool
     pool_timeout: float | None

@@ -29,7 +29,7 @@ def secure_client(dealer: sockets.Socket, secret: bytes, encrypt: bool) -> None:
         dealer.plain_username, dealer.plain_password = _USER, _derive(secret, "password")
 
 
-class Doorman:
+class ZmqAuthenticator:
     """Secures a pool's socket. Call `answer` whenever `requests` is readable."""
 
     def __init__(self, router: sockets.Socket, secret: bytes, encrypt: bool) -> None:

@@ -131,11 +131,11 @@ class BatchMaker:
             self._make_way_if_stale(error)
             raise
         if space is not None:
-            self._import_actors(space, digest)
+            self._import_side_effect_modules(space, digest)
         return job
 
-    def _import_actors(self, space: CodeSpace, digest: bytes) -> None:
-        for name, error in space.import_actors():
+    def _import_side_effect_modules(self, space: CodeSpace, digest: bytes) -> None:
+        for name, error in space.import_side_effect_modules():
             self._make_way_if_stale(error)
             self._hints[digest] = f" The module {name} failed to import there: {error!r}."
             logger.warning("zmqloader: the job's module %s failed to import: %r", name, error)

@@ -12,27 +12,27 @@ import sys
 from contextlib import suppress
 from typing import NamedTuple
 
-AVAILABLE = sys.platform != "win32"
+HAS_CRASH_LOGS = sys.platform != "win32"
 _CAPACITY = 1 << 16
 _LONGEST_NOTE = 2048
 _DEEPEST_STACK = 30
 
 
-class LastWords(NamedTuple):
+class CrashReport(NamedTuple):
     step: str = ""
     stack: str = ""
 
 
-class BlackBox(NamedTuple):
+class CrashLog(NamedTuple):
     reader: int
     writer: int
 
     @classmethod
-    def open(cls) -> "BlackBox":
-        box = cls(*os.pipe())
-        for end in box:
+    def open(cls) -> "CrashLog":
+        crash_log = cls(*os.pipe())
+        for end in crash_log:
             os.set_blocking(end, False)
-        return box
+        return crash_log
 
     def close(self) -> None:
         for end in self:
@@ -51,9 +51,9 @@ class BlackBox(NamedTuple):
         with suppress(OSError):
             os.write(self.writer, step.encode(errors="replace")[:_LONGEST_NOTE] + b"\0")
 
-    def last_words(self) -> LastWords:
+    def read_report(self) -> CrashReport:
         step, _, dump = self._drain().decode(errors="replace").rpartition("\0")
-        return LastWords(step, _users_frames(dump))
+        return CrashReport(step, _users_frames(dump))
 
     def _drain(self) -> bytes:
         try:

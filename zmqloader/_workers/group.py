@@ -19,7 +19,7 @@ import zmq
 from zmqloader._base.clock import AwakeClock
 from zmqloader._base.errors import PoolError
 from zmqloader._fetch.job import Job
-from zmqloader._schedule.dispatcher import Assignment, Dispatcher, Order
+from zmqloader._schedule.dispatcher import Assignment, Dispatcher, HeldTask
 from zmqloader._wire import sockets
 from zmqloader._wire.messages import (
     Busy,
@@ -39,8 +39,8 @@ from zmqloader._wire.messages import (
 )
 from zmqloader._wire.session import Session
 from zmqloader._workers.processes import NAME_SIZE, Ending
-from zmqloader._workers.spawner import Spawner
-from zmqloader._workers.template import Supervisor
+from zmqloader._workers.spawner import SpawnLauncher
+from zmqloader._workers.template import ForkLauncher
 from zmqloader._workers.worker import WorkerSetup
 
 logger = logging.getLogger("zmqloader")
@@ -72,7 +72,7 @@ class Death(NamedTuple):
         return self.cause + (f". Its stack:\n{self.stack}" if self.stack else ".")
 
 
-class Crew:
+class WorkerGroup:
     def __init__(
         self,
         context: sockets.Context,
@@ -90,14 +90,14 @@ class Crew:
         self.dispatcher = Dispatcher(depth)
         self.restarts = 0
         self._clock = AwakeClock()
-        self._proven: Order | None = None  # the last task that went well
+        self._proven: HeldTask | None = None  # the last task that went well
         self._members: dict[bytes, _Member] = {}
         self._names: dict[int, bytes] = {}  # by worker id
         self.socket = sockets.open_socket(context, zmq.ROUTER, size)
         try:
             setup = WorkerSetup(_bind_privately(self.socket), self._secret, size, inherited, stores)
             names = [self._enrol(worker_id, 0) for worker_id in range(size)]
-            self._launcher = (Supervisor if fork else Spawner)(setup, names)
+            self._launcher = (ForkLauncher if fork else SpawnLauncher)(setup, names)
         except BaseException:
             self.socket.close()
             raise
@@ -128,7 +128,7 @@ class Crew:
 
     def submit_to(self, worker_id: int, client: bytes, task: Task) -> None:
         self._assign_to(
-            self._names[worker_id], Order(client, task._replace(received=time.monotonic()))
+            self._names[worker_id], HeldTask(client, task._replace(received=time.monotonic()))
         )
 
     def drop(self, client: bytes, ticket: int) -> None:
@@ -165,12 +165,12 @@ class Crew:
         except ProtocolError:
             message = None
         if member and isinstance(message, Result | Chunk | Failed | Exhausted | Busy):
-            order = self._follow(name, member, message)
-            if order.wanted and isinstance(message, Result):
-                held = time.monotonic() - order.task.received
-                return order.client, message._replace(ticket=order.task.ticket, held=held)
-            if order.wanted:
-                return order.client, message._replace(ticket=order.task.ticket)
+            held = self._follow(name, member, message)
+            if held.wanted and isinstance(message, Result):
+                seconds = time.monotonic() - held.task.received
+                return held.client, message._replace(ticket=held.task.ticket, held=seconds)
+            if held.wanted:
+                return held.client, message._replace(ticket=held.task.ticket)
         sockets.skip_rest(self.socket)
         if member and isinstance(message, Ready):
             self.dispatcher.connect(name, self._clock.now())
@@ -203,19 +203,19 @@ class Crew:
             raise PoolError(f"workers cannot start: before it took a task, {death}")
         logger.warning("zmqloader %s; starting another", death.cause)
         self.restarts += 1
-        orders = self.dispatcher.remove_worker(death.name)
+        held_tasks = self.dispatcher.remove_worker(death.name)
         name = self._enrol(member.worker_id, failed_starts)
         self._launcher.start(name, member.worker_id)
-        if any(not order.wanted for order in orders):  # it may have died of a warm-up
+        if any(not held.wanted for held in held_tasks):  # it may have died of a warm-up
             self._proven = None
         if self._proven and len(self._members) > 1:
             # Its imports may take seconds. Let it do them for a batch that nobody waits for.
-            self._assign_to(name, Order(self._proven.client, self._proven.task, wanted=False))
+            self._assign_to(name, HeldTask(self._proven.client, self._proven.task, wanted=False))
         self._dispatch()
         return [
-            (order.client, Lost(order.task.ticket, str(death), death.crashed))
-            for order in orders
-            if order.wanted
+            (held.client, Lost(held.task.ticket, str(death), death.crashed))
+            for held in held_tasks
+            if held.wanted
         ]
 
     def close(self) -> None:
@@ -233,25 +233,23 @@ class Crew:
 
     def _follow(
         self, name: bytes, member: _Member, message: Result | Chunk | Failed | Exhausted | Busy
-    ) -> Order:
+    ) -> HeldTask:
         now = self._clock.now()
         member.busy = message if isinstance(message, Busy) else None
-        order = self.dispatcher.hear(
-            name, message.ticket, now, not member.busy or member.busy.moved
-        )
+        held = self.dispatcher.hear(name, message.ticket, now, not member.busy or member.busy.moved)
         if _ends_task(message):
-            if order.wanted and not isinstance(message, Failed):
-                self._proven = order
+            if held.wanted and not isinstance(message, Failed):
+                self._proven = held
             self.dispatcher.finish(name, message.ticket, now)
             self._dispatch()
-        return order
+        return held
 
     def _dispatch(self) -> None:
         for assignment in self.dispatcher.assign(self._clock.now()):
             self._hand_over(assignment)
 
-    def _assign_to(self, name: bytes, order: Order) -> None:
-        self._hand_over(self.dispatcher.assign_to(name, order, self._clock.now()))
+    def _assign_to(self, name: bytes, held: HeldTask) -> None:
+        self._hand_over(self.dispatcher.assign_to(name, held, self._clock.now()))
 
     def _hand_over(self, assignment: Assignment) -> None:
         name, task = assignment

@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
-from zmqloader._workers.crash_log import BlackBox, LastWords, dump_and_end
+from zmqloader._workers.crash_log import CrashLog, CrashReport, dump_and_end
 
 FORKS_BY_DEFAULT = sys.platform == "linux"  # on macOS, system libraries crash after a fork
 NAME_SIZE = 24
@@ -38,8 +38,8 @@ class Ending(enum.IntEnum):
 class Child:
     """A worker, as the process that started it sees it."""
 
-    def __init__(self, name: bytes, pid: int, box: BlackBox | None) -> None:
-        self.name, self.pid, self.box = name, pid, box
+    def __init__(self, name: bytes, pid: int, crash_log: CrashLog | None) -> None:
+        self.name, self.pid, self.crash_log = name, pid, crash_log
         self._seen_stopped_at: float | None = None
         self._killed_as_stopped = False
 
@@ -48,7 +48,7 @@ class Child:
             if how is Ending.KILL_IF_STOPPED and not self._stays_stopped():
                 return
             helpers = _descendants(self.pid)  # it may be stuck waiting for one
-            if how is Ending.DUMP_STACK and self.box:
+            if how is Ending.DUMP_STACK and self.crash_log:
                 dump_and_end(self.pid)
             else:
                 os.kill(self.pid, getattr(signal, "SIGKILL", signal.SIGTERM))
@@ -58,10 +58,10 @@ class Child:
 
     def exit(self, code: int) -> "Exit":
         """Call once, when it has been reaped."""
-        words = LastWords()
-        if self.box:
-            words = self.box.last_words()
-            self.box.close()
+        words = CrashReport()
+        if self.crash_log:
+            words = self.crash_log.read_report()
+            self.crash_log.close()
         return Exit(self.name, self.pid, code, self._killed_as_stopped, *words)
 
     def _stays_stopped(self) -> bool:

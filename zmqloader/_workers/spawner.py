@@ -19,7 +19,7 @@ from contextlib import suppress
 from typing import IO, NamedTuple
 
 from zmqloader._base.errors import PoolError
-from zmqloader._workers import crash_log
+from zmqloader._workers.crash_log import HAS_CRASH_LOGS, CrashLog
 from zmqloader._workers.processes import (
     GRACE_SECONDS,
     Child,
@@ -45,7 +45,7 @@ class _Running(NamedTuple):
     child: Child
 
 
-class Spawner:
+class SpawnLauncher:
     def __init__(self, setup: WorkerSetup, names: Sequence[bytes]) -> None:
         self._setup = setup
         self._running: dict[bytes, _Running] = {}
@@ -63,21 +63,21 @@ class Spawner:
         return self._notices.fileno()
 
     def start(self, name: bytes, worker_id: int) -> None:
-        box = crash_log.BlackBox.open() if crash_log.AVAILABLE else None
+        crash_log = CrashLog.open() if HAS_CRASH_LOGS else None
         started: Future[subprocess.Popen[bytes]] = Future()
-        watcher = threading.Thread(target=self._watch, args=(name, box, started), daemon=True)
+        watcher = threading.Thread(target=self._watch, args=(name, crash_log, started), daemon=True)
         watcher.start()
         try:
             process = started.result()
         except (OSError, ValueError) as error:
-            if box:
-                box.close()
+            if crash_log:
+                crash_log.close()
             raise PoolError(f"workers cannot start: {error}") from None
         assert process.stdin is not None
         lifelines.add(process.stdin)
-        self._running[name] = _Running(process, watcher, Child(name, process.pid, box))
+        self._running[name] = _Running(process, watcher, Child(name, process.pid, crash_log))
         authkey = bytes(multiprocessing.current_process().authkey)  # for Manager proxies
-        arguments = self._setup, worker_id, name, box
+        arguments = self._setup, worker_id, name, crash_log
         with suppress(OSError):  # it has died, and the watcher will say so
             process.stdin.write(pickle.dumps((arguments, sys.argv, authkey)))
 
@@ -107,13 +107,13 @@ class Spawner:
         self._notifier.close()
 
     def _watch(
-        self, name: bytes, box: crash_log.BlackBox | None, started: Future[subprocess.Popen[bytes]]
+        self, name: bytes, crash_log: CrashLog | None, started: Future[subprocess.Popen[bytes]]
     ) -> None:
         """It starts the worker too, which dies with the thread that did."""
         flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
         try:
             command = [sys.executable, *flags, "-c", _BOOTSTRAP, *map(os.path.abspath, sys.path)]
-            process = subprocess.Popen(command, 0, stdin=subprocess.PIPE, pass_fds=box or ())
+            process = subprocess.Popen(command, 0, stdin=subprocess.PIPE, pass_fds=crash_log or ())
         except Exception as error:
             started.set_exception(error)
             return

@@ -21,7 +21,7 @@ from contextlib import suppress
 from functools import partial
 
 from zmqloader._base.errors import PoolError
-from zmqloader._workers.crash_log import BlackBox
+from zmqloader._workers.crash_log import CrashLog
 from zmqloader._workers.processes import (
     GRACE_SECONDS,
     NAME_SIZE,
@@ -39,7 +39,7 @@ _REQUEST = struct.Struct(f"{NAME_SIZE}si")  # a worker's name, and its id or an 
 _LENGTH = struct.Struct("I")  # of the pickled Exit that follows
 
 
-class Supervisor:
+class ForkLauncher:
     """The owner's handle on the supervisor process."""
 
     def __init__(self, setup: WorkerSetup, names: Sequence[bytes]) -> None:
@@ -48,7 +48,7 @@ class Supervisor:
         self._lifeline.setblocking(True)
         lifelines.add(self._lifeline)
         with far_end:
-            self._pid = _fork(lambda: _Supervision(setup, far_end, files).run(names))
+            self._pid = _fork(lambda: _Template(setup, far_end, files).run(names))
 
     def fileno(self) -> int:
         """Readable when `next_exit` has something to say."""
@@ -65,7 +65,9 @@ class Supervisor:
         length = _receive(self._lifeline, _LENGTH.size)
         report = length and _receive(self._lifeline, *_LENGTH.unpack(length))
         if not report:
-            raise PoolError(f"the process that supervises the workers (pid {self._pid}) has died")
+            raise PoolError(
+                f"the template process (pid {self._pid}), which workers are forked from, has died"
+            )
         exit: Exit = pickle.loads(report)
         return exit
 
@@ -78,7 +80,7 @@ class Supervisor:
                 os.kill(self._pid, signal.SIGCONT)
 
 
-class _Supervision:
+class _Template:
     """Runs in the supervisor process."""
 
     def __init__(self, setup: WorkerSetup, lifeline: socket.socket, files: dict[int, int]) -> None:
@@ -131,8 +133,8 @@ class _Supervision:
                 child.end(Ending(worker_id))
 
     def _start(self, name: bytes, worker_id: int) -> None:
-        box = BlackBox.open()
-        become_worker = partial(self._become_worker, name, worker_id, box, os.getpid())
+        crash_log = CrashLog.open()
+        become_worker = partial(self._become_worker, name, worker_id, crash_log, os.getpid())
         for pause in 0.1, 0.5, 1, None:  # memory may be short for a moment, after an OOM kill
             try:
                 pid = _fork(become_worker)
@@ -141,13 +143,13 @@ class _Supervision:
                 if pause is None:
                     raise
                 time.sleep(pause)
-        self._children[pid] = Child(name, pid, box)
+        self._children[pid] = Child(name, pid, crash_log)
 
     def _become_worker(
-        self, name: bytes, worker_id: int, box: BlackBox, supervisor_pid: int
+        self, name: bytes, worker_id: int, crash_log: CrashLog, template_pid: int
     ) -> None:
         die_with_parent()
-        if os.getppid() != supervisor_pid:
+        if os.getppid() != template_pid:
             return
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -155,13 +157,13 @@ class _Supervision:
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
         for inherited in (self._lifeline, self._woken, self._waker):
             inherited.close()
-        for siblings_box in filter(None, (child.box for child in self._children.values())):
-            siblings_box.close()
+        for siblings_log in filter(None, (child.crash_log for child in self._children.values())):
+            siblings_log.close()
         reopen_privately(self._files)
         multiprocessing.process._children.clear()  # type: ignore[attr-defined]
         # Or a Manager proxy in the dataset would share one connection with the trainer.
         multiprocessing.util._run_after_forkers()  # type: ignore[attr-defined]
-        Worker(self._setup, worker_id, name, box).run()
+        Worker(self._setup, worker_id, name, crash_log).run()
 
     def _reap(self) -> None:
         while self._children:

@@ -25,7 +25,7 @@ from zmqloader._wire.messages import (
 )
 from zmqloader._wire.session import Session
 from zmqloader._workers.batch_maker import BatchMaker
-from zmqloader._workers.crash_log import BlackBox
+from zmqloader._workers.crash_log import CrashLog
 from zmqloader._workers.processes import finish_and_exit, on_sigterm
 from zmqloader._workers.watchdog import Watchdog
 
@@ -45,7 +45,7 @@ class WorkerSetup:
 
 class Worker:
     def __init__(
-        self, setup: WorkerSetup, worker_id: int, name: bytes, box: BlackBox | None
+        self, setup: WorkerSetup, worker_id: int, name: bytes, crash_log: CrashLog | None
     ) -> None:
         self._socket = sockets.open_socket(zmq.Context(), zmq.DEALER)
         self._socket.routing_id = name
@@ -54,14 +54,14 @@ class Worker:
         self._session = Session(setup.secret, name, "connect")
         self._maker = BatchMaker(worker_id, setup.num_workers, setup.jobs)
         self._watchdog = Watchdog(self._maker.progress, self._send)
-        self._box = box
+        self._crash_log = crash_log
         self._exit_code: int | None = None
         catalog.served_paths = setup.stores
 
     def run(self) -> None:
         on_sigterm(lambda: self.stop(-signal.SIGTERM))
-        if self._box:
-            self._box.arm()
+        if self._crash_log:
+            self._crash_log.arm()
         self._send(Ready())
         self._watchdog.start()
         while True:
@@ -86,7 +86,7 @@ class Worker:
 
     def _serve(self, task: Task) -> None:
         # Noting each sample costs system calls, so it waits until a batch has had trouble.
-        recorder = self._box.note if self._box and task.attempt else None
+        recorder = self._crash_log.note if self._crash_log and task.attempt else None
         self._maker.progress.recorder = recorder
         self._watchdog.watch(task.ticket)
         reply, payloads = self._maker.make(task)

@@ -20,7 +20,7 @@ from numpy.lib import format as npy
 
 from zmqloader._base.errors import StoreError
 from zmqloader._pack.files.tree import suffix_of
-from zmqloader._pack.source import BadFile, Choices, Keys, choose, refuse_if_large
+from zmqloader._pack.source import BadFile, Keys, PackOptions, choose, refuse_if_large
 from zmqloader._store.values import DEEPEST_NESTING
 
 _LONGEST_HEADER = 1 << 20
@@ -166,13 +166,13 @@ def open_members(
         raise BadFile(f"not a readable npz or npy file ({error})") from None
 
 
-def load_arrays(file: str | IO[bytes], keys: Keys | None, choices: Choices) -> dict[str, Any]:
+def load_arrays(file: str | IO[bytes], keys: Keys | None, choices: PackOptions) -> dict[str, Any]:
     with open_members(file, keys) as members:
         check_members(list(members.values()), choices.allow_pickle, axis=0)
         return {field: member.read() for field, member in members.items()}
 
 
-def load_array(file: str | IO[bytes], choices: Choices) -> Any:
+def load_array(file: str | IO[bytes], choices: PackOptions) -> Any:
     """The only array, or a dict of several."""
     arrays = load_arrays(file, None, choices)
     return arrays.popitem()[1] if len(arrays) == 1 else arrays

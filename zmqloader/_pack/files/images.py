@@ -9,7 +9,7 @@ from contextlib import suppress
 from PIL import Image, UnidentifiedImageError
 
 from zmqloader._pack.files.tree import suffix_of
-from zmqloader._pack.source import BadFile, Choices
+from zmqloader._pack.source import BadFile, PackOptions
 from zmqloader._store.images import (
     LARGEST_IMAGE,
     ImageKind,
@@ -61,7 +61,7 @@ def is_image(path: str) -> bool:
     return False
 
 
-def checked_image(data: bytes, choices: Choices, mask: bool = False) -> EncodedImage:
+def checked_image(data: bytes, choices: PackOptions, mask: bool = False) -> EncodedImage:
     kind: ImageKind = "mask" if mask else "native" if choices.native else "image"
     try:
         with open_image(data) as image:

@@ -12,7 +12,7 @@ from zmqloader._base.errors import StoreError
 from zmqloader._pack.files.text import read_lines
 from zmqloader._pack.files.tree import Tree, is_hidden
 from zmqloader._pack.source import some
-from zmqloader._store.reader import DATA_FILE, Database
+from zmqloader._store.reader import DATA_FILE, StoreReader
 
 _WORD = r"train(?:val|ing)?|val(?:id(?:ation)?)?|test(?:ing)?|dev|eval"
 _SPLIT = re.compile(
@@ -24,7 +24,7 @@ _IN_A_NAME = re.compile(rf"(?<![a-z])({_WORD})(?![a-z])", re.I)
 def read_classes(path: Path) -> list[str]:
     """From a store, a folder of class folders, or a file with a name on each line."""
     if (path / DATA_FILE).exists():
-        classes = Database(str(path)).manifest.classes
+        classes = StoreReader(str(path)).manifest.classes
     else:
         classes = folders_in(path) if path.is_dir() else read_lines(path)
     if not classes:

@@ -9,18 +9,20 @@ from pathlib import Path, PurePath
 from zmqloader._base.errors import StoreError
 from zmqloader._pack.files.arrays import Member, check_members, load_arrays, open_members
 from zmqloader._pack.files.tree import suffix_of
-from zmqloader._pack.source import BadFile, Choices, Entry, Source, choose, some
+from zmqloader._pack.source import BadFile, PackOptions, PackSource, PendingSample, choose, some
 
 
-def array_files(root: Path, names: list[str], choices: Choices) -> Source:
-    def entries(_scratch: object) -> Iterator[Entry]:
+def array_files(root: Path, names: list[str], choices: PackOptions) -> PackSource:
+    def entries(_scratch: object) -> Iterator[PendingSample]:
         for name in names:
-            yield Entry(name, partial(load_arrays, os.path.join(root, name), choices.keys, choices))
+            yield PendingSample(
+                name, partial(load_arrays, os.path.join(root, name), choices.keys, choices)
+            )
 
-    return Source("one npz or npy file per sample", len(names), entries)
+    return PackSource("one npz or npy file per sample", len(names), entries)
 
 
-def array_rows(root: Path, names: list[str], choices: Choices) -> Source:
+def array_rows(root: Path, names: list[str], choices: PackOptions) -> PackSource:
     """A few npy files with names of their own are fields. Other files follow one another."""
     groups = [names] if are_fields(names) else [[name] for name in names]
     count = 0
@@ -29,15 +31,17 @@ def array_rows(root: Path, names: list[str], choices: Choices) -> Source:
             count += _shared_length(root, group, list(members.values()))
             check_members(list(members.values()), choices.allow_pickle, axis=1)
 
-    def entries(scratch: Path) -> Iterator[Entry]:
+    def entries(scratch: Path) -> Iterator[PendingSample]:
         for group in groups:
             with _members(root, group, choices, len(groups) == 1) as members:
                 name = group[0] if len(group) == 1 else f"{next(iter(members.values())).key}.npy"
                 rows = zip(*(member.rows(scratch) for member in members.values()), strict=True)
                 for index, row in enumerate(rows):
-                    yield Entry(f"{name}[{index}]", dict(zip(members, row, strict=True)).copy)
+                    yield PendingSample(
+                        f"{name}[{index}]", dict(zip(members, row, strict=True)).copy
+                    )
 
-    return Source(f"the rows of {some(names)}", count, entries, threaded=False)
+    return PackSource(f"the rows of {some(names)}", count, entries, threaded=False)
 
 
 def are_fields(names: list[str]) -> bool:
@@ -49,7 +53,7 @@ def are_fields(names: list[str]) -> bool:
 
 @contextmanager
 def _members(
-    root: Path, group: list[str], choices: Choices, alone: bool
+    root: Path, group: list[str], choices: PackOptions, alone: bool
 ) -> Iterator[dict[str, Member]]:
     """These files are the whole source, so there is no skipping one."""
     name = group[0]

@@ -9,17 +9,17 @@ from zmqloader._pack.files.arrays import is_arrays, load_arrays
 from zmqloader._pack.files.images import checked_image
 from zmqloader._pack.files.names import folders_in, is_split, is_training, label_map
 from zmqloader._pack.files.tree import Tree, read_file
-from zmqloader._pack.source import BadFile, Choices, Entry, Source, some
+from zmqloader._pack.source import BadFile, PackOptions, PackSource, PendingSample, some
 
 
-def flat(tree: Tree, names: list[str], choices: Choices) -> Source:
-    def entries(_scratch: object) -> Iterator[Entry]:
-        return (Entry(name, partial(_load, tree.path(name), choices)) for name in names)
+def flat(tree: Tree, names: list[str], choices: PackOptions) -> PackSource:
+    def entries(_scratch: object) -> Iterator[PendingSample]:
+        return (PendingSample(name, partial(_load, tree.path(name), choices)) for name in names)
 
-    return Source("images without labels", len(names), entries)
+    return PackSource("images without labels", len(names), entries)
 
 
-def class_folders(tree: Tree, names: list[str], choices: Choices) -> Source:
+def class_folders(tree: Tree, names: list[str], choices: PackOptions) -> PackSource:
     """All of `names` lie in folders."""
     if not names:
         raise StoreError(f"{tree.root} has no class folders. For no labels, pass --layout flat.")
@@ -28,12 +28,14 @@ def class_folders(tree: Tree, names: list[str], choices: Choices) -> Source:
     classes = choices.classes or tree.top_folders()
     labels = label_map(used, classes)
 
-    def entries(_scratch: object) -> Iterator[Entry]:
+    def entries(_scratch: object) -> Iterator[PendingSample]:
         for name in names:
-            yield Entry(name, partial(_load, tree.path(name), choices, labels[tree.parts(name)[0]]))
+            yield PendingSample(
+                name, partial(_load, tree.path(name), choices, labels[tree.parts(name)[0]])
+            )
 
     what = "arrays" if is_arrays(names[0]) else "images"
-    source = Source(f"{what} in {len(used):,} class folders", len(names), entries, classes)
+    source = PackSource(f"{what} in {len(used):,} class folders", len(names), entries, classes)
     in_use = set(labels.values())
     if empty := [name for label, name in enumerate(classes) if label not in in_use]:
         source.notes.append(f"{len(empty):,} class(es) have a label but no sample: {some(empty)}")
@@ -54,7 +56,7 @@ def _compare_with_training(tree: Tree, classes: list[str]) -> list[str]:
     ]
 
 
-def _load(path: str, choices: Choices, label: int | None = None) -> dict[str, Any]:
+def _load(path: str, choices: PackOptions, label: int | None = None) -> dict[str, Any]:
     if is_arrays(path):
         sample = load_arrays(path, choices.keys, choices)
         if "label" in sample:

@@ -10,7 +10,7 @@ from zmqloader._pack.files.arrays import is_arrays, load_array
 from zmqloader._pack.files.images import check_alignment, checked_image
 from zmqloader._pack.files.names import files_in, stem_in_folder
 from zmqloader._pack.files.tree import Tree, read_file
-from zmqloader._pack.source import BadFile, Choices, Entry, Source, some
+from zmqloader._pack.source import BadFile, PackOptions, PackSource, PendingSample, some
 
 _TAG = re.compile(
     r"[-_.](mask|seg|segmentation|gt|label|image|img|leftImg8bit|gtFine_labelIds)$"
@@ -23,7 +23,9 @@ def untagged(stem: str) -> str:
     return _TAG.sub("", stem)
 
 
-def masks(tree: Tree, names: list[str], folders: dict[str, str], choices: Choices) -> Source:
+def masks(
+    tree: Tree, names: list[str], folders: dict[str, str], choices: PackOptions
+) -> PackSource:
     """`folders` has the folder of each field, that of the images first."""
     (image_field, image_folder), *others = folders.items()
     images = files_in(tree, names, image_folder)
@@ -60,11 +62,13 @@ def masks(tree: Tree, names: list[str], folders: dict[str, str], choices: Choice
             check_alignment(sample[image_field], sample[field])
         return sample
 
-    def entries(_scratch: object) -> Iterator[Entry]:
-        return (Entry(name, partial(load, position)) for position, name in enumerate(images))
+    def entries(_scratch: object) -> Iterator[PendingSample]:
+        return (
+            PendingSample(name, partial(load, position)) for position, name in enumerate(images)
+        )
 
     description = f"images in {image_folder}/ with masks in {'/, '.join(f for _, f in others)}/"
-    return Source(description, len(images), entries, choices.classes or (), notes)
+    return PackSource(description, len(images), entries, choices.classes or (), notes)
 
 
 def _pair(stems: list[str], candidates: dict[str, str]) -> list[tuple[str, ...]]:
@@ -78,7 +82,7 @@ def _pair(stems: list[str], candidates: dict[str, str]) -> list[tuple[str, ...]]
     return [by_stem.get(s) or loose.get(s) or loose.get(untagged(s), ()) for s in stems]
 
 
-def _load(path: str, choices: Choices, mask: bool) -> Any:
+def _load(path: str, choices: PackOptions, mask: bool) -> Any:
     if is_arrays(path):
         return load_array(path, choices)
     return checked_image(read_file(path), choices, mask)

@@ -14,7 +14,7 @@ from zmqloader._base.errors import StoreError
 from zmqloader._pack.files.images import MASK_WORD, check_alignment, checked_image
 from zmqloader._pack.files.names import canonical, label_map
 from zmqloader._pack.files.tree import read_file
-from zmqloader._pack.source import BadFile, Choices, Entry, Source
+from zmqloader._pack.source import BadFile, PackOptions, PackSource, PendingSample
 from zmqloader._pack.tables.columns import MISSING, Column, decimal_mark_of
 from zmqloader._pack.tables.dialects import names_media
 from zmqloader._pack.tables.file_columns import FileColumn, Sampler, find_file_columns
@@ -24,21 +24,23 @@ from zmqloader._pack.tables.reader import Row, open_table
 _IMAGE_WORD = re.compile(r"(image|img)_?(path|name|file)?|(file_?)?(path|name)|file")
 
 
-def manifest(path: Path, choices: Choices) -> Source:
+def manifest(path: Path, choices: PackOptions) -> PackSource:
     plan = _Plan(path, choices)
 
-    def entries(_scratch: object) -> Iterator[Entry]:
+    def entries(_scratch: object) -> Iterator[PendingSample]:
         return itertools.starmap(plan.entry, enumerate(plan.rows()))
 
     notes = [*plan.table.notes, f"Fields: {plan.describe()}"]
     threaded = bool(plan.files)
-    return Source(f"the manifest {path.name}", plan.count, entries, plan.classes, notes, threaded)
+    return PackSource(
+        f"the manifest {path.name}", plan.count, entries, plan.classes, notes, threaded
+    )
 
 
 class _Plan:
     """What becomes of each column. The table is read several times, and never held."""
 
-    def __init__(self, path: Path, choices: Choices) -> None:
+    def __init__(self, path: Path, choices: PackOptions) -> None:
         self.table = open_table(path, choices)
         self.count = 0
         self._no_labels: set[str] = set()  # such as "NA" among numbers
@@ -78,10 +80,12 @@ class _Plan:
 
         return ", ".join(itertools.starmap(describe_field, self._fields.items()))
 
-    def entry(self, number: int, row: Row) -> Entry:
+    def entry(self, number: int, row: Row) -> PendingSample:
         where = f"{self._path.name}, line {row.line}"
         found = self.files[self._main].find(row.cells.get(self._main)) if self._main else None
-        return Entry(found[0] if found else f"row {number}", partial(self._load, row), where)
+        return PendingSample(
+            found[0] if found else f"row {number}", partial(self._load, row), where
+        )
 
     def _is_chosen(self, row: Row) -> bool:
         if self._split_column is None or row.fault:

@@ -20,7 +20,7 @@ from zmqloader._pack.files.images import (
 )
 from zmqloader._pack.files.tar import Shard, open_shard
 from zmqloader._pack.files.tree import is_hidden
-from zmqloader._pack.source import BadFile, Choices, Entry, Source, choose, some
+from zmqloader._pack.source import BadFile, PackOptions, PackSource, PendingSample, choose, some
 from zmqloader._store.images import open_image
 
 _MAP_NAMES = re.compile("depth|instance|panoptic|semantic")
@@ -28,8 +28,8 @@ _MOST_FRAMES = 1
 _LABELS = "cls", "cls2", "class", "label"
 
 
-def webdataset(root: Path, names: list[str], choices: Choices) -> Source:
-    def entries(scratch: Path) -> Iterator[Entry]:
+def webdataset(root: Path, names: list[str], choices: PackOptions) -> PackSource:
+    def entries(scratch: Path) -> Iterator[PendingSample]:
         count, hidden, labelled = 0, 0, False
         for done, name in enumerate(names, 1):
             try:
@@ -43,13 +43,13 @@ def webdataset(root: Path, names: list[str], choices: Choices) -> Source:
                     for key, members in samples.items():
                         yield _entry(f"{name}/{key}", shard, members, choices)
             except BadFile as error:
-                yield Entry.bad(name, str(error))
+                yield PendingSample.bad(name, str(error))
         if not labelled and len(names) > 1:
             source.notes.append("Warning: each sample is one file. The shards' names are no labels")
         if hidden:
             source.notes.append(f"Skipped {hidden:,} hidden or system file(s) in the shards")
 
-    source = Source(f"{len(names):,} WebDataset shard(s)", None, entries, choices.classes or ())
+    source = PackSource(f"{len(names):,} WebDataset shard(s)", None, entries, choices.classes or ())
     return source
 
 
@@ -82,7 +82,9 @@ def _refuse_folders(path: Path, samples: dict[str, list[tuple[str, int]]]) -> No
         )
 
 
-def _entry(source: str, shard: Shard, members: list[tuple[str, int]], choices: Choices) -> Entry:
+def _entry(
+    source: str, shard: Shard, members: list[tuple[str, int]], choices: PackOptions
+) -> PendingSample:
     try:
         positions = dict(members)
         if len(positions) < len(members):
@@ -91,12 +93,12 @@ def _entry(source: str, shard: Shard, members: list[tuple[str, int]], choices: C
         chosen = choose(dict(sorted(files.items())), choices.keys, "file of type")
         data = shard.read([position for _, position in chosen.values()])
     except BadFile as error:
-        return Entry.bad(source, str(error))
+        return PendingSample.bad(source, str(error))
     parts = [(name, suffix, d) for (name, (suffix, _)), d in zip(chosen.items(), data, strict=True)]
-    return Entry(source, partial(_load, parts, choices), size=sum(map(len, data)))
+    return PendingSample(source, partial(_load, parts, choices), size=sum(map(len, data)))
 
 
-def _load(parts: list[tuple[str, str, bytes]], choices: Choices) -> dict[str, Any]:
+def _load(parts: list[tuple[str, str, bytes]], choices: PackOptions) -> dict[str, Any]:
     sample: dict[str, Any] = {}
     for name, suffix, data in parts:
         prefix, _, kind = suffix.rpartition(".")
@@ -132,7 +134,7 @@ def _is_a_map(field: str, data: bytes) -> bool:
     return False
 
 
-def _decode(kind: str, data: bytes, choices: Choices) -> Any:
+def _decode(kind: str, data: bytes, choices: PackOptions) -> Any:
     if kind in _LABELS:
         text = data.decode("utf-8-sig").strip()
         if not text.removeprefix("-").isdecimal():

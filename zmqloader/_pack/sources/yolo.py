@@ -16,7 +16,7 @@ from zmqloader._pack.files.images import checked_image
 from zmqloader._pack.files.names import files_in, is_split, stem_in_folder
 from zmqloader._pack.files.text import detect_encoding, read_lines
 from zmqloader._pack.files.tree import Tree, read_file, suffix_of
-from zmqloader._pack.source import BadFile, Choices, Entry, Source, some
+from zmqloader._pack.source import BadFile, PackOptions, PackSource, PendingSample, some
 
 _NAME_FILES = "classes.txt", "obj.names", "classes.names"
 _OVERHANG = 0.1  # tools let a box stick out a little, but pixels would be far more
@@ -29,7 +29,9 @@ class _Schema(NamedTuple):
     polygons: bool = False
 
 
-def yolo(tree: Tree, names: list[str], folders: tuple[str, str], choices: Choices) -> Source:
+def yolo(
+    tree: Tree, names: list[str], folders: tuple[str, str], choices: PackOptions
+) -> PackSource:
     images = files_in(tree, names, folders[0])
     texts = {
         stem_in_folder(tree, name): name
@@ -51,8 +53,8 @@ def yolo(tree: Tree, names: list[str], folders: tuple[str, str], choices: Choice
         checked = checked_image(read_file(tree.path(image)), choices)
         return {"image": checked, **_read_objects(tree, text, schema)}
 
-    def entries(_scratch: object) -> Iterator[Entry]:
-        return (Entry(i, partial(load, i, t)) for i, t in zip(images, paired, strict=True))
+    def entries(_scratch: object) -> Iterator[PendingSample]:
+        return (PendingSample(i, partial(load, i, t)) for i, t in zip(images, paired, strict=True))
 
     notes = [
         "Taking long lines for polygons. Keypoints need `kpt_shape` in a YAML file"
@@ -61,10 +63,10 @@ def yolo(tree: Tree, names: list[str], folders: tuple[str, str], choices: Choice
         notes.append(f"{len(bare):,} image(s) have no label file, so no objects: {some(bare)}")
     if spare := sorted(set(texts.values()).difference(paired)):
         notes.append(f"Ignoring {len(spare):,} label file(s) without an image: {some(spare)}")
-    return Source("YOLO images and labels", len(images), entries, schema.classes, notes)
+    return PackSource("YOLO images and labels", len(images), entries, schema.classes, notes)
 
 
-def _read_schema(tree: Tree, labels: str, choices: Choices) -> _Schema:
+def _read_schema(tree: Tree, labels: str, choices: PackOptions) -> _Schema:
     """From beside the images, or from the folder above a split."""
     split, above = tree.split or "", tree.root.absolute().parent
     places = [tree.root, tree.root / split, tree.root / labels / split, tree.root / split / labels]

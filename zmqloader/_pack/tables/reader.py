@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from zmqloader._base.errors import StoreError
 from zmqloader._pack.files.text import LEGACY, detect_encoding
 from zmqloader._pack.files.tree import suffix_of
-from zmqloader._pack.source import Choices
+from zmqloader._pack.source import PackOptions
 from zmqloader._pack.tables.dialects import LINES_SAMPLED, Dialect
 from zmqloader._pack.tables.headers import find_header, name_columns
 
@@ -24,7 +24,7 @@ class Row(NamedTuple):
     fault: str = ""
 
 
-def open_table(path: Path, choices: Choices) -> "JsonLines | Delimited":
+def open_table(path: Path, choices: PackOptions) -> "JsonLines | Delimited":
     detected = detect_encoding(path, choices.encoding)
     with path.open(encoding=detected) as file:
         start = file.read(4096).lstrip("\ufeff \t\r\n")
@@ -70,7 +70,7 @@ class JsonLines:
 class Delimited:
     typed = False
 
-    def __init__(self, path: Path, encoding: str, choices: Choices) -> None:
+    def __init__(self, path: Path, encoding: str, choices: PackOptions) -> None:
         self._dialect = dialect = Dialect(path, encoding, choices.delimiter)
         self.usual_decimal = None if dialect.delimiter == ";" else "."
         self.notes = [] if dialect.quotes else ["Taking its quotation marks for plain characters"]

@@ -12,11 +12,11 @@ import torch
 from zmqloader._base.errors import PoolError, ZmqLoaderError
 from zmqloader._codec import pickling
 from zmqloader._fetch.job import Job
-from zmqloader._schedule.scheduler import Work
-from zmqloader._trainer.batch import Draw
+from zmqloader._schedule.scheduler import PendingBatch
+from zmqloader._trainer.batch import BatchIndices
 from zmqloader._trainer.engine.memory import Memory, PinnedMemory, PlainMemory
-from zmqloader._trainer.engine.message_loop import Outcome, Switchboard
-from zmqloader._trainer.engine.socket_lock import Turns
+from zmqloader._trainer.engine.message_loop import MessageLoop, Outcome
+from zmqloader._trainer.engine.socket_lock import SocketLock
 from zmqloader._trainer.settings import EpochSeed, Settings
 from zmqloader._wire import sockets
 from zmqloader._wire.messages import PING_SECONDS, Exhausted
@@ -28,7 +28,7 @@ UNUSUAL_SECONDS = 10.0  # a wait is logged after that, unless batches usually ta
 COMPLAINT_SECONDS = 60.0  # and in any case this often
 
 T = TypeVar("T")
-Taken: TypeAlias = tuple[Draw, Outcome]
+Taken: TypeAlias = tuple[BatchIndices, Outcome]
 
 
 class TimedOut(ZmqLoaderError):
@@ -40,11 +40,11 @@ class Engine:
         self.settings = settings
         self.memory = memory
         self._pid = os.getpid()
-        self._turns = Turns()
-        self._board = Switchboard(settings, memory, self._turns)
-        self._scheduler = self._board.scheduler
-        self._sampler: Iterator[Draw] | None = None  # None once it is used up
-        self._draws: dict[int, Draw] = {}  # those not yet taken, by the scheduler's number
+        self._socket_lock = SocketLock()
+        self._messages = MessageLoop(settings, memory, self._socket_lock)
+        self._scheduler = self._messages.scheduler
+        self._sampler: Iterator[BatchIndices] | None = None  # None once it is used up
+        self._draws: dict[int, BatchIndices] = {}  # those not yet taken, by the scheduler's number
         self._fault: BaseException | None = None  # met in the background
         self._thread_is_prepared = False
         self._closing = False
@@ -54,7 +54,9 @@ class Engine:
     def usable(self) -> bool:
         return not self._closing and self._fault is None and self._pid == os.getpid()
 
-    def begin(self, job: Job, seed: EpochSeed, sampler: Iterator[Draw], first_worker: int) -> None:
+    def begin(
+        self, job: Job, seed: EpochSeed, sampler: Iterator[BatchIndices], first_worker: int
+    ) -> None:
         self._in_turn(self._begin, job, seed, sampler, first_worker)
 
     def take(self, timeout: float) -> Taken | None:
@@ -66,26 +68,26 @@ class Engine:
 
     def end(self) -> None:
         # In the middle of a turn, here or on another thread, there is no orderly way to stop.
-        if self._turns.is_mine() or self._turns.is_wanted() or not self.usable:
+        if self._socket_lock.is_mine() or self._socket_lock.is_wanted() or not self.usable:
             self.close()
         else:
             self._sampler = None
-            self._in_turn(self._board.end)
+            self._in_turn(self._messages.end)
 
     def close(self) -> None:
         if self._pid != os.getpid():  # a forked copy, whose sockets and workers are not ours
             return
         self._closing = True
-        self._turns.ring()
-        if not self._turns.is_mine():  # or the interrupted turn will see to it
-            self._turns.take(self._tear_down)
-            self._turns.join()
+        self._socket_lock.wake()
+        if not self._socket_lock.is_mine():  # or the interrupted turn will see to it
+            self._socket_lock.take(self._tear_down)
+            self._socket_lock.join()
 
     def _in_turn(self, action: Callable[..., T], *arguments: Any) -> T:
         if self._pid != os.getpid():
             raise ZmqLoaderError("this iterator belongs to another process. Call iter() again.")
         try:
-            result: T = self._turns.take(self._if_open, action, arguments)
+            result: T = self._socket_lock.take(self._if_open, action, arguments)
             return result
         except TimedOut:
             raise
@@ -112,23 +114,25 @@ class Engine:
             self._closed = True
             self._sampler = None
             try:
-                self._board.close()
+                self._messages.close()
             finally:
-                self._turns.stop()
+                self._socket_lock.stop()
 
-    def _begin(self, job: Job, seed: EpochSeed, sampler: Iterator[Draw], first_worker: int) -> None:
+    def _begin(
+        self, job: Job, seed: EpochSeed, sampler: Iterator[BatchIndices], first_worker: int
+    ) -> None:
         self._sampler, self._draws = sampler, {}
-        self._board.begin(job, seed, first_worker)
+        self._messages.begin(job, seed, first_worker)
         self._refill()
         self._meet_pools()
         self._refill()
-        self._turns.start(self._work_in_background)
+        self._socket_lock.start(self._work_in_background)
 
     def _meet_pools(self) -> None:
-        pools, clock = self._board.pools, self._board.clock
+        pools, clock = self._messages.pools, self._messages.clock
         deadline = clock.now() + (0 if pools.started else GREETING_SECONDS)
         while not (pools.has_settled or self._closing) and (left := deadline - clock.now()) > 0:
-            self._board.step(left)
+            self._messages.step(left)
         pools.conclude_greeting(has_workers=bool(self._scheduler.window))
 
     def _work_in_background(self) -> bool:
@@ -137,7 +141,7 @@ class Engine:
                 self._thread_is_prepared = True
                 self.memory.prepare_thread()
             if self._fault is None and not self._closing:
-                self._board.step()
+                self._messages.step()
         except Exception as error:
             self._fault = error
         if self._closing:
@@ -145,7 +149,7 @@ class Engine:
         return self._fault is None
 
     def _take(self, timeout: float) -> Taken | None:
-        clock, pools = self._board.clock, self._board.pools
+        clock, pools = self._messages.clock, self._messages.pools
         started = served = clock.now()
         complain_at = None
         warned = False
@@ -160,7 +164,7 @@ class Engine:
             if now >= deadline:
                 raise TimedOut(
                     f"ZmqLoader timed out after {timeout} seconds, "
-                    f"waiting for {self._board.describe_wait()}"
+                    f"waiting for {self._messages.describe_wait()}"
                 )
             if self._scheduler.window or self._scheduler.oldest_in_flight() or pools.is_served:
                 served, warned = now, False
@@ -176,13 +180,15 @@ class Engine:
                         pools.describe(),
                     )
             if complain_at is None and now - started > UNUSUAL_SECONDS:
-                complain_at = started + min(COMPLAINT_SECONDS, self._scheduler.patience())
+                complain_at = started + min(COMPLAINT_SECONDS, self._scheduler.duplicate_delay())
             if complain_at is not None and now > complain_at:
                 complain_at = now + COMPLAINT_SECONDS
                 logger.warning(
-                    "zmqloader has waited %.0f s for %s", now - started, self._board.describe_wait()
+                    "zmqloader has waited %.0f s for %s",
+                    now - started,
+                    self._messages.describe_wait(),
                 )
-            self._board.step(min(deadline - now, PING_SECONDS))
+            self._messages.step(min(deadline - now, PING_SECONDS))
         return outcome
 
     def _take_ready(self) -> Taken | None:
@@ -195,7 +201,9 @@ class Engine:
                 return None
             draw = self._draws.pop(number)
             if not isinstance(outcome, Exhausted):
-                return draw, self._board.explain(outcome) if isinstance(outcome, Work) else outcome
+                return draw, self._messages.explain(outcome) if isinstance(
+                    outcome, PendingBatch
+                ) else outcome
 
     def _refill(self) -> None:
         """Only ever on the caller's thread, as the sampler may use that thread's state."""
@@ -215,7 +223,7 @@ class Engine:
                     self._scheduler.add_finished(draw.error)  # to be raised in its place
             except Exception as error:
                 self._scheduler.add_finished(error)
-        self._board.dispatch()
+        self._messages.dispatch()
 
     def _pickle_indices(self, indices: Any) -> bytes:
         pickled = pickling.dumps(indices)

@@ -19,7 +19,7 @@ from zmqloader._fetch.job import Job
 from zmqloader._fetch.progress import Progress
 from zmqloader._fetch.seeding import BatchSeed, seed_for_batch
 from zmqloader._fetch.streams import EndOfStream
-from zmqloader._trainer.batch import Draw, Made, Trip
+from zmqloader._trainer.batch import BatchIndices, BatchTiming, LoadedBatch
 from zmqloader._trainer.engine.decoder import decode_batch
 from zmqloader._trainer.engine.engine import Engine, Engines, Taken
 from zmqloader._trainer.engine.receiver import Arrival
@@ -29,7 +29,11 @@ from zmqloader._wire.messages import Failed, read_report
 
 class WorkerEpoch:
     def __init__(
-        self, engines: Engines, engine: Engine, timeout: float, hint: Callable[[Draw], str] | None
+        self,
+        engines: Engines,
+        engine: Engine,
+        timeout: float,
+        hint: Callable[[BatchIndices], str] | None,
     ) -> None:
         self.failed: int | None = None  # the batch whose error was last raised
         self._engine: Engine | None = engine
@@ -38,21 +42,21 @@ class WorkerEpoch:
         self._pinned = engine.memory.pinned
         self._return_engine = weakref.finalize(self, engines.take_back, engine)
 
-    def next_batch(self) -> Made:
-        made = self._open(self._engine.take(self._timeout) if self._engine else None)
-        if made is None:
+    def next_batch(self) -> LoadedBatch:
+        loaded = self._open(self._engine.take(self._timeout) if self._engine else None)
+        if loaded is None:
             self.close()
             raise StopIteration
-        return made
+        return loaded
 
-    def next_batch_if_ready(self) -> Made | None:
+    def next_batch_if_ready(self) -> LoadedBatch | None:
         return self._open(self._engine.take_if_ready() if self._engine else None)
 
     def close(self) -> None:
         self._engine = None
         self._return_engine()
 
-    def _open(self, taken: Taken | None) -> Made | None:
+    def _open(self, taken: Taken | None) -> LoadedBatch | None:
         if taken is None:
             return None
         draw, outcome = taken
@@ -60,7 +64,7 @@ class WorkerEpoch:
         if isinstance(outcome, Arrival):
             batch = decode_batch(outcome.result.description, outcome.buffers, self._pinned)
             self.failed = None
-            return Made(batch, draw, read_report(outcome.result), outcome.trip)
+            return LoadedBatch(batch, draw, read_report(outcome.result), outcome.timing)
         hint = f"\n{self._hint(draw)}" if self._hint and draw.indices is not None else ""
         try:
             if isinstance(outcome, Failed):
@@ -76,7 +80,11 @@ class WorkerEpoch:
 
 class InProcessEpoch:
     def __init__(
-        self, job: Job, seed: EpochSeed, draws: Iterator[Draw], shared_seed: int | None = None
+        self,
+        job: Job,
+        seed: EpochSeed,
+        draws: Iterator[BatchIndices],
+        shared_seed: int | None = None,
     ) -> None:
         self.failed: int | None = None
         self._seed = seed
@@ -91,7 +99,7 @@ class InProcessEpoch:
             with _explained(0):
                 self._fetcher.start_stream(shared_seed)
 
-    def next_batch(self) -> Made:
+    def next_batch(self) -> LoadedBatch:
         draw = next(self._draws)
         self.failed = draw.number
         if draw.error is not None:
@@ -105,9 +113,9 @@ class InProcessEpoch:
             self.failed = None
             raise StopIteration from None
         self.failed = None
-        return Made(batch, draw, report, Trip())
+        return LoadedBatch(batch, draw, report, BatchTiming())
 
-    def next_batch_if_ready(self) -> Made | None:
+    def next_batch_if_ready(self) -> LoadedBatch | None:
         return None
 
     def close(self) -> None:

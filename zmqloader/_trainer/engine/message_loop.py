@@ -10,34 +10,34 @@ import zmq
 
 from zmqloader._base.clock import AwakeClock
 from zmqloader._base.errors import PoolError
-from zmqloader._client.connection import LinkLost, State
-from zmqloader._client.job_connection import PoolLink
-from zmqloader._client.pool_set import Membership
+from zmqloader._client.connection import ConnectionLost, ConnectionState
+from zmqloader._client.job_connection import JobConnection
+from zmqloader._client.pool_set import PoolSet
 from zmqloader._fetch.job import Job
-from zmqloader._schedule.scheduler import CRASHES, Scheduler, Work
+from zmqloader._schedule.scheduler import CRASHES, PendingBatch, Scheduler
 from zmqloader._ship.pickled_job import PickledJob
-from zmqloader._trainer.batch import LOCAL, Trip
+from zmqloader._trainer.batch import LOCAL, BatchTiming
 from zmqloader._trainer.engine.memory import Memory
 from zmqloader._trainer.engine.receiver import Arrival, Receiver
-from zmqloader._trainer.engine.socket_lock import Turns
+from zmqloader._trainer.engine.socket_lock import SocketLock
 from zmqloader._trainer.sampler.ranks import rank_and_size
 from zmqloader._trainer.settings import EpochSeed, Settings
 from zmqloader._wire import messages, sockets
 from zmqloader._wire.messages import PING_SECONDS, Exhausted, Failed, ProtocolError, Reply
-from zmqloader._workers.group import Crew
+from zmqloader._workers.group import WorkerGroup
 
 logger = logging.getLogger("zmqloader")
 
-Source: TypeAlias = Crew | int | PoolLink  # an int is one worker of the crew
+Source: TypeAlias = WorkerGroup | int | JobConnection  # an int is one worker of the crew
 Outcome: TypeAlias = Arrival | Failed | Exception
 
 _LOCAL = b""  # the only client of the local crew, and the name of a job that it inherits
 
 
-class Switchboard:
+class MessageLoop:
     """Not thread-safe: its user takes turns."""
 
-    def __init__(self, settings: Settings, memory: Memory, turns: Turns) -> None:
+    def __init__(self, settings: Settings, memory: Memory, socket_lock: SocketLock) -> None:
         self.scheduler: Scheduler[Source, Outcome | Exhausted] = Scheduler(
             settings.prefetch_factor, settings.in_order, settings.stateful
         )
@@ -45,20 +45,20 @@ class Switchboard:
         self._settings = settings
         self._receiver = Receiver(memory)
         self._context = sockets.new_context()
-        self.pools = Membership(
+        self.pools = PoolSet(
             self._context,
             settings.pools,
             settings.key,
             settings.encrypt,
             settings.pool_timeout,
-            turns.ring,
+            socket_lock.wake,
         )
-        self._crew: Crew | None = None
+        self._group: WorkerGroup | None = None
         self._job: Job | None = None
         self._local_job = _LOCAL
         self._pickled: PickledJob | None = None
         self._seed: EpochSeed | None = None  # None between epochs
-        self._bell = {turns.bell: turns.hush}
+        self._wakeup_handler = {socket_lock.wakeup_fd: socket_lock.clear_wakeup}
         self._next_tick = self.clock.now() + PING_SECONDS
         self._taken_at_tick = 0
         self._active = True
@@ -72,12 +72,12 @@ class Switchboard:
             self._pickled = PickledJob.of(job, for_pools=bool(settings.pools))
         if size := settings.num_workers:
             now = self.clock.now()
-            self._crew = self._crew or self._start_crew(job)
+            self._group = self._group or self._start_group(job)
             if settings.stateful:
                 for turn in range(size):
                     self.scheduler.set_source((first_worker + turn) % size, 1, 1, now)
             else:
-                self.scheduler.set_source(self._crew, size, size, now)
+                self.scheduler.set_source(self._group, size, size, now)
         if self._pickled:
             self.pools.open(self._pickled, rank_and_size()[1])
         self.pools.update()
@@ -89,13 +89,13 @@ class Switchboard:
         self._job = self._seed = None
         self.scheduler.reset()
         self._receiver.reset()
-        for link in self.pools.links:
-            link.tell(messages.Cancel(release))
-        if self._crew is not None:
-            self._crew.cancel(_LOCAL)
+        for connection in self.pools.connections:
+            connection.tell(messages.Cancel(release))
+        if self._group is not None:
+            self._group.cancel(_LOCAL)
             if not self._settings.persistent:
-                crew, self._crew = self._crew, None
-                crew.close()
+                group, self._group = self._group, None
+                group.close()
                 self._watch()
 
     def close(self) -> None:
@@ -105,8 +105,8 @@ class Switchboard:
         try:
             self.pools.close()
         finally:
-            if self._crew is not None:
-                self._crew.close()
+            if self._group is not None:
+                self._group.close()
             self._context.destroy()
 
     def dispatch(self) -> None:
@@ -115,21 +115,21 @@ class Switchboard:
         while self.scheduler.void:
             source, ticket = self.scheduler.void.pop()
             self._receiver.forget(ticket)
-            if isinstance(source, PoolLink):
+            if isinstance(source, JobConnection):
                 source.tell(messages.Drop(ticket))
-            elif isinstance(source, Crew):
+            elif isinstance(source, WorkerGroup):
                 source.drop(_LOCAL, ticket)
-        for source, ticket, work in self.scheduler.assign(self.clock.now()):
+        for source, ticket, pending in self.scheduler.assign(self.clock.now()):
             task = messages.Task(
-                ticket, work.attempt, self._local_job, *self._seed, work.batch, work.indices,
+                ticket, pending.attempt, self._local_job, *self._seed, pending.batch, pending.indices,
                 self._settings.hang_timeout,
             )  # fmt: skip
-            if isinstance(source, PoolLink):
+            if isinstance(source, JobConnection):
                 source.submit(task)
-            elif isinstance(source, Crew):
+            elif isinstance(source, WorkerGroup):
                 source.submit(_LOCAL, task)
-            elif self._crew is not None:
-                self._crew.submit_to(source, _LOCAL, task)
+            elif self._group is not None:
+                self._group.submit_to(source, _LOCAL, task)
 
     def step(self, timeout: float = PING_SECONDS) -> None:
         """Wait for the next messages, or for the bell, and act on them."""
@@ -146,93 +146,103 @@ class Switchboard:
             self._watch()
 
     def describe_wait(self) -> str:
-        work = self.scheduler.oldest_in_flight()
-        if work is None:
+        pending = self.scheduler.oldest_in_flight()
+        if pending is None:
             return f"a pool to take work: {self.pools.describe()}"
-        source = self.scheduler.source_of(work.tickets[0])
-        maker = source if isinstance(source, PoolLink) else "a local worker"
-        return f"{self._name(work)} from {maker}{work.report}"
+        source = self.scheduler.source_of(pending.tickets[0])
+        maker = source if isinstance(source, JobConnection) else "a local worker"
+        return f"{self._name(pending)} from {maker}{pending.report}"
 
-    def explain(self, work: Work) -> PoolError:
+    def explain(self, pending: PendingBatch) -> PoolError:
         """For a batch that the scheduler has given up."""
-        name = self._name(work)
-        if work.crashes >= CRASHES:
+        name = self._name(pending)
+        if pending.crashes >= CRASHES:
             return PoolError(
-                f"{work.crashes} workers died making {name}. The last time, {work.cause}"
+                f"{pending.crashes} workers died making {name}. The last time, {pending.cause}"
             )
-        return PoolError(f"{name} was lost {work.losses} times. The last time, {work.cause}")
+        return PoolError(f"{name} was lost {pending.losses} times. The last time, {pending.cause}")
 
     def _tick(self) -> None:
         scheduler = self.scheduler
         self._active = scheduler.taken != self._taken_at_tick or bool(scheduler.oldest_in_flight())
         self._taken_at_tick = scheduler.taken
         self._receiver.memory.trim()
-        if self._crew is not None and not self._settings.stateful:
-            self._crew.tick()
+        if self._group is not None and not self._settings.stateful:
+            self._group.tick()
         self.pools.update()
-        for link in self.pools.links:
-            self._guard(link, PoolLink.tick)
+        for connection in self.pools.connections:
+            self._guard(connection, JobConnection.tick)
         self._watch()
         self.dispatch()
 
-    def _start_crew(self, job: Job) -> Crew:
+    def _start_group(self, job: Job) -> WorkerGroup:
         size, depth, fork = (
             self._settings.num_workers,
             self._settings.prefetch_factor,
             self._settings.fork,
         )
-        crew = Crew(self._context, size, depth, {_LOCAL: job} if fork else {}, fork=fork)
+        group = WorkerGroup(self._context, size, depth, {_LOCAL: job} if fork else {}, fork=fork)
         if self._pickled and not fork:
-            crew.add_job(*self._pickled)
+            group.add_job(*self._pickled)
             self._local_job = self._pickled.digest
-        return crew
+        return group
 
     def _watch(self) -> None:
-        self._handlers: dict[Any, Callable[[], None]] = dict(self._bell)
-        if (crew := self._crew) is not None:
-            self._handlers[crew.socket] = partial(self._read_crew, crew)
-            self._handlers[crew.exits] = partial(self._replace_worker, crew)
-        for link in self.pools.links:
-            if link.state is not State.DOWN:
-                self._handlers[link.socket] = partial(self._guard, link, self._read_link)
-                self._handlers[link.events] = partial(self._guard, link, PoolLink.read_event)
+        self._handlers: dict[Any, Callable[[], None]] = dict(self._wakeup_handler)
+        if (group := self._group) is not None:
+            self._handlers[group.socket] = partial(self._read_group, group)
+            self._handlers[group.exits] = partial(self._replace_worker, group)
+        for connection in self.pools.connections:
+            if connection.state is not ConnectionState.DOWN:
+                self._handlers[connection.socket] = partial(
+                    self._guard, connection, self._read_connection
+                )
+                self._handlers[connection.events] = partial(
+                    self._guard, connection, JobConnection.read_event
+                )
         self._watched = [(source, sockets.POLLIN) for source in self._handlers]
 
-    def _read_crew(self, crew: Crew) -> None:
-        if received := crew.receive():
-            self._accept(received[1], crew.socket, "")
+    def _read_group(self, group: WorkerGroup) -> None:
+        if received := group.receive():
+            self._accept(received[1], group.socket, "")
 
-    def _replace_worker(self, crew: Crew) -> None:
-        death = crew.next_death()
+    def _replace_worker(self, group: WorkerGroup) -> None:
+        death = group.next_death()
         if self._settings.stateful:
             raise PoolError(
                 f"zmqloader {death}\nUnder seeding='worker' or with an IterableDataset, no other "
                 "worker can take its place."
             )
-        for _, lost in crew.replace(death):
-            self._accept(lost, crew.socket, "")
+        for _, lost in group.replace(death):
+            self._accept(lost, group.socket, "")
 
-    def _read_link(self, link: PoolLink) -> None:
-        message = link.receive()
+    def _read_connection(self, connection: JobConnection) -> None:
+        message = connection.receive()
         if isinstance(message, Reply):
-            self._accept(message, link.socket, link.target.name)
+            self._accept(message, connection.socket, connection.target.name)
         elif message is not None:
-            link.answer(message, self._active)
-            if link.draining:
-                self.scheduler.retire(link)
-            elif link.ready and self._seed is not None:
-                self.scheduler.set_source(link, link.workers, link.share, self.clock.now())
+            connection.answer(message, self._active)
+            if connection.draining:
+                self.scheduler.retire(connection)
+            elif connection.ready and self._seed is not None:
+                self.scheduler.set_source(
+                    connection, connection.workers, connection.share, self.clock.now()
+                )
                 self.dispatch()
-        if link.draining and link.state is State.JOINED and not self.scheduler.count_at(link):
-            raise LinkLost("has been stopped")
+        if (
+            connection.draining
+            and connection.state is ConnectionState.JOINED
+            and not self.scheduler.count_at(connection)
+        ):
+            raise ConnectionLost("has been stopped")
 
-    def _guard(self, link: PoolLink, action: Callable[[PoolLink], None]) -> None:
+    def _guard(self, connection: JobConnection, action: Callable[[JobConnection], None]) -> None:
         try:
-            action(link)
-        except (LinkLost, ProtocolError) as error:
-            self.pools.lose(link, error, in_epoch=self._seed is not None)
+            action(connection)
+        except (ConnectionLost, ProtocolError) as error:
+            self.pools.lose(connection, error, in_epoch=self._seed is not None)
             self._watch()
-            self.scheduler.remove_source(link, f"{link} {link.trouble}.")
+            self.scheduler.remove_source(connection, f"{connection} {connection.trouble}.")
             self.dispatch()
 
     def _accept(self, reply: Reply, socket: sockets.Socket, pool: str) -> None:
@@ -258,22 +268,24 @@ class Switchboard:
         if outcome is not None:
             now = self.clock.now()
             if isinstance(outcome, Arrival) and self.scheduler.source_of(reply.ticket) is not None:
-                outcome.trip = self._trip(reply.ticket, outcome.result.held, now)
+                outcome.timing = self._timing(reply.ticket, outcome.result.held, now)
             self.scheduler.finish(reply.ticket, outcome, now)
             self.dispatch()
 
-    def _trip(self, ticket: int, held: float, now: float) -> Trip:
-        source, account, work, sent, _ = self.scheduler.flight_of(ticket)
-        others = work.sources.copy()
+    def _timing(self, ticket: int, held: float, now: float) -> BatchTiming:
+        source, estimate, pending, sent, _ = self.scheduler.attempt_of(ticket)
+        others = pending.sources.copy()
         others.remove(source)
-        workers = account.share if isinstance(source, PoolLink) else self._settings.num_workers
+        workers = (
+            estimate.share if isinstance(source, JobConnection) else self._settings.num_workers
+        )
         transfer = max(0.0, now - sent - held)
-        return Trip(_name_of(source), workers, held, transfer, tuple(map(_name_of, others)))
+        return BatchTiming(_name_of(source), workers, held, transfer, tuple(map(_name_of, others)))
 
-    def _name(self, work: Work) -> str:
-        samples = f" ({self._job.name_samples(pickle.loads(work.indices))})" if self._job else ""
-        return f"batch {work.batch}{samples}"
+    def _name(self, pending: PendingBatch) -> str:
+        samples = f" ({self._job.name_samples(pickle.loads(pending.indices))})" if self._job else ""
+        return f"batch {pending.batch}{samples}"
 
 
 def _name_of(source: Source) -> str:
-    return source.target.name if isinstance(source, PoolLink) else LOCAL
+    return source.target.name if isinstance(source, JobConnection) else LOCAL

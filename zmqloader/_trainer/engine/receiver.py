@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import torch
 
 from zmqloader._base.errors import ZmqLoaderError
-from zmqloader._trainer.batch import Trip
+from zmqloader._trainer.batch import BatchTiming
 from zmqloader._trainer.engine.memory import Buffer, Memory
 from zmqloader._wire import sockets
 from zmqloader._wire.messages import Chunk, ProtocolError, Result
 
 LARGEST_BATCH = 64 << 30
-_UNKNOWN = Trip()
+_UNKNOWN = BatchTiming()
 
 
 @dataclass(slots=True)
@@ -20,7 +20,7 @@ class Arrival:
     unfilled: list[memoryview]  # of each buffer
     missing: int  # bytes
     result: Result
-    trip: Trip = _UNKNOWN  # until it is complete
+    timing: BatchTiming = _UNKNOWN  # until it is complete
 
 
 class Receiver:

@@ -16,14 +16,14 @@ T = TypeVar("T")
 _BRIEF_SECONDS = 0.001
 
 
-class Turns:
+class SocketLock:
     """`take` gives the calling thread the sockets. Whoever polls them must poll `bell` too."""
 
     def __init__(self) -> None:
-        self._bell, self._clapper = socket.socketpair()
-        self._bell.setblocking(False)
-        self._clapper.setblocking(False)
-        self.bell = self._bell.fileno()
+        self._wakeup_reader, self._wakeup_writer = socket.socketpair()
+        self._wakeup_reader.setblocking(False)
+        self._wakeup_writer.setblocking(False)
+        self.wakeup_fd = self._wakeup_reader.fileno()
         self._lock: Any = threading.RLock()  # for its _is_owned; it is never taken twice
         # Released when the loop leaves. Unlike an Event, it is safe to use from a finalizer.
         self._nudge = threading.Lock()
@@ -42,7 +42,7 @@ class Turns:
             self._visits += 1
             self._returns_quickly = time.monotonic() - self._left_at < _BRIEF_SECONDS
             if self._thread_at_work:
-                self.ring()
+                self.wake()
             # Only a bare `with` on the lock itself cannot be split by Ctrl-C.
             with self._lock:
                 return action(*arguments)
@@ -58,13 +58,13 @@ class Turns:
     def is_wanted(self) -> bool:
         return bool(self._callers)
 
-    def ring(self) -> None:
+    def wake(self) -> None:
         with suppress(OSError):
-            self._clapper.send(b"\0")
+            self._wakeup_writer.send(b"\0")
 
-    def hush(self) -> None:
+    def clear_wakeup(self) -> None:
         with suppress(BlockingIOError):
-            self._bell.recv(4096)
+            self._wakeup_reader.recv(4096)
 
     def start(self, work: Callable[[], bool]) -> None:
         """Call `work` in the background for as long as it returns True. It may block in a poll."""
@@ -78,8 +78,8 @@ class Turns:
         """Call during a turn."""
         self._stopped = True
         self._wake_thread()
-        self._bell.close()
-        self._clapper.close()
+        self._wakeup_reader.close()
+        self._wakeup_writer.close()
 
     def join(self) -> None:
         """Call after `stop`, outside any turn."""

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from itertools import count, repeat
 from typing import NamedTuple
 
-from zmqloader._fetch.job import Bookmark
+from zmqloader._fetch.job import StreamPosition
 from zmqloader._fetch.streams import SKIPPED, Stream
-from zmqloader._trainer.batch import Draw
+from zmqloader._trainer.batch import BatchIndices
 from zmqloader._trainer.resume.index_stream import IndexStream
 from zmqloader._trainer.settings import EpochSeed
 from zmqloader._wire.messages import Report
@@ -21,13 +21,13 @@ class Position:
     ahead: set[int] = field(default_factory=set)  # and these, if they come out of order
     finished: bool = False  # the loop has been told that the epoch is over
     # For an iterable dataset.
-    bookmarks: list[Bookmark] = field(default_factory=list)  # by worker
+    bookmarks: list[StreamPosition] = field(default_factory=list)  # by worker
     turn: int = 0  # the worker whose batch is next
     obstacle: str = ""
 
     def __post_init__(self) -> None:
         self._last_number: int | None = None
-        self._last_stream: tuple[int, Bookmark, int] | None = None
+        self._last_stream: tuple[int, StreamPosition, int] | None = None
 
     def lacks(self, number: int) -> bool:
         return number >= self.done and number not in self.ahead
@@ -54,11 +54,11 @@ class Position:
             earlier.bookmarks[worker] = bookmark
         return earlier
 
-    def next_bookmarks(self) -> list[Bookmark]:
+    def next_stream_positions(self) -> list[StreamPosition]:
         """For streams that live on into the next epoch. One left midway starts afresh."""
         if not self.finished or self.obstacle:
-            return [Bookmark()] * len(self.bookmarks)
-        return [Bookmark(b.state, b.ends_since + (not b.is_over)) for b in self.bookmarks]
+            return [StreamPosition()] * len(self.bookmarks)
+        return [StreamPosition(b.state, b.ends_since + (not b.is_over)) for b in self.bookmarks]
 
     def _mark(self, report: Report | None) -> None:
         if report is None:
@@ -68,11 +68,11 @@ class Position:
         self._last_stream = report.worker, old, self.turn
         self.turn = (report.worker + 1) % len(self.bookmarks)
         if report.ran_out:
-            self.bookmarks[report.worker] = Bookmark(old.state, old.ends_since + 1, True)
+            self.bookmarks[report.worker] = StreamPosition(old.state, old.ends_since + 1, True)
         elif report.stream == SKIPPED:
             self.bookmarks[report.worker] = old._replace(batches_since=old.batches_since + 1)
         elif report.stream:
-            self.bookmarks[report.worker] = Bookmark(report.stream)
+            self.bookmarks[report.worker] = StreamPosition(report.stream)
         else:
             self.obstacle = (
                 "neither the IterableDataset nor its iterator has state_dict() and "
@@ -80,7 +80,7 @@ class Position:
             )
 
 
-class Habit(NamedTuple):
+class SeedPolicy(NamedTuple):
     """How base seeds are drawn. That follows DataLoader, and so depends on the workers."""
 
     keeps_seed: bool  # from one epoch to the next
@@ -88,24 +88,24 @@ class Habit(NamedTuple):
 
 
 @dataclass
-class Pass:
+class EpochRun:
     epoch: int  # as the user counts. The seed counts every iter()
     seed: EpochSeed
     shared_seed: int | None
     stream: IndexStream
     position: Position
-    habit: Habit
+    habit: SeedPolicy
     loads: int  # how often the loader had loaded a state
     last_asked: int | None = None  # the batch that the loop last got, or its error
     failed: bool = False  # that one. It counts as taken only if the loop goes on
     live: weakref.ref[Stream] | None = None  # an iterable dataset that is read in this process
 
     @property
-    def is_a_look(self) -> bool:
+    def is_peek(self) -> bool:
         """`next(iter(loader))` is no epoch."""
         return self.position.done + len(self.position.ahead) <= 1 and not self.position.finished
 
-    def draws(self) -> Iterator[Draw]:
+    def draws(self) -> Iterator[BatchIndices]:
         if self.position.bookmarks:  # in place of indices, a stream's tasks hold the shared seed
-            return map(Draw, count(self.position.done), repeat(self.shared_seed))
+            return map(BatchIndices, count(self.position.done), repeat(self.shared_seed))
         return self.stream

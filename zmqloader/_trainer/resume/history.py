@@ -9,10 +9,15 @@ from torch.utils.data import IterableDataset, IterDataPipe, dataloader
 
 from zmqloader._base.errors import warn
 from zmqloader._fetch.generators import restored
-from zmqloader._fetch.job import Bookmark
+from zmqloader._fetch.job import StreamPosition
 from zmqloader._trainer.engine.engine import Engines
-from zmqloader._trainer.resume.epoch_run import Habit, Pass, Position
-from zmqloader._trainer.resume.index_stream import IndexStream, NotRepeatable, Trail, fingerprint
+from zmqloader._trainer.resume.epoch_run import EpochRun, Position, SeedPolicy
+from zmqloader._trainer.resume.index_stream import (
+    IndexStream,
+    NotRepeatable,
+    SamplerRecord,
+    fingerprint,
+)
 from zmqloader._trainer.resume.lightning import LoopView
 from zmqloader._trainer.resume.sampler_state import Conditions, SamplerParts
 from zmqloader._trainer.resume.state import Setup, State, state_of
@@ -26,7 +31,7 @@ _USUAL_SIZE = 8 << 10  # of one, without any state of the sampler's own
 
 class Past(NamedTuple):
     seed: EpochSeed
-    trail: Trail
+    trail: SamplerRecord
 
     @property
     def size(self) -> int:
@@ -39,8 +44,8 @@ class History:
         # Kept until a batch is asked for, as Lightning may drop its first iterator unused.
         self.loaded = loaded
         self.loads = 0
-        self.habit: Habit | None = None  # of the run that is resumed
-        self.current: Pass | None = None
+        self.habit: SeedPolicy | None = None  # of the run that is resumed
+        self.current: EpochRun | None = None
         self._past: dict[int, Past] = {}
         self._kept = 0
         self._shared: set[str] = set()  # the global generators that the sampler is known to use
@@ -54,20 +59,20 @@ class History:
     def next_epoch(self) -> int:
         if self.current is None:
             return self.loaded.epoch if self.loaded else 0
-        return self.current.epoch + (not self.current.is_a_look)
+        return self.current.epoch + (not self.current.is_peek)
 
-    def begin(self, current: Pass) -> None:
+    def begin(self, current: EpochRun) -> None:
         if (last := self.current) is not None:
             self._shared |= _shared_in(last.stream)
-            if last.is_a_look:
+            if last.is_peek:
                 self._last_order = None
             else:
                 self._remember(last)
         self.current, self.passes = current, max(self.passes, current.seed.epoch + 1)
 
-    def asks(self, asking: Pass) -> None:
+    def asks(self, asking: EpochRun) -> None:
         if asking is not self.current:
-            if self.current and self.current.is_a_look and asking.loads == self.loads:
+            if self.current and self.current.is_peek and asking.loads == self.loads:
                 self.current = asking  # the look was taken inside the loop
         elif self.loaded and not (self.loaded.looks_ahead and asking.last_asked is None):
             self.loaded = None
@@ -75,11 +80,11 @@ class History:
             asking.failed = False
             asking.position.take(asking.last_asked, None)
 
-    def took(self, asking: Pass, report: Report) -> None:
+    def took(self, asking: EpochRun, report: Report) -> None:
         """The batch that was last asked for."""
         number, asking.failed = asking.last_asked or 0, False
         asking.position.take(number, report)
-        asking.stream.anchors.release(asking.position.done)
+        asking.stream.snapshots.release(asking.position.done)
         if number == 0 and not self._has_warned:
             self._check_reshuffled(asking.stream)
 
@@ -95,7 +100,7 @@ class History:
         shared = set(parts.shared)
         if (current := self.current) is None:
             return State(setup, 0, self.passes, parts.conditions(shared))
-        current.stream.ensure_anchor()
+        current.stream.ensure_snapshot()
         if setup["streams"] or (setup["streams"] is None and "first" in current.stream.origin):
             shared = (
                 self._shared | _shared_in(current.stream) | ({"torch"} if draws_seed else set())
@@ -139,7 +144,7 @@ class History:
         self.loaded, self.current = state, None
         return state
 
-    def _remember(self, last: Pass) -> None:
+    def _remember(self, last: EpochRun) -> None:
         self._past[last.epoch] = past = Past(last.seed, last.stream.trail(None))
         self._kept += past.size
         while self._kept > _MOST_KEPT and len(self._past) > 1:
@@ -165,12 +170,12 @@ def _shared_in(stream: IndexStream) -> set[str]:
     return names & stream.parts.shared.keys()
 
 
-def open_pass(
+def open_epoch(
     loader: Any, history: History, engines: Engines, settings: Settings, seed_group: Any
-) -> Pass:
+) -> EpochRun:
     parts = SamplerParts.of(loader)
     state = history.state_to_follow(parts)
-    habit = Habit(settings.persistent, settings.has_workers)
+    habit = SeedPolicy(settings.persistent, settings.has_workers)
     base_seed, serial, last = engines.kept_seed(settings), history.passes, history.current
     if history.habit and not settings.stateful:  # so that other workers draw the same seeds
         habit = history.habit
@@ -183,14 +188,16 @@ def open_pass(
     else:
         bookmarks = state.position.bookmarks if state else []
         if last and (base_seed is not None or not settings.has_workers):
-            bookmarks = last.position.next_bookmarks()
+            bookmarks = last.position.next_stream_positions()
         copies = max(1, settings.num_workers) * isinstance(loader.dataset, IterableDataset)
-        bookmarks = list(bookmarks) if len(bookmarks) == copies else [Bookmark()] * copies
+        bookmarks = list(bookmarks) if len(bookmarks) == copies else [StreamPosition()] * copies
         stream, position = IndexStream(parts), Position(bookmarks=bookmarks)
         base_seed, shared_seed = _draw(loader, stream, base_seed, habit, seed_group)
     engines.base_seed = base_seed
     seed = EpochSeed(base_seed, serial, rank_and_size()[0])
-    current = Pass(history.next_epoch, seed, shared_seed, stream, position, habit, history.loads)
+    current = EpochRun(
+        history.next_epoch, seed, shared_seed, stream, position, habit, history.loads
+    )
     history.begin(current)
     return current
 
@@ -212,7 +219,7 @@ def _stream_at(state: State, parts: SamplerParts) -> IndexStream:
 
 
 def _draw(
-    loader: Any, stream: IndexStream, base_seed: int | None, habit: Habit, seed_group: Any
+    loader: Any, stream: IndexStream, base_seed: int | None, habit: SeedPolicy, seed_group: Any
 ) -> tuple[int, int | None]:
     """Open the stream, and return the base seed and the shared seed.
 

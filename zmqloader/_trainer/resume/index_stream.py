@@ -19,8 +19,13 @@ import torch
 
 from zmqloader._base.errors import ZmqLoaderError
 from zmqloader._fetch.streams import is_stateful
-from zmqloader._trainer.batch import Draw
-from zmqloader._trainer.resume.sampler_state import Anchor, Anchors, Conditions, SamplerParts
+from zmqloader._trainer.batch import BatchIndices
+from zmqloader._trainer.resume.sampler_state import (
+    Conditions,
+    SamplerParts,
+    SamplerSnapshot,
+    SamplerSnapshots,
+)
 
 
 class Shard(TypedDict):
@@ -33,7 +38,7 @@ class Shard(TypedDict):
     stride: int  # positions that one batch on each rank takes
 
 
-class Trail(TypedDict):
+class SamplerRecord(TypedDict):
     """Can be frozen."""
 
     origin: dict[str, Conditions]  # at "iter", and at the "first" draw
@@ -56,12 +61,12 @@ class NotRepeatable(ZmqLoaderError):
 class IndexStream:
     def __init__(self, parts: SamplerParts) -> None:
         self.parts = parts
-        self.anchors = Anchors(parts)
+        self.snapshots = SamplerSnapshots(parts)
         self.origin: dict[str, Conditions] = {}
         self.drawn = 0
         self.first_indices: Any = None
         self._iterator: Iterator[Any] = iter(())
-        self._backlog: deque[Draw] = deque()  # drawn on the way back, and still wanted
+        self._backlog: deque[BatchIndices] = deque()  # drawn on the way back, and still wanted
         self._is_wanted: Callable[[int], bool] = lambda _: True
         self._exhausted = False
         self._last: Any = None
@@ -78,21 +83,21 @@ class IndexStream:
     def __iter__(self) -> "IndexStream":
         return self
 
-    def __next__(self) -> Draw:
+    def __next__(self) -> BatchIndices:
         if self._backlog:
             return self._backlog.popleft()
         while not self._is_wanted((draw := self._draw()).number):
             pass
         return draw
 
-    def ensure_anchor(self) -> None:
+    def ensure_snapshot(self) -> None:
         """A sampler's state is in step with its iterator only once that has started."""
         if not self.drawn and is_stateful(self.parts.inner):
             self._run_to(1)
 
-    def trail(self, consumed: int | None) -> Trail:
+    def trail(self, consumed: int | None) -> SamplerRecord:
         """For resuming after that many batches, or with None for any batch of the epoch."""
-        anchor = self.anchors.first if consumed is None else self.anchors.latest(consumed)
+        anchor = self.snapshots.first if consumed is None else self.snapshots.latest(consumed)
         return {
             "origin": self.origin,
             "drawn": self.drawn,
@@ -102,7 +107,7 @@ class IndexStream:
             "shard": self._shard,
         }
 
-    def follow(self, trail: Trail, first: int, is_wanted: Callable[[int], bool]) -> None:
+    def follow(self, trail: SamplerRecord, first: int, is_wanted: Callable[[int], bool]) -> None:
         """Go on with the wanted batches, of which none is before `first`. It moves generators."""
         self._is_wanted = is_wanted
         if trail["shard"]:
@@ -114,7 +119,7 @@ class IndexStream:
             self.origin = dict(origin)
             for step in "first", "iter":  # what it wraps may shuffle as it starts
                 self.parts.apply(origin[step])
-            self._load(Anchor(*trail["anchor"]))
+            self._load(SamplerSnapshot(*trail["anchor"]))
             if origin["first"]["generators"].keys() & self.parts.shared.keys():
                 self._run_to(self.drawn + 1)  # so let it start now
         else:
@@ -125,7 +130,7 @@ class IndexStream:
             self.parts.apply(origin["first"])
         self._catch_up(trail)
 
-    def find(self, trail: Trail, number: int) -> Draw | None:
+    def find(self, trail: SamplerRecord, number: int) -> BatchIndices | None:
         """One batch of an earlier pass. It moves generators."""
         shard, anchor = trail["shard"], trail["anchor"]
         earliest = shard["number"] if shard else anchor[0] if anchor and anchor[0] > 1 else 0
@@ -134,7 +139,7 @@ class IndexStream:
         self.follow(trail, number, lambda other: other == number)
         return next(self, None)
 
-    def _catch_up(self, trail: Trail) -> None:
+    def _catch_up(self, trail: SamplerRecord) -> None:
         """Draw as far as the first run had."""
         self._run_to(trail["drawn"])
         pairs = zip(trail["fingerprints"], self._fingerprints(), strict=False)
@@ -158,11 +163,11 @@ class IndexStream:
         indices = sampler._indices(shard["epoch"], start, shard["lanes"])
         self._iterator = self.parts.in_batches(indices)
 
-    def _load(self, anchor: Anchor) -> None:
-        self._iterator, indices = self.anchors.load(anchor)
+    def _load(self, anchor: SamplerSnapshot) -> None:
+        self._iterator, indices = self.snapshots.load(anchor)
         self.drawn = anchor.drawn
         if anchor.drawn == 1 and self._is_wanted(0):
-            self._backlog.append(Draw(0, indices))
+            self._backlog.append(BatchIndices(0, indices))
 
     def _run_to(self, count: int) -> None:
         with suppress(StopIteration):
@@ -170,7 +175,7 @@ class IndexStream:
                 if self._is_wanted((draw := self._draw()).number):
                     self._backlog.append(draw)
 
-    def _draw(self) -> Draw:
+    def _draw(self) -> BatchIndices:
         if self._exhausted:  # some iterators would start over
             raise StopIteration
         started = perf_counter()
@@ -181,10 +186,10 @@ class IndexStream:
             raise
         except Exception as error:
             self.drawn, self._last = self.drawn + 1, None
-            return Draw(self.drawn - 1, None, error)
+            return BatchIndices(self.drawn - 1, None, error)
         self.drawn, self._last = self.drawn + 1, indices
-        self.anchors.take(self.drawn, indices, self._iterator)
-        return Draw(self.drawn - 1, indices, None, perf_counter() - started)
+        self.snapshots.take(self.drawn, indices, self._iterator)
+        return BatchIndices(self.drawn - 1, indices, None, perf_counter() - started)
 
     def _draw_first(self) -> Any:
         if (sampler := self.parts.shard_sampler) is not None:

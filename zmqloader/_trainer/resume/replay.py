@@ -10,10 +10,10 @@ from zmqloader._base.errors import ZmqLoaderError
 from zmqloader._codec.pickling import global_generators
 from zmqloader._fetch.generators import restored
 from zmqloader._fetch.job import Job
-from zmqloader._trainer.batch import Draw
+from zmqloader._trainer.batch import BatchIndices
 from zmqloader._trainer.engine.epochs import InProcessEpoch
 from zmqloader._trainer.resume.history import History
-from zmqloader._trainer.resume.index_stream import IndexStream, Trail, as_literal
+from zmqloader._trainer.resume.index_stream import IndexStream, SamplerRecord, as_literal
 from zmqloader._trainer.resume.sampler_state import SamplerParts
 from zmqloader._trainer.settings import EpochSeed
 
@@ -35,7 +35,7 @@ def replay(
             "all that its worker did before."
         )
     if seed is not None and indices is not None and number is not None:
-        return _make(job, EpochSeed(*seed), Draw(number, indices))
+        return _make(job, EpochSeed(*seed), BatchIndices(number, indices))
     if seed is not None or indices is not None:
         raise TypeError("replay() takes a batch, seed and indices together, as an error gives them")
     if history.current is not None and epoch is None:
@@ -48,7 +48,7 @@ def replay(
     return _make(job, past.seed, _draw_again(loader, past.trail, number, epoch))
 
 
-def how_to_replay(epoch: int, seed: EpochSeed, draw: Draw) -> str:
+def how_to_replay(epoch: int, seed: EpochSeed, draw: BatchIndices) -> str:
     where, text = f"epoch={epoch}", ascii(as_literal(draw.indices))
     with suppress(ValueError, SyntaxError):  # an index of an unknown type prints as Ellipsis
         if len(text) <= _LONGEST_INDICES and ast.literal_eval(text) is not None:
@@ -56,11 +56,11 @@ def how_to_replay(epoch: int, seed: EpochSeed, draw: Draw) -> str:
     return f"To make this batch again under a debugger: loader.replay({draw.number}, {where})"
 
 
-def _make(job: Job, seed: EpochSeed, draw: Draw) -> Any:
+def _make(job: Job, seed: EpochSeed, draw: BatchIndices) -> Any:
     return InProcessEpoch(job, seed, iter([draw])).next_batch().batch
 
 
-def _draw_again(loader: Any, trail: Trail, number: int, epoch: int) -> Draw:
+def _draw_again(loader: Any, trail: SamplerRecord, number: int, epoch: int) -> BatchIndices:
     """With a copy of the sampler, as the original may be in the middle of an epoch."""
     shared = global_generators().values()
     untouched = {id(value): value for value in (loader.dataset, *shared, *sys.modules.values())}

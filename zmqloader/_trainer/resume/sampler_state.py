@@ -15,7 +15,7 @@ from torch.utils.data import BatchSampler, DistributedSampler
 from zmqloader._codec.pickling import global_generators
 from zmqloader._fetch.generators import find_generators, set_states, states_of
 from zmqloader._fetch.streams import explain_unsaved, is_stateful
-from zmqloader._store.records import freeze, thaw
+from zmqloader._store.records import deserialize, serialize
 from zmqloader._trainer.sampler.shard import ShardSampler
 from zmqloader._trainer.settings import unbatched
 
@@ -115,17 +115,17 @@ def _wrapped_by(sampler: Any) -> Any:
     return attributes.get("batch_sampler", attributes.get("sampler"))
 
 
-class Anchor(NamedTuple):
+class SamplerSnapshot(NamedTuple):
     drawn: int  # batches, by then
     state: bytes
 
 
-class Anchors:
+class SamplerSnapshots:
     def __init__(self, parts: SamplerParts) -> None:
-        self.first: Anchor | None = None
+        self.first: SamplerSnapshot | None = None
         self.obstacle = ""
         self._parts = parts
-        self._recent: deque[Anchor] = deque()
+        self._recent: deque[SamplerSnapshot] = deque()
         self._holders: tuple[Any, Any] | None = None  # a sampler and its iterator
         self._full_size = 0
         self._due: float = 1
@@ -152,7 +152,7 @@ class Anchors:
                 "iterator": _state_of(its_iterator),
                 "indices": indices if drawn == 1 else None,  # which no earlier state can give
             }
-            self._keep(Anchor(drawn, freeze(state)))
+            self._keep(SamplerSnapshot(drawn, serialize(state)))
         except Exception as error:
             self.obstacle, self._due = explain_unsaved("the sampler", error), float("inf")
         else:
@@ -163,12 +163,12 @@ class Anchors:
         while len(self._recent) > 1 and self._recent[1].drawn < consumed:
             self._recent.popleft()
 
-    def latest(self, consumed: int) -> Anchor | None:
+    def latest(self, consumed: int) -> SamplerSnapshot | None:
         return next((a for a in reversed(self._recent) if a.drawn <= consumed), self.first)
 
-    def load(self, anchor: Anchor) -> tuple[Iterator[Any], Any]:
+    def load(self, anchor: SamplerSnapshot) -> tuple[Iterator[Any], Any]:
         """Return the batches that follow, and for the epoch's first anchor the one before."""
-        state = thaw(anchor.state)
+        state = deserialize(anchor.state)
         sampler = self._parts.outer if state["outer"] else self._parts.inner
         if state["sampler"] is not None:
             sampler.load_state_dict(state["sampler"])
@@ -179,7 +179,7 @@ class Anchors:
         self._keep(anchor)
         return iterator if state["outer"] else self._parts.in_batches(iterator), state["indices"]
 
-    def _keep(self, anchor: Anchor) -> None:
+    def _keep(self, anchor: SamplerSnapshot) -> None:
         self.first = self.first or anchor
         self._recent.append(anchor)
 

@@ -11,10 +11,10 @@ import numpy as np
 from torch.utils.data import BatchSampler, DistributedSampler, IterableDataset
 
 from zmqloader._base.errors import ZmqLoaderError, warn
-from zmqloader._fetch.job import Bookmark
-from zmqloader._store.records import DamagedRecord, freeze, thaw
-from zmqloader._trainer.resume.epoch_run import Habit, Pass, Position
-from zmqloader._trainer.resume.index_stream import Trail
+from zmqloader._fetch.job import StreamPosition
+from zmqloader._store.records import DamagedRecord, deserialize, serialize
+from zmqloader._trainer.resume.epoch_run import EpochRun, Position, SeedPolicy
+from zmqloader._trainer.resume.index_stream import SamplerRecord
 from zmqloader._trainer.resume.lightning import LoopView
 from zmqloader._trainer.resume.sampler_state import Conditions, SamplerParts
 from zmqloader._trainer.sampler.ranks import rank_and_size
@@ -80,10 +80,12 @@ class State:
     now: Conditions
     mid_epoch: bool = False
     position: Position = dataclasses.field(default_factory=Position)
-    trail: Trail | None = None  # between epochs, that of the last, if its sampler has a state
+    trail: SamplerRecord | None = (
+        None  # between epochs, that of the last, if its sampler has a state
+    )
     # The base seed and the number of the pass. Between epochs, only if the workers keep that seed.
     seed: tuple[int, int] | None = None
-    habit: Habit | None = None
+    habit: SeedPolicy | None = None
     shared_seed: int | None = None
     sampler_is_random: bool = False
     obstacle: str = ""  # to an exact resume
@@ -102,7 +104,7 @@ class State:
             "version": STATE_VERSION,
             "epoch": self.epoch,
             "batches": position.done + len(position.ahead),
-            "details": base64.b64encode(freeze(details)).decode(),
+            "details": base64.b64encode(serialize(details)).decode(),
         }
 
     @classmethod
@@ -115,14 +117,16 @@ class State:
                 f"{STATE_VERSION}. Upgrade zmqloader."
             )
         try:
-            details = thaw(base64.b64decode(state["details"]))
+            details = deserialize(base64.b64decode(state["details"]))
         except (DamagedRecord, binascii.Error, TypeError, ValueError):
             raise ZmqLoaderError("the loader's state is damaged") from None
         done, ahead, bookmarks, turn = details.pop("position")
-        position = Position(done, set(ahead), False, list(map(Bookmark._make, bookmarks)), turn)
+        position = Position(
+            done, set(ahead), False, list(map(StreamPosition._make, bookmarks)), turn
+        )
         if (state.get("epoch"), state.get("batches")) != (details["epoch"], done + len(ahead)):
             raise ZmqLoaderError("the state's epoch and batches are for reading, and were changed")
-        details["habit"] = details["habit"] and Habit._make(details["habit"])
+        details["habit"] = details["habit"] and SeedPolicy._make(details["habit"])
         known = {field.name for field in dataclasses.fields(cls)}
         return cls(position=position, **{k: v for k, v in details.items() if k in known})
 
@@ -204,16 +208,16 @@ _REMEDIES = {
 }
 
 
-def state_of(current: Pass, start: State, view: LoopView) -> State:
+def state_of(current: EpochRun, start: State, view: LoopView) -> State:
     """`start` has what does not depend on the pass."""
     stream, position, setup = current.stream, current.position, start.setup
     live = current.live() if current.live else None
     if view.looks_ahead and not view.epoch_is_over:
         position = position.before_last()
     elif live and position.bookmarks[0].batches_since and not (live.has_run_out or current.failed):
-        position.bookmarks[0] = Bookmark(live.save())
-    states = [thaw(bookmark.state) for bookmark in position.bookmarks if bookmark.state]
-    unsaved = next((state for state in states if isinstance(state, str)), stream.anchors.obstacle)
+        position.bookmarks[0] = StreamPosition(live.save())
+    states = [deserialize(bookmark.state) for bookmark in position.bookmarks if bookmark.state]
+    unsaved = next((state for state in states if isinstance(state, str)), stream.snapshots.obstacle)
     if unsaved:
         warn(f"this state cannot be resumed exactly: {unsaved}.")
     trail = stream.trail(position.done)
@@ -231,7 +235,7 @@ def state_of(current: Pass, start: State, view: LoopView) -> State:
         looks_ahead=view.looks_ahead,
     )
     if position.finished or view.epoch_is_over:
-        return _between_epochs(state, current.habit.keeps_seed, stream.anchors.obstacle)
+        return _between_epochs(state, current.habit.keeps_seed, stream.snapshots.obstacle)
     if setup["seeding"] == "worker" and not position.bookmarks:
         return replace(state, obstacle=_OWN_SEEDS)
     if not setup["in_order"] and (setup["streams"] or 0) > 1:
@@ -242,7 +246,7 @@ def state_of(current: Pass, start: State, view: LoopView) -> State:
 def _between_epochs(state: State, persistent: bool, obstacle: str) -> State:
     bookmarks = []
     if persistent or state.setup["streams"] == 0:
-        bookmarks = state.position.next_bookmarks()
+        bookmarks = state.position.next_stream_positions()
     if state.obstacle or not any(map(any, bookmarks)):
         bookmarks = []
         obstacle = _OWN_SEEDS if persistent and state.setup["seeding"] == "worker" else obstacle

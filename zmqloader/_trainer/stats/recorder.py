@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any
 
 from zmqloader._base.cpus import usable_cpus
-from zmqloader._trainer.batch import IN_PROCESS, LOCAL, Made
+from zmqloader._trainer.batch import IN_PROCESS, LOCAL, LoadedBatch
 from zmqloader._trainer.stats.advice import Evidence, advise
 from zmqloader._trainer.stats.result import STAGES, Bottleneck, SourceStats, Stats
 
@@ -28,7 +28,7 @@ class _Source:
         return self.workers / max(1, self.batches)
 
 
-class Tally:
+class StatsRecorder:
     def __init__(self) -> None:
         self._sources: defaultdict[str, _Source] = defaultdict(_Source)
         self._batches = self._samples = self._replaced = self._epochs = self._firsts = 0
@@ -46,25 +46,25 @@ class Tally:
         if is_first:
             self._starting += waited
 
-    def add_batch(self, made: Made, on_device: float, is_first: bool) -> None:
-        _, draw, report, trip = made
+    def add_batch(self, loaded: LoadedBatch, on_device: float, is_first: bool) -> None:
+        _, draw, report, timing = loaded
         self._batches += 1
         self._firsts += is_first
         self._samples += report.samples
         self._replaced += len(report.replaced)
-        source = self._sources[trip.source]
+        source = self._sources[timing.source]
         source.batches += 1
-        source.workers += trip.workers
+        source.workers += timing.workers
         source.last_seen = self._epochs
         seconds = source.seconds
         if not is_first:  # which waits for the shuffle, and for the workers to start
             seconds[0] += draw.seconds
-            seconds[1] += max(0, trip.held - report.loading - report.collating)
+            seconds[1] += max(0, timing.held - report.loading - report.collating)
         seconds[2] += report.loading
         seconds[3] += report.collating
-        seconds[4] += trip.transfer
+        seconds[4] += timing.transfer
         seconds[5] += on_device
-        for name in trip.tried_before:
+        for name in timing.tried_before:
             self._sources[name].retries += 1
         if report.slowest > self._threshold:
             with suppress(TypeError, StopIteration):
