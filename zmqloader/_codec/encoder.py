@@ -9,6 +9,7 @@ import msgpack
 import numpy as np
 from numpy.typing import NDArray
 
+from zmqloader._base import torch_private
 from zmqloader._codec import pickling
 from zmqloader._codec.buffers import BufferPool, Bytes
 from zmqloader._wire.sockets import CHUNK_SIZE
@@ -103,13 +104,7 @@ class _Encoder(pickling.Pickler):
         """Torch's own way would copy the whole storage, of a small view too, into the pickle."""
         torch = sys.modules["torch"]
         if type(tensor) is not torch.Tensor or tensor.requires_grad or tensor.__dict__:
-            with torch._C.DisableTorchFunctionSubclass():
-                plain, requires_grad = (
-                    tensor.detach().as_subclass(torch.Tensor),
-                    tensor.requires_grad,
-                )
-            state = torch._utils._get_obj_state(tensor)
-            return _dress_tensor, (plain, type(tensor), requires_grad, state)
+            return torch_private.rebuild_tensor, torch_private.split_tensor(tensor)
         if tensor.ndim > 3 and not tensor.is_contiguous() and tensor.movedim(1, -1).is_contiguous():
             return torch.movedim, (tensor.movedim(1, -1), -1, 1)  # keeps channels_last
         return self._add("tensor", dtype_name(tensor), tuple(tensor.shape), _elements(tensor))
@@ -158,15 +153,6 @@ def _is_dense_tensor(value: Any) -> bool:
         value.is_cpu
         and value.layout is torch.strided
         and not (value.is_nested or value.is_quantized)
-    )
-
-
-def _dress_tensor(plain: "torch.Tensor", kind: type, requires_grad: bool, state: Any) -> Any:
-    import torch
-
-    arguments = kind, plain, requires_grad
-    return torch._tensor._rebuild_from_type_v2(
-        torch.Tensor._make_subclass, kind, arguments, state or {}
     )
 
 

@@ -13,6 +13,7 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from zmqloader._base import torch_private
 from zmqloader._codec.buffers import SMALLEST_POOLED, BufferPool, Bytes, Rows
 from zmqloader._codec.encoder import TENSOR_DTYPES, AsTensor, Stack, dtype_name
 
@@ -24,7 +25,6 @@ _NUMBER_DTYPES: dict[type, np.dtype[Any]] = {
 }
 _ARRAYS = (np.ndarray, np.memmap)
 _DICTS = (dict, OrderedDict, defaultdict)
-_TORCH_COLLATE = "torch.utils.data._utils.collate"
 _UNUSUAL = object()
 
 
@@ -131,7 +131,7 @@ def accept_any_strides() -> Any:
 
     Returns the rule that was there before.
     """
-    rules = sys.modules[_TORCH_COLLATE].default_collate_fn_map
+    rules = torch_private.collate_rules()
     previous = rules[np.ndarray]
     if not _has_custom_rule(np.ndarray):
         rules[np.ndarray] = _collate_any_strides
@@ -144,20 +144,21 @@ def any_strides_accepted() -> Iterator[None]:
     try:
         yield
     finally:
-        sys.modules[_TORCH_COLLATE].default_collate_fn_map[np.ndarray] = previous
+        torch_private.collate_rules()[np.ndarray] = previous
 
 
 def _collate_any_strides(batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
     arrays = [_fit_for_torch(item) if isinstance(item, np.ndarray) else item for item in batch]
-    return sys.modules[_TORCH_COLLATE].collate_numpy_array_fn(arrays, collate_fn_map=collate_fn_map)
+    return torch_private.collate_numpy_arrays(arrays, collate_fn_map)
 
 
 def _has_custom_rule(kind: type) -> bool:
     """Whether the user has told torch's `default_collate_fn_map` how to collate this type."""
-    rule = _TORCH_COLLATE in sys.modules and sys.modules[_TORCH_COLLATE].default_collate_fn_map.get(
-        kind
+    rule = torch_private.collate_rules().get(kind)
+    return bool(rule) and getattr(rule, "__module__", None) not in (
+        torch_private.COLLATE_MODULE,
+        __name__,
     )
-    return bool(rule) and getattr(rule, "__module__", None) not in (_TORCH_COLLATE, __name__)
 
 
 def _fit_for_torch(array: NDArray[Any]) -> NDArray[Any]:

@@ -5,6 +5,7 @@ import warnings
 from pathlib import Path
 from typing import Any, Literal
 
+from zmqloader._base import torch_private
 from zmqloader._base.errors import check_seeding
 from zmqloader._base.import_hooks import when_imported
 
@@ -40,32 +41,29 @@ def patch_dataloader() -> None:
     if _patched:
         return
     _patched = True
-    from torch.utils.data import dataloader
+    torch_private.replace_get_iterator(_make_iterator)
+    torch_private.before_each_torch_iterator(_warn_of_own_workers)
 
-    torchs_get_iterator = dataloader.DataLoader._get_iterator
-    torchs_start = dataloader._BaseDataLoaderIter.__init__
 
-    def get_iterator(loader: Any) -> Any:
-        if not _is_ours(loader):
-            return torchs_get_iterator(loader)
-        # Imported late, as this patch may be applied in the middle of importing them.
-        from zmqloader._trainer.iterator import BatchIterator
-        from zmqloader._trainer.settings import Options
+def _make_iterator(loader: Any) -> Any:
+    """Return None to leave the loader to torch."""
+    if not _is_ours(loader):
+        return None
+    # Imported late, as the patch may be applied in the middle of importing them.
+    from zmqloader._trainer.iterator import BatchIterator
+    from zmqloader._trainer.settings import Options
 
-        options = getattr(loader.timeout, "options", None) or Options(_seeding or "worker")
-        return BatchIterator(loader, options)
+    options = getattr(loader.timeout, "options", None) or Options(_seeding or "worker")
+    return BatchIterator(loader, options)
 
-    def start(iterator: Any, loader: Any) -> None:
-        if loader.num_workers and _is_ours(loader):
-            warnings.warn(
-                f"{type(loader).__name__} starts workers of its own, which zmqloader cannot "
-                "replace. They will use shared memory.",
-                stacklevel=2,
-            )
-        torchs_start(iterator, loader)
 
-    dataloader.DataLoader._get_iterator = get_iterator  # type: ignore[method-assign, assignment]
-    dataloader._BaseDataLoaderIter.__init__ = start  # type: ignore[method-assign, assignment]
+def _warn_of_own_workers(loader: Any) -> None:
+    if loader.num_workers and _is_ours(loader):
+        warnings.warn(
+            f"{type(loader).__name__} starts workers of its own, which zmqloader cannot "
+            "replace. They will use shared memory.",
+            stacklevel=3,
+        )
 
 
 def _is_ours(loader: Any) -> bool:

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, IterDataPipe
-from torch.utils.data._utils.pin_memory import pin_memory
 
+from zmqloader._base import torch_private
 from zmqloader._base.errors import warn
 from zmqloader._trainer.batch import LoadedBatch
 from zmqloader._trainer.engine.device import Staged
@@ -31,7 +31,7 @@ class BatchIterator:
     _workers: tuple[()] = ()  # ultralytics terminates these, then calls _shutdown_workers
 
     def __init__(self, loader: DataLoader[Any], options: Options) -> None:
-        self._index_sampler = loader._index_sampler
+        self._index_sampler = torch_private.index_sampler_of(loader)
         self._options = options
         self._settings = read_settings(loader, options)
         self._job = read_job(loader, options)
@@ -65,7 +65,7 @@ class BatchIterator:
         self._ahead: tuple[LoadedBatch, Staged] | Exception | None = None
         self._num_yielded = 0
         self._is_shut = False
-        self._reported_length = loader._IterableDataset_len_called
+        self._reported_length = torch_private.reported_length_of(loader)
         self._history, self._recorders = resources.history, resources.recorders
         self._on_device = 0.0  # seconds, since the last batch was delivered
 
@@ -99,7 +99,7 @@ class BatchIterator:
         left_at, is_first = self._left_at or asked_at, self._left_at is None
         self._history.asks(current)
         try:
-            if torch._C._autograd._profiler_enabled():  # marking the span costs too much otherwise
+            if torch_private.is_profiling():  # marking the span costs too much otherwise
                 with torch.profiler.record_function("enumerate(DataLoader)#ZmqLoader.__next__"):
                     loaded = self._next_batch()
             else:
@@ -165,7 +165,7 @@ class BatchIterator:
         started, self._epoch.failed = perf_counter(), loaded.draw.number
         # Received tensors are pinned already and pass untouched. This is for batches made in this
         # process, and for classes with a pin_memory() method.
-        batch = pin_memory(loaded.batch) if self._pinned else loaded.batch
+        batch = torch_private.pin_batch(loaded.batch) if self._pinned else loaded.batch
         staged = Staged(batch, [], None) if self._feed is None else self._feed.stage(batch)
         self._on_device += perf_counter() - started
         self._epoch.failed = None

@@ -3,7 +3,6 @@
 import multiprocessing
 import os
 from dataclasses import dataclass
-from functools import partial
 from numbers import Real
 from typing import Any, Literal, NamedTuple
 
@@ -16,11 +15,11 @@ from torch.utils.data import (
     MapDataPipe,
     RandomSampler,
     SequentialSampler,
-    dataloader,
     default_collate,
     default_convert,
 )
 
+from zmqloader._base import torch_private
 from zmqloader._base.errors import check_seeding
 from zmqloader._client.discovery import PoolSpec, key_for
 from zmqloader._fetch.job import Job, Seeding
@@ -136,13 +135,11 @@ def _should_fork(context: Any) -> bool:
 
 
 def read_job(loader: Any, options: Options) -> Job:
-    batched, init = loader._auto_collation, loader.worker_init_fn
+    batched, init = torch_private.is_batched(loader), loader.worker_init_fn
     default = default_collate if batched else default_convert
     if isinstance(loader.dataset, IterDataPipe | MapDataPipe):
-        init = partial(
-            dataloader._sharding_worker_init_fn, init, *dataloader._get_distributed_settings()
-        )
-    sampler = unbatched(loader._index_sampler)
+        init = torch_private.with_datapipe_sharding(init)
+    sampler = unbatched(torch_private.index_sampler_of(loader))
     is_sharded = isinstance(sampler, ShardSampler)
     return Job(
         dataset=loader.dataset,

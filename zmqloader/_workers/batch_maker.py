@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from zmqloader._base import torch_private
 from zmqloader._base.import_hooks import when_imported
 from zmqloader._codec.buffers import SMALLEST_POOLED, BufferPool
 from zmqloader._codec.encoder import Payload, encode_batch
@@ -179,9 +180,8 @@ class Libraries:
             when_imported("torch", self._publish)
 
     def _publish(self, _torch: Any) -> None:
-        module: Any = sys.modules["torch.utils.data._utils.worker"]
         seed, dataset = self._assignment
-        module._worker_info = module.WorkerInfo(**self._identity, seed=seed, dataset=dataset)
+        torch_private.set_worker_info(**self._identity, seed=seed, dataset=dataset)
 
     def _prepare_torch(self, torch: Any) -> None:
         def new_unshared(cls: Any, size: int, *, device: Any = "cpu") -> Any:
@@ -190,6 +190,5 @@ class Libraries:
             return torch.from_numpy(self._pool.take(size)).untyped_storage()
 
         torch.set_num_threads(1)
-        # default_collate and its imitators allocate in /dev/shm through this, when in a worker.
-        torch.UntypedStorage._new_shared = classmethod(new_unshared)
+        torch_private.replace_shared_allocator(new_unshared)
         accept_any_strides()

@@ -6,8 +6,9 @@ from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import torch
-from torch.utils.data import IterDataPipe, MapDataPipe, dataloader, graph_settings
+from torch.utils.data import IterDataPipe, MapDataPipe, graph_settings
 
+from zmqloader._base import torch_private
 from zmqloader._base.errors import PoolError
 from zmqloader._codec.buffers import BufferPool
 from zmqloader._codec.encoder import AsTensor, Stack
@@ -93,7 +94,7 @@ class InProcessEpoch:
         self._fetcher = Fetcher(job, Collator(pool, partial(_make_tensor, pool)), Progress())
         self._owned = OwnedGenerators(job) if job.seeding == "batch" else None
         if isinstance(job.dataset, IterDataPipe | MapDataPipe):
-            graph_settings.apply_sharding(job.dataset, *dataloader._get_distributed_settings())
+            graph_settings.apply_sharding(job.dataset, *torch_private.datapipe_world())
         self.stream = self._fetcher.stream
         if job.iterable:
             with _explained(0):

@@ -5,8 +5,9 @@ import dataclasses
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import IterableDataset, IterDataPipe, dataloader
+from torch.utils.data import IterableDataset, IterDataPipe
 
+from zmqloader._base import torch_private
 from zmqloader._base.errors import warn
 from zmqloader._fetch.generators import restored
 from zmqloader._fetch.job import StreamPosition
@@ -240,4 +241,4 @@ def _draw_shared_seed(loader: Any, seed_group: Any) -> int | None:
     """A DataPipe shuffles alike on all ranks, and then shards."""
     if not isinstance(loader.dataset, IterDataPipe):
         return None
-    return int(dataloader._share_dist_seed(loader.generator, seed_group))
+    return torch_private.draw_datapipe_seed(loader.generator, seed_group)

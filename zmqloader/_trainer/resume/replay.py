@@ -6,6 +6,7 @@ import sys
 from contextlib import suppress
 from typing import Any
 
+from zmqloader._base import torch_private
 from zmqloader._base.errors import ZmqLoaderError
 from zmqloader._codec.pickling import global_generators
 from zmqloader._fetch.generators import restored
@@ -65,7 +66,9 @@ def _draw_again(loader: Any, trail: SamplerRecord, number: int, epoch: int) -> B
     shared = global_generators().values()
     untouched = {id(value): value for value in (loader.dataset, *shared, *sys.modules.values())}
     try:
-        sampler, generator = copy.deepcopy((loader._index_sampler, loader.generator), untouched)
+        sampler, generator = copy.deepcopy(
+            (torch_private.index_sampler_of(loader), loader.generator), untouched
+        )
     except Exception as error:
         raise ZmqLoaderError(f"replay() needs a copy of the sampler, and {error!r}") from error
     with restored(shared):

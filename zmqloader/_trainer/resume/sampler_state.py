@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypedDict
 import numpy as np
 from torch.utils.data import BatchSampler, DistributedSampler
 
+from zmqloader._base import torch_private
 from zmqloader._codec.pickling import global_generators
 from zmqloader._fetch.generators import find_generators, set_states, states_of
 from zmqloader._fetch.streams import explain_unsaved, is_stateful
@@ -47,7 +48,7 @@ class SamplerParts:
 
     @classmethod
     def of(cls, loader: Any) -> "SamplerParts":
-        return cls(loader._index_sampler, loader.dataset, loader.generator)
+        return cls(torch_private.index_sampler_of(loader), loader.dataset, loader.generator)
 
     @cached_property
     def owned(self) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from typing import Any, TypedDict
 import numpy as np
 from torch.utils.data import BatchSampler, DistributedSampler, IterableDataset
 
+from zmqloader._base import torch_private
 from zmqloader._base.errors import ZmqLoaderError, warn
 from zmqloader._fetch.job import StreamPosition
 from zmqloader._store.records import DamagedRecord, deserialize, serialize
@@ -42,7 +43,7 @@ class Setup(TypedDict):
 
 
 def setup_of(loader: Any, options: Options) -> Setup:
-    dataset, outer = loader.dataset, loader._index_sampler
+    dataset, outer = loader.dataset, torch_private.index_sampler_of(loader)
     batcher = outer if isinstance(outer, BatchSampler) else loader
     is_stream, (rank, world_size) = isinstance(dataset, IterableDataset), rank_and_size()
     sampler = unbatched(outer)

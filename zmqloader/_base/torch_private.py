@@ -1,0 +1,129 @@
+"""Every use of a private name of torch. Look here first when a new torch breaks something.
+
+Torch is imported only inside functions, so that pools and workers can start without it. Our
+loader and iterator also define the private methods that DataLoader and frameworks call on them.
+"""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+COLLATE_MODULE = "torch.utils.data._utils.collate"
+
+
+def index_sampler_of(loader: Any) -> Any:
+    """Return what gives each batch's indices: the batch sampler, or else the sampler."""
+    return loader._index_sampler
+
+
+def is_batched(loader: Any) -> bool:
+    """Return True if the loader collates several samples into each batch."""
+    return bool(loader._auto_collation)
+
+
+def reported_length_of(loader: Any) -> int | None:
+    """Return the length of the loader's IterableDataset, if `len(loader)` has asked for it."""
+    length: int | None = loader._IterableDataset_len_called
+    return length
+
+
+def replace_get_iterator(make_iterator: Callable[[Any], Any]) -> None:
+    """Have every DataLoader use `make_iterator(loader)`, or its own iterator if that is None."""
+    from torch.utils.data import DataLoader
+
+    original = DataLoader._get_iterator
+
+    def get_iterator(loader: Any) -> Any:
+        iterator = make_iterator(loader)
+        return original(loader) if iterator is None else iterator
+
+    DataLoader._get_iterator = get_iterator  # type: ignore[method-assign, assignment]
+
+
+def before_each_torch_iterator(callback: Callable[[Any], None]) -> None:
+    """Call `callback(loader)` whenever one of torch's own iterators, or a subclass, is made."""
+    from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+    original = _BaseDataLoaderIter.__init__
+
+    def start(iterator: Any, loader: Any) -> None:
+        callback(loader)
+        original(iterator, loader)
+
+    _BaseDataLoaderIter.__init__ = start  # type: ignore[method-assign, assignment]
+
+
+def pin_batch(batch: Any) -> Any:
+    """Pin the batch as DataLoader does. Tensors that are pinned already are not copied."""
+    from torch.utils.data._utils.pin_memory import pin_memory
+
+    return pin_memory(batch)
+
+
+def is_profiling() -> bool:
+    return bool(sys.modules["torch"]._C._autograd._profiler_enabled())
+
+
+def datapipe_world() -> tuple[int, int]:
+    """Return the world size and the rank by which DataLoader shards a DataPipe."""
+    from torch.utils.data.dataloader import _get_distributed_settings
+
+    world: tuple[int, int] = _get_distributed_settings()
+    return world
+
+
+def with_datapipe_sharding(worker_init_fn: Callable[[int], None] | None) -> Callable[[int], None]:
+    """Return a worker_init_fn that first gives the worker its shard of a DataPipe."""
+    from torch.utils.data.dataloader import _sharding_worker_init_fn
+
+    return partial(_sharding_worker_init_fn, worker_init_fn, *datapipe_world())
+
+
+def draw_datapipe_seed(generator: Any, process_group: Any) -> int:
+    """Draw the seed that a DataPipe shuffles with. All ranks of the group get the same one."""
+    from torch.utils.data.dataloader import _share_dist_seed
+
+    return int(_share_dist_seed(generator, process_group))
+
+
+def set_worker_info(**fields: Any) -> None:
+    """Make `torch.utils.data.get_worker_info()` answer with these fields."""
+    module: Any = sys.modules["torch.utils.data._utils.worker"]
+    module._worker_info = module.WorkerInfo(**fields)
+
+
+def replace_shared_allocator(allocate: Callable[..., Any]) -> None:
+    """Replace what `default_collate` and its imitators call in a worker to get /dev/shm memory.
+
+    `allocate` takes the storage's class, a size in bytes, and the keyword `device`.
+    """
+    sys.modules["torch"].UntypedStorage._new_shared = classmethod(allocate)
+
+
+def collate_rules() -> dict[Any, Callable[..., Any]]:
+    """Return `default_collate`'s functions by type. It is empty until torch is imported."""
+    module = sys.modules.get(COLLATE_MODULE)
+    return module.default_collate_fn_map if module else {}
+
+
+def collate_numpy_arrays(arrays: list[Any], rules: Any) -> Any:
+    return sys.modules[COLLATE_MODULE].collate_numpy_array_fn(arrays, collate_fn_map=rules)
+
+
+def split_tensor(tensor: Any) -> tuple[Any, type, bool, Any]:
+    """Return a plain view of the tensor, its class, its `requires_grad` and its attributes."""
+    torch = sys.modules["torch"]
+    with torch._C.DisableTorchFunctionSubclass():
+        plain, requires_grad = tensor.detach().as_subclass(torch.Tensor), tensor.requires_grad
+    return plain, type(tensor), requires_grad, torch._utils._get_obj_state(tensor)
+
+
+def rebuild_tensor(plain: Any, kind: type, requires_grad: bool, attributes: Any) -> Any:
+    """Undo `split_tensor`."""
+    import torch
+
+    arguments = kind, plain, requires_grad
+    return torch._tensor._rebuild_from_type_v2(
+        torch.Tensor._make_subclass, kind, arguments, attributes or {}
+    )
