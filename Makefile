@@ -24,6 +24,7 @@ test-integration: $(FRAMEWORKS_VENV)/.installed
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
 # make bench PHOTOS=folder writes docs/performance.md, from a folder of JPEG files.

@@ -211,7 +211,7 @@ def _explain(error: zmq.ZMQError) -> str:
 
 
 def keep_freed_memory() -> None:
-    """Have glibc keep freed memory, as the backlog of relayed chunks grows and shrinks all the time.
+    """Have glibc keep freed memory, as the backlog of relayed chunks keeps growing and shrinking.
 
     This changes the whole process, so it is for the server and never for a trainer.
     """

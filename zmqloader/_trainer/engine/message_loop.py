@@ -121,8 +121,8 @@ class MessageLoop:
                 source.drop(_LOCAL, ticket)
         for source, ticket, pending in self.scheduler.assign(self.clock.now()):
             task = messages.Task(
-                ticket, pending.attempt, self._local_job, *self._seed, pending.batch, pending.indices,
-                self._settings.hang_timeout,
+                ticket, pending.attempt, self._local_job, *self._seed, pending.batch,
+                pending.indices, self._settings.hang_timeout,
             )  # fmt: skip
             if isinstance(source, JobConnection):
                 source.submit(task)
@@ -132,7 +132,7 @@ class MessageLoop:
                 self._group.submit_to(source, _LOCAL, task)
 
     def step(self, timeout: float = PING_SECONDS) -> None:
-        """Wait for the next messages, or for the bell, and act on them."""
+        """Wait for the next messages, or for a wake-up, and act on them."""
         handlers = self._handlers
         timeout = max(0, min(timeout, self._next_tick - self.clock.now()))
         for source, _ in zmq.zmq_poll(self._watched, int(1000 * timeout) + 1):

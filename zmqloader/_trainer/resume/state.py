@@ -1,4 +1,4 @@
-"""What `state_dict` returns, how it is made, and the checks of whether a loader can go on from it."""
+"""What `state_dict` returns, how it is made, and the checks that it must pass to be loaded."""
 
 import base64
 import binascii

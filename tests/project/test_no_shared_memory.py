@@ -6,7 +6,7 @@ import sys
 
 import numpy as np
 import pytest
-from support import ROOT, TESTS, environment, in_container, need, run, write_script
+from support import PROGRAMS, ROOT, environment, in_container, need, run, write_script
 
 FORBIDDEN = re.compile(r".*(/dev/shm|SCM_RIGHTS|shmget|memfd_create).*")
 
@@ -33,7 +33,7 @@ def test_two_rank_ddp(tmp_path, placement):
         pool = Pool(folder / "pool.log") if {placement == "pool"} else None
         arguments = json.dumps({{"pools": [pool.address]}} if pool else {{"num_workers": 2}})
         ranks = [
-            subprocess.Popen([sys.executable, "{TESTS}/ddp_rank.py", folder, rank, arguments])
+            subprocess.Popen([sys.executable, "{PROGRAMS}/ddp_rank.py", folder, rank, arguments])
             for rank in "01"
         ]
         try:

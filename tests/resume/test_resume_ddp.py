@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 import torch
 from packing import jpeg
-from support import DEADLINE, TESTS, assert_same, environment
+from support import DEADLINE, PROGRAMS, assert_same, environment
 
 from zmqloader import pack
 
@@ -24,7 +24,7 @@ def store(tmp_path):
 
 def launch(folder, world_size, kill_at=None, **arguments):
     folder.mkdir(exist_ok=True)
-    program, env = TESTS / "programs/resumable_rank.py", environment(GLOO_SOCKET_IFNAME="lo")
+    program, env = PROGRAMS / "resumable_rank.py", environment(GLOO_SOCKET_IFNAME="lo")
     ranks = [
         subprocess.Popen(
             [

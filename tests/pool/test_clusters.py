@@ -5,7 +5,7 @@ import sys
 import tempfile
 
 import pytest
-from support import TESTS, environment, in_container, need, run
+from support import PROGRAMS, environment, in_container, need, run
 
 SECONDS = 200
 pytestmark = pytest.mark.timeout(SECONDS + 30)
@@ -13,7 +13,7 @@ pytestmark = pytest.mark.timeout(SECONDS + 30)
 
 def test_two_ranks_and_two_pools_on_four_hosts(tmp_path):
     need("tc")
-    command = in_container([sys.executable, TESTS / "programs/four_hosts.py", tmp_path], alone=True)
+    command = in_container([sys.executable, PROGRAMS / "four_hosts.py", tmp_path], alone=True)
     ranks = json.loads(run(command, seconds=SECONDS).stdout)
     for quiet, troubled in ranks:
         assert troubled == quiet
@@ -22,7 +22,7 @@ def test_two_ranks_and_two_pools_on_four_hosts(tmp_path):
 
 def test_pools_on_ray_are_killed_restarted_and_scaled():
     with tempfile.TemporaryDirectory() as folder:  # short, as Ray keeps sockets in it
-        program = [sys.executable, TESTS / "programs/on_ray.py", folder]
+        program = [sys.executable, PROGRAMS / "on_ray.py", folder]
         settings = environment(RAY_USAGE_STATS_ENABLED="0", RAY_TMPDIR=folder, HOME=folder)
         done = run(in_container(program, "rw", alone=True), seconds=SECONDS, env=settings)
     assert {"restarted", "scaled", "lost a node"} <= set(done.stdout.splitlines())

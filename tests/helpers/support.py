@@ -19,7 +19,9 @@ from zmqloader._client.discovery import parse_pools
 from zmqloader._client.query import ask_pools
 from zmqloader._wire.keys import load_key
 
-TESTS = Path(__file__).parent
+HELPERS = Path(__file__).parent
+PROGRAMS = HELPERS / "programs"
+TESTS = HELPERS.parent
 ROOT = TESTS.parent
 DEADLINE = 60
 ZMQLOADER = [sys.executable, "-m", "zmqloader"]
@@ -35,7 +37,7 @@ def wait_until(condition, what, seconds=DEADLINE):
 
 def environment(**changes):
     """With the tests' datasets importable."""
-    return {**os.environ, "PYTHONPATH": str(TESTS), **changes}
+    return {**os.environ, "PYTHONPATH": str(HELPERS), **changes}
 
 
 def run(command, *, check=True, seconds=DEADLINE, **options):

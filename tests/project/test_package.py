@@ -1,8 +1,9 @@
-import ast
+import re
 import shutil
 import sys
 import sysconfig
 import venv
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -11,23 +12,6 @@ from support import ROOT, environment, need, run
 import zmqloader
 
 PACKAGE = ROOT / "zmqloader"
-LAYERS = {
-    "_cli": 3,
-    "ray": 3,
-    "_trainer": 2,
-    "_pack": 2,
-    "_dataset": 2,
-    "_ray_actors": 2,
-    "_pool": 1,
-    "_link": 1,
-    "vision": 1,
-    "_wire": 0,
-    "_store": 0,
-    "_install": 0,
-    "_cpus": -1,
-    "_errors": -1,
-    "_imports": -1,
-}
 
 
 def test_the_public_names():
@@ -41,23 +25,29 @@ def test_the_public_names():
     assert all(getattr(zmqloader, name) for name in zmqloader.__all__)
 
 
-def test_imports_run_one_way():
-    for path in *PACKAGE.glob("*/*.py"), *PACKAGE.glob("_dataset.py"), *PACKAGE.glob("*ray*.py"):
-        importer = path.stem if path.parent == PACKAGE else path.parent.name
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("zmqloader."):
-                imported = node.module.split(".")[1]
-                assert imported == importer or LAYERS[imported] < LAYERS[importer], path
-
-
 def test_only_the_trainer_imports_torch():
+    """`make lint` holds the other rules about imports."""
+    paths = [path.relative_to(ROOT).with_suffix("") for path in PACKAGE.rglob("*.py")]
     modules = [
-        f"zmqloader.{path.parent.name}.{path.stem}".removesuffix(".__init__")
-        for path in PACKAGE.glob("*/*.py")
-        if path.parent.name not in ("_trainer", "_startup")
+        ".".join(path.parts).removesuffix(".__init__")
+        for path in paths
+        if path.parts[1] not in ("_trainer", "_startup")
     ]
-    code = f"import sys, zmqloader._dataset, {', '.join(modules)}; print('torch' in sys.modules)"
+    code = f"import sys, {', '.join(modules)}; print('torch' in sys.modules)"
     assert run([sys.executable, "-c", code]).stdout == "False\n"
+
+
+def test_one_module_names_the_private_parts_of_torch():
+    private = re.compile(
+        r"\b(torch(\.\w+)*|dataloader|DataLoader|loader)\._(?!_)\w+|from torch\S* import .*\b_\w+"
+    )
+    naming = {path.name for path in PACKAGE.rglob("*.py") if private.search(path.read_text())}
+    assert naming == {"torch_private.py"}
+
+
+def test_no_folder_of_source_has_over_15_files():
+    counts = Counter(path.parent for path in PACKAGE.rglob("*.py"))
+    assert max(counts.values()) <= 15, counts.most_common(1)
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])
