@@ -9,7 +9,7 @@ INSTALLED := $(VENV)/.installed
 FRAMEWORKS_TORCH ?= torch==2.14.1
 FRAMEWORKS_VENV ?= .venv-integration
 
-.PHONY: demo test test-integration lint bench
+.PHONY: demo test test-integration lint bench gpu-report
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
@@ -32,6 +32,12 @@ lint: $(INSTALLED)
 bench: $(INSTALLED) $(FRAMEWORKS_VENV)/.installed
 	$(BIN)/python -m pip install --quiet --editable '.[bench]'
 	$(BIN)/python benchmarks/report.py --photos '$(PHOTOS)' --frameworks-python $(FRAMEWORKS_VENV)/bin/python
+
+# make gpu-report PHOTOS=folder tests the GPU code and writes docs/performance-gpu.md. It uses the
+# Python that is already set up for the GPU, which needs zmqloader, its `dev` extra and torchvision.
+gpu-report:
+	$(PYTHON) -m pytest tests/loader/test_gpu.py
+	$(PYTHON) benchmarks/report.py gpu --photos '$(PHOTOS)'
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv $(VENV)

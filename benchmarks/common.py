@@ -10,13 +10,6 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
-from machine import describe_machine
-from section import median_and_range, print_table
-
-__all__ = [
-    "CASES", "WORKERS", "describe_machine", "loopback_pool", "median_and_range", "print_table",
-    "touch",
-]  # fmt: skip
 
 WORKERS = 2
 PAGE = 4096

@@ -2,13 +2,15 @@
 
 import argparse
 import statistics
+import sys
 import time
 from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
 import torch
-from common import CASES, WORKERS, describe_machine, median_and_range, print_table
+from common import CASES, WORKERS
+from section import median_and_range, print_heading, print_table, print_text
 from torch.utils.data import DataLoader
 
 from zmqloader import ZmqLoader
@@ -46,10 +48,8 @@ def main() -> None:
     parser.add_argument("--matrix", type=int, default=4096, help="side of the step's matmul")
     options = parser.parse_args()
     if not torch.cuda.is_available():
-        print("Skipped: torch sees no CUDA device.")
-        return
+        sys.exit("This benchmark needs a GPU, and torch sees no CUDA device.")
 
-    print(f"{torch.cuda.get_device_name()}, {describe_machine()}. {WORKERS} workers each.")
     rows = []
     for name, case in CASES.items():
         rates: dict[str, list[float]] = {label: [] for label in LOADERS}
@@ -60,8 +60,18 @@ def main() -> None:
         theirs, *ours = map(statistics.median, rates.values())
         ratios = [f"{rate / theirs:.2f}" for rate in ours]
         rows.append([name, *map(median_and_range, rates.values()), *ratios])
+    print_heading("Delivering batches to the GPU")
+    print_text(f"""
+        The GPU is an {torch.cuda.get_device_name()}, with CUDA {torch.version.cuda}.
+
+        The dataset returns one ready-made tensor, so this measures only the way from the workers to
+        the GPU. For each batch the loop sums the batch on the GPU, multiplies two float32 matrices
+        of side {options.matrix:,}, and reads the result back, as a loop that logs its loss does.
+        Each loader has {WORKERS} workers. The loaders alternate for {options.runs} runs of
+        {options.seconds:g} s each.
+    """)
     header = ["batch", *LOADERS, "pin_memory ÷ DataLoader", "device ÷ DataLoader"]
-    print_table(f"Batches per second, median (range) of {options.runs} runs", header, rows)
+    print_table("The table shows batches per second.", header, rows)
 
 
 if __name__ == "__main__":

@@ -2,15 +2,15 @@
 
 import itertools
 import statistics
-import sys
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 
 import torch
 import torchvision
-from common import median_and_range, print_table
 from photo_loaders import SIDE, batches_per_second, parse_options, photo_loaders
+from photos import describe_photos
+from section import median_and_range, print_heading, print_table, print_text, progress
 
 from zmqloader import vision
 
@@ -63,7 +63,7 @@ def main() -> None:
             limits.append(rate(itertools.repeat(resident), 1))
             for workers, name in itertools.product(options.workers, makers):
                 rates[workers, name].append(rate(makers[name](num_workers=workers), workers))
-                print(workers, name, round(rates[workers, name][-1]), file=sys.stderr)
+                progress(f"{name}, {workers} workers: {rates[workers, name][-1]:.0f}")
 
     limit, rows = statistics.median(limits), []
     for workers in options.workers:
@@ -72,24 +72,24 @@ def main() -> None:
         ratios = [f"{medians[-1] / theirs:.2f}" for theirs in medians[:-1]]
         waits = " / ".join(f"{1 - median / limit:.1%}" for median in medians)
         rows.append([str(workers), *cells, *ratios, waits])
-    print(f"""## Training ResNet-50
+    print_heading("Training ResNet-50")
+    print_text(f"""
+        This trains torchvision's ResNet-50 in batches of {size}, with bfloat16 autocast and the
+        channels-last format. Every loader applies `RandomResizedCrop(224)` and a flip to the same
+        photographs, from a warm cache. {describe_photos(options.photos)}
 
-`python benchmarks/gpu_training.py --photos FOLDER` trains torchvision's ResNet-50 in batches of
-{size}, with bfloat16 autocast and the channels-last format. Every loader applies
-`RandomResizedCrop(224)` and a flip to the same photographs, from a warm cache.
+        "DataLoader, PIL" is torchvision's classic pipeline, which sends normalized float32 images.
+        "DataLoader, v2" uses `decode_image` and `transforms.v2`, and sends uint8 images. Both pin
+        their batches. "ZmqLoader" reads a tiled store with `device="cuda"`, and sends uint8 images.
+        The loop normalizes uint8 images on the GPU. The loaders alternate for {options.runs} runs
+        of at least {options.seconds:g} s each.
 
-- "DataLoader, PIL" is torchvision's classic pipeline, which sends normalized float32 images.
-- "DataLoader, v2" uses `decode_image` and `transforms.v2`, and sends uint8 images.
-- "ZmqLoader" reads a tiled store with `device="cuda"`, and sends uint8 images.
-
-Both DataLoaders pin their batches, and uint8 images are normalized on the GPU. The loaders take
-turns, for {options.runs} runs of at least {options.seconds:g} s each.
-
-With one batch that stays on the GPU, the model trains on {median_and_range(limits)} images per
-second. The last column shows how far each loader falls short of that median, which is the share of
-the time that the GPU waits for it. A negative share is noise.""")
+        With one batch that stays on the GPU, the model trains on {median_and_range(limits)} images
+        per second. The last column shows how far each loader falls short of that median, which is
+        the share of the time that the GPU waits for it. A negative share is noise.
+    """)
     header = ["workers", *makers, "ZmqLoader ÷ PIL", "ZmqLoader ÷ v2", "GPU waits: PIL / v2 / ours"]
-    print_table("Images per second", header, rows)
+    print_table("The table shows images per second.", header, rows)
 
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ class Page(NamedTuple):
 PERFORMANCE = Page(
     title="Performance",
     intro="""
-        No benchmark on this page uses a GPU.
+        No benchmark on this page uses a GPU. [Another page](performance-gpu.md) has those that do.
 
         The *trainer* is the process that runs the training loop. A *worker* is a process that makes
         batches, as in `DataLoader`. Workers are forked from a process called the *template*. Local
@@ -57,4 +57,16 @@ PERFORMANCE = Page(
     made_by="make bench PHOTOS=folder",
 )
 
-PAGES = {"performance": PERFORMANCE}
+GPU = Page(
+    title="Performance with a GPU and many cores",
+    intro="[Performance](performance.md) has the benchmarks that need neither.",
+    output=ROOT / "docs/performance-gpu.md",
+    commands=[
+        Command("gpu.py", quick="--runs 1 --seconds 0.5"),
+        Command("gpu_training.py", "--photos {photos}", quick="--runs 1 --seconds 1"),
+        Command("scaling.py", "--photos {photos}", quick="--runs 1 --seconds 0.5"),
+    ],
+    made_by="make gpu-report PHOTOS=folder",
+)
+
+PAGES = {"performance": PERFORMANCE, "gpu": GPU}

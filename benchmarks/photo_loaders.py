@@ -1,7 +1,6 @@
 """Loaders that feed random crops of photographs, for the benchmarks that vary the workers."""
 
 import argparse
-import subprocess
 import sys
 import tempfile
 import time
@@ -13,6 +12,7 @@ from typing import Any
 sys.path.insert(0, str(Path(__file__).with_name("contenders")))
 
 from harness import SIDE, long_epoch, photographs
+from photos import pack_photos, photo_folder
 from run_dataloader import Files
 from torch.utils.data import DataLoader
 
@@ -25,7 +25,7 @@ def parse_options(description: str, seconds: float) -> argparse.Namespace:
     most = max(2, usable_cpus() - 2)
     counts = sorted({min(count, most) for count in (2, 4, 8, 16)})
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--photos", type=Path, required=True, help="a folder of JPEG files")
+    parser.add_argument("--photos", type=photo_folder, required=True, help="a folder of JPEG files")
     parser.add_argument("--workers", type=int, nargs="+", default=counts)
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=seconds, help="least length of one run")
@@ -57,8 +57,7 @@ class PhotoLoaders:
 def photo_loaders(options: argparse.Namespace) -> Iterator[PhotoLoaders]:
     with tempfile.TemporaryDirectory() as folder:
         store = Path(folder, "store")
-        pack = ["zmqloader", "pack", options.photos, store, "--layout=flat", "--tile"]
-        subprocess.run([sys.executable, "-m", *pack], check=True, stdout=sys.stderr)
+        pack_photos(options.photos, store, "tiled")
         yield PhotoLoaders(options.photos, store, options.batch_size)
 
 

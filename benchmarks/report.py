@@ -81,7 +81,7 @@ def compose(page: Page, sections: Sequence[Section], quick: bool) -> str:
         *re.split(r"\n\s*\n", page.intro.strip()),
         f"These sections have a missed target: {listed(missed)}."
         if missed
-        else "Every target was met.",
+        else "No section has a missed target.",
     ]
     opening = [f"# {page.title}", origin, *filter(None, map(wrapped, paragraphs))]
     return "\n\n".join([*opening, *(section.text for section in sections)]) + "\n"

@@ -1,19 +1,26 @@
 """How the rate of each loader grows with the number of workers, on a machine with many cores."""
 
 import statistics
-import sys
 from collections import defaultdict
 from functools import partial
 
-from common import CASES, loopback_pool, median_and_range, print_table, touch
+from common import CASES, loopback_pool, touch
 from photo_loaders import batches_per_second, parse_options, photo_loaders
+from section import median_and_range, print_heading, print_table, print_text, progress
 from torch.utils.data import DataLoader
 
 from zmqloader import ZmqLoader
 
 TRANSPORT = CASES["10MB"]
 LOADERS = "DataLoader", "local", "pool"
-PHOTOS, FREE = "Photographs, images per second", "Transport alone, batches of 10 MB per second"
+PHOTOS = """
+    The first table shows photographs per second, through `RandomResizedCrop(224)` and a flip.
+    `DataLoader` uses `transforms.v2` on uint8 images, and `ZmqLoader` reads a tiled store.
+"""
+FREE = """
+    The second table shows batches of 10 MB per second. Its dataset returns one ready-made tensor,
+    so that only the transport counts.
+"""
 
 
 def main() -> None:
@@ -38,18 +45,16 @@ def main() -> None:
                         rate = batches_per_second(make(), workers, options.seconds, step)
                         rate *= options.batch_size if title == PHOTOS else 1
                         rates[title, workers, name].append(rate)
-                        print(title, workers, name, round(rate), file=sys.stderr)
+                        progress(f"{name}, {workers} workers: {rate:.0f}")
 
-    print(f"""## More workers
-
-`python benchmarks/scaling.py --photos FOLDER` measures the loaders without a model or a GPU. The
-loop reads one byte of every page of a batch. "local" is `ZmqLoader` with `num_workers`, and "pool"
-is `zmqloader serve` with as many workers, on the same machine over loopback TCP. The loaders take
-turns, for {options.runs} runs of at least {options.seconds:g} s each.
-
-The first table crops and flips photographs in batches of {options.batch_size}. `DataLoader` uses
-`transforms.v2` on uint8 images, and `ZmqLoader` reads a tiled store. The second table uses a
-dataset that returns one ready-made tensor, so that only the transport counts.""")
+    print_heading("More workers")
+    print_text(f"""
+        This measures the loaders without a model or a GPU. The loop reads one byte of every page of
+        a batch. "local" is `ZmqLoader` with `num_workers`, and "pool" is `zmqloader serve` with as
+        many workers, on the same machine over loopback TCP. A batch of photographs holds
+        {options.batch_size}. The loaders alternate for {options.runs} runs of at least
+        {options.seconds:g} s each.
+    """)
     for title in PHOTOS, FREE:
         rows = []
         for workers in options.workers:
