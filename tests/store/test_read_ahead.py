@@ -53,3 +53,11 @@ def test_under_block_shuffle_each_block_is_asked_for_once(tmp_path, monkeypatch)
         int(row[0]) for batch in ZmqLoader(dataset, 4, sampler=sampler) for row in batch
     ) == list(range(64))
     assert len([size for size in sizes if size > 15 * 4096]) == 4
+
+
+def test_a_system_without_pread_or_fadvise_reads_the_same(store, monkeypatch):
+    monkeypatch.delattr(os, "pread")
+    monkeypatch.delattr(os, "posix_fadvise")
+    dataset = StoreDataset(store, fields=["n"])
+    loader = ZmqLoader(dataset, 64, sampler=ShardSampler(dataset, block_size=16))
+    assert sorted(n for (batch,) in loader for n in batch.tolist()) == list(range(400))

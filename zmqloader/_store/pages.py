@@ -5,13 +5,12 @@ file that shrinks, kills the process with SIGBUS. Plain reads cannot.
 """
 
 import bisect
-import os
 import struct
-import threading
-import weakref
 from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
+
+from zmqloader._store.byte_sources import ByteSource
 
 _META = struct.Struct("<16xII16xI44x40xQQQ")  # magic, version, page size, root, last page, txn
 _MAGIC = 0xBEEFC0DE
@@ -28,7 +27,6 @@ _EMPTY = 2**64 - 1  # the root of a database without keys
 _DEEPEST = 16
 _MOST_BRANCHES_KEPT = 2048
 _MOST_READ_AHEAD = 256 << 20
-_LARGEST_HINT = 128 << 10
 
 
 class _Overflow(NamedTuple):
@@ -45,22 +43,15 @@ class DamagedPages(Exception):
 class Pages:
     """Any thread or fork may use it. Keys are told apart by their first 8 bytes, as an integer."""
 
-    def __init__(self, path: str) -> None:
-        self._file = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
-        weakref.finalize(self, os.close, self._file).atexit = False
-        self._seeking = threading.Lock()
+    def __init__(self, source: ByteSource) -> None:
+        self._source = source
         self._branches: dict[int, tuple[array[int], array[int]]] = {}
         self._ahead: dict[int, bytes | _Overflow] = {}
         self.size = self._page_size = self._root = 0
 
-    def version(self) -> tuple[int, int]:
-        """It changes when the file does."""
-        status = os.fstat(self._file)
-        return status.st_size, status.st_mtime_ns
-
     def load(self) -> None:
         """Call first, and again if the file has changed."""
-        self.size = self.version()[0]
+        self.size = self._source.version()[0]
         first = self._meta(0)
         _, self._page_size, self._root, last_page = max(first, self._meta(first[1]))
         self._branches, self._ahead = {}, {}
@@ -85,7 +76,7 @@ class Pages:
         What is learnt here is kept for `get`, until the next call.
         """
         self._ahead = ahead = {}
-        if not hasattr(os, "posix_fadvise") or len(keys) < 2:
+        if not self._source.can_prefetch or len(keys) < 2:
             return
         for number in sorted({self._first_unknown_page(key) for key in keys}):
             self._will_need(number, self._page_size)
@@ -98,7 +89,7 @@ class Pages:
 
     def read_run_ahead(self, first: int, last: int) -> None:
         """Ask for the stretch of the file that holds these keys and those between."""
-        if hasattr(os, "posix_fadvise"):
+        if self._source.can_prefetch:
             (start, _), (page, size) = self._extent(first), self._extent(last)
             size += (page - start) * self._page_size
             self._will_need(start, min(size, _MOST_READ_AHEAD))
@@ -110,10 +101,7 @@ class Pages:
 
     def _will_need(self, page: int, size: int) -> None:
         if (offset := page * self._page_size) < self.size:
-            # Linux reads only as much for each call as the device's own read-ahead allows.
-            for start in range(offset, offset + size, _LARGEST_HINT):
-                length = min(_LARGEST_HINT, offset + size - start)
-                os.posix_fadvise(self._file, start, length, os.POSIX_FADV_WILLNEED)
+            self._source.prefetch(offset, size)
 
     def _first_unknown_page(self, key: int) -> int:
         """Its leaf, once the branches above that have been read."""
@@ -167,21 +155,10 @@ class Pages:
         return keys, children
 
     def _read(self, offset: int, size: int) -> bytes:
-        data = b""
-        while offset + size <= self.size and len(data) < size:
-            if not (more := self._read_some(offset + len(data), size - len(data))):
-                break
-            data += more
+        data = self._source.read(offset, size) if offset + size <= self.size else b""
         if len(data) < size:
             raise DamagedPages("is truncated, or has a bad index page")
         return data
-
-    def _read_some(self, offset: int, size: int) -> bytes:
-        if hasattr(os, "pread"):
-            return os.pread(self._file, size, offset)
-        with self._seeking:
-            os.lseek(self._file, offset, os.SEEK_SET)
-            return os.read(self._file, size)
 
 
 def _value(page: bytes, count: int, key: int) -> bytes | _Overflow | None:

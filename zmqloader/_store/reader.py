@@ -7,6 +7,7 @@ from typing import Any
 
 from zmqloader._base.errors import StoreError
 from zmqloader._store import records, values
+from zmqloader._store.byte_sources import LocalFile
 from zmqloader._store.manifest import MANIFEST_KEY, Manifest
 from zmqloader._store.pages import DamagedPages, Pages
 
@@ -21,8 +22,9 @@ class StoreReader:
         self.path = path
         self._blocks: dict[int, bool] = {}  # those asked for, the last used last
         try:
-            self._pages = Pages(os.path.join(path, DATA_FILE))
-            self._version = self._pages.version()
+            self._file = LocalFile(os.path.join(path, DATA_FILE))
+            self._pages = Pages(self._file)
+            self._version = self._file.version()
             self.manifest = self._read_manifest()
         except (FileNotFoundError, NotADirectoryError):
             problem = "is not a store" if os.path.exists(path) else "does not exist"
@@ -66,7 +68,7 @@ class StoreReader:
         """Its bytes, yet to be checked by `unseal`."""
         try:
             record = self._pages.get(index)
-            if (version := self._pages.version()) != self._version:
+            if (version := self._file.version()) != self._version:
                 if self._read_manifest().content_id != self.manifest.content_id:
                     raise DamagedPages("has been overwritten with other data")
                 self._version = version
