@@ -12,7 +12,7 @@ from zmqloader._client.discovery import PoolsArgument, default_timeout, key_for,
 from zmqloader._client.query import fetch_manifest
 from zmqloader._codec.buffers import Rows
 from zmqloader._store import catalog
-from zmqloader._store.reader import StoreReader
+from zmqloader._store.store import Store, open_store
 from zmqloader._store.values import EncodedImage
 from zmqloader.vision._crops import Crop
 from zmqloader.vision._decode import Decode, Raw, decode_image
@@ -59,7 +59,7 @@ class StoreDataset:
         self._path = self._name = os.path.abspath(path)
         self._fields = None if fields is None else tuple(fields)
         self._decoders = _by_groups(decoders or {})
-        self._database: StoreReader | None = None
+        self._database: Store | None = None
         entries = parse_pools(pools)
         self._remote = bool(entries)
         if entries:
@@ -69,7 +69,7 @@ class StoreDataset:
             )
             self._manifest = fetch_manifest(entries, key, os.fspath(path) or ".", seconds)
         else:
-            self._database = StoreReader(self._path)
+            self._database = open_store(self._path)
             self._manifest = self._database.manifest
         self._decoded = {name for names in self._decoders for name in names}
         self._needed = self._fields
@@ -136,13 +136,13 @@ class StoreDataset:
             raise IndexError(f"index {position} is out of range for a store of {count} samples")
         return position % count
 
-    def _open(self) -> StoreReader:
+    def _open(self) -> Store:
         """Open the store again after a trip through pickle."""
         if self._database is None:
             content_id = self._manifest.content_id
             path = (catalog.served_paths or {}).get(content_id, self._path)
             try:
-                database = StoreReader(path)
+                database = open_store(path)
             except StoreError as error:
                 raise StoreError(self._explain_absence() or str(error)) from None
             if database.manifest.content_id != content_id:

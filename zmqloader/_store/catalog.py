@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import PurePath
 from typing import Any
 
-from zmqloader._store.reader import StoreReader
+from zmqloader._store.store import open_store
 
 # In a pool's worker, the paths of the pool's stores by content id. Elsewhere it is None.
 served_paths: Mapping[str, str] | None = None
@@ -13,7 +13,7 @@ served_paths: Mapping[str, str] | None = None
 
 class Catalog:
     def __init__(self, paths: Iterable[str | os.PathLike[str]]) -> None:
-        self._manifests = {p: StoreReader(p).manifest for p in map(os.path.abspath, paths)}
+        self._manifests = {p: open_store(p).manifest for p in map(os.path.abspath, paths)}
         self.paths = {manifest.content_id: path for path, manifest in self._manifests.items()}
 
     def describe(self) -> list[dict[str, Any]]:
