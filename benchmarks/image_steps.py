@@ -25,7 +25,7 @@ STORES = {"tiled": "tiled", "quality 90": "small"}
 STEPS = {
     "Decoding, in libjpeg-turbo": [(_jpeg, "_decode")],
     "Resizing, with the copies that the resizer needs": [(Filter, "resize")],
-    "Finding and joining tiles": [(_jpeg.Jpeg, "tile_ends"), (_jpeg.Jpeg, "_join")],
+    "Finding and joining tiles": [(_jpeg.Jpeg, "tile_ends"), (_jpeg.Jpeg, "_join_tiles")],
 }
 REST = "The rest: the header, choosing the crop, flipping and the timers"
 

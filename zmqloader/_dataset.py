@@ -58,16 +58,16 @@ class StoreDataset:
         self.transform = transform
         self._path = self._name = os.path.abspath(path)
         self._fields = None if fields is None else tuple(fields)
-        self._decoders = _by_groups(decoders or {})
+        self._decoders = _decoders_by_names(decoders or {})
         self._database: Store | None = None
-        entries = parse_pools(pools)
-        self._remote = bool(entries)
-        if entries:
-            key, self._name = key_for(entries, key_file), os.fspath(path)
+        specs = parse_pools(pools)
+        self._remote = bool(specs)
+        if specs:
+            key, self._name = key_for(specs, key_file), os.fspath(path)
             seconds = (
-                default_timeout(entries, False) if pool_timeout is None else max(1, pool_timeout)
+                default_timeout(specs, False) if pool_timeout is None else max(1, pool_timeout)
             )
-            self._manifest = fetch_manifest(entries, key, os.fspath(path) or ".", seconds)
+            self._manifest = fetch_manifest(specs, key, os.fspath(path) or ".", seconds)
         else:
             self._database = open_store(self._path)
             self._manifest = self._database.manifest
@@ -90,7 +90,7 @@ class StoreDataset:
 
     def source(self, index: SupportsIndex) -> str:
         """The sample's path, relative to what was packed."""
-        return str(self._open().read(self._position(index), ())[0]["source"])
+        return str(self._open().read(self._checked_index(index), ())[0]["source"])
 
     def __len__(self) -> int:
         return self._manifest.count
@@ -113,24 +113,24 @@ class StoreDataset:
         Not `__getitems__`: a wrapper that forwards unknown attributes would be bypassed by that.
         """
         with suppress(TypeError, IndexError, StoreError):  # reading it will tell
-            self._open().read_ahead(list(map(self._position, indices)), block_size)
+            self._open().read_ahead(list(map(self._checked_index, indices)), block_size)
         if self.transform is None and type(self).__getitem__ is StoreDataset.__getitem__:
             return partial(self._read, rows)
         return self.__getitem__
 
     def _read(self, rows: Rows | None, index: SupportsIndex) -> Any:
-        header, values = self._open().read(self._position(index), self._needed)
+        header, values = self._open().read(self._checked_index(index), self._needed)
         for name, value in values.items():
             if isinstance(value, EncodedImage):
                 values[name] = value.for_decoder() if name in self._decoded else decode_image(value)
         for names, decoder in self._decoders.items():
             if present := [name for name in names if name in values]:
-                values.update(_decode(decoder, present, values, rows))
+                values.update(_apply_decoder(decoder, present, values, rows))
         if self._fields is None:
             return _FORMS[header.get("form", "dict")](values)
         return tuple([values[name] for name in self._fields])
 
-    def _position(self, index: SupportsIndex) -> int:
+    def _checked_index(self, index: SupportsIndex) -> int:
         position, count = operator.index(index), self._manifest.count
         if not -count <= position < count:
             raise IndexError(f"index {position} is out of range for a store of {count} samples")
@@ -142,22 +142,24 @@ class StoreDataset:
             content_id = self._manifest.content_id
             path = (catalog.served_paths or {}).get(content_id, self._path)
             try:
-                database = open_store(path)
+                store = open_store(path)
             except StoreError as error:
                 raise StoreError(self._explain_absence() or str(error)) from None
-            if database.manifest.content_id != content_id:
+            if store.manifest.content_id != content_id:
                 raise StoreError(
                     f"the store {path} holds other data than the one this dataset was made from: "
-                    f"it was packed again, or differs between hosts. {self._remedy()}".rstrip()
+                    f"it was packed again, or differs between hosts. {self._pool_remedy()}".rstrip()
                 )
-            self._database = database
+            self._database = store
         return self._database
 
     def _explain_absence(self) -> str:
         if os.path.exists(self._path) or self._manifest.content_id in (catalog.served_paths or {}):
             return ""
         if catalog.served_paths is not None:
-            return f"the store {self._name} does not exist on this pool's host. {self._remedy()}"
+            return (
+                f"the store {self._name} does not exist on this pool's host. {self._pool_remedy()}"
+            )
         if self._remote:
             return (
                 f"the store {self._name} does not exist here, only on the pools. So only they can "
@@ -165,7 +167,7 @@ class StoreDataset:
             )
         return ""
 
-    def _remedy(self) -> str:
+    def _pool_remedy(self) -> str:
         if catalog.served_paths is None:
             return ""
         others = "".join(
@@ -178,14 +180,14 @@ class StoreDataset:
         )
 
 
-def _by_groups(decoders: Decoders) -> dict[tuple[str, ...], Callable[..., Any]]:
+def _decoders_by_names(decoders: Decoders) -> dict[tuple[str, ...], Callable[..., Any]]:
     groups = {key if isinstance(key, tuple) else (key,): value for key, value in decoders.items()}
     names = [name for key in decoders for name in (key if isinstance(key, tuple) else (key,))]
     for name in names:
         if names.count(name) > 1:
             raise ValueError(f"the field {name!r} has two decoders")
     for group, decoder in groups.items():
-        if not callable(decoder) or (isinstance(decoder, type) and _is_ours(decoder)):
+        if not callable(decoder) or (isinstance(decoder, type) and _is_our_class(decoder)):
             raise TypeError(
                 f"the decoder of {', '.join(group)} must be a function, or an object such as "
                 f"vision.Decode(), and is {decoder!r}"
@@ -197,16 +199,16 @@ def _by_groups(decoders: Decoders) -> dict[tuple[str, ...], Callable[..., Any]]:
     return groups
 
 
-def _is_ours(kind: type) -> bool:
+def _is_our_class(kind: type) -> bool:
     return kind.__module__.startswith("zmqloader.")
 
 
-def _decode(
+def _apply_decoder(
     decoder: Callable[..., Any], names: list[str], values: dict[str, Any], rows: Rows | None
 ) -> dict[str, Any]:
     stored = [values[name] for name in names]
     if rows is not None and isinstance(decoder, Crop) and type(decoder).__call__ is Crop.__call__:
-        result = decoder._crop(stored, lambda at, *layout: rows.take(names[at], *layout))
+        result = decoder._crop(stored, lambda at, shape, dtype: rows.take(names[at], shape, dtype))
     else:
         result = decoder(*stored)
     if len(names) == 1:

@@ -55,7 +55,7 @@ def test_default_worker_counts_respect_the_cpu_quota(
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     monkeypatch.setattr(cpus, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(cpus, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(cpus, "_OWN_CGROUPS", tmp_path / "membership")
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64))
     assert cpus.cpu_quota() == quota
     assert serve.make_context("serve", []).params["workers"] == math.ceil(min(64, quota))

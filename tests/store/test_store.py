@@ -193,14 +193,14 @@ def test_hundreds_of_processes_read_at_once(store, tmp_path):
     script = f"""
         import os, zmqloader
 
-        inherited, (gate, opener) = zmqloader.StoreDataset("{store}"), os.pipe()
+        inherited, (read_end, write_end) = zmqloader.StoreDataset("{store}"), os.pipe()
         for _ in range(200):
             if os.fork() == 0:
                 own = zmqloader.StoreDataset("{store}")
-                os.close(opener)
-                os.read(gate, 1)
+                os.close(write_end)
+                os.read(read_end, 1)
                 os._exit(own[5]["y"] + inherited[2]["y"])
-        os.close(opener)
+        os.close(write_end)
         print({{os.waitstatus_to_exitcode(os.wait()[1]) for _ in range(200)}})
     """
     assert run(write_script(tmp_path, script)).stdout == "{7}\n"

@@ -79,10 +79,10 @@ def test_random_crop_reaches_every_place_and_flips_half():
     image = np.arange(1, 13, dtype=np.uint8).reshape(3, 4)
     padded, crop = np.pad(image, 1), vision.RandomCrop((3, 4), padding=1, hflip=0.5)
     places = [padded[y : y + 3, x : x + 4] for y in range(3) for x in range(3)]
-    expected = {(part[:, ::step]).tobytes(): step for part in places for step in (1, -1)}
-    drawn = [seeded(crop, image, seed=seed).tobytes() for seed in range(400)]
-    assert set(drawn) == set(expected)
-    assert 160 < sum(expected[result] == -1 for result in drawn) < 240
+    expected = {(area[:, ::step]).tobytes(): step for area in places for step in (1, -1)}
+    results = [seeded(crop, image, seed=seed).tobytes() for seed in range(400)]
+    assert set(results) == set(expected)
+    assert 160 < sum(expected[result] == -1 for result in results) < 240
 
 
 @pytest.mark.parametrize("width", [20, 21, 22, 24])

@@ -15,7 +15,7 @@ from support import need
 from zmqloader import vision
 from zmqloader._store.images import open_image, orientation_of
 from zmqloader.vision import _jpeg
-from zmqloader.vision._crops import _at
+from zmqloader.vision._crops import _window_at
 from zmqloader.vision._jpeg import Jpeg
 
 SAMPLINGS = "444", "422", "420", "440", "411", "grey", "cmyk"
@@ -67,7 +67,7 @@ class FixedCrop(vision.RandomCrop):
         super().__init__((bottom - top, right - left), hflip=float(flip))
 
     def _choose(self, *whole):
-        return _at(self.region[:2], self._size, whole, whole)
+        return _window_at(self.region[:2], self._size, whole, whole)
 
 
 sides = st.integers(1, 150)

@@ -2,7 +2,7 @@
 
 import time
 
-_LONGEST_STRIDE = 1.5
+_LONGEST_GAP_SECONDS = 1.5
 
 
 class AwakeClock:
@@ -12,12 +12,12 @@ class AwakeClock:
     """
 
     def __init__(self) -> None:
-        self._last = time.monotonic()
-        self._lost = self._last
+        self._last_reading = time.monotonic()
+        self._uncounted = self._last_reading
 
     def now(self) -> float:
         real = time.monotonic()
-        if real - self._last > _LONGEST_STRIDE:
-            self._lost += real - self._last - _LONGEST_STRIDE
-        self._last = real
-        return real - self._lost
+        if real - self._last_reading > _LONGEST_GAP_SECONDS:
+            self._uncounted += real - self._last_reading - _LONGEST_GAP_SECONDS
+        self._last_reading = real
+        return real - self._uncounted

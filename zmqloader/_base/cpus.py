@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 _CGROUPS = Path("/sys/fs/cgroup")
-_MEMBERSHIP = Path("/proc/self/cgroup")
+_OWN_CGROUPS = Path("/proc/self/cgroup")
 
 
 def visible_cpus() -> int:
@@ -22,11 +22,11 @@ def usable_cpus() -> int:
 def cpu_quota() -> float:
     """The tightest limit of this process's control group and those above it, or infinity."""
     try:
-        memberships = [line.split(":", 2) for line in _MEMBERSHIP.read_text().splitlines()]
+        cgroups = [line.split(":", 2) for line in _OWN_CGROUPS.read_text().splitlines()]
     except OSError:
         return math.inf
     quotas = [math.inf]
-    for _, controllers, path in memberships:
+    for _, controllers, path in cgroups:
         if controllers and "cpu" not in controllers.split(","):
             continue
         group = PurePosixPath(path.lstrip("/"))

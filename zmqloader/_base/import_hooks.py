@@ -22,7 +22,7 @@ def when_imported(name: str, callback: Callback) -> None:
         sys.meta_path.insert(0, _watcher)
 
 
-class _Watcher:
+class _ImportWatcher:
     def __init__(self) -> None:
         self.callbacks: dict[str, list[Callback]] = {}
         self._finding: set[str] = set()
@@ -59,4 +59,4 @@ class _NotifyingLoader:
             callback(sys.modules[self._name])
 
 
-_watcher = _Watcher()
+_watcher = _ImportWatcher()

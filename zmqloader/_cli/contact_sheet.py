@@ -20,17 +20,17 @@ _SMALLEST_PICTURE = 8  # a smaller matrix is more likely to be boxes or features
 _COLOURS = np.random.RandomState(0).randint(40, 256, (256, 3)).astype(np.uint8)
 
 
-def draw_contact_sheet(database: StoreReader, path: str) -> None:
+def draw_contact_sheet(reader: StoreReader, path: str) -> None:
     if os.path.splitext(path)[1].lower() not in (".png", ".jpg", ".jpeg", ".webp"):
         raise StoreError(f"the preview {path} must end in .png, .jpg or .webp")
-    count, classes = database.manifest.count, database.manifest.classes
+    count, classes = reader.manifest.count, reader.manifest.classes
     indices = np.unique(np.linspace(0, count - 1, _SAMPLES).round().astype(np.int64)).tolist()
     columns = min(_COLUMNS, len(indices))
     width, height = _SIDE + _GAP, _SIDE + _CAPTION + _GAP
     size = columns * width + _GAP, math.ceil(len(indices) / columns) * height + _GAP
     sheet, font, has_pictures = Image.new("RGB", size, "white"), ImageFont.load_default(11), False
     for position, index in enumerate(indices):
-        header, sample = database.read(index, None)
+        header, sample = reader.read(index, None)
         cell = Image.new("RGB", (_SIDE, _SIDE + _CAPTION), "white")
         if picture := _picture_of(sample):
             has_pictures = True
@@ -43,17 +43,17 @@ def draw_contact_sheet(database: StoreReader, path: str) -> None:
         row, column = divmod(position, columns)
         sheet.paste(cell, (_GAP + column * width, _GAP + row * height))
     if not has_pictures:
-        raise StoreError(f"{database.path} has no images, or arrays like them, to draw")
+        raise StoreError(f"{reader.path} has no images, or arrays like them, to draw")
     sheet.save(path)
 
 
 def _caption(sample: dict[str, Any], classes: list[str]) -> str:
     second = {"label": sample.get("1")}  # of a tuple
     labels = dict.fromkeys(labels_in(sample) or labels_in(second))
-    return ", ".join(_name(label, classes) for label in labels)
+    return ", ".join(_class_name(label, classes) for label in labels)
 
 
-def _name(label: int, classes: list[str]) -> str:
+def _class_name(label: int, classes: list[str]) -> str:
     return classes[label] if 0 <= label < len(classes) else str(label)
 
 
@@ -66,8 +66,8 @@ def _picture_of(sample: dict[str, Any]) -> Image.Image | None:
         return None
     scale = _SIDE / max(pixels.shape[:2])
     size = max(1, round(pixels.shape[1] * scale)), max(1, round(pixels.shape[0] * scale))
-    how = Image.Resampling.NEAREST if scale > 1 else Image.Resampling.LANCZOS
-    picture = Image.fromarray(pixels).resize(size, how)
+    resampling = Image.Resampling.NEAREST if scale > 1 else Image.Resampling.LANCZOS
+    picture = Image.fromarray(pixels).resize(size, resampling)
     for mask in masks[:1]:
         ids = np.atleast_3d(decode_native(mask.data, mask.exif))[:, :, :3].sum(2).astype(np.int64)
         layer = np.dstack([_COLOURS[ids % 251], (ids != 0) * np.uint8(128)])

@@ -27,7 +27,7 @@ _TEST_BATCHES = 32
 
 
 class Finding(NamedTuple):
-    verdict: Literal["ok", "note", "FAIL"]
+    outcome: Literal["ok", "note", "FAIL"]
     text: str
     remedy: str = ""
 
@@ -35,11 +35,15 @@ class Finding(NamedTuple):
 def check_shared_memory() -> Iterator[Finding]:
     free = _free_shared_memory()
     if free >= _SHM_FOR_NCCL:
-        yield Finding("ok", f"{_size(free)} free. zmqloader uses none of it")
+        yield Finding("ok", f"{_format_size(free)} free. zmqloader uses none of it")
     elif sys.platform != "linux":
         yield Finding("ok", "this system has none, and zmqloader needs none")
     else:
-        state = f"only {_size(free)} free" if os.access(_SHM, os.W_OK) else "missing or read-only"
+        state = (
+            f"only {_format_size(free)} free"
+            if os.access(_SHM, os.W_OK)
+            else "missing or read-only"
+        )
         yield Finding(
             "note",
             f"{state}. zmqloader uses none of it, but a plain DataLoader's workers may fail",
@@ -63,7 +67,7 @@ def check_nccl() -> Iterator[Finding]:
 
 
 def check_open_files() -> Iterator[Finding]:
-    limit = _limit("RLIMIT_NOFILE")
+    limit = _soft_limit("RLIMIT_NOFILE")
     text = "no limit" if limit == math.inf else f"up to {limit:,}"
     if limit >= _FILES_WANTED:
         yield Finding("ok", text)
@@ -77,12 +81,13 @@ def check_open_files() -> Iterator[Finding]:
 
 
 def check_locked_memory() -> Iterator[Finding]:
-    if (limit := _limit("RLIMIT_MEMLOCK")) == math.inf:
+    if (limit := _soft_limit("RLIMIT_MEMLOCK")) == math.inf:
         yield Finding("ok", "no limit")
     else:
         yield Finding(
             "note",
-            f"up to {_size(limit)}. zmqloader locks none itself, but NCCL over InfiniBand does",
+            f"up to {_format_size(limit)}. zmqloader locks none itself, but NCCL over "
+            "InfiniBand does",
             "For that, run `ulimit -l unlimited`, or `docker run --ulimit memlock=-1`.",
         )
 
@@ -100,7 +105,7 @@ def check_cpus() -> Iterator[Finding]:
         )
 
 
-class _Counting:
+class _IndexDataset:
     def __len__(self) -> int:
         return 16 * _TEST_BATCHES
 
@@ -112,7 +117,7 @@ def check_transport() -> Iterator[Finding]:
     from zmqloader import ZmqLoader
 
     try:
-        with ZmqLoader[Any](_Counting(), 16, num_workers=2, timeout=60) as loader:
+        with ZmqLoader[Any](_IndexDataset(), 16, num_workers=2, timeout=60) as loader:
             batches = iter(loader)
             received, started = [next(batches)], time.perf_counter()
             received += batches
@@ -121,9 +126,9 @@ def check_transport() -> Iterator[Finding]:
         remedy = "Check the limits on processes, memory and open files, and any sandbox's rules."
         yield Finding("FAIL", f"two local workers did not deliver: {error}", remedy)
         return
-    expected = np.arange(len(_Counting())).reshape(-1, 16, 1)
-    if len(received) == len(expected) and all(map(_is_all, received, expected)):
-        rate = _size(sum(batch.nbytes for batch in received[1:]) / seconds)
+    expected = np.arange(len(_IndexDataset())).reshape(-1, 16, 1)
+    if len(received) == len(expected) and all(map(_has_values, received, expected)):
+        rate = _format_size(sum(batch.nbytes for batch in received[1:]) / seconds)
         yield Finding(
             "ok", f"two local workers delivered {len(received)} batches intact, at {rate}/s"
         )
@@ -157,9 +162,9 @@ def check_cuda() -> Iterator[Finding]:
         yield Finding("ok", f"{count} device(s), {name}. Pinning and copying work")
 
 
-def check_pools(entries: tuple[PoolSpec, ...], key_file: str | None) -> Iterator[Finding]:
+def check_pools(specs: tuple[PoolSpec, ...], key_file: str | None) -> Iterator[Finding]:
     try:
-        answers = list(ask_pools(entries, key_for(entries, key_file), "", _ANSWER_SECONDS))
+        answers = list(ask_pools(specs, key_for(specs, key_file), "", _ANSWER_SECONDS))
     except ZmqLoaderError as error:
         yield Finding("FAIL", str(error), "Copy the pools' key file here, and see --key-file.")
         return
@@ -176,7 +181,7 @@ def check_pools(entries: tuple[PoolSpec, ...], key_file: str | None) -> Iterator
             yield Finding("ok", f"{name} accepts our key, and has {answer['workers']} workers")
 
 
-def _is_all(batch: Any, expected: Any) -> bool:
+def _has_values(batch: Any, expected: Any) -> bool:
     return bool((batch.numpy() == expected).all())
 
 
@@ -184,7 +189,7 @@ def _free_shared_memory() -> int:
     return shutil.disk_usage(_SHM).free if os.access(_SHM, os.W_OK) else 0
 
 
-def _limit(name: str) -> float:
+def _soft_limit(name: str) -> float:
     if sys.platform == "win32":
         return math.inf
     import resource
@@ -193,7 +198,7 @@ def _limit(name: str) -> float:
     return math.inf if soft == resource.RLIM_INFINITY else soft
 
 
-def _size(count: float) -> str:
+def _format_size(count: float) -> str:
     for unit, size in ("GiB", 1 << 30), ("MiB", 1 << 20):
         if count >= size:
             return f"{count / size:,.1f} {unit}"
@@ -215,10 +220,10 @@ def doctor(pools: tuple[str, ...], key_file: str | None) -> None:
     It exits with 1 if something fails. A note is only a limit to know of.
     """
     try:
-        entries = parse_pools(list(pools))
+        specs = parse_pools(list(pools))
     except ValueError as error:
         raise click.BadParameter(str(error), param_hint="--pool") from None
-    subjects: dict[str, Callable[[], Iterator[Finding]]] = {
+    checks: dict[str, Callable[[], Iterator[Finding]]] = {
         "/dev/shm": check_shared_memory,
         "open files": check_open_files,
         "locked memory": check_locked_memory,
@@ -227,14 +232,14 @@ def doctor(pools: tuple[str, ...], key_file: str | None) -> None:
         "CUDA": check_cuda,
         "NCCL": check_nccl,
     }
-    if entries:
-        subjects["pool"] = partial(check_pools, entries, key_file)
+    if specs:
+        checks["pool"] = partial(check_pools, specs, key_file)
     failed = False
-    for subject, check in subjects.items():
-        for verdict, text, remedy in check():
-            click.echo(f"{verdict:<5} {subject:<14} {text}")
+    for subject, check in checks.items():
+        for outcome, text, remedy in check():
+            click.echo(f"{outcome:<5} {subject:<14} {text}")
             if remedy:
                 click.echo(f"{'':<20} {remedy}")
-            failed = failed or verdict == "FAIL"
+            failed = failed or outcome == "FAIL"
     if failed:
         sys.exit(1)

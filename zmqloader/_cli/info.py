@@ -27,22 +27,22 @@ _CLASSES_SHOWN = 20
 )
 def info(store: str, as_json: bool, preview: str | None) -> None:
     """Show what a store holds."""
-    database = StoreReader(store)
-    manifest, classes = database.manifest, _count_classes(database.manifest)
+    reader = StoreReader(store)
+    manifest, classes = reader.manifest, _count_classes(reader.manifest)
     if as_json:
         report = {
             "path": store,
             "samples": manifest.count,
-            "bytes": database.file_size,
+            "bytes": reader.file_size,
             "content_id": manifest.content_id,
             "fields": {name: dataclasses.asdict(field) for name, field in manifest.fields.items()},
             "classes": classes,
         }
         click.echo(json.dumps(report, indent=2))
     else:
-        _show(database, classes)
+        _print_summary(reader, classes)
     if preview:
-        draw_contact_sheet(database, preview)
+        draw_contact_sheet(reader, preview)
         click.echo(f"Drew {preview}", err=as_json)
 
 
@@ -59,19 +59,19 @@ def _count_classes(manifest: Manifest) -> list[dict[str, Any]]:
     ]
 
 
-def _show(database: StoreReader, classes: list[dict[str, Any]]) -> None:
-    manifest = database.manifest
-    click.echo(f"store       {database.path}")
+def _print_summary(reader: StoreReader, classes: list[dict[str, Any]]) -> None:
+    manifest = reader.manifest
+    click.echo(f"store       {reader.path}")
     click.echo(f"samples     {manifest.count:,}")
-    click.echo(f"size        {tqdm.format_sizeof(database.file_size, 'B')}")
+    click.echo(f"size        {tqdm.format_sizeof(reader.file_size, 'B')}")
     click.echo(f"content id  {manifest.content_id}")
     click.echo("fields")
-    _show_table(
-        [name, *_describe(field, manifest.count)] for name, field in manifest.fields.items()
+    _print_columns(
+        [name, *_describe_field(field, manifest.count)] for name, field in manifest.fields.items()
     )
     if classes:
         click.echo(f"classes     {len(classes):,}")
-        _show_table(
+        _print_columns(
             [str(c["label"]), c["name"] or "", "" if c["count"] is None else f"{c['count']:,}"]
             for c in classes[:_CLASSES_SHOWN]
         )
@@ -79,7 +79,7 @@ def _show(database: StoreReader, classes: list[dict[str, Any]]) -> None:
         click.echo(f"  and {len(rest):,} more, with {min(rest):,} to {max(rest):,} each")
 
 
-def _show_table(rows: Iterable[list[str]]) -> None:
+def _print_columns(rows: Iterable[list[str]]) -> None:
     table = list(rows)
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for row in table:
@@ -87,7 +87,7 @@ def _show_table(rows: Iterable[list[str]]) -> None:
         click.echo(f"  {'  '.join(cells)}".rstrip())
 
 
-def _describe(field: Field, samples: int) -> list[str]:
+def _describe_field(field: Field, samples: int) -> list[str]:
     dtype = field.dtype or "mixed types"
     if field.kind in ("mask", "native"):
         kind = "mask" if field.kind == "mask" else "image, at its own depth"

@@ -10,7 +10,7 @@ import click
 from zmqloader._trainer.install import child_environment
 
 
-class _Run(click.Command):
+class _RunCommand(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         """As with python itself, all that follows `-m MODULE` belongs to the module."""
         position = 0
@@ -21,7 +21,7 @@ class _Run(click.Command):
         return super().parse_args(ctx, args)
 
 
-@click.command(cls=_Run, context_settings={"allow_interspersed_args": False})
+@click.command(cls=_RunCommand, context_settings={"allow_interspersed_args": False})
 @click.option(
     "--seeding",
     type=click.Choice(["worker", "batch"]),
@@ -38,10 +38,10 @@ def run(seeding: str, program: tuple[str, ...]) -> None:
     first, *arguments = program
     if first == "-m" and not arguments:
         raise click.UsageError("-m needs a module's name")
-    beside_python = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
+    search_path = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
     if first == "-m" or (first.endswith(".py") and os.path.exists(first)):
         command = [sys.executable, *program]
-    elif executable := shutil.which(first, path=beside_python):
+    elif executable := shutil.which(first, path=search_path):
         command = [executable, *arguments]
     elif os.path.isfile(first):
         command = [sys.executable, *program]

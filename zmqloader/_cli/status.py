@@ -12,7 +12,7 @@ from zmqloader._cli.options import key_file_option
 from zmqloader._client.discovery import key_for, parse_pools
 from zmqloader._client.query import ask_pools
 
-_SECONDS = 3
+_ANSWER_SECONDS = 3
 
 
 @click.command()
@@ -25,21 +25,23 @@ def status(address: str, key_file: str | None, as_json: bool) -> None:
     ADDRESS is tcp://HOST:PORT, or a folder that pools announce themselves in.
     """
     try:
-        entries = parse_pools(address)
+        specs = parse_pools(address)
     except ValueError as error:
         raise click.BadParameter(str(error), param_hint="ADDRESS") from None
-    troubles = []
-    answers = ask_pools(entries, key_for(entries, key_file), "", _SECONDS)
+    errors = []
+    answers = ask_pools(specs, key_for(specs, key_file), "", _ANSWER_SECONDS)
     for name, answer in sorted(answers, key=lambda pair: pair[0]):
         if isinstance(answer, PoolError):
-            troubles.append(str(answer))
+            errors.append(str(answer))
         else:
-            click.echo(json.dumps({"address": name, **answer}) if as_json else _show(name, answer))
-    if troubles:
-        raise click.ClickException("\n".join(troubles))
+            click.echo(
+                json.dumps({"address": name, **answer}) if as_json else _format_pool(name, answer)
+            )
+    if errors:
+        raise click.ClickException("\n".join(errors))
 
 
-def _show(name: str, pool: dict[str, Any]) -> str:
+def _format_pool(name: str, pool: dict[str, Any]) -> str:
     states = "".join(f", {state}" for state in ("encrypted", "draining") if pool[state])
     lines = [
         f"pool        {name} on {pool['host']}{states}",
@@ -47,16 +49,19 @@ def _show(name: str, pool: dict[str, Any]) -> str:
         f"zmqloader {pool['version']}, Python {pool['python']}",
         f"workers     {pool['workers']}, {pool['busy_workers']} busy",
         f"restarts    {pool['restarts']}",
-        f"throughput  {_rate(pool)}",
+        f"throughput  {_format_throughput(pool)}",
         *(f"store       {store['path']} ({store['content_id'][:12]})" for store in pool["stores"]),
         f"clients     {len(pool['clients'])}",
-        *(f"  {c['name']}: {c['tasks']} open tasks, {_rate(c)}" for c in pool["clients"]),
+        *(
+            f"  {c['name']}: {c['tasks']} open tasks, {_format_throughput(c)}"
+            for c in pool["clients"]
+        ),
     ]
     return "\n".join(lines)
 
 
-def _rate(meter: dict[str, Any]) -> str:
+def _format_throughput(counters: dict[str, Any]) -> str:
     return (
-        f"{meter['batches_per_second']:,.1f} batches/s, "
-        f"{tqdm.format_sizeof(meter['bytes_per_second'], 'B/s')}, {meter['batches']:,} in all"
+        f"{counters['batches_per_second']:,.1f} batches/s, "
+        f"{tqdm.format_sizeof(counters['bytes_per_second'], 'B/s')}, {counters['batches']:,} in all"
     )

@@ -14,15 +14,15 @@ _MOST_LISTED = 100
 @click.argument("store", type=click.Path())
 def verify(store: str) -> None:
     """Read a whole store, and check every record and the content id."""
-    database = StoreReader(store)
-    manifest = database.manifest
-    content, damaged = start_content_id(manifest.classes), 0
+    reader = StoreReader(store)
+    manifest = reader.manifest
+    content_hash, damaged = start_content_id(manifest.classes), 0
     with progress_bar(manifest.count) as progress:
         for index in range(manifest.count):
             try:
-                record = database.record(index)
-                database.decode_record(index, record)
-                content.update(record)
+                record = reader.record(index)
+                reader.decode_record(index, record)
+                content_hash.update(record)
             except StoreError as error:
                 damaged += 1
                 if damaged <= _MOST_LISTED:
@@ -33,7 +33,7 @@ def verify(store: str) -> None:
             f"{damaged:,} of the {manifest.count:,} records in {store} are damaged. "
             "Copy or pack it again."
         )
-    if content.hexdigest() != manifest.content_id:
+    if content_hash.hexdigest() != manifest.content_id:
         raise StoreError(
             f"the records in {store} do not match its content id, so some are another store's. "
             "Copy or pack it again."

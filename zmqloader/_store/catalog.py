@@ -24,15 +24,15 @@ class Catalog:
 
     def look_up(self, name: str) -> dict[str, Any]:
         """By content id or its first 12 digits, or by the end of a path."""
-        parts = PurePath(name).parts
+        ending = PurePath(name).parts
         matches = {
             manifest.content_id: manifest
             for path, manifest in self._manifests.items()
             if (len(name) >= 12 and manifest.content_id.startswith(name))
-            or PurePath(path).parts[-len(parts) :] == parts
+            or PurePath(path).parts[-len(ending) :] == ending
         }
         if len(matches) == 1:
             return {"manifest": matches.popitem()[1].encode()}
         served = ", ".join(self._manifests) or "none"
-        trouble = "has several stores of that name" if matches else "was not given it with --store"
-        return {"manifest": None, "trouble": f"{trouble} (it has {served})"}
+        problem = "has several stores of that name" if matches else "was not given it with --store"
+        return {"manifest": None, "trouble": f"{problem} (it has {served})"}

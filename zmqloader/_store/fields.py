@@ -58,13 +58,13 @@ class Field:
 
 def labels_in(sample: Mapping[str, Any]) -> list[int]:
     """The one integer in `label`, or with `boxes` those in `labels`."""
-    boxed = "boxes" in sample and "labels" in sample
-    value: Any = sample["labels"] if boxed else sample.get("label")
+    has_boxes = "boxes" in sample and "labels" in sample
+    value: Any = sample["labels"] if has_boxes else sample.get("label")
     if type(value) is int:
         labels = [value]
     elif isinstance(value, np.ndarray | np.generic) or _is_tensor(value):
         flat = np.ravel(value) if isinstance(value, np.ndarray | np.generic) else value.flatten()
-        labels = flat.tolist() if boxed or len(flat) == 1 else []
+        labels = flat.tolist() if has_boxes or len(flat) == 1 else []
     else:
         return []
     return [label for label in labels if type(label) is int and abs(label) < 1 << 63]

@@ -10,7 +10,7 @@ from PIL import Image
 
 LARGEST_IMAGE = 178_956_970  # pixels; Pillow refuses more
 ORIENTATION = 0x0112
-_TURNS = {
+_UPRIGHT_TRANSPOSES = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -19,11 +19,11 @@ _TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-_UNDO = {6: 8, 8: 6}
+_INVERSE_ORIENTATIONS = {6: 8, 8: 6}
 # Pillow knows more, but for some it would run other programs.
 _FORMATS = "JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "JPEG2000", "AVIF"
-_WIDE_COLOUR = re.compile(r"(RGB|RGBA|RGBX|CMYK);16([BLN])")
-_LOW_GREY = {"L;2": 85, "L;4": 17}  # what Pillow multiplies the values by
+_16_BIT_COLOUR = re.compile(r"(RGB|RGBA|RGBX|CMYK);16([BLN])")
+_LOW_DEPTH_GREY_FACTORS = {"L;2": 85, "L;4": 17}  # what Pillow multiplies the values by
 
 
 ImageKind: TypeAlias = Literal["image", "mask", "native"]
@@ -49,7 +49,7 @@ def orientation_of(image: Image.Image) -> int:
     """1, which is upright, if the tag is absent or damaged."""
     try:
         value = image.getexif().get(ORIENTATION)
-        return int(value) if value in _TURNS else 1
+        return int(value) if value in _UPRIGHT_TRANSPOSES else 1
     except Exception:
         return 1
 
@@ -89,23 +89,23 @@ def decode_rgb(data: bytes, exif: bool = True, shrink: int = 1) -> NDArray[np.ui
 def decode_native(data: bytes, exif: bool = True) -> NDArray[Any]:
     """The file's own values: HW for one channel, else HWC. A palette gives its indices."""
     with open_image(data) as image:
-        layout = _layout_of(image)
-        if layout == "LA;16B":  # as wide as 8-bit RGBA, so that way every byte comes through
-            _set_layout(image, "RGBA")
+        raw_mode = _raw_mode_of(image)
+        if raw_mode == "LA;16B":  # as wide as 8-bit RGBA, so that way every byte comes through
+            _set_raw_mode(image, "RGBA")
             return np.array(_oriented(image, exif)).view(">u2").astype(np.uint16)
-        fixed, largest = has_fixed_range(image), _largest_value(image)
+        fixed, largest = has_fixed_range(image), _pnm_maxval(image)
         pixels = np.array(_oriented(image, exif))
-    if match := _WIDE_COLOUR.fullmatch(layout):
+    if match := _16_BIT_COLOUR.fullmatch(raw_mode):
         # Pillow keeps only the high bytes. Told the opposite byte order, it keeps the low ones.
         with open_image(data) as image:
-            _set_layout(image, f"{match[1]};16{'L' if match[2] == 'B' else 'B'}")
+            _set_raw_mode(image, f"{match[1]};16{'L' if match[2] == 'B' else 'B'}")
             pixels = pixels.astype(np.uint16) << 8 | np.asarray(_oriented(image, exif))
     elif pixels.dtype == bool:
         pixels = np.minimum(pixels.view(np.uint8), 1)
-    elif pixels.dtype == np.int32 and (fixed or layout in ("I;16S", "I;16BS")):
+    elif pixels.dtype == np.int32 and (fixed or raw_mode in ("I;16S", "I;16BS")):
         pixels = pixels.astype(np.uint16 if fixed else np.int16)
-    elif layout in _LOW_GREY:
-        pixels //= _LOW_GREY[layout]
+    elif raw_mode in _LOW_DEPTH_GREY_FACTORS:
+        pixels //= _LOW_DEPTH_GREY_FACTORS[raw_mode]
     if largest and largest < np.iinfo(pixels.dtype).max:
         pixels = np.rint(pixels * (largest / np.iinfo(pixels.dtype).max)).astype(pixels.dtype)
     return pixels.astype(pixels.dtype.newbyteorder("="), copy=False)
@@ -114,15 +114,15 @@ def decode_native(data: bytes, exif: bool = True) -> NDArray[Any]:
 def _oriented(image: Image.Image, exif: bool) -> Image.Image:
     if image.format == "TIFF":  # which Pillow turns as it loads
         orientation = 1 if exif else orientation_of(image)
-        orientation = _UNDO.get(orientation, orientation)
+        orientation = _INVERSE_ORIENTATIONS.get(orientation, orientation)
         image.load()
     else:
         image.load()
         orientation = orientation_of(image) if exif else 1
-    return image if orientation == 1 else image.transpose(_TURNS[orientation])
+    return image if orientation == 1 else image.transpose(_UPRIGHT_TRANSPOSES[orientation])
 
 
-def _largest_value(image: Any) -> int | None:
+def _pnm_maxval(image: Any) -> int | None:
     """That a PNM file states. Pillow stretches its values to the full range."""
     if (
         image.format == "PPM"
@@ -133,7 +133,7 @@ def _largest_value(image: Any) -> int | None:
     return None
 
 
-def _layout_of(image: Any) -> str:
+def _raw_mode_of(image: Any) -> str:
     """Pillow's name for how the file's bytes make pixels."""
     if image.format not in ("PNG", "TIFF") or not image.tile:
         return ""
@@ -141,7 +141,7 @@ def _layout_of(image: Any) -> str:
     return str(arguments if isinstance(arguments, str) else arguments[0])
 
 
-def _set_layout(image: Any, layout: str) -> None:
+def _set_raw_mode(image: Any, raw_mode: str) -> None:
     for position, tile in enumerate(image.tile):
-        fields = *tile[:3], layout if isinstance(tile[3], str) else (layout, *tile[3][1:])
+        fields = *tile[:3], raw_mode if isinstance(tile[3], str) else (raw_mode, *tile[3][1:])
         image.tile[position] = getattr(tile, "_make", tuple)(fields)

@@ -23,9 +23,9 @@ _OFFSET = struct.Struct("<H")
 _NUMBER = struct.Struct("<Q")
 _KEY = struct.Struct(">Q")
 _OVERFLOW_HEADER = struct.Struct("<Q2xHI")  # its number, its flags, and how many pages follow on
-_EMPTY = 2**64 - 1  # the root of a database without keys
-_DEEPEST = 16
-_MOST_BRANCHES_KEPT = 2048
+_NO_ROOT = 2**64 - 1  # the root of a database without keys
+_DEEPEST_TREE = 16
+_MOST_BRANCHES_CACHED = 2048
 _MOST_READ_AHEAD = 256 << 20
 
 
@@ -46,27 +46,30 @@ class Pages:
     def __init__(self, source: ByteSource) -> None:
         self._source = source
         self._branches: dict[int, tuple[array[int], array[int]]] = {}
-        self._ahead: dict[int, bytes | _Overflow] = {}
+        self._found_ahead: dict[int, bytes | _Overflow] = {}
         self.size = self._page_size = self._root = 0
 
     def load(self) -> None:
         """Call first, and again if the file has changed."""
         self.size = self._source.version()[0]
-        first = self._meta(0)
-        _, self._page_size, self._root, last_page = max(first, self._meta(first[1]))
-        self._branches, self._ahead = {}, {}
+        first = self._read_meta(0)
+        _, self._page_size, self._root, last_page = max(first, self._read_meta(first[1]))
+        self._branches, self._found_ahead = {}, {}
         if self.size < (written := (last_page + 1) * self._page_size):
             raise DamagedPages(f"is truncated: it has {self.size:,} of its {written:,} bytes")
 
     def get(self, key: int) -> bytes | None:
-        found = self._ahead.pop(key, None)
-        if found is None and self._root != _EMPTY:
+        found = self._found_ahead.pop(key, None)
+        if found is None and self._root != _NO_ROOT:
             found = self._find(key)
         if not isinstance(found, _Overflow):
             return found
         header = self._read(found.page * self._page_size, _PAGE_HEADER_SIZE)
-        stated, flags, pages = _OVERFLOW_HEADER.unpack(header)
-        if (stated, flags) != (found.page, _OVERFLOW) or found.size > pages * self._page_size:
+        stored_number, flags, pages = _OVERFLOW_HEADER.unpack(header)
+        if (stored_number, flags) != (
+            found.page,
+            _OVERFLOW,
+        ) or found.size > pages * self._page_size:
             raise DamagedPages(f"has a bad index page ({found.page})")
         return self._read(found.page * self._page_size + _PAGE_HEADER_SIZE, found.size)
 
@@ -75,38 +78,38 @@ class Pages:
 
         What is learnt here is kept for `get`, until the next call.
         """
-        self._ahead = ahead = {}
+        self._found_ahead = ahead = {}
         if not self._source.can_prefetch or len(keys) < 2:
             return
-        for number in sorted({self._first_unknown_page(key) for key in keys}):
-            self._will_need(number, self._page_size)
-        room = _MOST_READ_AHEAD
+        for number in sorted({self._first_uncached_page(key) for key in keys}):
+            self._prefetch(number, self._page_size)
+        bytes_left = _MOST_READ_AHEAD
         for key in keys:
             if (found := self._find(key)) is not None:
                 ahead[key] = found
-            if isinstance(found, _Overflow) and (room := room - found.size) > 0:
-                self._will_need(found.page, _PAGE_HEADER_SIZE + found.size)
+            if isinstance(found, _Overflow) and (bytes_left := bytes_left - found.size) > 0:
+                self._prefetch(found.page, _PAGE_HEADER_SIZE + found.size)
 
-    def read_run_ahead(self, first: int, last: int) -> None:
+    def read_range_ahead(self, first: int, last: int) -> None:
         """Ask for the stretch of the file that holds these keys and those between."""
         if self._source.can_prefetch:
             (start, _), (page, size) = self._extent(first), self._extent(last)
             size += (page - start) * self._page_size
-            self._will_need(start, min(size, _MOST_READ_AHEAD))
+            self._prefetch(start, min(size, _MOST_READ_AHEAD))
 
     def _extent(self, key: int) -> tuple[int, int]:
         if isinstance(found := self._find(key), _Overflow):
             return found.page, _PAGE_HEADER_SIZE + found.size
-        return self._first_unknown_page(key), self._page_size
+        return self._first_uncached_page(key), self._page_size
 
-    def _will_need(self, page: int, size: int) -> None:
+    def _prefetch(self, page: int, size: int) -> None:
         if (offset := page * self._page_size) < self.size:
             self._source.prefetch(offset, size)
 
-    def _first_unknown_page(self, key: int) -> int:
+    def _first_uncached_page(self, key: int) -> int:
         """Its leaf, once the branches above that have been read."""
         number, branches = self._root, self._branches
-        for _ in range(_DEEPEST):
+        for _ in range(_DEEPEST_TREE):
             if (branch := branches.get(number)) is None:
                 break
             number = branch[1][bisect.bisect_right(branch[0], key)]
@@ -115,33 +118,33 @@ class Pages:
     def _find(self, key: int) -> bytes | _Overflow | None:
         number = self._root
         try:
-            for _ in range(_DEEPEST):
+            for _ in range(_DEEPEST_TREE):
                 branch = self._branches.get(number)
                 if branch is None:
-                    page, flags, count = self._page(number)
+                    page, flags, count = self._read_page(number)
                     if flags == _LEAF:
-                        return _value(page, count, key)
-                    branch = self._keep_branch(number, page, flags, count)
+                        return _value_in_leaf(page, count, key)
+                    branch = self._cache_branch(number, page, flags, count)
                 number = branch[1][bisect.bisect_right(branch[0], key)]
         except (struct.error, IndexError):
             pass
         raise DamagedPages(f"has a bad index page ({number})")
 
-    def _meta(self, offset: int) -> tuple[int, int, int, int]:
+    def _read_meta(self, offset: int) -> tuple[int, int, int, int]:
         data = self._read(offset, _META.size)
         magic, version, page_size, root, last_page, transaction = _META.unpack(data)
         if (magic, version) != (_MAGIC, 1) or not 512 <= page_size <= 1 << 16:
             raise DamagedPages("has a bad header, or is another kind of file")
         return transaction, page_size, root, last_page
 
-    def _page(self, number: int) -> tuple[bytes, int, int]:
+    def _read_page(self, number: int) -> tuple[bytes, int, int]:
         page = self._read(number * self._page_size, self._page_size)
-        stated, flags, end = _PAGE.unpack_from(page)
-        if stated != number:
+        stored_number, flags, end = _PAGE.unpack_from(page)
+        if stored_number != number:
             raise IndexError
         return page, flags, (end - _PAGE_HEADER_SIZE) // _OFFSET.size
 
-    def _keep_branch(
+    def _cache_branch(
         self, number: int, page: bytes, flags: int, count: int
     ) -> "tuple[array[int], array[int]]":
         if flags != _BRANCH or count < 1:
@@ -149,7 +152,7 @@ class Pages:
         nodes = struct.unpack_from(f"<{count}H", page, _PAGE_HEADER_SIZE)
         keys = array("Q", [_KEY.unpack_from(page, node + _NODE.size)[0] for node in nodes[1:]])
         children = array("Q", [int.from_bytes(page[node : node + 6], "little") for node in nodes])
-        if len(self._branches) >= _MOST_BRANCHES_KEPT:
+        if len(self._branches) >= _MOST_BRANCHES_CACHED:
             self._branches = {}
         self._branches[number] = keys, children
         return keys, children
@@ -161,10 +164,10 @@ class Pages:
         return data
 
 
-def _value(page: bytes, count: int, key: int) -> bytes | _Overflow | None:
+def _value_in_leaf(page: bytes, count: int, key: int) -> bytes | _Overflow | None:
     # A store's keys count up by one, except for the manifest's, which is the last.
-    position = key - _KEY.unpack_from(page, _node(page, 0) + _NODE.size)[0]
-    node = _node(page, max(0, min(position, count - 1)))
+    position = key - _KEY.unpack_from(page, _node_offset(page, 0) + _NODE.size)[0]
+    node = _node_offset(page, max(0, min(position, count - 1)))
     size, flags, key_size = _NODE.unpack_from(page, node)
     if _KEY.unpack_from(page, node + _NODE.size)[0] != key:
         return None
@@ -174,6 +177,6 @@ def _value(page: bytes, count: int, key: int) -> bytes | _Overflow | None:
     return page[start : start + size]
 
 
-def _node(page: bytes, position: int) -> int:
+def _node_offset(page: bytes, position: int) -> int:
     offset: int = _OFFSET.unpack_from(page, _PAGE_HEADER_SIZE + _OFFSET.size * position)[0]
     return offset

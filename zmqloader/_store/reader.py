@@ -20,7 +20,7 @@ class StoreReader:
 
     def __init__(self, path: str) -> None:
         self.path = path
-        self._blocks: dict[int, bool] = {}  # those asked for, the last used last
+        self._prefetched_blocks: dict[int, bool] = {}  # those asked for, the last used last
         try:
             self._file = LocalFile(os.path.join(path, DATA_FILE))
             self._pages = Pages(self._file)
@@ -74,26 +74,28 @@ class StoreReader:
                 self._version = version
                 record = self._pages.get(index)
         except DamagedPages as error:
-            raise self._damaged(index, f"cannot be read, as the file {error}") from None
+            raise self._damage_error(index, f"cannot be read, as the file {error}") from None
         except OSError as error:
             raise StoreError(f"cannot read record {index} of {self.path}: {error}") from None
         if record is None:
-            raise self._damaged(index, "is missing")
+            raise self._damage_error(index, "is missing")
         return record
 
     def decode_record(self, index: int, record: bytes) -> tuple[records.Header, memoryview]:
         try:
             return records.decode_record(index, memoryview(record))
         except records.DamagedRecord:
-            raise self._damaged(index, "fails its checksum") from None
+            raise self._damage_error(index, "fails its checksum") from None
 
     def _read_blocks_ahead(self, starts: set[int], block_size: int) -> None:
         for start in sorted(starts):
-            if self._blocks.pop(start, None) is None:
-                self._pages.read_run_ahead(start, min(start + block_size, self.manifest.count) - 1)
-            self._blocks[start] = True
-        while len(self._blocks) > _MOST_BLOCKS_REMEMBERED:
-            self._blocks.pop(next(iter(self._blocks)), None)
+            if self._prefetched_blocks.pop(start, None) is None:
+                self._pages.read_range_ahead(
+                    start, min(start + block_size, self.manifest.count) - 1
+                )
+            self._prefetched_blocks[start] = True
+        while len(self._prefetched_blocks) > _MOST_BLOCKS_REMEMBERED:
+            self._prefetched_blocks.pop(next(iter(self._prefetched_blocks)), None)
 
     def _read_manifest(self) -> Manifest:
         self._pages.load()
@@ -105,5 +107,5 @@ class StoreReader:
             )
         return Manifest.decode(record, self.path)
 
-    def _damaged(self, index: int, symptom: str) -> StoreError:
+    def _damage_error(self, index: int, symptom: str) -> StoreError:
         return StoreError(f"the store {self.path} is damaged: record {index} {symptom}")

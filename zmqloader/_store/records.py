@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import msgpack
 import xxhash
 
-from zmqloader._store import records, values
+from zmqloader._store import values
 from zmqloader._store.fields import Field, labels_in
 
 Header: TypeAlias = dict[str, Any]
@@ -51,18 +51,18 @@ def encode_sample(source: str, sample: Mapping[str, Any], form: Form = "dict") -
     return Encoded(header, encoder.blobs, fields, labels_in(sample))
 
 
-def encode_record(number: int, header: Mapping[str, Any], blobs: Sequence[bytes] = ()) -> bytes:
-    """The checksum is seeded with `number`, so a record under the wrong key fails it too."""
+def encode_record(seed: int, header: Mapping[str, Any], blobs: Sequence[bytes] = ()) -> bytes:
+    """The checksum is seeded with `seed`, so a record under the wrong key fails it too."""
     packed = msgpack.packb(header, unicode_errors="surrogatepass")
-    parts, checksum = (_HEADER_SIZE.pack(len(packed)), packed, *blobs), xxhash.xxh3_64(seed=number)
-    for part in parts:
-        checksum.update(part)
-    return b"".join((checksum.digest(), *parts))
+    pieces, checksum = (_HEADER_SIZE.pack(len(packed)), packed, *blobs), xxhash.xxh3_64(seed=seed)
+    for piece in pieces:
+        checksum.update(piece)
+    return b"".join((checksum.digest(), *pieces))
 
 
-def decode_record(number: int, record: memoryview) -> tuple[Header, memoryview]:
+def decode_record(seed: int, record: memoryview) -> tuple[Header, memoryview]:
     """Return the header and a view of the blobs."""
-    if record[: _CHECKSUM.size] != xxhash.xxh3_64_digest(record[_CHECKSUM.size :], number):
+    if record[: _CHECKSUM.size] != xxhash.xxh3_64_digest(record[_CHECKSUM.size :], seed):
         raise DamagedRecord
     end = _HEADER_START + _HEADER_SIZE.unpack_from(record, _CHECKSUM.size)[0]
     header = msgpack.unpackb(record[_HEADER_START:end], unicode_errors="surrogatepass")
@@ -72,10 +72,10 @@ def decode_record(number: int, record: memoryview) -> tuple[Header, memoryview]:
 def serialize(value: Any) -> bytes:
     """Raise values.Unstorable."""
     encoder = values.Encoder()
-    return records.encode_record(0, {"value": encoder.describe(value)}, encoder.blobs)
+    return encode_record(0, {"value": encoder.describe(value)}, encoder.blobs)
 
 
 def deserialize(data: bytes) -> Any:
     """Raise records.DamagedRecord."""
-    header, blobs = records.decode_record(0, memoryview(data))
+    header, blobs = decode_record(0, memoryview(data))
     return values.decode(header["value"], blobs)

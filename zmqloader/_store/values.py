@@ -54,9 +54,9 @@ class Encoder:
         if depth > DEEPEST_NESTING:
             raise Unstorable(f"is nested deeper than the limit of {DEEPEST_NESTING}")
         if kind is EncodedImage:
-            return [value.kind, *[False] * (not value.exif), *self._add(value.data)]
+            return [value.kind, *[False] * (not value.exif), *self._add_blob(value.data)]
         if _is_plain(value) or kind in (str, bytes):
-            self._count(len(value) if kind in (str, bytes) else 8)
+            self._add_size(len(value) if kind in (str, bytes) else 8)
             return ["value", value]
         if isinstance(value, np.ndarray | np.generic):
             return self._describe_array(value)
@@ -65,7 +65,7 @@ class Encoder:
         if kind is complex:
             return ["complex", value.real, value.imag]
         if kind is list and all(map(_is_plain, value)):
-            self._count(8 * len(value))
+            self._add_size(8 * len(value))
             return ["value", value]
         if isinstance(value, list | tuple):
             items = [self.describe(item, depth + 1) for item in value]
@@ -75,7 +75,7 @@ class Encoder:
         if kind is getattr(sys.modules.get("torch"), "Tensor", None):
             return self._describe_tensor(value)
         if isinstance(value, Image.Image):
-            return ["pil", *self._add(_save_losslessly(value))]
+            return ["pil", *self._add_blob(_save_losslessly(value))]
         raise Unstorable(
             f"holds a {kind.__name__}, which a store cannot. Use numbers, text, bytes, arrays, "
             "tensors or PIL images, in lists, tuples or dicts."
@@ -86,12 +86,12 @@ class Encoder:
             raise Unstorable("holds a masked array. Store its data and its mask as two fields.")
         array = np.asarray(value)
         if array.dtype.kind == "T":
-            self._count(array.nbytes)
+            self._add_size(array.nbytes)
             return ["strings", array.shape, array.ravel().tolist()]
         descr = _descr_of(array.dtype)
         check_size(self.size + array.nbytes)
         kind = "array" if isinstance(value, np.ndarray) else "scalar"
-        return [kind, descr, array.shape, *self._add(array.tobytes())]
+        return [kind, descr, array.shape, *self._add_blob(array.tobytes())]
 
     def _describe_tensor(self, tensor: Any) -> list[Any]:
         torch = sys.modules["torch"]
@@ -104,16 +104,16 @@ class Encoder:
             "tensor",
             str(tensor.dtype).removeprefix("torch."),
             list(flat.shape),
-            *self._add(data),
+            *self._add_blob(data),
         ]
 
-    def _add(self, blob: bytes) -> tuple[int, int]:
-        self._count(len(blob))
+    def _add_blob(self, blob: bytes) -> tuple[int, int]:
+        self._add_size(len(blob))
         self.blobs.append(blob)
         self._offset += len(blob)
         return self._offset - len(blob), len(blob)
 
-    def _count(self, size: int) -> None:
+    def _add_size(self, size: int) -> None:
         self.size += size
         check_size(self.size)
 

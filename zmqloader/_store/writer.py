@@ -25,7 +25,7 @@ _MOST_LABELS = 1 << 16
 _FIRST_MAP_SIZE = 64 << 20
 _TRANSACTION_BYTES = 16 << 20
 _RECORD_OVERHEAD = 200  # what Python needs to hold one
-_SURELY_LOCKED_SECONDS = 2
+_SECONDS_TO_LOCK = 2
 
 
 class Writer:
@@ -36,13 +36,13 @@ class Writer:
         self.closed = False
         self._path = path.resolve()
         self._classes = list(classes)
-        self._content = start_content_id(self._classes)
+        self._content_hash = start_content_id(self._classes)
         self._fields: dict[str, Field] = {}
         self._labels: Counter[int] | None = Counter()
         self._pending: list[tuple[bytes, bytes]] = []
         self._pending_bytes = 0
         try:
-            self._staging = Staging(self._path, overwrite)
+            self._staging = _StagingFolder(self._path, overwrite)
             self._env = lmdb.open(
                 str(self._staging.folder),
                 map_size=_FIRST_MAP_SIZE,
@@ -69,21 +69,24 @@ class Writer:
         try:
             self._pending.append((records.record_key(self.count), record))
             self._pending_bytes += len(record) + _RECORD_OVERHEAD
-            self._content.update(record)
+            self._content_hash.update(record)
             self._summarize(sample)
             self.count += 1
         except BaseException:  # an interrupt would leave the manifest at odds with the records
             self.abort()
             raise
         if self._pending_bytes >= _TRANSACTION_BYTES:
-            with self._writing():
+            with self._aborting_on_error():
                 self._flush()
 
     def finish(self) -> Manifest:
-        with self._writing():
+        with self._aborting_on_error():
             if self.count == 0:
                 raise StoreError("there are no samples to pack")
-            labels, content_id = sorted((self._labels or {}).items()), self._content.hexdigest()
+            labels, content_id = (
+                sorted((self._labels or {}).items()),
+                self._content_hash.hexdigest(),
+            )
             manifest = Manifest(self.count, self._fields, self._classes, content_id, labels)
             # The records must be on disk before the manifest vouches for them.
             self._flush()
@@ -114,7 +117,7 @@ class Writer:
                 self._labels = None
 
     @contextmanager
-    def _writing(self) -> Iterator[None]:
+    def _aborting_on_error(self) -> Iterator[None]:
         try:
             yield
         except (OSError, lmdb.Error) as error:
@@ -139,16 +142,18 @@ class Writer:
                 self._env.set_mapsize(2 * self._env.info()["map_size"])
 
 
-class Staging:
+class _StagingFolder:
     def __init__(self, path: Path, overwrite: bool) -> None:
         self._path, self._overwrite = path, overwrite
         check_destination(path, overwrite)
-        stem = f".{path.name[:50]}."
-        self.folder = path.with_name(f"{stem}{secrets.token_hex(4)}.partial")
+        prefix = f".{path.name[:50]}."
+        self.folder = path.with_name(f"{prefix}{secrets.token_hex(4)}.partial")
         self.folder.mkdir(parents=True)
-        self.discard = weakref.finalize(self, _remove, self.folder, _lock(self.folder), os.getpid())
+        self.discard = weakref.finalize(
+            self, _remove, self.folder, _try_lock(self.folder), os.getpid()
+        )
         for name in os.listdir(path.parent):
-            if re.fullmatch(re.escape(stem) + r"[0-9a-f]{8}\.partial", name):
+            if re.fullmatch(re.escape(prefix) + r"[0-9a-f]{8}\.partial", name):
                 _remove_if_abandoned(path.parent / name, self.folder)
 
     def publish(self) -> None:
@@ -171,7 +176,7 @@ def check_destination(path: Path, overwrite: bool) -> None:
         raise StoreError(f"{path} already exists and is not a store. Choose another path.")
 
 
-def _lock(folder: Path) -> int | None:
+def _try_lock(folder: Path) -> int | None:
     """None if another process holds the lock, or there are no locks here."""
     if sys.platform == "win32":
         return None
@@ -191,13 +196,13 @@ def _lock(folder: Path) -> int | None:
 def _remove_if_abandoned(folder: Path, ours: Path) -> None:
     """By a pack that was killed."""
     with suppress(OSError):
-        settled = folder != ours and time.time() - folder.stat().st_mtime > _SURELY_LOCKED_SECONDS
-        if settled and (lock := _lock(folder)) is not None:
+        is_old = folder != ours and time.time() - folder.stat().st_mtime > _SECONDS_TO_LOCK
+        if is_old and (lock := _try_lock(folder)) is not None:
             _remove(folder, lock, os.getpid())
 
 
-def _remove(folder: Path, lock: int | None, owner: int) -> None:
-    if os.getpid() == owner:  # and not a fork, such as a DataLoader's worker
+def _remove(folder: Path, lock: int | None, owner_pid: int) -> None:
+    if os.getpid() == owner_pid:  # and not a fork, such as a DataLoader's worker
         shutil.rmtree(folder, ignore_errors=True)
     if lock is not None:
         os.close(lock)

@@ -17,7 +17,7 @@ SizeArgument: TypeAlias = int | Sequence[int]
 # Takes a value's position among the arguments, a shape and a dtype.
 Allocate: TypeAlias = Callable[[int, tuple[int, ...], np.dtype[Any]], NDArray[Any]]
 
-_ATTEMPTS = 10
+_MOST_TRIES = 10
 
 
 class Crop:
@@ -61,7 +61,7 @@ class Crop:
         results = []
         for position, picture in enumerate(pictures):
             if position:
-                _check_alike(window.whole, picture.size)
+                _check_same_shape(window.whole, picture.size)
             out = allocate(position, (*self._size[::-1], *picture.channels), picture.dtype)
             cut(picture, window, flip, self._filter, out)
             results.append(out)
@@ -94,7 +94,7 @@ class RandomResizedCrop(Crop):
         masks: Sequence[int] | None = None,
     ) -> None:
         super().__init__(size, hflip, interpolation, antialias, masks)
-        self._scale, self._ratio = _span("scale", scale), _span("ratio", ratio)
+        self._scale, self._ratio = _checked_range("scale", scale), _checked_range("ratio", ratio)
         if not self._ratio[0]:
             raise ValueError("ratio must be above 0")
         if self._scale[0] > 1:
@@ -102,18 +102,21 @@ class RandomResizedCrop(Crop):
 
     def _choose(self, width: int, height: int) -> Window:
         narrowest, widest = self._ratio
-        for _ in range(_ATTEMPTS):
+        for _ in range(_MOST_TRIES):
             area = width * height * random.uniform(*self._scale)
             ratio = narrowest * (widest / narrowest) ** random.random()
-            across, down = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
-            if 0 < across <= width and 0 < down <= height:
-                left, top = random.randint(0, width - across), random.randint(0, height - down)
+            crop_width, crop_height = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
+            if 0 < crop_width <= width and 0 < crop_height <= height:
+                left, top = (
+                    random.randint(0, width - crop_width),
+                    random.randint(0, height - crop_height),
+                )
                 break
         else:  # the largest part in the middle that has an allowed ratio
-            across = max(1, min(width, round(height * widest)))
-            down = max(1, min(height, round(width / narrowest)))
-            left, top = (width - across) // 2, (height - down) // 2
-        box = left, top, left + across, top + down
+            crop_width = max(1, min(width, round(height * widest)))
+            crop_height = max(1, min(height, round(width / narrowest)))
+            left, top = (width - crop_width) // 2, (height - crop_height) // 2
+        box = left, top, left + crop_width, top + crop_height
         return Window((width, height), box, box, (0, 0, *self._size))
 
 
@@ -143,15 +146,15 @@ class RandomCrop(Crop):
 
     def _choose(self, width: int, height: int) -> Window:
         corner = []
-        for has, needs in zip((width, height), self._size, strict=True):
-            slack = has + 2 * self._padding - needs
+        for available, needed in zip((width, height), self._size, strict=True):
+            slack = available + 2 * self._padding - needed
             if slack < 0 and not self._pad_if_needed:
                 raise ValueError(
                     f"the image is {height} high and {width} wide, too small for {self!r}. "
                     "Pass pad_if_needed=True, or use RandomResizedCrop."
                 )
             corner.append(random.randint(min(0, slack), max(0, slack)) - self._padding)
-        return _at(corner, self._size, (width, height), (width, height))
+        return _window_at(corner, self._size, (width, height), (width, height))
 
 
 class CenterCrop(Crop):
@@ -182,13 +185,13 @@ class CenterCrop(Crop):
             side, shorter = resized[0], min(width, height)
             resized = side * width // shorter, side * height // shorter
         corner = [
-            round((has - needs) / 2) if has >= needs else -((needs - has) // 2)
-            for has, needs in zip(resized, self._size, strict=True)
+            round((available - needed) / 2) if available >= needed else -((needed - available) // 2)
+            for available, needed in zip(resized, self._size, strict=True)
         ]
-        return _at(corner, self._size, resized, (width, height))
+        return _window_at(corner, self._size, resized, (width, height))
 
 
-def _at(corner: Sequence[int], size: Size, resized: Size, whole: Size) -> Window:
+def _window_at(corner: Sequence[int], size: Size, resized: Size, whole: Size) -> Window:
     """`size` pixels from `corner` of the resized picture, which they may overhang."""
     x, y = corner
     left, top = min(max(0, x), x + size[0]), min(max(0, y), y + size[1])
@@ -197,7 +200,7 @@ def _at(corner: Sequence[int], size: Size, resized: Size, whole: Size) -> Window
     return Window(whole, box, (0, 0, *whole), (left - x, top - y, right - x, bottom - y))
 
 
-def _check_alike(first: Size, other: Size) -> None:
+def _check_same_shape(first: Size, other: Size) -> None:
     if not have_one_shape(first, other):
         raise ValueError(
             "fields that share a crop must have one shape, at any scale. The first is "
@@ -216,7 +219,7 @@ def _width_and_height(name: str, size: Any) -> Size:
     return int(lengths[-1]), int(lengths[0])
 
 
-def _span(name: str, span: Any) -> tuple[float, float]:
-    if not (np.shape(span) == (2,) and 0 <= span[0] <= span[1] < math.inf and span[1] > 0):
-        raise ValueError(f"{name} must be a least and a greatest value, not {span!r}")
-    return float(span[0]), float(span[1])
+def _checked_range(name: str, bounds: Any) -> tuple[float, float]:
+    if not (np.shape(bounds) == (2,) and 0 <= bounds[0] <= bounds[1] < math.inf and bounds[1] > 0):
+        raise ValueError(f"{name} must be a least and a greatest value, not {bounds!r}")
+    return float(bounds[0]), float(bounds[1])

@@ -25,7 +25,7 @@ class Decode:
     exif: bool | None = None
 
     def __call__(self, data: bytes) -> NDArray[Any]:
-        image = as_stored(_file(self, data))
+        image = as_stored(_require_bytes(self, data))
         if self.native is not None:
             image = image._replace(kind="native" if self.native else "image")
         return decode_image(image if self.exif is None else image._replace(exif=self.exif))
@@ -36,7 +36,7 @@ class Raw:
     """Gives an image file's bytes, undecoded. A batch holds them as a sequence."""
 
     def __call__(self, data: bytes) -> bytes:
-        return bytes(_file(self, data))
+        return bytes(_require_bytes(self, data))
 
 
 def as_stored(data: bytes) -> EncodedImage:
@@ -54,7 +54,7 @@ def decode_image(image: EncodedImage) -> NDArray[Any]:
     return jpeg.decode()
 
 
-def _file(decoder: object, data: object) -> bytes:
+def _require_bytes(decoder: object, data: object) -> bytes:
     if not isinstance(data, bytes):
         raise TypeError(
             f"{type(decoder).__name__} takes an image file's bytes, not a {type(data).__name__}"

@@ -48,8 +48,8 @@ TURNS = {
 }
 
 
-def scaled(box: Box, across: float, down: float) -> Box:
-    return box[0] * across, box[1] * down, box[2] * across, box[3] * down
+def scaled(box: Box, x_factor: float, y_factor: float) -> Box:
+    return box[0] * x_factor, box[1] * y_factor, box[2] * x_factor, box[3] * y_factor
 
 
 def have_one_shape(size: Size, other: Size) -> bool:

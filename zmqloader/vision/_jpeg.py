@@ -108,30 +108,30 @@ class Jpeg(NamedTuple):
         """`region` of the stored image, once that has been made `shrink` times smaller."""
         left, top, right, bottom = region
         # Subsampled colour is interpolated from the neighbours, so those must be decoded too.
-        spare_x, spare_y = self.block_width > 8, self.block_height > 8
-        last_row = min(self.rows, -(-(bottom + spare_y) * shrink // self.block_height))
+        margin_x, margin_y = self.block_width > 8, self.block_height > 8
+        last_row = min(self.rows, -(-(bottom + margin_y) * shrink // self.block_height))
         ends = self.tile_ends()
         if ends is None:
             return self._decode_down_to(last_row, shrink, bgr)[top:bottom, left:right]
         tile_width = self.interval * self.block_width
         # libjpeg does not interpolate at all in an image that is only a few pixels wide.
-        start = min((left - spare_x) * shrink, self.width - 16 * spare_x * shrink)
+        start = min((left - margin_x) * shrink, self.width - 16 * margin_x * shrink)
         first_column = max(0, start) // tile_width
-        last_column = min(ends.shape[1], -(-(right + spare_x) * shrink // tile_width))
-        first_row = max(0, (top - spare_y) * shrink) // self.block_height
+        last_column = min(ends.shape[1], -(-(right + margin_x) * shrink // tile_width))
+        first_row = max(0, (top - margin_y) * shrink) // self.block_height
         x, y = first_column * tile_width, first_row * self.block_height
         width = min(self.width, last_column * tile_width) - x
         height = min(self.height, last_row * self.block_height) - y
-        part = self._join(ends, slice(first_row, last_row), first_column, last_column)
-        _SIZE.pack_into(part, self.size_at, height, width)
+        partial_jpeg = self._join_tiles(ends, slice(first_row, last_row), first_column, last_column)
+        _SIZE.pack_into(partial_jpeg, self.size_at, height, width)
         x, y = x // shrink, y // shrink
-        pixels = _decode(part, width, height, shrink, bgr)
+        pixels = _decode(partial_jpeg, width, height, shrink, bgr)
         return pixels[top - y : bottom - y, left - x : right - x]
 
     def decode(self) -> Pixels:
         return _decode(self.data, self.width, self.height, 1, False)
 
-    def _join(self, ends: NDArray[np.intp], rows: slice, first: int, last: int) -> bytearray:
+    def _join_tiles(self, ends: NDArray[np.intp], rows: slice, first: int, last: int) -> bytearray:
         """A JPEG of just those tiles, whose markers count from zero again."""
         chosen = ends[rows, first:last]
         file = np.frombuffer(self.data, np.uint8).copy()
@@ -147,9 +147,9 @@ class Jpeg(NamedTuple):
     def _decode_down_to(self, rows: int, shrink: int, bgr: bool) -> Pixels:
         """Without tiles, only what lies below can be skipped: by saying that the image ends."""
         if rows < self.rows and self.one_scan and self.data.endswith(_END_MARKER):
-            part, height = bytearray(self.data), rows * self.block_height
-            _SIZE.pack_into(part, self.size_at, height, self.width)
-            return _decode(part, self.width, height, shrink, bgr, cut_short=True)
+            partial_jpeg, height = bytearray(self.data), rows * self.block_height
+            _SIZE.pack_into(partial_jpeg, self.size_at, height, self.width)
+            return _decode(partial_jpeg, self.width, height, shrink, bgr, cut_short=True)
         return _decode(self.data, self.width, self.height, shrink, bgr)
 
 

@@ -42,11 +42,11 @@ def normalize(
         )
     if not all(deviations) or max(*means, *deviations) > 2:
         raise ValueError("mean and std are on a scale from 0 to 1, and std must not be 0")
-    exact = torch.promote_types(dtype, torch.float32)
-    gain, offset = _constants(means, deviations, exact, images.device)
+    compute_dtype = torch.promote_types(dtype, torch.float32)
+    gain, offset = _gain_and_offset(means, deviations, compute_dtype, images.device)
     planes = images.movedim(-1, -3)
-    layout = torch.preserve_format if channels_last else torch.contiguous_format
-    return planes.to(exact, memory_format=layout).mul_(gain).add_(offset).to(dtype)
+    memory_format = torch.preserve_format if channels_last else torch.contiguous_format
+    return planes.to(compute_dtype, memory_format=memory_format).mul_(gain).add_(offset).to(dtype)
 
 
 def _floats(values: float | Sequence[float]) -> tuple[float, ...]:
@@ -57,7 +57,7 @@ def _floats(values: float | Sequence[float]) -> tuple[float, ...]:
 
 
 @functools.lru_cache(maxsize=32)
-def _constants(
+def _gain_and_offset(
     means: tuple[float, ...],
     deviations: tuple[float, ...],
     dtype: "torch.dtype",

@@ -24,7 +24,9 @@ class Window(NamedTuple):
     place: Region  # where the box goes in the result, before any flip; the rest is padding
 
 
-def cut(picture: Picture, window: Window, flip: bool, choice: Filter, out: NDArray[Any]) -> None:
+def cut(
+    picture: Picture, window: Window, flip: bool, resize_filter: Filter, out: NDArray[Any]
+) -> None:
     left, top, right, bottom = window.place
     if (bottom - top, right - left) != out.shape[:2]:
         out[...] = 0
@@ -41,24 +43,24 @@ def cut(picture: Picture, window: Window, flip: bool, choice: Filter, out: NDArr
     if turn is not UPRIGHT:
         box, bounds = turn.undo(box, picture.size), turn.undo(bounds, picture.size)
     bgr = flip and turn is UPRIGHT and isinstance(picture, JpegPicture)
-    pixels = _resampled(picture, box, bounds, size, choice, bgr)
+    pixels = _resampled(picture, box, bounds, size, resize_filter, bgr)
     if bgr:
-        _reverse_rows(pixels, out)
+        _mirror_bgr_to_rgb(pixels, out)
     else:
         pixels = pixels if turn is UPRIGHT else turn.apply(pixels)
         out[...] = pixels[:, ::-1] if flip else pixels
 
 
 def _resampled(
-    picture: Picture, box: Box, bounds: Box, size: Size, choice: Filter, bgr: bool
+    picture: Picture, box: Box, bounds: Box, size: Size, resize_filter: Filter, bgr: bool
 ) -> NDArray[Any]:
     shrink = _shrink_for(box, size) if isinstance(picture, JpegPicture) else 1
     if shrink > 1:
         box, bounds = scaled(box, 1 / shrink, 1 / shrink), scaled(bounds, 1 / shrink, 1 / shrink)
     left, top, right, bottom = box
-    as_it_is = (right - left, bottom - top) == size and left % 1 == top % 1 == 0
-    reach_x = 0 if as_it_is else max(0, choice.reach((right - left) / size[0]))
-    reach_y = 0 if as_it_is else max(0, choice.reach((bottom - top) / size[1]))
+    needs_no_resize = (right - left, bottom - top) == size and left % 1 == top % 1 == 0
+    reach_x = 0 if needs_no_resize else max(0, resize_filter.reach((right - left) / size[0]))
+    reach_y = 0 if needs_no_resize else max(0, resize_filter.reach((bottom - top) / size[1]))
     width, height = picture.stored_size
     x, y = int(max(0, bounds[0], left - reach_x)), int(max(0, bounds[1], top - reach_y))
     end_x = math.ceil(min(width / shrink, bounds[2], right + reach_x))
@@ -67,10 +69,14 @@ def _resampled(
         pixels = picture.read((x, y, end_x, end_y), shrink, bgr)
     else:
         pixels = picture.read((x, y, end_x, end_y))
-    if as_it_is:
+    if needs_no_resize:
         return pixels
     inner = max(0, left - x), max(0, top - y), min(right, end_x) - x, min(bottom, end_y) - y
-    return nearest(pixels, inner, size) if picture.is_mask else choice.resize(pixels, inner, size)
+    return (
+        nearest(pixels, inner, size)
+        if picture.is_mask
+        else resize_filter.resize(pixels, inner, size)
+    )
 
 
 def _shrink_for(box: Box, size: Size) -> int:
@@ -80,7 +86,7 @@ def _shrink_for(box: Box, size: Size) -> int:
     return 8 if most >= 8 else 4 if most >= 4 else 2 if most >= 2 else 1
 
 
-def _reverse_rows(bgr: NDArray[Any], out: NDArray[Any]) -> None:
+def _mirror_bgr_to_rgb(bgr: NDArray[Any], out: NDArray[Any]) -> None:
     """A row of BGR read backwards is the mirrored row of RGB.
 
     numpy does that in swapped words over ten times faster than it moves three-byte pixels.
