@@ -1,4 +1,11 @@
-"""A PyTorch data loader that streams batches over ZeroMQ instead of /dev/shm."""
+"""A PyTorch data loader that sends batches over ZeroMQ instead of through /dev/shm.
+
+- `ZmqLoader` takes the place of torch's DataLoader. `install()` makes every DataLoader use it.
+- `ShardSampler` gives each rank its own samples.
+- `pack()` and `StoreWriter` write a dataset as a store, and `StoreDataset` reads one.
+- `zmqloader.vision` decodes and crops images.
+- `zmqloader.ray` runs pools as Ray actors.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -18,7 +25,7 @@ __all__ = [
     "ZmqLoaderError", "install", "pack",
 ]  # fmt: skip
 
-# Loaded on first use, so that pools and the command line start without torch.
+# These names are imported on first use, so that pools and the command line start without torch.
 _LAZY = {
     "ShardSampler": "zmqloader._trainer.sampler.shard",
     "StoreDataset": "zmqloader._dataset",

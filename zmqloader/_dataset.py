@@ -1,4 +1,4 @@
-"""StoreDataset: a packed store as a map-style dataset."""
+"""Defines StoreDataset, which reads a store as a map-style dataset."""
 
 import operator
 import os
@@ -17,9 +17,9 @@ from zmqloader._store.values import EncodedImage
 from zmqloader.vision._crops import Crop
 from zmqloader.vision._decode import Decode, Raw, decode_image
 
-Decoders: TypeAlias = Mapping[Any, Callable[..., Any]]  # by a field's name, or a tuple of names
+Decoders: TypeAlias = Mapping[Any, Callable[..., Any]]  # Keys are field names, or tuples of them.
 
-# A sample that was packed from Python comes back in the form that it had.
+# These give a sample that was packed from Python the form that it had then.
 _FORMS: dict[str, Callable[[dict[str, Any]], Any]] = {
     "dict": dict,
     "tuple": lambda fields: tuple(fields.values()),
@@ -28,18 +28,33 @@ _FORMS: dict[str, Callable[[dict[str, Any]], Any]] = {
 
 
 class StoreDataset:
-    """The samples of a store made by `zmqloader pack`.
+    """A map-style dataset that reads the samples of a store.
+
+    Make the store with `zmqloader pack`, `zmqloader.pack()` or `StoreWriter`. By default a sample
+    is a dict of all its fields. A sample that was packed from Python as a tuple or as a single
+    value is returned in that form.
 
     Args:
-        path: the store's folder.
-        fields: makes each sample a tuple of these fields, instead of a dict of all of them.
-        decoders: functions by field name. Each gets the stored value, which for an image is the
-            file's bytes, and returns the field. Without one an image is upright RGB, uint8, HWC.
-            Under a tuple of names, a function gets those values and returns as many.
-        transform: takes a sample and returns the one to use.
-        pools: for a store that only pools have, as in ZmqLoader. `path` is then the end of the path
-            that a pool was given with --store, or the store's content id.
-        key_file, pool_timeout: for those pools, as in ZmqLoader.
+        path: The store's folder.
+        fields: The names of the fields to read. Each sample is then a tuple of their values, in
+            this order.
+        decoders: A function for each field that needs one, by the field's name. It gets the stored
+            value, which for an image is the file's bytes, and returns the value that the sample
+            holds. `zmqloader.vision` has decoders for images. If the key is a tuple of names, the
+            function gets those fields' values and returns as many. Without a decoder, an image
+            becomes an upright RGB array of uint8 with the shape (height, width, 3), except that
+            masks and images packed with --native keep their own values.
+        transform: A function that gets each sample after the decoders, and returns the sample to
+            use.
+        pools: The pools to ask for a store that this machine does not have, in any form that
+            ZmqLoader accepts. `path` is then the store's content id, or the end of the path that a
+            pool was given with --store.
+        key_file: The key file for those pools, as in ZmqLoader.
+        pool_timeout: How many seconds to wait for those pools to answer, as in ZmqLoader.
+
+    Raises:
+        StoreError: The store is missing or damaged, or lacks a field that was named.
+        PoolError: `pools` was given, and no pool could be reached.
     """
 
     def __init__(
@@ -55,11 +70,12 @@ class StoreDataset:
     ) -> None:
         if isinstance(fields, str):
             raise TypeError(f"fields must be a sequence of names, such as ({fields!r},)")
+        # Users' pickles hold these attribute names, so they must not change.
         self.transform = transform
         self._path = self._name = os.path.abspath(path)
         self._fields = None if fields is None else tuple(fields)
         self._decoders = _decoders_by_names(decoders or {})
-        self._database: Store | None = None
+        self._database: Store | None = None  # the open store, which is left out of a pickle
         specs = parse_pools(pools)
         self._remote = bool(specs)
         if specs:
@@ -73,7 +89,8 @@ class StoreDataset:
             self._manifest = self._database.manifest
         self._decoded = {name for names in self._decoders for name in names}
         self._needed = self._fields
-        if self._fields is not None:  # with those that a chosen field shares its decoder with
+        if self._fields is not None:
+            # A decoder of several fields needs all of them, even if only one was asked for.
             groups = [names for names in self._decoders if not set(names).isdisjoint(self._fields)]
             self._needed = tuple(dict.fromkeys(sum(groups, self._fields)))
         for name in (*(self._fields or ()), *self._decoded):
@@ -85,11 +102,11 @@ class StoreDataset:
 
     @property
     def classes(self) -> list[str]:
-        """The class names, by label. Empty for a store without classes."""
+        """The class names, in the order of their labels. The list is empty if there are none."""
         return self._manifest.classes
 
     def source(self, index: SupportsIndex) -> str:
-        """The sample's path, relative to what was packed."""
+        """Return where a sample came from, such as its path within the folder that was packed."""
         return str(self._open().read(self._checked_index(index), ())[0]["source"])
 
     def __len__(self) -> int:
@@ -108,17 +125,21 @@ class StoreDataset:
     def _zmqloader_batch(
         self, indices: Sequence[Any], block_size: int, rows: Rows
     ) -> Callable[[Any], Any]:
-        """Prepare for a batch of these samples, and return what reads each.
+        """Prefetch the records of a batch, and return the function that reads one of its samples.
 
-        Not `__getitems__`: a wrapper that forwards unknown attributes would be bypassed by that.
+        The loader finds this method by its name. It is not `__getitems__`, because a wrapper that
+        forwards unknown attributes to this dataset would forward that too, and the wrapper's own
+        `__getitem__` would be skipped.
         """
-        with suppress(TypeError, IndexError, StoreError):  # reading it will tell
+        with suppress(TypeError, IndexError, StoreError):  # Reading the sample will report it.
             self._open().read_ahead(list(map(self._checked_index, indices)), block_size)
+        # Samples may be written directly into the batch only if no other code handles them first.
         if self.transform is None and type(self).__getitem__ is StoreDataset.__getitem__:
             return partial(self._read, rows)
         return self.__getitem__
 
     def _read(self, rows: Rows | None, index: SupportsIndex) -> Any:
+        """Return a decoded sample, before any transform. Crops write into `rows`, if given."""
         header, values = self._open().read(self._checked_index(index), self._needed)
         for name, value in values.items():
             if isinstance(value, EncodedImage):
@@ -131,13 +152,17 @@ class StoreDataset:
         return tuple([values[name] for name in self._fields])
 
     def _checked_index(self, index: SupportsIndex) -> int:
+        """Return the index as an int counted from the start, or raise IndexError."""
         position, count = operator.index(index), self._manifest.count
         if not -count <= position < count:
             raise IndexError(f"index {position} is out of range for a store of {count} samples")
         return position % count
 
     def _open(self) -> Store:
-        """Open the store again after a trip through pickle."""
+        """Return the open store. An unpickled copy of the dataset opens it on first use.
+
+        A pool's worker opens the pool's own copy of the store, if the pool has one.
+        """
         if self._database is None:
             content_id = self._manifest.content_id
             path = (catalog.served_paths or {}).get(content_id, self._path)
@@ -154,6 +179,7 @@ class StoreDataset:
         return self._database
 
     def _explain_absence(self) -> str:
+        """Return an error message for a missing store if pools are involved, and otherwise ""."""
         if os.path.exists(self._path) or self._manifest.content_id in (catalog.served_paths or {}):
             return ""
         if catalog.served_paths is not None:
@@ -168,6 +194,7 @@ class StoreDataset:
         return ""
 
     def _pool_remedy(self) -> str:
+        """Return advice on giving this pool the right store, or "" outside a pool's worker."""
         if catalog.served_paths is None:
             return ""
         others = "".join(
@@ -181,6 +208,7 @@ class StoreDataset:
 
 
 def _decoders_by_names(decoders: Decoders) -> dict[tuple[str, ...], Callable[..., Any]]:
+    """Check the `decoders` argument, and return it with every key as a tuple of field names."""
     groups = {key if isinstance(key, tuple) else (key,): value for key, value in decoders.items()}
     names = [name for key in decoders for name in (key if isinstance(key, tuple) else (key,))]
     for name in names:
@@ -206,6 +234,10 @@ def _is_our_class(kind: type) -> bool:
 def _apply_decoder(
     decoder: Callable[..., Any], names: list[str], values: dict[str, Any], rows: Rows | None
 ) -> dict[str, Any]:
+    """Call a decoder on the named values, and return its results by name.
+
+    Given `rows`, a crop writes directly into the batch, unless a subclass overrides its `__call__`.
+    """
     stored = [values[name] for name in names]
     if rows is not None and isinstance(decoder, Crop) and type(decoder).__call__ is Crop.__call__:
         result = decoder._crop(stored, lambda at, shape, dtype: rows.take(names[at], shape, dtype))

@@ -126,6 +126,7 @@ def test_status_shows_workers_clients_throughput_and_restarts(start_pool):
     assert report["batches_per_second"] > 0
     for line in "workers     2, 0 busy", "restarts    1", "10 in all", f"trainer {os.getpid()} on":
         assert line in text
+    assert "trainers    1" in text
 
 
 def test_status_of_a_folder_shows_each_pool_and_names_those_that_fail(start_pool, tmp_path):

@@ -1,4 +1,4 @@
-"""Decoding, against what the pixels are known to be."""
+"""Checks the decoding of whole images against pixels whose values are known."""
 
 import struct
 import zlib

@@ -1,4 +1,4 @@
-"""Decoding a part of a JPEG gives what decoding all of it would."""
+"""Decoding a region of a JPEG gives the same pixels as decoding all of it and then cropping."""
 
 import io
 import subprocess

@@ -1,1 +1,8 @@
-"""Helpers that any layer may use. They import nothing else of zmqloader."""
+"""Holds the small utilities that any layer may use. They import nothing else from zmqloader.
+
+- `clock.py` measures deadlines without counting the time for which the process was suspended.
+- `cpus.py` counts the usable CPUs, taking a container's quota into account.
+- `errors.py` has the public exceptions, and `warn`.
+- `import_hooks.py` runs a callback when a library is imported.
+- `torch_private.py` wraps every use of a private name of torch.
+"""

@@ -1,4 +1,4 @@
-"""Time as it counts for deadlines."""
+"""Provides the clock by which deadlines are measured."""
 
 import time
 
@@ -6,9 +6,11 @@ _LONGEST_GAP_SECONDS = 1.5
 
 
 class AwakeClock:
-    """Stands still while this process is suspended, so that it blames nobody when it wakes.
+    """A monotonic clock that stands still while this process is suspended.
 
-    Read it at least once a second.
+    Without it, a process that resumes after Ctrl-Z would find that its workers and pools had all
+    missed their deadlines. Call `now` at least once a second, because the clock takes a longer gap
+    between two calls for a suspension.
     """
 
     def __init__(self) -> None:
@@ -16,6 +18,7 @@ class AwakeClock:
         self._uncounted = self._last_reading
 
     def now(self) -> float:
+        """Return the seconds for which this process has been awake since the clock was made."""
         real = time.monotonic()
         if real - self._last_reading > _LONGEST_GAP_SECONDS:
             self._uncounted += real - self._last_reading - _LONGEST_GAP_SECONDS

@@ -1,4 +1,4 @@
-"""How many CPUs this process can really use."""
+"""Counts the CPUs that this process can use, which in a container may be fewer than it sees."""
 
 import math
 import os
@@ -10,17 +10,19 @@ _OWN_CGROUPS = Path("/proc/self/cgroup")
 
 
 def visible_cpus() -> int:
+    """Return the number of CPUs that this process may be scheduled on."""
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
 
 
 def usable_cpus() -> int:
+    """Return the number of visible CPUs, or the CPU quota rounded up if that is lower."""
     return max(1, math.ceil(min(visible_cpus(), cpu_quota())))
 
 
 def cpu_quota() -> float:
-    """The tightest limit of this process's control group and those above it, or infinity."""
+    """Return the lowest quota, in CPUs, of this process's cgroup and its parents, or infinity."""
     try:
         cgroups = [line.split(":", 2) for line in _OWN_CGROUPS.read_text().splitlines()]
     except OSError:
@@ -37,8 +39,9 @@ def cpu_quota() -> float:
 
 
 def _quota_of(folder: Path) -> float:
+    """Return the quota that one cgroup's folder sets, under cgroup version 2 or 1."""
     for names in ["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]:
-        with suppress(OSError, ValueError):  # "max" is no number, and no limit
+        with suppress(OSError, ValueError):  # "max", which means no limit, raises ValueError.
             quota, period = map(int, " ".join((folder / n).read_text() for n in names).split())
             return quota / period if quota > 0 else math.inf
     return math.inf

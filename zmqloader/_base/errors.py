@@ -1,4 +1,8 @@
-"""The errors that zmqloader raises itself, and warnings that point at the user's own line."""
+"""Defines how zmqloader reports problems: its own exceptions, and its warnings.
+
+Their messages are written for the user. The exceptions set `__module__`, so that tracebacks and
+pickles show the public name.
+"""
 
 import sys
 import warnings
@@ -6,7 +10,7 @@ from types import FrameType
 
 
 class ZmqLoaderError(RuntimeError):
-    """Base class of zmqloader's own errors."""
+    """The base class of the errors that zmqloader raises itself."""
 
     __module__ = "zmqloader"
 
@@ -18,17 +22,19 @@ class StoreError(ZmqLoaderError):
 
 
 class PoolError(ZmqLoaderError):
-    """A pool is out of reach or refuses us, or its workers keep dying."""
+    """A pool cannot be reached, or refuses this trainer, or its workers keep dying."""
 
     __module__ = "zmqloader"
 
 
 def check_seeding(seeding: str) -> None:
+    """Raise ValueError unless this is a valid value of the `seeding` option."""
     if seeding not in ("batch", "worker"):
         raise ValueError(f"seeding must be 'batch' or 'worker', not {seeding!r}")
 
 
 def warn(message: str) -> None:
+    """Issue a warning that points at the user's own line, and not into zmqloader or torch."""
     frame: FrameType | None = sys._getframe()
     level = 1
     while frame and frame.f_globals.get("__name__", "").startswith(("zmqloader.", "torch.")):

@@ -1,4 +1,4 @@
-"""Runs code once a library has been imported, without importing it."""
+"""Runs a callback when a library has been imported, without causing that import."""
 
 import importlib.util
 import sys
@@ -11,7 +11,10 @@ Callback = Callable[[Any], None]
 
 
 def when_imported(name: str, callback: Callback) -> None:
-    """Call `callback` with the top-level module `name`: now, or at the end of its import."""
+    """Call `callback` with the top-level module `name` once that has been imported.
+
+    If the module is in `sys.modules` already, the call is made now.
+    """
     if module := sys.modules.get(name):
         callback(module)
         return
@@ -23,9 +26,11 @@ def when_imported(name: str, callback: Callback) -> None:
 
 
 class _ImportWatcher:
+    """A finder on `sys.meta_path` that wraps the loader of each module that has callbacks."""
+
     def __init__(self) -> None:
         self.callbacks: dict[str, list[Callback]] = {}
-        self._finding: set[str] = set()
+        self._finding: set[str] = set()  # It stops `find_spec` from calling itself for ever.
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name not in self.callbacks or name in self._finding:
@@ -41,6 +46,8 @@ class _ImportWatcher:
 
 
 class _NotifyingLoader:
+    """Wraps a module's real loader, and calls the callbacks after the module has run."""
+
     def __init__(self, name: str, loader: Any) -> None:
         self._name = name
         self._loader = loader
@@ -49,7 +56,7 @@ class _NotifyingLoader:
         return getattr(self._loader, attribute)
 
     def exec_module(self, module: ModuleType) -> None:
-        # Taken first, because OpenCV imports itself again while it loads.
+        # The callbacks are removed first, because OpenCV imports itself again while it loads.
         callbacks = _watcher.callbacks.pop(self._name, [])
         module.__loader__ = self._loader
         if module.__spec__ is not None:

@@ -1,7 +1,7 @@
-"""Every use of a private name of torch. Look here first when a new torch breaks something.
+"""Wraps every use of a private name of torch. Look here first when a new torch breaks something.
 
-Torch is imported only inside functions, so that pools and workers can start without it. Our
-loader and iterator also define the private methods that DataLoader and frameworks call on them.
+Torch is imported only inside functions, so that pools and workers can start without it. Our loader
+and iterator also define the private methods that DataLoader and frameworks call on them.
 """
 
 import sys
@@ -108,6 +108,7 @@ def collate_rules() -> dict[Any, Callable[..., Any]]:
 
 
 def collate_numpy_arrays(arrays: list[Any], rules: Any) -> Any:
+    """Collate arrays as `default_collate` does. `rules` is a dict like `collate_rules()`."""
     return sys.modules[COLLATE_MODULE].collate_numpy_array_fn(arrays, collate_fn_map=rules)
 
 

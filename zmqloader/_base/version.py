@@ -1,3 +1,3 @@
-"""The version of this release."""
+"""Holds the version of this release. The build reads it from here too."""
 
 __version__ = "0.1.0"

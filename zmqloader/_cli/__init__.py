@@ -1,4 +1,8 @@
-"""The `zmqloader` command."""
+"""Defines the `zmqloader` command. Each of its subcommands is in the module of the same name.
+
+- `options.py` has the options that several subcommands share.
+- `contact_sheet.py` draws the image for `info --preview`.
+"""
 
 import signal
 import sys
@@ -18,11 +22,13 @@ from zmqloader._cli.verify import verify
 
 
 class _Commands(click.Group):
+    """The group of subcommands. It shows an expected error as a message, without a traceback."""
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
         except BrokenPipeError:
-            raise  # click ends quietly on `| head`
+            raise  # Click exits quietly on this, as it should after `| head`.
         except (ZmqLoaderError, OSError) as error:
             raise click.ClickException(str(error)) from None
 
@@ -34,8 +40,8 @@ class _Commands(click.Group):
 )
 @click.version_option(__version__, prog_name="zmqloader")
 def main() -> None:
-    """Pack datasets, and serve batches to PyTorch over ZeroMQ."""
-    # Unwind on SIGTERM as on Ctrl-C, so that workers and half-written files are cleared away.
+    """Pack datasets into stores, and serve batches to PyTorch over ZeroMQ."""
+    # SIGTERM raises an exception as Ctrl-C does, so that workers and unfinished files are removed.
     signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))
     if hasattr(sys.stdout, "reconfigure"):
-        sys.stdout.reconfigure(errors="backslashreplace")  # file names need not be valid text
+        sys.stdout.reconfigure(errors="backslashreplace")  # A file name may not be valid text.

@@ -1,4 +1,8 @@
-"""Draws samples as the loader would give them, so that a wrong label or turn is seen at once."""
+"""Draws the preview for `zmqloader info --preview`: a grid of samples with their labels.
+
+The images are decoded as the loader would decode them, so a wrong label or orientation is easy to
+see.
+"""
 
 import math
 import os
@@ -16,11 +20,12 @@ from zmqloader.vision._decode import decode_image
 
 _SAMPLES, _COLUMNS = 48, 8
 _SIDE, _CAPTION, _GAP = 160, 30, 6
-_SMALLEST_PICTURE = 8  # a smaller matrix is more likely to be boxes or features
+_SMALLEST_PICTURE = 8  # A smaller matrix is more likely to hold boxes or features.
 _COLOURS = np.random.RandomState(0).randint(40, 256, (256, 3)).astype(np.uint8)
 
 
 def draw_contact_sheet(reader: StoreReader, path: str) -> None:
+    """Draw evenly spaced samples of the store, and save the image at `path`."""
     if os.path.splitext(path)[1].lower() not in (".png", ".jpg", ".jpeg", ".webp"):
         raise StoreError(f"the preview {path} must end in .png, .jpg or .webp")
     count, classes = reader.manifest.count, reader.manifest.classes
@@ -48,7 +53,8 @@ def draw_contact_sheet(reader: StoreReader, path: str) -> None:
 
 
 def _caption(sample: dict[str, Any], classes: list[str]) -> str:
-    second = {"label": sample.get("1")}  # of a tuple
+    """Return the names of the sample's classes, each of them once."""
+    second = {"label": sample.get("1")}  # A tuple's label is usually its second item.
     labels = dict.fromkeys(labels_in(sample) or labels_in(second))
     return ", ".join(_class_name(label, classes) for label in labels)
 
@@ -58,6 +64,7 @@ def _class_name(label: int, classes: list[str]) -> str:
 
 
 def _picture_of(sample: dict[str, Any]) -> Image.Image | None:
+    """Return a thumbnail of the sample's image with its mask and boxes, or None if it has none."""
     masks = [v for v in sample.values() if isinstance(v, EncodedImage) and v.kind == "mask"]
     names = sorted(sample, key=lambda name: name != "image")
     candidates = (_as_rgb(sample[name]) for name in names if name != "boxes")
@@ -85,6 +92,7 @@ def _picture_of(sample: dict[str, Any]) -> Image.Image | None:
 
 
 def _as_rgb(value: Any) -> Any:
+    """Return the value as an RGB array of uint8, or None if it does not look like an image."""
     if isinstance(value, EncodedImage):
         value = decode_image(value)
     elif isinstance(value, Image.Image):
@@ -93,7 +101,7 @@ def _as_rgb(value: Any) -> Any:
         value = value.float().numpy() if hasattr(value, "is_cuda") else value
         if not isinstance(value, np.ndarray) or value.dtype.kind not in "biuf" or value.ndim < 2:
             return None
-        while value.ndim > 3 and value.size:  # the first frame of a clip
+        while value.ndim > 3 and value.size:  # Take the first frame of a clip.
             value = value[0]
         if value.ndim == 3 and value.shape[0] < value.shape[2]:
             value = np.moveaxis(value, 0, 2)

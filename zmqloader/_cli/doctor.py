@@ -1,4 +1,8 @@
-"""`zmqloader doctor`, and its checks of this machine."""
+"""Defines `zmqloader doctor`, which checks this machine for limits that get in a trainer's way.
+
+Each `check_` function looks at one subject and yields its findings. The command, which is at the
+end of the file, runs them in order and prints what they find.
+"""
 
 import math
 import os
@@ -20,13 +24,15 @@ from zmqloader._client.query import ask_pools
 from zmqloader._wire.messages import PYTHON_VERSION
 
 _SHM = "/dev/shm"
-_SHM_FOR_NCCL = 1 << 30  # what containers for it are usually given
+_SHM_FOR_NCCL = 1 << 30  # Containers that run NCCL are usually given this much.
 _FILES_WANTED = 4096
 _ANSWER_SECONDS = 3
 _TEST_BATCHES = 32
 
 
 class Finding(NamedTuple):
+    """One result of a check, with the remedy to suggest unless the outcome is "ok"."""
+
     outcome: Literal["ok", "note", "FAIL"]
     text: str
     remedy: str = ""
@@ -52,7 +58,7 @@ def check_shared_memory() -> Iterator[Finding]:
 
 
 def check_nccl() -> Iterator[Finding]:
-    needs = "uses /dev/shm and passes descriptors between the ranks of a node, whatever the loader"
+    needs = "uses /dev/shm and passes descriptors between a machine's ranks, with any loader"
     if sys.platform != "linux":
         yield Finding("ok", "runs only on Linux")
     elif _free_shared_memory() >= _SHM_FOR_NCCL:
@@ -75,7 +81,7 @@ def check_open_files() -> Iterator[Finding]:
         yield Finding(
             "note",
             f"{text}. Batches need none, but each worker and each connection takes a few",
-            f"For hundreds of those, run `ulimit -n {_FILES_WANTED}`, or `docker run --ulimit "
+            f"To have hundreds of those, run `ulimit -n {_FILES_WANTED}`, or `docker run --ulimit "
             f"nofile={_FILES_WANTED}`.",
         )
 
@@ -88,14 +94,14 @@ def check_locked_memory() -> Iterator[Finding]:
             "note",
             f"up to {_format_size(limit)}. zmqloader locks none itself, but NCCL over "
             "InfiniBand does",
-            "For that, run `ulimit -l unlimited`, or `docker run --ulimit memlock=-1`.",
+            "For InfiniBand, run `ulimit -l unlimited`, or `docker run --ulimit memlock=-1`.",
         )
 
 
 def check_cpus() -> Iterator[Finding]:
     visible, quota = visible_cpus(), cpu_quota()
     if quota >= visible:
-        yield Finding("ok", f"{visible}, and no quota below that")
+        yield Finding("ok", f"{visible} are visible, and no quota limits them")
     else:
         yield Finding(
             "note",
@@ -106,6 +112,8 @@ def check_cpus() -> Iterator[Finding]:
 
 
 class _IndexDataset:
+    """The dataset for `check_transport`. Each sample is a large array filled with its index."""
+
     def __len__(self) -> int:
         return 16 * _TEST_BATCHES
 
@@ -114,6 +122,7 @@ class _IndexDataset:
 
 
 def check_transport() -> Iterator[Finding]:
+    """Load batches through two local workers, and check that they arrive unchanged."""
     from zmqloader import ZmqLoader
 
     try:
@@ -137,6 +146,7 @@ def check_transport() -> Iterator[Finding]:
 
 
 def check_cuda() -> Iterator[Finding]:
+    """Check that memory can be pinned, copied to the GPU and copied back."""
     import torch
 
     if not torch.cuda.is_available():
@@ -144,7 +154,7 @@ def check_cuda() -> Iterator[Finding]:
         yield Finding(
             "note",
             f"torch {torch.__version__} {'sees no device' if built else 'was built without it'}, "
-            "so nothing is pinned. A pool needs none",
+            "so nothing is pinned. A pool does not need CUDA",
             "To train on a GPU, check nvidia-smi, CUDA_VISIBLE_DEVICES and docker's --gpus."
             if built
             else "To train on a GPU, install a CUDA build of torch.",
@@ -163,16 +173,15 @@ def check_cuda() -> Iterator[Finding]:
 
 
 def check_pools(specs: tuple[PoolSpec, ...], key_file: str | None) -> Iterator[Finding]:
+    """Check that each pool answers, accepts the key and runs this version of Python."""
     try:
         answers = list(ask_pools(specs, key_for(specs, key_file), "", _ANSWER_SECONDS))
     except ZmqLoaderError as error:
-        yield Finding("FAIL", str(error), "Copy the pools' key file here, and see --key-file.")
+        yield Finding("FAIL", str(error), "Copy the pools' key file here, and pass --key-file.")
         return
     for name, answer in sorted(answers, key=lambda pair: pair[0]):
         if isinstance(answer, PoolError):
-            remedy = (
-                "`zmqloader serve` must run there with this key, and a --bind that we can reach."
-            )
+            remedy = "Run `zmqloader serve` there with this key, and a --bind that is reachable."
             yield Finding("FAIL", str(answer), remedy)
         elif answer["python"] != PYTHON_VERSION:
             text = f"{name} runs Python {answer['python']}, and this is {PYTHON_VERSION}"
@@ -190,6 +199,7 @@ def _free_shared_memory() -> int:
 
 
 def _soft_limit(name: str) -> float:
+    """Return the resource limit called `name`, or infinity if there is none."""
     if sys.platform == "win32":
         return math.inf
     import resource
@@ -211,13 +221,14 @@ def _format_size(count: float) -> str:
     "pools",
     metavar="ADDRESS",
     multiple=True,
-    help="Also try this pool, or folder of pools. May be repeated.",
+    help="Also check this pool, or the pools announced in this folder. May be repeated.",
 )
 @key_file_option
 def doctor(pools: tuple[str, ...], key_file: str | None) -> None:
-    """Check this machine, and say how to mend what is amiss.
+    """Check this machine for problems, and suggest remedies.
 
-    It exits with 1 if something fails. A note is only a limit to know of.
+    Each finding is marked ok, note or FAIL. A note only points out a limit that you should know
+    about. The exit status is 1 if any check fails.
     """
     try:
         specs = parse_pools(list(pools))
@@ -228,7 +239,7 @@ def doctor(pools: tuple[str, ...], key_file: str | None) -> None:
         "open files": check_open_files,
         "locked memory": check_locked_memory,
         "CPUs": check_cpus,
-        "transport": check_transport,  # which forks, so it comes before CUDA starts
+        "transport": check_transport,  # It forks, so it must run before CUDA starts.
         "CUDA": check_cuda,
         "NCCL": check_nccl,
     }

@@ -1,4 +1,4 @@
-"""zmqloader info"""
+"""Defines `zmqloader info`, which prints what a store's manifest says."""
 
 import dataclasses
 import json
@@ -18,15 +18,18 @@ _CLASSES_SHOWN = 20
 
 @click.command()
 @click.argument("store", type=click.Path())
-@click.option("--json", "as_json", is_flag=True, help="Print a JSON object, with every class.")
+@click.option("--json", "as_json", is_flag=True, help="Print a JSON object that lists every class.")
 @click.option(
     "--preview",
     type=click.Path(dir_okay=False),
     metavar="FILE.png",
-    help="Also draw a contact sheet of samples from all over the store.",
+    help="Also save an image that shows samples from all over the store, with their labels.",
 )
 def info(store: str, as_json: bool, preview: str | None) -> None:
-    """Show what a store holds."""
+    """Show a store's size, content id, fields and classes.
+
+    STORE is the store's folder.
+    """
     reader = StoreReader(store)
     manifest, classes = reader.manifest, _count_classes(reader.manifest)
     if as_json:
@@ -47,7 +50,10 @@ def info(store: str, as_json: bool, preview: str | None) -> None:
 
 
 def _count_classes(manifest: Manifest) -> list[dict[str, Any]]:
-    """A count is None if the store has no labels to count, as with masks."""
+    """Return each class's label, name and count.
+
+    The counts are None if the store has no labels to count, as when its samples have masks instead.
+    """
     counts, names = dict(manifest.labels), dict(enumerate(manifest.classes))
     return [
         {
@@ -88,6 +94,7 @@ def _print_columns(rows: Iterable[list[str]]) -> None:
 
 
 def _describe_field(field: Field, samples: int) -> list[str]:
+    """Return the cells of a field's row: its type, its size, and its count if some lack it."""
     dtype = field.dtype or "mixed types"
     if field.kind in ("mask", "native"):
         kind = "mask" if field.kind == "mask" else "image, at its own depth"

@@ -1,4 +1,4 @@
-"""zmqloader keygen"""
+"""Defines `zmqloader keygen`, which creates a key file."""
 
 from pathlib import Path
 
@@ -12,7 +12,8 @@ from zmqloader._wire.keys import create_key_file
 def keygen(file: Path) -> None:
     """Write a new secret key to FILE.
 
-    Trainers and pools must hold the same key. Whoever holds it can run code on both.
+    A trainer and a pool must have the same key. Keep it secret, because anyone who has it can run
+    code on both.
     """
     if not create_key_file(file):
         raise click.ClickException(f"{file} already exists. Remove it first to replace the key.")

@@ -1,4 +1,4 @@
-"""Options that several commands share."""
+"""Defines the options that several commands share."""
 
 import click
 
@@ -9,11 +9,12 @@ workers_option = click.option(
     type=click.IntRange(min=1),
     metavar="N",
     default=usable_cpus,
-    help="How many work at once.  [default: one per CPU, within any quota]",
+    help="The number of workers.  [default: one per CPU, within any CPU quota]",
 )
 
 key_file_option = click.option(
     "--key-file",
     type=click.Path(),
-    help="The shared key.  [default: $ZMQLOADER_KEY_FILE, else your default key file]",
+    help="The file with the key that trainers and pools share.  "
+    "[default: $ZMQLOADER_KEY_FILE, or else your default key file]",
 )

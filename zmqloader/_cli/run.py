@@ -1,4 +1,4 @@
-"""zmqloader run"""
+"""Defines `zmqloader run`, which starts a program with `zmqloader.install()` already in effect."""
 
 import os
 import shutil
@@ -11,8 +11,10 @@ from zmqloader._trainer.install import child_environment
 
 
 class _RunCommand(click.Command):
+    """A command that accepts `-m MODULE` in place of a script, as `python` does."""
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """As with python itself, all that follows `-m MODULE` belongs to the module."""
+        """Insert `--` before `-m`, so that click leaves everything from there to the program."""
         position = 0
         while position < len(args) and args[position].startswith("--seeding"):
             position += 1 if "=" in args[position] else 2
@@ -27,13 +29,14 @@ class _RunCommand(click.Command):
     type=click.Choice(["worker", "batch"]),
     default="worker",
     show_default=True,
-    help="'worker' gives DataLoader's own batches; 'batch' gives the same with any workers.",
+    help="'worker' gives the same batches as DataLoader. 'batch' gives batches that do not depend "
+    "on the number of workers.",
 )
 @click.argument("program", nargs=-1, required=True, metavar="(SCRIPT | -m MODULE | COMMAND) ...")
 def run(seeding: str, program: tuple[str, ...]) -> None:
-    """Run unmodified code with every DataLoader using zmqloader.
+    """Run an unmodified program, with every DataLoader using zmqloader.
 
-    That includes the processes that it starts, so COMMAND may be torchrun.
+    This also applies to the processes that the program starts, so COMMAND may be torchrun.
     """
     first, *arguments = program
     if first == "-m" and not arguments:
@@ -48,6 +51,6 @@ def run(seeding: str, program: tuple[str, ...]) -> None:
     else:
         raise click.ClickException(f"{first} is neither a script nor a command")
     environment = {**os.environ, **child_environment(seeding)}
-    if sys.platform == "win32":  # where exec would not wait
+    if sys.platform == "win32":  # On Windows, exec would not wait for the program to end.
         sys.exit(subprocess.call(command, env=environment))
     os.execve(command[0], command, environment)

@@ -1,4 +1,4 @@
-"""zmqloader serve"""
+"""Defines `zmqloader serve`, which runs a pool."""
 
 import logging
 import signal
@@ -46,7 +46,8 @@ def _parse_host(_ctx: object, _option: object, text: str | None) -> str | None:
     metavar="tcp://HOST:PORT",
     default="tcp://127.0.0.1:5555",
     show_default=True,
-    help="Where to listen. Host 0.0.0.0 admits other machines; port 0 picks a free one.",
+    help="The address to listen on. The host 0.0.0.0 lets other machines connect, and the port 0 "
+    "picks a free port.",
 )
 @workers_option
 @key_file_option
@@ -55,26 +56,28 @@ def _parse_host(_ctx: object, _option: object, text: str | None) -> str | None:
     "stores",
     type=click.Path(),
     multiple=True,
-    help="This host's copy of a store, wherever trainers have theirs. May be repeated.",
+    help="The path of a store on this machine. Trainers may have their copy at another path, or "
+    "have none. May be repeated.",
 )
 @click.option("--encrypt", is_flag=True, help="Encrypt all traffic, with ZeroMQ CURVE.")
 @click.option(
     "--announce",
     type=click.Path(file_okay=False, path_type=Path),
     metavar="FOLDER",
-    help="Keep this pool's address in a shared folder, which trainers can give as pools=.",
+    help="Write this pool's address to a shared folder, which trainers can pass as pools=.",
 )
 @click.option(
     "--advertise",
     callback=_parse_host,
     metavar="HOST",
-    help="The host to announce.  [default: that of --bind, or this host's name for 0.0.0.0]",
+    help="The host name or address that --announce writes.  "
+    "[default: the host in --bind, or this machine's name if that is 0.0.0.0]",
 )
 @click.option(
     "--metrics",
     callback=_parse_metrics,
     metavar="[HOST:]PORT",
-    help="Serve Prometheus metrics over HTTP. Without a host, only to this machine.",
+    help="Serve Prometheus metrics over HTTP. Without HOST, only this machine can read them.",
 )
 def serve(
     bind: str,
@@ -86,9 +89,9 @@ def serve(
     advertise: str | None,
     metrics: str | None,
 ) -> None:
-    """Run a pool of workers for trainers to use.
+    """Run a pool of workers for any trainer that has its key.
 
-    On SIGTERM it finishes the batches that it has been asked for, and then stops.
+    On SIGTERM the pool drains: it accepts no new tasks, finishes those that it has, and exits.
     """
     if advertise and not announce:
         raise click.UsageError("--advertise needs --announce")

@@ -1,4 +1,4 @@
-"""zmqloader status"""
+"""Defines `zmqloader status`, which asks pools what they are doing."""
 
 import json
 from datetime import timedelta
@@ -18,11 +18,11 @@ _ANSWER_SECONDS = 3
 @click.command()
 @click.argument("address")
 @key_file_option
-@click.option("--json", "as_json", is_flag=True, help="Print a JSON object, on one line per pool.")
+@click.option("--json", "as_json", is_flag=True, help="Print one line of JSON for each pool.")
 def status(address: str, key_file: str | None, as_json: bool) -> None:
-    """Show a pool's workers, clients, throughput and restarts.
+    """Show a pool's workers, trainers, throughput and restarts.
 
-    ADDRESS is tcp://HOST:PORT, or a folder that pools announce themselves in.
+    ADDRESS is tcp://HOST:PORT, or a folder in which pools announce their addresses.
     """
     try:
         specs = parse_pools(address)
@@ -51,7 +51,8 @@ def _format_pool(name: str, pool: dict[str, Any]) -> str:
         f"restarts    {pool['restarts']}",
         f"throughput  {_format_throughput(pool)}",
         *(f"store       {store['path']} ({store['content_id'][:12]})" for store in pool["stores"]),
-        f"clients     {len(pool['clients'])}",
+        # The key for the trainers is "clients", which users of --json rely on.
+        f"trainers    {len(pool['clients'])}",
         *(
             f"  {c['name']}: {c['tasks']} open tasks, {_format_throughput(c)}"
             for c in pool["clients"]

@@ -1,4 +1,4 @@
-"""zmqloader verify"""
+"""Defines `zmqloader verify`, which checks a store for damage."""
 
 import click
 
@@ -13,7 +13,11 @@ _MOST_LISTED = 100
 @click.command()
 @click.argument("store", type=click.Path())
 def verify(store: str) -> None:
-    """Read a whole store, and check every record and the content id."""
+    """Check a whole store for damage.
+
+    This reads every record of STORE, and checks its checksum and the store's content id. The exit
+    status is 1 if the store is damaged.
+    """
     reader = StoreReader(store)
     manifest = reader.manifest
     content_hash, damaged = start_content_id(manifest.classes), 0

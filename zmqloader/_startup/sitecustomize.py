@@ -1,4 +1,8 @@
-"""Found through PYTHONPATH by interpreters under `zmqloader run` or `zmqloader.install()`."""
+"""Calls `zmqloader.install()` in a new Python interpreter, before its program starts.
+
+`zmqloader run` and `zmqloader.install()` put this folder on PYTHONPATH, and Python imports a module
+called `sitecustomize` at start-up. That is how child processes come to use zmqloader too.
+"""
 
 import importlib.machinery
 import importlib.util
@@ -17,6 +21,7 @@ def _install() -> None:
 
 
 def _run_the_sitecustomize_that_this_one_hides() -> None:
+    """Run the next `sitecustomize` on `sys.path`, because Python imports only the first."""
     here = os.path.dirname(__file__)
     later = sys.path[sys.path.index(here) + 1 :] if here in sys.path else []
     spec = importlib.machinery.PathFinder.find_spec("sitecustomize", later)

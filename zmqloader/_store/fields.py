@@ -1,4 +1,4 @@
-"""What the manifest says of each field, and which labels it counts."""
+"""Summarizes each field for the manifest, and finds the labels that the manifest counts."""
 
 import functools
 import sys
@@ -11,21 +11,26 @@ from PIL import Image
 
 from zmqloader._store.values import EncodedImage
 
-_dtype_name = functools.lru_cache(maxsize=256)(str)  # numpy works it out slowly
+_dtype_name = functools.lru_cache(maxsize=256)(str)  # numpy is slow to compute a dtype's name
 
 
 @dataclass(slots=True)
 class Field:
-    """What the samples that have a field agree on. None stands for "varies"."""
+    """A summary of one field, over all the samples that have it.
+
+    `kind`, `dtype`, `shape` or one length in `shape` is None if it differs between samples. Stores
+    and users' pickles hold these attribute names, so they must not change.
+    """
 
     kind: str | None
     dtype: str | None
     shape: list[int | None] | None
-    count: int = 1
-    bytes: int = 0
+    count: int = 1  # the number of samples
+    bytes: int = 0  # the field's approximate size in all of them together
 
     @classmethod
     def of(cls, value: Any, size: int) -> "Field":
+        """Return the summary of one value, which takes about `size` bytes in its record."""
         if isinstance(value, EncodedImage):
             if value.kind == "image":
                 return cls("image", "uint8", [None, None, 3], 1, size)
@@ -40,6 +45,7 @@ class Field:
         return cls("value", type(value).__name__, [], 1, size)
 
     def merge(self, other: "Field") -> None:
+        """Add the samples that `other` summarizes to this summary."""
         self.count += other.count
         self.bytes += other.bytes
         if self.kind != other.kind:
@@ -57,7 +63,11 @@ class Field:
 
 
 def labels_in(sample: Mapping[str, Any]) -> list[int]:
-    """The one integer in `label`, or with `boxes` those in `labels`."""
+    """Return the class labels of a sample.
+
+    If it has the fields `boxes` and `labels`, they are the integers in `labels`. Otherwise there is
+    at most one: the field `label`, if that holds a single integer.
+    """
     has_boxes = "boxes" in sample and "labels" in sample
     value: Any = sample["labels"] if has_boxes else sample.get("label")
     if type(value) is int:
@@ -71,4 +81,5 @@ def labels_in(sample: Mapping[str, Any]) -> list[int]:
 
 
 def _is_tensor(value: Any) -> bool:
+    """Return True for a plain torch tensor, without importing torch."""
     return type(value) is getattr(sys.modules.get("torch"), "Tensor", None)

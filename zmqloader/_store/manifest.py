@@ -1,4 +1,7 @@
-"""The manifest: what a store holds. It is written last, so it also marks the store as finished."""
+"""Defines the manifest, which is a store's summary of itself.
+
+The manifest is written last, so its presence also shows that the store is complete.
+"""
 
 import hashlib
 from dataclasses import asdict, dataclass
@@ -15,23 +18,30 @@ _MANIFEST_SEED = 2**64 - 1
 
 
 def start_content_id(classes: list[str]) -> "hashlib._Hash":
-    """Every record goes in next, in order."""
+    """Start the hash that becomes a store's content id. The caller adds every record, in order."""
     return hashlib.sha256(msgpack.packb(classes, unicode_errors="surrogatepass"))
 
 
 @dataclass(frozen=True)
 class Manifest:
+    """A store's number of samples, fields, classes, content id and label counts.
+
+    Stores and users' pickles hold these attribute names, so they must not change.
+    """
+
     count: int
     fields: dict[str, Field]
     classes: list[str]
     content_id: str
-    labels: list[tuple[int, int]]  # each with its count; empty if they are too many to be classes
+    # Each label with its count. It is empty if there are too many labels for them to be classes.
+    labels: list[tuple[int, int]]
 
     def encode(self) -> bytes:
         return records.encode_record(_MANIFEST_SEED, {"version": FORMAT_VERSION, **asdict(self)})
 
     @classmethod
     def decode(cls, record: bytes, path: str) -> "Manifest":
+        """Undo `encode`, or raise StoreError. `path` names the store in error messages."""
         try:
             header, _ = records.decode_record(_MANIFEST_SEED, memoryview(record))
         except records.DamagedRecord:

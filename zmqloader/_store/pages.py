@@ -1,7 +1,10 @@
-"""Finds values in an LMDB file by reading its pages.
+"""Finds values in an LMDB file by parsing its pages, without the LMDB library.
 
-LMDB's own reader maps the file and trusts its offsets, so one damaged byte in an index page, or a
-file that shrinks, kills the process with SIGBUS. Plain reads cannot.
+LMDB's own reader maps the file into memory and trusts the offsets in it. One damaged byte in an
+index page, or a file that shrinks, then kills the process with SIGBUS. Plain reads cannot do that.
+
+The file is a B-tree. Branch pages lead to leaf pages, and a leaf holds either the value itself or
+the number of the overflow page where a large value starts.
 """
 
 import bisect
@@ -12,36 +15,41 @@ from typing import NamedTuple
 
 from zmqloader._store.byte_sources import ByteSource
 
+# These structs follow LMDB 0.9 on a 64-bit little-endian machine.
 _META = struct.Struct("<16xII16xI44x40xQQQ")  # magic, version, page size, root, last page, txn
 _MAGIC = 0xBEEFC0DE
-_PAGE = struct.Struct("<Q2xHH")  # its number, its flags, and the end of its nodes' offsets
+_PAGE = struct.Struct("<Q2xHH")  # page number, flags, end of the list of node offsets
 _PAGE_HEADER_SIZE = 16
-_BRANCH, _LEAF, _OVERFLOW = 1, 2, 4
-_NODE = struct.Struct("<IHH")  # a value's size or a child's number, flags, and the key's size
-_IN_OVERFLOW = 1
+_BRANCH, _LEAF, _OVERFLOW = 1, 2, 4  # a page's flags
+_NODE = struct.Struct("<IHH")  # value size or child's page number, flags, key size
+_IN_OVERFLOW = 1  # a node's flag
 _OFFSET = struct.Struct("<H")
 _NUMBER = struct.Struct("<Q")
 _KEY = struct.Struct(">Q")
-_OVERFLOW_HEADER = struct.Struct("<Q2xHI")  # its number, its flags, and how many pages follow on
-_NO_ROOT = 2**64 - 1  # the root of a database without keys
-_DEEPEST_TREE = 16
+_OVERFLOW_HEADER = struct.Struct("<Q2xHI")  # page number, flags, number of pages
+_NO_ROOT = 2**64 - 1  # the root's page number in a file that has no keys
+_DEEPEST_TREE = 16  # Without a limit, a damaged page could send a search round in a circle.
 _MOST_BRANCHES_CACHED = 2048
-_MOST_READ_AHEAD = 256 << 20
+_MOST_READ_AHEAD = 256 << 20  # bytes
 
 
 class _Overflow(NamedTuple):
-    """A value that has pages of its own."""
+    """The location of a value that is too large for a leaf, and so has pages of its own."""
 
     page: int
     size: int
 
 
 class DamagedPages(Exception):
-    """The message completes "the store ..."."""
+    """The file is not valid LMDB. The message completes the sentence "the store ..."."""
 
 
 class Pages:
-    """Any thread or fork may use it. Keys are told apart by their first 8 bytes, as an integer."""
+    """Looks up values in one LMDB file. Any thread or fork may use it.
+
+    A key is given as the integer that its first 8 bytes spell, which is enough to tell a store's
+    keys apart. Each branch page is cached as two arrays: its keys, and its children's page numbers.
+    """
 
     def __init__(self, source: ByteSource) -> None:
         self._source = source
@@ -50,8 +58,9 @@ class Pages:
         self.size = self._page_size = self._root = 0
 
     def load(self) -> None:
-        """Call first, and again if the file has changed."""
+        """Read the file's header. Call this before anything else, and again if the file changes."""
         self.size = self._source.version()[0]
+        # The first two pages are meta pages. The one with the later transaction is current.
         first = self._read_meta(0)
         _, self._page_size, self._root, last_page = max(first, self._read_meta(first[1]))
         self._branches, self._found_ahead = {}, {}
@@ -59,6 +68,7 @@ class Pages:
             raise DamagedPages(f"is truncated: it has {self.size:,} of its {written:,} bytes")
 
     def get(self, key: int) -> bytes | None:
+        """Return the key's value, or None if the file has no such key."""
         found = self._found_ahead.pop(key, None)
         if found is None and self._root != _NO_ROOT:
             found = self._find(key)
@@ -74,9 +84,10 @@ class Pages:
         return self._read(found.page * self._page_size + _PAGE_HEADER_SIZE, found.size)
 
     def read_ahead(self, keys: Sequence[int]) -> None:
-        """Ask for all their leaves at once, and then for all their values, so a disk works on many.
+        """Prefetch all these keys' leaves, and then all their values.
 
-        What is learnt here is kept for `get`, until the next call.
+        A disk is faster when it has many requests at once. What this finds in the leaves is kept
+        for `get` until the next call, so that `get` need not read them again.
         """
         self._found_ahead = ahead = {}
         if not self._source.can_prefetch or len(keys) < 2:
@@ -91,13 +102,14 @@ class Pages:
                 self._prefetch(found.page, _PAGE_HEADER_SIZE + found.size)
 
     def read_range_ahead(self, first: int, last: int) -> None:
-        """Ask for the stretch of the file that holds these keys and those between."""
+        """Prefetch the bytes that hold the keys from `first` to `last`, inclusive."""
         if self._source.can_prefetch:
             (start, _), (page, size) = self._extent(first), self._extent(last)
             size += (page - start) * self._page_size
             self._prefetch(start, min(size, _MOST_READ_AHEAD))
 
     def _extent(self, key: int) -> tuple[int, int]:
+        """Return the first page and the size of the value's overflow pages, or else of its leaf."""
         if isinstance(found := self._find(key), _Overflow):
             return found.page, _PAGE_HEADER_SIZE + found.size
         return self._first_uncached_page(key), self._page_size
@@ -107,7 +119,10 @@ class Pages:
             self._source.prefetch(offset, size)
 
     def _first_uncached_page(self, key: int) -> int:
-        """Its leaf, once the branches above that have been read."""
+        """Follow the cached branches towards `key`, without reading anything.
+
+        The result is the key's leaf once all the branches above that leaf have been cached.
+        """
         number, branches = self._root, self._branches
         for _ in range(_DEEPEST_TREE):
             if (branch := branches.get(number)) is None:
@@ -116,6 +131,7 @@ class Pages:
         return number
 
     def _find(self, key: int) -> bytes | _Overflow | None:
+        """Walk from the root to the key's leaf, and return what the leaf holds for the key."""
         number = self._root
         try:
             for _ in range(_DEEPEST_TREE):
@@ -131,6 +147,7 @@ class Pages:
         raise DamagedPages(f"has a bad index page ({number})")
 
     def _read_meta(self, offset: int) -> tuple[int, int, int, int]:
+        """Return a meta page's transaction id, page size, root page and last page."""
         data = self._read(offset, _META.size)
         magic, version, page_size, root, last_page, transaction = _META.unpack(data)
         if (magic, version) != (_MAGIC, 1) or not 512 <= page_size <= 1 << 16:
@@ -138,6 +155,7 @@ class Pages:
         return transaction, page_size, root, last_page
 
     def _read_page(self, number: int) -> tuple[bytes, int, int]:
+        """Return a page's bytes, its flags and its number of nodes."""
         page = self._read(number * self._page_size, self._page_size)
         stored_number, flags, end = _PAGE.unpack_from(page)
         if stored_number != number:
@@ -158,6 +176,7 @@ class Pages:
         return keys, children
 
     def _read(self, offset: int, size: int) -> bytes:
+        """Return exactly `size` bytes, or raise DamagedPages."""
         data = self._source.read(offset, size) if offset + size <= self.size else b""
         if len(data) < size:
             raise DamagedPages("is truncated, or has a bad index page")
@@ -165,7 +184,7 @@ class Pages:
 
 
 def _value_in_leaf(page: bytes, count: int, key: int) -> bytes | _Overflow | None:
-    # A store's keys count up by one, except for the manifest's, which is the last.
+    # No search is needed: a store's keys count up by one, except for the manifest's, which is last.
     position = key - _KEY.unpack_from(page, _node_offset(page, 0) + _NODE.size)[0]
     node = _node_offset(page, max(0, min(position, count - 1)))
     size, flags, key_size = _NODE.unpack_from(page, node)

@@ -1,4 +1,4 @@
-"""Reads a finished store's manifest and records."""
+"""Reads the manifest and the records of a store that is a folder on this machine."""
 
 import os
 from collections.abc import Sequence
@@ -16,11 +16,16 @@ _MOST_BLOCKS_REMEMBERED = 2048
 
 
 class StoreReader:
-    """It takes no lock and maps nothing, so any number of threads and processes may read."""
+    """The implementation of `Store` for one LMDB file. It also gives access to raw records.
+
+    It takes no file lock and maps no memory, so any number of threads and processes may read at
+    once. It reports every problem with the file as a StoreError that names the store.
+    """
 
     def __init__(self, path: str) -> None:
         self.path = path
-        self._prefetched_blocks: dict[int, bool] = {}  # those asked for, the last used last
+        # The first index of each prefetched block, with the most recently used block last.
+        self._prefetched_blocks: dict[int, bool] = {}
         try:
             self._file = LocalFile(os.path.join(path, DATA_FILE))
             self._pages = Pages(self._file)
@@ -43,7 +48,7 @@ class StoreReader:
     def read(
         self, index: int, names: Sequence[str] | None
     ) -> tuple[records.Header, dict[str, Any]]:
-        """Return a sample's header and the named fields, or all its fields for None."""
+        """Return a sample's header and the named fields, or all its fields if `names` is None."""
         header, blobs = self.decode_record(index, self.record(index))
         stored = header["fields"]
         for name in names or ():
@@ -56,8 +61,8 @@ class StoreReader:
         return header, {name: values.decode(stored[name], blobs) for name in chosen}
 
     def read_ahead(self, indices: Sequence[int], block_size: int = 1) -> None:
-        """Have the system start on these records, and on the whole blocks that they lie in."""
-        with suppress(DamagedPages, OSError):  # reading them will tell
+        """Start to fetch these records, and the whole blocks of records that they lie in."""
+        with suppress(DamagedPages, OSError):  # `read` will report it for the right record.
             if block_size > 1:
                 self._read_blocks_ahead(
                     {index - index % block_size for index in indices}, block_size
@@ -65,7 +70,10 @@ class StoreReader:
             self._pages.read_ahead(indices)
 
     def record(self, index: int) -> bytes:
-        """Its bytes, yet to be checked by `unseal`."""
+        """Return a record's bytes, whose checksum `decode_record` has yet to check.
+
+        If the file has changed since it was opened, it must still have the same content id.
+        """
         try:
             record = self._pages.get(index)
             if (version := self._file.version()) != self._version:
@@ -82,12 +90,14 @@ class StoreReader:
         return record
 
     def decode_record(self, index: int, record: bytes) -> tuple[records.Header, memoryview]:
+        """Check a record's checksum, and return its header and its blobs."""
         try:
             return records.decode_record(index, memoryview(record))
         except records.DamagedRecord:
             raise self._damage_error(index, "fails its checksum") from None
 
     def _read_blocks_ahead(self, starts: set[int], block_size: int) -> None:
+        """Prefetch the blocks that start at these indices, unless that was done recently."""
         for start in sorted(starts):
             if self._prefetched_blocks.pop(start, None) is None:
                 self._pages.read_range_ahead(

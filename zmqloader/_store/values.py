@@ -1,4 +1,8 @@
-"""One field's value as a description and blobs, and back as the same type."""
+"""Converts a field's value to a description and blobs, and back to a value of the same type.
+
+A description is a list that goes into the record's header, and its first item names the kind of
+value. Blobs are the bytes of arrays and images. docs/store-format.md lists every description.
+"""
 
 import functools
 import io
@@ -20,17 +24,18 @@ _TIFF_MODES = "I", "I;16", "F", "CMYK"
 
 
 class Unstorable(Exception):
-    """The message completes "the field 'x' ..."."""
+    """A store cannot hold this value. The message completes the sentence "the field 'x' ..."."""
 
 
 class EncodedImage(NamedTuple):
-    """An image file's bytes, stored as they are and decoded when read."""
+    """The bytes of an image file, which are stored as they are and decoded when they are read."""
 
     data: bytes
-    kind: ImageKind = "image"  # only an "image" is read as RGB
-    exif: bool = True  # whether its orientation is to be applied
+    kind: ImageKind = "image"  # Only the kind "image" is converted to RGB.
+    exif: bool = True  # whether to apply the file's EXIF orientation
 
     def for_decoder(self) -> bytes:
+        """Return the bytes for a decoder, as a StoredFile unless they are read as upright RGB."""
         if self.kind == "image" and self.exif:
             return self.data
         file = StoredFile(self.data)
@@ -39,17 +44,21 @@ class EncodedImage(NamedTuple):
 
 
 def check_size(size: int) -> None:
+    """Raise Unstorable if `size` bytes are too many for one sample."""
     if size > LARGEST_RECORD:
         raise Unstorable(f"needs {size:,} bytes, and a sample's limit is {LARGEST_RECORD:,}")
 
 
 class Encoder:
+    """Describes the values of one record, and collects their blobs."""
+
     def __init__(self) -> None:
         self.blobs: list[bytes] = []
-        self.size = 0  # roughly, with what the descriptions hold
+        self.size = 0  # the approximate size in bytes of the blobs and the descriptions
         self._offset = 0
 
     def describe(self, value: Any, depth: int = 0) -> list[Any]:
+        """Return the value's description and keep its blobs, or raise Unstorable."""
         kind = type(value)
         if depth > DEEPEST_NESTING:
             raise Unstorable(f"is nested deeper than the limit of {DEEPEST_NESTING}")
@@ -85,7 +94,7 @@ class Encoder:
         if type(value) is not np.ndarray and isinstance(value, np.ma.MaskedArray):
             raise Unstorable("holds a masked array. Store its data and its mask as two fields.")
         array = np.asarray(value)
-        if array.dtype.kind == "T":
+        if array.dtype.kind == "T":  # StringDType
             self._add_size(array.nbytes)
             return ["strings", array.shape, array.ravel().tolist()]
         descr = _descr_of(array.dtype)
@@ -108,6 +117,7 @@ class Encoder:
         ]
 
     def _add_blob(self, blob: bytes) -> tuple[int, int]:
+        """Keep a blob, and return its offset and size for the description."""
         self._add_size(len(blob))
         self.blobs.append(blob)
         self._offset += len(blob)
@@ -119,11 +129,13 @@ class Encoder:
 
 
 def _is_plain(value: Any) -> bool:
+    """Return True for None, a bool or a number that msgpack can hold as it is."""
     return type(value) in _PLAIN or (type(value) is int and -(1 << 63) <= value < 1 << 64)
 
 
 @functools.lru_cache(maxsize=256)
 def _descr_of(dtype: np.dtype[Any]) -> Any:
+    """Return the npy format's description of a dtype, or raise Unstorable if it has none."""
     if dtype.hasobject:
         raise Unstorable("holds an array of Python objects. Make it a plain array, or a list.")
     descr = dtype_to_descr(dtype)
@@ -133,12 +145,14 @@ def _descr_of(dtype: np.dtype[Any]) -> Any:
 
 
 def _save_losslessly(image: Image.Image) -> bytes:
+    """Return a PNG or TIFF file that gives back the same mode and pixels."""
     if image.mode not in _PNG_MODES + _TIFF_MODES:
         raise Unstorable(f"holds an image of mode {image.mode}. Convert it to RGB.")
     if not 0 < image.width * image.height <= LARGEST_IMAGE:
         raise Unstorable(f"holds an image that is empty, or over {LARGEST_IMAGE:,} pixels")
     output = io.BytesIO()
-    if image.mode == "P":  # with a short palette, Pillow would save too few bits of each index
+    if image.mode == "P":
+        # With a short palette, Pillow would save too few bits of each index.
         image, palette = image.copy(), image.getpalette() or []
         image.putpalette(palette + [0] * (768 - len(palette)))
     if image.mode in _PNG_MODES:
@@ -151,7 +165,7 @@ def _save_losslessly(image: Image.Image) -> bytes:
 
 
 def decode(description: list[Any], blobs: memoryview) -> Any:
-    """The value is writable, and owns its memory."""
+    """Return the value that a description stands for. It is writable, and owns its memory."""
     match description:
         case ["value", value]:
             return value
@@ -185,7 +199,7 @@ def decode(description: list[Any], blobs: memoryview) -> Any:
 
 
 def _restore_descr(descr: Any) -> Any:
-    """Give a structured dtype's description back the tuples that msgpack made lists of."""
+    """Restore the tuples in a structured dtype's description, which msgpack turned into lists."""
     if isinstance(descr, str):
         return descr
     return [

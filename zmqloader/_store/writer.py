@@ -1,4 +1,8 @@
-"""Writes a new store in a hidden folder, which gets the store's name only when it is complete."""
+"""Writes a new store.
+
+The store is written in a hidden folder beside its path, and gets its real name only when it is
+complete. So a pack that fails or is killed leaves no half-written store at that path.
+"""
 
 import os
 import re
@@ -24,12 +28,16 @@ MOST_FIELDS = 4096
 _MOST_LABELS = 1 << 16
 _FIRST_MAP_SIZE = 64 << 20
 _TRANSACTION_BYTES = 16 << 20
-_RECORD_OVERHEAD = 200  # what Python needs to hold one
-_SECONDS_TO_LOCK = 2
+_RECORD_OVERHEAD = 200  # the bytes that Python needs for a pending record, besides its own
+_SECONDS_TO_LOCK = 2  # A newer staging folder may be in use although it is not locked yet.
 
 
 class Writer:
-    """Until `finish` returns, the store's path is as it was. Otherwise call `abort`."""
+    """Appends samples to a new store, and builds its manifest.
+
+    End with `finish`, which puts the store at its path, or with `abort`, which discards it. Nothing
+    at the path changes before `finish`.
+    """
 
     def __init__(self, path: Path, classes: Sequence[str] = (), overwrite: bool = False) -> None:
         self.count = 0
@@ -38,7 +46,7 @@ class Writer:
         self._classes = list(classes)
         self._content_hash = start_content_id(self._classes)
         self._fields: dict[str, Field] = {}
-        self._labels: Counter[int] | None = Counter()
+        self._labels: Counter[int] | None = Counter()  # None once there are too many to count
         self._pending: list[tuple[bytes, bytes]] = []
         self._pending_bytes = 0
         try:
@@ -56,7 +64,7 @@ class Writer:
 
     @property
     def scratch(self) -> Path:
-        """A folder for unnamed temporary files, on the store's own disk."""
+        """A folder for unnamed temporary files, on the same disk as the store."""
         return self._staging.folder
 
     def append(self, sample: records.Encoded) -> None:
@@ -72,7 +80,7 @@ class Writer:
             self._content_hash.update(record)
             self._summarize(sample)
             self.count += 1
-        except BaseException:  # an interrupt would leave the manifest at odds with the records
+        except BaseException:  # After an interrupt, the manifest might not match the records.
             self.abort()
             raise
         if self._pending_bytes >= _TRANSACTION_BYTES:
@@ -80,6 +88,7 @@ class Writer:
                 self._flush()
 
     def finish(self) -> Manifest:
+        """Write the manifest, and move the complete store to its path."""
         with self._aborting_on_error():
             if self.count == 0:
                 raise StoreError("there are no samples to pack")
@@ -88,7 +97,7 @@ class Writer:
                 self._content_hash.hexdigest(),
             )
             manifest = Manifest(self.count, self._fields, self._classes, content_id, labels)
-            # The records must be on disk before the manifest vouches for them.
+            # The records must be on disk before the manifest, which marks them as complete.
             self._flush()
             self._env.sync(True)
             self._pending.append((MANIFEST_KEY, manifest.encode()))
@@ -105,6 +114,7 @@ class Writer:
         self._staging.discard()
 
     def _summarize(self, sample: records.Encoded) -> None:
+        """Add the sample's fields and labels to the totals for the manifest."""
         for name, field in sample.fields.items():
             if name in self._fields:
                 self._fields[name].merge(field)
@@ -118,11 +128,12 @@ class Writer:
 
     @contextmanager
     def _aborting_on_error(self) -> Iterator[None]:
+        """Abort if the block raises, and report an error of the disk or of LMDB as a StoreError."""
         try:
             yield
         except (OSError, lmdb.Error) as error:
             reason = str(error)
-            with suppress(OSError):  # LMDB reports a short write as an I/O error
+            with suppress(OSError):  # LMDB reports a short write as an I/O error.
                 if shutil.disk_usage(self._path.parent).free < 1 << 20:
                     reason = "the disk is full"
             self.abort()
@@ -132,6 +143,7 @@ class Writer:
             raise
 
     def _flush(self) -> None:
+        """Write the pending records in one transaction, enlarging LMDB's map until they fit."""
         while self._pending:
             try:
                 with self._env.begin(write=True) as transaction:
@@ -143,6 +155,13 @@ class Writer:
 
 
 class _StagingFolder:
+    """The hidden folder in which a store is written.
+
+    Its process holds a lock on it. That lets a later pack to the same path recognize and remove the
+    folders that killed packs have left. `discard()` removes this folder, and is also called when
+    the object is collected or the process exits.
+    """
+
     def __init__(self, path: Path, overwrite: bool) -> None:
         self._path, self._overwrite = path, overwrite
         check_destination(path, overwrite)
@@ -157,9 +176,12 @@ class _StagingFolder:
                 _remove_if_abandoned(path.parent / name, self.folder)
 
     def publish(self) -> None:
+        """Move the finished store to its path, replacing any old store there in one step."""
         check_destination(self._path, self._overwrite)
         if self._path.exists():
-            shutil.move(self.folder / DATA_FILE, self._path / f".{DATA_FILE}")  # it may be a mount
+            # The folder may be a mount point, so it is kept. Moving the file into it may then be a
+            # slow copy, which is why the file has a hidden name until it has arrived.
+            shutil.move(self.folder / DATA_FILE, self._path / f".{DATA_FILE}")
             os.replace(self._path / f".{DATA_FILE}", self._path / DATA_FILE)
         else:
             self.folder.rename(self._path)
@@ -167,6 +189,7 @@ class _StagingFolder:
 
 
 def check_destination(path: Path, overwrite: bool) -> None:
+    """Raise StoreError unless the path is unused, an empty folder, or a store to overwrite."""
     if (path / DATA_FILE).exists():
         if not overwrite:
             raise StoreError(
@@ -177,7 +200,10 @@ def check_destination(path: Path, overwrite: bool) -> None:
 
 
 def _try_lock(folder: Path) -> int | None:
-    """None if another process holds the lock, or there are no locks here."""
+    """Lock a folder, and return the file descriptor that holds the lock.
+
+    Return None if another process holds the lock, or if this system or file system has no locks.
+    """
     if sys.platform == "win32":
         return None
     import fcntl
@@ -194,7 +220,7 @@ def _try_lock(folder: Path) -> int | None:
 
 
 def _remove_if_abandoned(folder: Path, ours: Path) -> None:
-    """By a pack that was killed."""
+    """Remove a staging folder that a killed pack has left behind."""
     with suppress(OSError):
         is_old = folder != ours and time.time() - folder.stat().st_mtime > _SECONDS_TO_LOCK
         if is_old and (lock := _try_lock(folder)) is not None:
@@ -202,7 +228,7 @@ def _remove_if_abandoned(folder: Path, ours: Path) -> None:
 
 
 def _remove(folder: Path, lock: int | None, owner_pid: int) -> None:
-    if os.getpid() == owner_pid:  # and not a fork, such as a DataLoader's worker
+    if os.getpid() == owner_pid:  # A fork, such as a DataLoader's worker, must not remove it.
         shutil.rmtree(folder, ignore_errors=True)
     if lock is not None:
         os.close(lock)

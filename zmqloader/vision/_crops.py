@@ -1,4 +1,4 @@
-"""Decoders that choose a crop first, and then decode only that."""
+"""Defines the decoders that choose a crop first, and then decode only what the crop needs."""
 
 import math
 import random
@@ -14,13 +14,19 @@ from zmqloader.vision._resize import KERNELS, Filter, Interpolation
 from zmqloader.vision._window import Window, cut
 
 SizeArgument: TypeAlias = int | Sequence[int]
-# Takes a value's position among the arguments, a shape and a dtype.
+# It takes a value's position, a shape and a dtype, and returns the array to write that result to.
 Allocate: TypeAlias = Callable[[int, tuple[int, ...], np.dtype[Any]], NDArray[Any]]
 
-_MOST_TRIES = 10
+_MOST_TRIES = 10  # as in torchvision
 
 
 class Crop:
+    """The base class of the crops. A subclass chooses the area to keep, in `_choose`.
+
+    Users' pickles hold the attribute names of every crop, so they must not change. Nor may the
+    order in which a crop takes random numbers, because a seed must keep giving the same batches.
+    """
+
     def __init__(
         self,
         size: SizeArgument,
@@ -45,13 +51,19 @@ class Crop:
         self._filter = Filter(interpolation, bool(antialias))
 
     def __call__(self, image: Any, *others: Any) -> Any:
-        """Crop an image. Given several, such as an image and its mask, crop all alike."""
+        """Crop an image, and return it as an HWC array, or as HW if it has no channel axis.
+
+        The image may be the bytes of an image file, an HW or HWC numpy array, or a PIL image. Given
+        several, such as an image and its mask, this applies the same crop and flip to them all, and
+        returns a tuple.
+        """
         return self._crop((image, *others), lambda _, shape, dtype: np.empty(shape, dtype))
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} to {self._size[1]}x{self._size[0]}>"
 
     def _crop(self, values: Sequence[Any], allocate: Allocate) -> Any:
+        """Crop the values into arrays from `allocate`, which may be rows of the batch."""
         pictures = [
             open_picture(value, at == 0, None if self._masks is None else at in self._masks)
             for at, value in enumerate(values)
@@ -68,18 +80,26 @@ class Crop:
         return tuple(results) if len(results) > 1 else results[0]
 
     def _choose(self, width: int, height: int) -> Window:
+        """Choose the area to keep, in an upright image of this size."""
         raise NotImplementedError
 
 
 class RandomResizedCrop(Crop):
-    """A random part of the image, resized. The part is drawn as torchvision draws it.
+    """A decoder that crops a random area of an image, and resizes it to `size`.
+
+    The area is chosen by the same method as in torchvision, with Python's `random` module.
 
     Args:
-        size: the result's side, or its height and width.
-        scale: the least and greatest share of the image's area.
-        ratio: the least and greatest ratio of width to height.
-        hflip: the probability of a flip from left to right.
-        masks: which of several fields take the nearest value, by position. By default it guesses.
+        size: The size of the result in pixels: one number for a square, or (height, width).
+        scale: The smallest and largest area to crop, as fractions of the image's area.
+        ratio: The smallest and largest ratio of the area's width to its height.
+        hflip: The probability of a flip from left to right.
+        interpolation: The filter to resize with, "bilinear" or "bicubic".
+        antialias: Whether to smooth the image when shrinking it, as Pillow does.
+        masks: The positions of the masks among the values that are cropped together, such as (1,).
+            A mask is resized by taking the nearest pixel, so its values are never blended. By
+            default, the masks are fields that were packed as masks, arrays of bools, and any value
+            after the first that holds one integer for each pixel.
     """
 
     def __init__(
@@ -98,7 +118,7 @@ class RandomResizedCrop(Crop):
         if not self._ratio[0]:
             raise ValueError("ratio must be above 0")
         if self._scale[0] > 1:
-            raise ValueError("scale must be a share of the image's area, so at most 1")
+            raise ValueError("scale must be a fraction of the image's area, so at most 1")
 
     def _choose(self, width: int, height: int) -> Window:
         narrowest, widest = self._ratio
@@ -112,7 +132,7 @@ class RandomResizedCrop(Crop):
                     random.randint(0, height - crop_height),
                 )
                 break
-        else:  # the largest part in the middle that has an allowed ratio
+        else:  # No try fitted, so take the largest central area that has an allowed ratio.
             crop_width = max(1, min(width, round(height * widest)))
             crop_height = max(1, min(height, round(width / narrowest)))
             left, top = (width - crop_width) // 2, (height - crop_height) // 2
@@ -121,13 +141,16 @@ class RandomResizedCrop(Crop):
 
 
 class RandomCrop(Crop):
-    """A random part of the image, at its own scale.
+    """A decoder that crops a random area of `size` pixels, without resizing it.
+
+    The area is chosen with Python's `random` module.
 
     Args:
-        size: the result's side, or its height and width.
-        padding: how many zeros to put on each side of the image first.
-        pad_if_needed: pad an image that is too small, instead of raising ValueError.
-        hflip: the probability of a flip from left to right.
+        size: The size of the result in pixels: one number for a square, or (height, width).
+        padding: The number of pixels of zeros to add to each side of the image before cropping.
+        pad_if_needed: Whether to pad an image that is still too small. If False, such an image
+            raises ValueError.
+        hflip: The probability of a flip from left to right.
     """
 
     def __init__(
@@ -158,12 +181,20 @@ class RandomCrop(Crop):
 
 
 class CenterCrop(Crop):
-    """The middle of the image, padded with zeros if that is too small.
+    """A decoder that crops the middle of an image, after resizing it if `resize` is given.
+
+    An image that is smaller than `size` is padded with zeros.
 
     Args:
-        size: the result's side, or its height and width.
-        resize: first bring the shorter side to this length, or the image to this height and width.
-        masks: as in RandomResizedCrop.
+        size: The size of the result in pixels: one number for a square, or (height, width).
+        resize: The length to give the image's shorter side, keeping its aspect ratio, or the
+            (height, width) to give the image. By default the image is not resized.
+        interpolation: The filter to resize with, "bilinear" or "bicubic".
+        antialias: Whether to smooth the image when shrinking it, as Pillow does.
+        masks: The positions of the masks among the values that are cropped together, such as (1,).
+            A mask is resized by taking the nearest pixel, so its values are never blended. By
+            default, the masks are fields that were packed as masks, arrays of bools, and any value
+            after the first that holds one integer for each pixel.
     """
 
     def __init__(
@@ -192,7 +223,10 @@ class CenterCrop(Crop):
 
 
 def _window_at(corner: Sequence[int], size: Size, resized: Size, whole: Size) -> Window:
-    """`size` pixels from `corner` of the resized picture, which they may overhang."""
+    """Return the Window of `size` pixels at `corner` of the picture, as if it were `resized`.
+
+    `whole` is the picture's real size. Whatever lies outside the picture becomes padding.
+    """
     x, y = corner
     left, top = min(max(0, x), x + size[0]), min(max(0, y), y + size[1])
     right, bottom = max(left, min(resized[0], x + size[0])), max(top, min(resized[1], y + size[1]))
@@ -209,6 +243,7 @@ def _check_same_shape(first: Size, other: Size) -> None:
 
 
 def _width_and_height(name: str, size: Any) -> Size:
+    """Check the argument `name`, which is a number or (height, width). Return (width, height)."""
     lengths = list(size) if isinstance(size, Sequence | np.ndarray) else [size]
     if len(lengths) not in (1, 2) or not all(
         isinstance(length, int | np.integer) and length > 0 for length in lengths
@@ -220,6 +255,7 @@ def _width_and_height(name: str, size: Any) -> Size:
 
 
 def _checked_range(name: str, bounds: Any) -> tuple[float, float]:
+    """Check the argument `name`, which is a (lowest, highest) pair. Return it as floats."""
     if not (np.shape(bounds) == (2,) and 0 <= bounds[0] <= bounds[1] < math.inf and bounds[1] > 0):
         raise ValueError(f"{name} must be a least and a greatest value, not {bounds!r}")
     return float(bounds[0]), float(bounds[1])

@@ -1,4 +1,4 @@
-"""The whole image, or its file."""
+"""Defines the decoders that return a whole image, either as pixels or as its file."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,13 +12,17 @@ from zmqloader.vision._jpeg import Jpeg
 
 @dataclass(frozen=True, kw_only=True)
 class Decode:
-    """Turns an image file's bytes into an array: RGB, uint8, HWC.
+    """A decoder that turns the bytes of an image file into a numpy array of the whole image.
+
+    By default the array is upright RGB, of uint8, with the shape (height, width, 3).
 
     Args:
-        native: keep the file's own depth and channels instead. One channel gives HW, and a palette
-            gives its indices. By default only masks do, and images packed with --native.
-        exif: whether to turn the image upright by its EXIF orientation. By default it is, unless
-            the store was packed with --ignore-exif.
+        native: Whether to keep the file's own bit depth and channels instead of converting to RGB.
+            An image with one channel then has the shape (height, width), and a palette image gives
+            its palette indices. By default this is True only for masks, and for images that were
+            packed with --native.
+        exif: Whether to turn the image upright according to its EXIF orientation. By default this
+            is True, unless the store was packed with --ignore-exif.
     """
 
     native: bool | None = None
@@ -33,23 +37,29 @@ class Decode:
 
 @dataclass(frozen=True)
 class Raw:
-    """Gives an image file's bytes, undecoded. A batch holds them as a sequence."""
+    """A decoder that returns the bytes of an image file without decoding them.
+
+    In a batch, the field is a sequence of `bytes` objects.
+    """
 
     def __call__(self, data: bytes) -> bytes:
         return bytes(_require_bytes(self, data))
 
 
 def as_stored(data: bytes) -> EncodedImage:
+    """Undo `EncodedImage.for_decoder`, to learn how the store says to decode these bytes."""
     if isinstance(data, StoredFile):
         return EncodedImage(data, data.kind, data.exif)
     return EncodedImage(data)
 
 
 def decode_image(image: EncodedImage) -> NDArray[Any]:
+    """Decode a whole image as its `kind` and `exif` say, with the fastest library that can."""
     if image.kind != "image":
         return decode_native(image.data, image.exif)
     jpeg = Jpeg.parse(image.data)
-    if jpeg is None or (image.exif and jpeg.orientation() != 1):  # Pillow turns faster than numpy
+    # A JPEG that must be turned upright is left to Pillow, which does that faster than numpy.
+    if jpeg is None or (image.exif and jpeg.orientation() != 1):
         return decode_rgb(image.data, image.exif)
     return jpeg.decode()
 

@@ -1,28 +1,30 @@
-"""Rectangles, and how EXIF orientations move them."""
+"""Defines sizes and rectangles, and how each EXIF orientation moves them."""
 
 from typing import Any, NamedTuple, TypeAlias
 
 from numpy.typing import NDArray
 
-# Left, top, right and bottom, in pixels.
+# Both are left, top, right and bottom, in pixels. A Box may have fractions of a pixel.
 Box: TypeAlias = tuple[float, float, float, float]
 Region: TypeAlias = tuple[int, int, int, int]
 Size: TypeAlias = tuple[int, int]  # width and height
 
-_MOST_STRETCH = 0.05
+_MOST_STRETCH = 0.05  # the relative difference up to which two aspect ratios count as the same
 
 
 class Turn(NamedTuple):
-    """What makes stored pixels upright, in this order."""
+    """The steps that turn an image's stored pixels upright, in the order in which they apply."""
 
-    transpose: bool
-    mirror: bool  # left to right
-    invert: bool  # top to bottom
+    transpose: bool  # swap rows and columns
+    mirror: bool  # flip left to right
+    invert: bool  # flip top to bottom
 
     def size(self, size: Size) -> Size:
+        """Convert a stored size to the upright size, or the reverse."""
         return (size[1], size[0]) if self.transpose else size
 
     def undo(self, box: Box, upright: Size) -> Box:
+        """Map a box of the upright image, whose size is `upright`, to the stored image."""
         left, top, right, bottom = box
         if self.mirror:
             left, right = upright[0] - right, upright[0] - left
@@ -31,12 +33,13 @@ class Turn(NamedTuple):
         return (top, left, bottom, right) if self.transpose else (left, top, right, bottom)
 
     def apply(self, pixels: NDArray[Any]) -> NDArray[Any]:
+        """Return an upright view of the stored pixels."""
         pixels = pixels.swapaxes(0, 1) if self.transpose else pixels
         return pixels[:: -1 if self.invert else 1, :: -1 if self.mirror else 1]
 
 
 UPRIGHT = Turn(False, False, False)
-TURNS = {
+TURNS = {  # by EXIF orientation
     1: UPRIGHT,
     2: Turn(False, True, False),
     3: Turn(False, True, True),
@@ -53,5 +56,5 @@ def scaled(box: Box, x_factor: float, y_factor: float) -> Box:
 
 
 def have_one_shape(size: Size, other: Size) -> bool:
-    """Whether they differ by little but scale."""
+    """Return True if the two sizes have nearly the same aspect ratio."""
     return abs(size[0] * other[1] / (size[1] * other[0]) - 1) < _MOST_STRETCH

@@ -1,4 +1,9 @@
-"""Reads a JPEG's header, and decodes as little of the file as a region needs."""
+"""Parses a JPEG's header, and decodes as little of the file as a region needs.
+
+A JPEG is coded in blocks, each of which depends on the one before it, except after a restart
+marker. A tile is the run of blocks between two restart markers. If the tiles form a grid, those
+that a region covers can be joined into a smaller JPEG, and only that is decoded.
+"""
 
 import re
 import struct
@@ -19,8 +24,8 @@ _BASELINE, _EXTENDED, _PROGRESSIVE = 0xFFC0, 0xFFC1, 0xFFC2
 _SCAN, _RESTART_INTERVAL, _METADATA = 0xFFDA, 0xFFDD, 0xFFE1
 _FIRST_RESTART, _END = 0xD0, 0xD9
 _END_MARKER = b"\xff\xd9"
-# Orientation tags, in either byte order and in XMP, other than those that plainly say "upright".
-# Separate patterns, as one that starts with a literal is found many times sooner.
+# These match an orientation tag, in EXIF of either byte order or in XMP, unless it says "upright".
+# They are separate patterns because one that starts with a literal is searched many times faster.
 _MAY_BE_TURNED = [
     re.compile(rb"\x01\x12\0(?!\x03\0\0\0\x01\0\x01)"),
     re.compile(rb"\x12\x01[\x01-\x12]\0(?!\x01\0\0\0\x01\0)"),
@@ -29,20 +34,22 @@ _MAY_BE_TURNED = [
 
 
 class Jpeg(NamedTuple):
+    """A JPEG file's bytes, with what its header says about them."""
+
     data: bytes
     width: int
     height: int
-    block_width: int  # of an MCU, the unit in which the file is coded
+    block_width: int  # A block is an MCU, the unit in which the file is coded.
     block_height: int
-    one_scan: bool  # so that the blocks come in reading order
-    interval: int  # blocks between restart markers, or 0
-    size_at: int
-    scan_at: int
-    has_metadata: bool
+    one_scan: bool  # If True, each block is coded once, in reading order.
+    interval: int  # the number of blocks between restart markers, or 0 if there are none
+    size_at: int  # the offset of the height and width in the header
+    scan_at: int  # the offset of the first block
+    has_metadata: bool  # whether there is an APP1 segment, which holds EXIF or XMP
 
     @classmethod
     def parse(cls, data: bytes) -> "Jpeg | None":
-        """None for other formats and odd files, which are left to Pillow."""
+        """Read the header. Return None for other formats and unusual JPEGs, which Pillow reads."""
         if not data.startswith(b"\xff\xd8"):
             return None
         position, frame, kind, interval, has_metadata = 2, 0, 0, 0, False
@@ -78,36 +85,44 @@ class Jpeg(NamedTuple):
 
     @property
     def columns(self) -> int:
+        """The image's width in blocks."""
         return -(-self.width // self.block_width)
 
     @property
     def rows(self) -> int:
+        """The image's height in blocks."""
         return -(-self.height // self.block_height)
 
     def orientation(self) -> int:
-        """Pillow's answer, without asking it when the header plainly has none."""
+        """Return the EXIF orientation. To save time, ask Pillow only if it may not be upright."""
         if self.has_metadata and any(p.search(self.data, 0, self.scan_at) for p in _MAY_BE_TURNED):
             with open_image(self.data) as image:
                 return orientation_of(image)
         return 1
 
     def tile_ends(self) -> NDArray[np.intp] | None:
-        """Where the marker after each tile lies, by row and column. None if it is not tiled."""
+        """Return the offset of the marker after each tile, by row and column.
+
+        Return None if the file is not tiled, or if its markers are not exactly the expected ones.
+        """
         if not (self.one_scan and self.interval and self.columns % self.interval == 0):
             return None
         file, start = np.frombuffer(self.data, np.uint8), self.scan_at
         count = self.rows * self.columns // self.interval
         is_marker = file[start:-1] == 0xFF
-        is_marker &= file[start + 1 :] != 0  # a zero after it makes it an ordinary byte
+        is_marker &= file[start + 1 :] != 0  # 0xFF followed by zero is data, and not a marker.
         ends: NDArray[np.intp] = (is_marker.nonzero()[0] + start)[:count]
         if file[1:].take(ends).tobytes() != _markers(count):
             return None
         return ends.reshape(self.rows, -1)
 
     def read(self, region: Region, shrink: int = 1, bgr: bool = False) -> Pixels:
-        """`region` of the stored image, once that has been made `shrink` times smaller."""
+        """Decode a region of the image as it is stored, ignoring its orientation.
+
+        The image is decoded `shrink` times smaller, and `region` is in those smaller pixels.
+        """
         left, top, right, bottom = region
-        # Subsampled colour is interpolated from the neighbours, so those must be decoded too.
+        # Subsampled colour is interpolated from neighbouring pixels, so those are decoded too.
         margin_x, margin_y = self.block_width > 8, self.block_height > 8
         last_row = min(self.rows, -(-(bottom + margin_y) * shrink // self.block_height))
         ends = self.tile_ends()
@@ -129,10 +144,15 @@ class Jpeg(NamedTuple):
         return pixels[top - y : bottom - y, left - x : right - x]
 
     def decode(self) -> Pixels:
+        """Decode the whole image as RGB, ignoring its orientation."""
         return _decode(self.data, self.width, self.height, 1, False)
 
     def _join_tiles(self, ends: NDArray[np.intp], rows: slice, first: int, last: int) -> bytearray:
-        """A JPEG of just those tiles, whose markers count from zero again."""
+        """Return a JPEG of the tiles in `rows`, from column `first` up to but excluding `last`.
+
+        Its restart markers are renumbered from zero. The caller must correct the size in its
+        header.
+        """
         chosen = ends[rows, first:last]
         file = np.frombuffer(self.data, np.uint8).copy()
         file[chosen.ravel() + 1] = np.frombuffer(_markers(chosen.size), np.uint8)
@@ -145,7 +165,10 @@ class Jpeg(NamedTuple):
         return bytearray().join([view[: self.scan_at], *strips])
 
     def _decode_down_to(self, rows: int, shrink: int, bgr: bool) -> Pixels:
-        """Without tiles, only what lies below can be skipped: by saying that the image ends."""
+        """Decode at least the top `rows` rows of blocks of a JPEG that is not tiled.
+
+        Without tiles, only the rows below can be skipped. A smaller height in the header does that.
+        """
         if rows < self.rows and self.one_scan and self.data.endswith(_END_MARKER):
             partial_jpeg, height = bytearray(self.data), rows * self.block_height
             _SIZE.pack_into(partial_jpeg, self.size_at, height, self.width)
@@ -154,6 +177,10 @@ class Jpeg(NamedTuple):
 
 
 def _markers(count: int) -> bytes:
+    """Return the second byte of the marker after each of `count` tiles.
+
+    Restart markers cycle through 8 codes, and the last tile is followed by the end-of-image marker.
+    """
     cycle = bytes(range(_FIRST_RESTART, _FIRST_RESTART + 8))
     return (cycle * (count // 8 + 1))[: count - 1] + bytes([_END])
 
@@ -166,7 +193,11 @@ def _decode(
     bgr: bool,
     cut_short: bool = False,
 ) -> Pixels:
-    """Both decoders are libjpeg-turbo. Pillow is slower, but takes CMYK and blemished files."""
+    """Decode with simplejpeg, or else with Pillow. Both use libjpeg-turbo, so their pixels agree.
+
+    Pillow is slower, but it accepts CMYK and slightly damaged files. `cut_short` says that the
+    header's height was reduced, so data left over at the end is no error.
+    """
     smallest = (-(-height // shrink), -(-width // shrink)) if shrink > 1 else (0, 0)
     try:
         if simplejpeg.decode_jpeg_header(data)[2] in ("YCbCr", "Gray"):

@@ -1,4 +1,4 @@
-"""Turns a batch of uint8 images into a model's input, on the device where it lies."""
+"""Converts a batch of uint8 images into a model's input, on the device where the batch is."""
 
 import functools
 from collections.abc import Sequence
@@ -16,12 +16,18 @@ def normalize(
     dtype: "torch.dtype | None" = None,
     channels_last: bool = False,
 ) -> "torch.Tensor":
-    """Return `(images / 255 - mean) / std` as NCHW, given uint8 NHWC.
+    """Return `(images / 255 - mean) / std`, with the channels moved before the height and width.
+
+    Call this in the training loop, so that batches travel to the trainer and the GPU as uint8. It
+    runs on the device where `images` is.
 
     Args:
-        mean, std: one value, or one for each channel, on a scale from 0 to 1.
-        dtype: of the result; float32 by default. The arithmetic is done in at least float32.
-        channels_last: give the result torch's channels_last memory format.
+        images: A uint8 tensor with the shape (N, H, W, C). The result has the shape (N, C, H, W).
+        mean: One number, or one for each channel, on a scale from 0 to 1.
+        std: The standard deviation, in the same form as `mean`.
+        dtype: The result's floating-point type, which is float32 by default. The arithmetic is done
+            in at least float32.
+        channels_last: Whether to give the result torch's `channels_last` memory format.
     """
     import torch
 
@@ -33,7 +39,7 @@ def normalize(
         raise TypeError(f"dtype must be a floating-point type, not {dtype}")
     means, deviations = _floats(mean), _floats(std)
     channels, counts = images.shape[-1:], {len(means), len(deviations)}
-    # With one mean for all, a long last axis is more likely a width.
+    # A last axis longer than 4 is probably a width, unless there are that many means or stds.
     if images.ndim < 3 or not counts <= {1, *channels} or channels[0] > max(4, *counts):
         raise ValueError(
             f"normalize takes images with their channels last, and a mean and std for each. It got "
@@ -63,7 +69,10 @@ def _gain_and_offset(
     dtype: "torch.dtype",
     device: "torch.device",
 ) -> "tuple[torch.Tensor, torch.Tensor]":
-    """Kept, as copying them to a GPU would make the loop wait for it."""
+    """Return the tensors to multiply the images by, and then to add.
+
+    They are cached, because copying them to a GPU would make the loop wait for that GPU.
+    """
     import torch
 
     mean, std = (

@@ -1,4 +1,8 @@
-"""The things that can be cropped: a JPEG that is yet to be decoded, or an array."""
+"""Wraps whatever is to be cropped as a picture, so that JPEGs and arrays are cropped alike.
+
+A picture has an upright `size`, a `stored_size`, the `turn` that makes its stored pixels upright,
+and a `read` method that returns a region of the stored pixels.
+"""
 
 from typing import Any, TypeAlias
 
@@ -12,6 +16,8 @@ from zmqloader.vision._jpeg import Jpeg
 
 
 class JpegPicture:
+    """A JPEG that has not been decoded yet. `read` decodes only the region that is asked for."""
+
     is_mask = False
     dtype = np.dtype(np.uint8)
     channels = (3,)
@@ -24,6 +30,8 @@ class JpegPicture:
 
 
 class ArrayPicture:
+    """Pixels that are already decoded and upright, as an HW or HWC array."""
+
     turn = UPRIGHT
 
     def __init__(self, pixels: NDArray[Any], is_mask: bool) -> None:
@@ -53,7 +61,11 @@ Picture: TypeAlias = JpegPicture | ArrayPicture
 
 
 def open_picture(value: Any, is_first: bool, is_mask: bool | None) -> Picture:
-    """With `is_mask` None, the value itself must tell."""
+    """Wrap an image file's bytes, a PIL image or an array as a picture.
+
+    If `is_mask` is None, it is guessed from the value. `is_first` says that the value is the first
+    of those that share a crop, where a single channel is taken for a grey image and not for a mask.
+    """
     if isinstance(value, bytes):
         image = as_stored(value)
         is_mask = image.kind == "mask" if is_mask is None else is_mask

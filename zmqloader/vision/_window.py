@@ -1,4 +1,4 @@
-"""Cuts a chosen window out of a picture: decodes it, resizes it, turns it and flips it."""
+"""Cuts a chosen area out of a picture: decodes it, resizes it, turns it upright and flips it."""
 
 import math
 from typing import Any, NamedTuple
@@ -10,23 +10,30 @@ from zmqloader.vision._geometry import UPRIGHT, Box, Region, Size, scaled
 from zmqloader.vision._pictures import JpegPicture, Picture
 from zmqloader.vision._resize import Filter, nearest
 
-# Decoding at a smaller scale blurs and aliases a little, so the filter is left this much to do.
+# Decoding a JPEG at a smaller scale blurs and aliases it a little. To hide that, the filter must
+# still have to shrink it by at least this factor.
 _LEAST_REDUCTION_LEFT = 2
-_SMALLEST_SHRUNK = 16  # pixels; below that, the decoders cannot be told which scale is meant
+# The JPEG libraries are told a size and not a scale. Below this many pixels, that is ambiguous.
+_SMALLEST_SHRUNK = 16
 
 
 class Window(NamedTuple):
-    """In the pixels of the upright picture that it was chosen for."""
+    """The area that a crop has chosen, and where it goes in the result.
 
-    whole: Size
-    box: Box
-    bounds: Box  # what the filter may read
-    place: Region  # where the box goes in the result, before any flip; the rest is padding
+    It has nothing to do with a loader's window of batches. All but `place` are measured in the
+    pixels of the upright picture that the area was chosen for.
+    """
+
+    whole: Size  # the size of that picture
+    box: Box  # the area to keep
+    bounds: Box  # the area that the filter may read
+    place: Region  # where the box goes in the result, before any flip. The rest is padding.
 
 
 def cut(
     picture: Picture, window: Window, flip: bool, resize_filter: Filter, out: NDArray[Any]
 ) -> None:
+    """Write the picture's chosen area into `out`, mirrored from left to right if `flip` is True."""
     left, top, right, bottom = window.place
     if (bottom - top, right - left) != out.shape[:2]:
         out[...] = 0
@@ -36,12 +43,13 @@ def cut(
         if not out.size:
             return
     box, bounds, turn = window.box, window.bounds, picture.turn
-    if picture.size != window.whole:  # a mask may have another scale than its image
+    if picture.size != window.whole:  # A mask may have a different resolution from its image.
         ratios = picture.size[0] / window.whole[0], picture.size[1] / window.whole[1]
         box, bounds = scaled(box, *ratios), scaled(bounds, *ratios)
     size = turn.size((right - left, bottom - top))
     if turn is not UPRIGHT:
         box, bounds = turn.undo(box, picture.size), turn.undo(bounds, picture.size)
+    # An upright JPEG is flipped fastest if it is decoded as BGR. See `_mirror_bgr_to_rgb`.
     bgr = flip and turn is UPRIGHT and isinstance(picture, JpegPicture)
     pixels = _resampled(picture, box, bounds, size, resize_filter, bgr)
     if bgr:
@@ -54,6 +62,7 @@ def cut(
 def _resampled(
     picture: Picture, box: Box, bounds: Box, size: Size, resize_filter: Filter, bgr: bool
 ) -> NDArray[Any]:
+    """Return `box` of the stored pixels at `size`, reading only the pixels that this needs."""
     shrink = _shrink_for(box, size) if isinstance(picture, JpegPicture) else 1
     if shrink > 1:
         box, bounds = scaled(box, 1 / shrink, 1 / shrink), scaled(bounds, 1 / shrink, 1 / shrink)
@@ -80,6 +89,7 @@ def _resampled(
 
 
 def _shrink_for(box: Box, size: Size) -> int:
+    """Return how many times smaller the JPEG may be decoded: 1, 2, 4 or 8."""
     width, height = box[2] - box[0], box[3] - box[1]
     most = min(width / size[0], height / size[1]) / _LEAST_REDUCTION_LEFT
     most = min(most, width / _SMALLEST_SHRUNK, height / _SMALLEST_SHRUNK)
@@ -87,9 +97,10 @@ def _shrink_for(box: Box, size: Size) -> int:
 
 
 def _mirror_bgr_to_rgb(bgr: NDArray[Any], out: NDArray[Any]) -> None:
-    """A row of BGR read backwards is the mirrored row of RGB.
+    """Write BGR pixels into `out` as RGB, mirrored from left to right.
 
-    numpy does that in swapped words over ten times faster than it moves three-byte pixels.
+    Reversing the bytes of each row does both at once. numpy can do that in byte-swapped words, over
+    ten times faster than it moves three-byte pixels.
     """
     rows, word = len(out), math.gcd(3 * out.shape[1], 8)
     source = np.ascontiguousarray(bgr).reshape(rows, -1).view(f">u{word}")
