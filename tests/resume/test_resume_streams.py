@@ -120,7 +120,7 @@ def test_a_state_that_is_slow_to_save_is_saved_less_often(monkeypatch, tmp_path,
             return super().state_dict()
 
     monkeypatch.setattr(streams, "_CHEAP_SECONDS", -1)
-    monkeypatch.setattr(streams, "_SHARE_OF_TIME", 1e-12)
+    monkeypatch.setattr(streams, "_MAX_TIME_FRACTION", 1e-12)
     assert len(list(ZmqLoader(Counted(), 1, **arguments))) >= 7
     assert len((tmp_path / "saves").read_text()) == arguments.get("num_workers", 1)
     assert_resumes(lambda: ZmqLoader(Rewinding(), 2, **arguments), {}, {})

@@ -175,7 +175,7 @@ def test_nothing_outlives_the_trainer(tmp_path, start_pool, ending):
             process = psutil.Process(trainer.pid)
             # The first batch can arrive before the last worker is forked.
             wait_until(lambda: len(process.children(recursive=True)) == 5, "all have started")
-            family = process.children(recursive=True)
+            descendants = process.children(recursive=True)
             if ending == "SIGKILL":
                 trainer.kill()
             elif ending == "Ctrl-C":
@@ -184,6 +184,6 @@ def test_nothing_outlives_the_trainer(tmp_path, start_pool, ending):
         finally:
             trainer.kill()
     assert errors.count(b"Traceback") == (ending == "Ctrl-C")
-    wait_until(lambda: not any(map(is_alive, family)), "the workers are gone")
+    wait_until(lambda: not any(map(is_alive, descendants)), "the workers are gone")
     assert not os.listdir(tmp_path / "tmp")
     pool.wait_for_log("released dataset")

@@ -100,11 +100,11 @@ def test_a_deadlocked_workers_batch_is_also_given_to_another(idle_workers, quiet
 
 def test_a_stopped_worker_is_replaced(start_pool):
     pool = start_pool(workers=1)
-    (frozen,) = workers_under(pool.process.pid, 1)
-    frozen.suspend()
+    (stopped,) = workers_under(pool.process.pid, 1)
+    stopped.suspend()
     assert [int(batch) for batch in seeded([7], pools=pool.address)] == [7]
     assert "had been stopped by a signal" in pool.log()
-    assert not is_alive(frozen)
+    assert not is_alive(stopped)
 
 
 def test_the_only_pool_is_killed_and_restarted(start_pool, quiet, caplog):
@@ -125,26 +125,26 @@ def test_one_of_two_pools_is_lost(start_pool, quiet, number):
     assert hashes(loader, {3: lambda: pools[0].process.send_signal(number)}) == quiet
 
 
-def test_a_link_is_cut(pool, lay_cable, quiet, caplog):
+def test_a_connection_is_cut(pool, lay_cable, quiet, caplog):
     cable = lay_cable(pool)
     assert hashes(seeded(DATASET, pools=cable.address), {5: cable.cut, 30: cable.cut}) == quiet
     assert caplog.text.count("closed the connection") == 2
 
 
 @pytest.mark.parametrize("fault", ["black hole", "throttle"])
-def test_one_of_two_links_all_but_stops(start_pool, lay_cable, quiet, fault, caplog):
+def test_one_of_two_connections_all_but_stops(start_pool, lay_cable, quiet, fault, caplog):
     cables = [lay_cable(start_pool()) for _ in range(2)]
 
-    def strike():
+    def inject_fault():
         cables[0].bytes_per_second = 20_000
         if fault == "black hole":
             cables[0].flowing.clear()
 
-    assert hashes(seeded(DATASET, pools=[c.address for c in cables]), {3: strike}) == quiet
+    assert hashes(seeded(DATASET, pools=[c.address for c in cables]), {3: inject_fault}) == quiet
     assert "trying to reconnect" not in caplog.text  # so it did not wait for the link to time out
 
 
-def test_the_only_link_is_a_black_hole_for_a_while(pool, lay_cable, quiet, monkeypatch, caplog):
+def test_the_only_connection_drops_packets_for_a_while(pool, lay_cable, quiet, monkeypatch, caplog):
     monkeypatch.setattr(connection, "SILENT_TICKS", 2)
     cable = lay_cable(pool)
 

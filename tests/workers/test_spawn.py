@@ -37,7 +37,7 @@ def test_batches_equal_dataloaders_and_nothing_is_left(method, leftovers):
 
 
 @pytest.mark.parametrize("batch_size", [None, 2])
-def test_a_fresh_worker_does_without_torch_in_under_80_mb(tmp_path, batch_size):
+def test_a_spawned_worker_does_without_torch_in_under_80_mb(tmp_path, batch_size):
     def describe_worker(sample):
         return *sample, "torch" in sys.modules, psutil.Process().memory_info().rss
 
@@ -84,12 +84,12 @@ def test_workers_end_with_a_killed_trainer_and_never_run_its_script(tmp_path):
     with subprocess.Popen(write_script(tmp_path, script), env=environment(), **pipes) as trainer:
         try:
             assert [trainer.stdout.readline() for _ in range(2)] == [b"started\n", b"0\n"]
-            family = psutil.Process(trainer.pid).children(recursive=True)
-            assert sum("-c" in process.cmdline() for process in family) == 2
+            descendants = psutil.Process(trainer.pid).children(recursive=True)
+            assert sum("-c" in process.cmdline() for process in descendants) == 2
         finally:
             trainer.send_signal(signal.SIGKILL)
             trainer.wait(DEADLINE)
-    wait_until(lambda: not any(map(is_alive, family)), "the workers are gone")
+    wait_until(lambda: not any(map(is_alive, descendants)), "the workers are gone")
 
 
 def test_ranks_under_mp_spawn_fork_unless_told_otherwise(tmp_path):

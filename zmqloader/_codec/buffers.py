@@ -18,7 +18,7 @@ Bytes: TypeAlias = NDArray[np.uint8]
 ALIGNMENT = 64
 SMALLEST_POOLED = 64 << 10  # malloc reuses smaller blocks by itself
 _IDLE_SECONDS = 2.0
-_LOOSEST_FIT = 2
+_MAX_SIZE_RATIO = 2
 _LARGEST_POPULATED = 256 << 20  # a larger block takes memory only as its bytes arrive
 
 
@@ -43,10 +43,10 @@ class BufferPool:
         if block is None:
             block = np.frombuffer(_fresh_pages(size), np.uint8)
         # Behind a memoryview, numpy makes this array the base of all views, not the block.
-        loan = np.frombuffer(block.data, np.uint8, size)
-        address, returned = _address(loan), self._returned
-        self._lent[address] = weakref.ref(loan, lambda _: returned.append(address)), block
-        return loan
+        lent = np.frombuffer(block.data, np.uint8, size)
+        address, returned = _address(lent), self._returned
+        self._lent[address] = weakref.ref(lent, lambda _: returned.append(address)), block
+        return lent
 
     def has_lent(self, array: Bytes) -> bool:
         """Whether `array` starts at the start of a lent block."""
@@ -61,15 +61,15 @@ class BufferPool:
             del self._spare[0]
 
     def _reuse(self, size: int) -> Bytes | None:
-        outgrown = None
+        too_small = None
         for position in reversed(range(len(self._spare))):  # the latest may still be in cache
             capacity = len(self._spare[position].block)
-            if size <= capacity <= _LOOSEST_FIT * size:
+            if size <= capacity <= _MAX_SIZE_RATIO * size:
                 return self._spare.pop(position).block
-            if size / _LOOSEST_FIT <= capacity < size:
-                outgrown = position
-        if outgrown is not None:  # or batches of varying size would pile up blocks
-            del self._spare[outgrown]
+            if size / _MAX_SIZE_RATIO <= capacity < size:
+                too_small = position
+        if too_small is not None:  # or batches of varying size would pile up blocks
+            del self._spare[too_small]
         return None
 
 
@@ -93,9 +93,9 @@ def _address(array: Bytes) -> int:
 
 
 class Rows:
-    def __init__(self, pool: BufferPool) -> None:
+    def __init__(self, buffer_pool: BufferPool) -> None:
         self.position = 0  # in the batch, of the sample that is being read
-        self._pool = pool
+        self._buffer_pool = buffer_pool
         self._count = 0
         self._fields: dict[Hashable, tuple[NDArray[Any], list[NDArray[Any]]]] = {}
 
@@ -106,7 +106,7 @@ class Rows:
     def take(self, field: Hashable, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
         """Uninitialised memory for a field of the current sample."""
         if field not in self._fields:
-            buffer = self._pool.take(self._count * math.prod(shape) * dtype.itemsize)
+            buffer = self._buffer_pool.take(self._count * math.prod(shape) * dtype.itemsize)
             whole = buffer.view(dtype).reshape(self._count, *shape)
             self._fields[field] = whole, list(whole)
         row = self._fields[field][1][self.position]

@@ -51,11 +51,11 @@ class Stack:
     def size(self) -> int:
         return self.shape[0] * self.row_size
 
-    def pieces(self, pool: BufferPool) -> Iterator[Bytes]:
+    def pieces(self, buffer_pool: BufferPool) -> Iterator[Bytes]:
         count, step = self.shape[0], max(1, CHUNK_SIZE // self.row_size)
         for start in range(0, count, step):
             rows = min(step, count - start)
-            piece = pool.take(rows * self.row_size)
+            piece = buffer_pool.take(rows * self.row_size)
             self.write(slice(start, start + rows), piece)
             yield piece
 
@@ -72,24 +72,24 @@ def array_at(position: int) -> Any:
     raise NotImplementedError("only the batch decoder can resolve an array")
 
 
-def encode_batch(batch: Any, pool: BufferPool) -> tuple[bytes, list[Payload]]:
+def encode_batch(batch: Any, buffer_pool: BufferPool) -> tuple[bytes, list[Payload]]:
     """The pieces all belong to `pool`, so the dataset cannot change them while they are sent."""
-    encoder = _Encoder(pool)
+    encoder = _Encoder(buffer_pool)
     structure = encoder.dumps(batch)
     return msgpack.packb((encoder.arrays, structure)), encoder.payloads
 
 
 class _Encoder(pickling.Pickler):
-    def __init__(self, pool: BufferPool) -> None:
+    def __init__(self, buffer_pool: BufferPool) -> None:
         super().__init__()
         self.arrays: list[tuple[str, str, tuple[int, ...], bytes | int]] = []
         self.payloads: list[Payload] = []
-        self._pool = pool
+        self._buffer_pool = buffer_pool
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
         if kind is Stack:
-            payload = Payload(value.size, value.pieces(self._pool))
+            payload = Payload(value.size, value.pieces(self._buffer_pool))
             return self._describe("tensor", value.dtype, value.shape, payload)
         if kind is AsTensor:
             array = value.array
@@ -126,14 +126,14 @@ class _Encoder(pickling.Pickler):
 
     def _pieces(self, array: NDArray[Any]) -> Iterable[Bytes]:
         if not array.flags.c_contiguous:
-            buffer = self._pool.take(array.nbytes)
+            buffer = self._buffer_pool.take(array.nbytes)
             buffer.view(array.dtype).reshape(array.shape)[...] = array
             return [buffer]
         flat = array.reshape(-1).view(np.uint8)
-        if self._pool.has_lent(flat):
+        if self._buffer_pool.has_lent(flat):
             return [flat]
         copy = Stack("uint8", flat.shape, 1, lambda rows, out: np.copyto(out, flat[rows]))
-        return copy.pieces(self._pool)
+        return copy.pieces(self._buffer_pool)
 
 
 def dtype_name(tensor: "torch.Tensor") -> str:
@@ -160,5 +160,5 @@ def _elements(tensor: "torch.Tensor") -> NDArray[Any]:
     try:
         return tensor.numpy(force=True)
     except TypeError:  # numpy lacks the dtype, and any other of its size will do
-        stand_in = getattr(sys.modules["torch"], f"int{8 * tensor.element_size()}")
-        return tensor.resolve_conj().resolve_neg().view(stand_in).numpy()
+        same_size = getattr(sys.modules["torch"], f"int{8 * tensor.element_size()}")
+        return tensor.resolve_conj().resolve_neg().view(same_size).numpy()

@@ -70,11 +70,11 @@ def add_context(error: BaseException, context: str) -> BaseException:
 class _Rebuilt:
     """Unpickles as an exception without calling its __init__, whose arguments are unknown."""
 
-    def __init__(self, *recipe: Any) -> None:
-        self._recipe = recipe
+    def __init__(self, *rebuild_arguments: Any) -> None:
+        self._rebuild_arguments = rebuild_arguments
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _rebuild, self._recipe
+        return _rebuild, self._rebuild_arguments
 
 
 def _rebuild(kind: type[BaseException], arguments: tuple[Any, ...], state: Any = None) -> Any:

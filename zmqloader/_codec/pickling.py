@@ -74,10 +74,10 @@ class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             )
         if isinstance(value, types.CodeType):
             return _restore_code, (*self.dispatch_table[types.CodeType](value), value.co_filename)
-        recipe = super().reducer_override(value)
-        if isinstance(value, type) and recipe is not NotImplemented and len(recipe) > 2:
-            return _restore_class, (*recipe[:2], value.__qualname__, id(value)), *recipe[2:]
-        return recipe
+        reduced = super().reducer_override(value)
+        if isinstance(value, type) and reduced is not NotImplemented and len(reduced) > 2:
+            return _restore_class, (*reduced[:2], value.__qualname__, id(value)), *reduced[2:]
+        return reduced
 
 
 def _is_shared(tensor: Any) -> bool:
@@ -117,18 +117,18 @@ def _look_up(module: str, name: str) -> Any:
 
 @functools.lru_cache(maxsize=256)
 def _find_class(module: str, name: str, original_id: int) -> type:
-    namesakes = [
+    same_name = [
         candidate
         for candidate in _all_classes()
         if candidate.__qualname__ == name and candidate.__module__ == module
     ]
-    for candidate in namesakes:
+    for candidate in same_name:
         if _original_ids.get(candidate, id(candidate)) == original_id:  # ids survive a fork
             return candidate
-    if not namesakes:
+    if not same_name:
         raise pickle.UnpicklingError(f"the class {module}.{name} is not defined in this process")
     current: type = _look_up(module, name)
-    return current if current in namesakes else namesakes[-1]
+    return current if current in same_name else same_name[-1]
 
 
 def _all_classes() -> list[type]:

@@ -25,24 +25,24 @@ _NUMBER_DTYPES: dict[type, np.dtype[Any]] = {
 }
 _ARRAYS = (np.ndarray, np.memmap)
 _DICTS = (dict, OrderedDict, defaultdict)
-_UNUSUAL = object()
+_LEAVE_TO_TORCH = object()
 
 
 class Collator:
     def __init__(
         self,
-        pool: BufferPool | None = None,
+        buffer_pool: BufferPool | None = None,
         finish: Callable[[AsTensor | Stack], Any] = lambda tensor: tensor,
     ) -> None:
         """Tensors are left for the encoder to make, unless `finish` makes them."""
-        self.rows = Rows(pool or BufferPool())
+        self.rows = Rows(buffer_pool or BufferPool())
         self._finish = finish
 
     def __call__(self, samples: Sequence[Any]) -> Any:
         kinds = set(map(type, samples)) if isinstance(samples, list | tuple) else set()
         if len(kinds) == 1 and not _has_custom_rule(*kinds):
-            batch = self._collate_alike(samples)
-            if batch is not _UNUSUAL:
+            batch = self._collate_same_type(samples)
+            if batch is not _LEAVE_TO_TORCH:
                 return batch
         from torch.utils.data import default_collate
 
@@ -57,19 +57,23 @@ class Collator:
         elif kind in (str, bytes, bool, int, float, type(None)):
             return sample
         elif kind in _DICTS:
-            return _like(sample, {key: self.convert(value) for key, value in sample.items()})
+            return _mapping_like(
+                sample, {key: self.convert(value) for key, value in sample.items()}
+            )
         elif kind is tuple or kind is list or is_namedtuple(sample):
             items = [self.convert(item) for item in sample]
             return kind(*items) if is_namedtuple(sample) else items
         import torch.utils.data
 
         if isinstance(sample, MutableMapping):  # which may look at what is put into it
-            eager = Collator(None, lambda recipe: torch.from_numpy(cast(AsTensor, recipe).array))
+            eager = Collator(
+                None, lambda deferred: torch.from_numpy(cast(AsTensor, deferred).array)
+            )
             with suppress(TypeError):
-                return _like(sample, {key: eager.convert(sample[key]) for key in sample})
+                return _mapping_like(sample, {key: eager.convert(sample[key]) for key in sample})
         return torch.utils.data.default_convert(sample)
 
-    def _collate_alike(self, samples: Sequence[Any]) -> Any:
+    def _collate_same_type(self, samples: Sequence[Any]) -> Any:
         first = samples[0]
         kind = type(first)
         if kind in _ARRAYS:
@@ -78,24 +82,26 @@ class Collator:
             try:
                 return self._finish(AsTensor(np.array(samples, _NUMBER_DTYPES[kind])))
             except OverflowError:
-                return _UNUSUAL
+                return _LEAVE_TO_TORCH
         if kind is str or kind is bytes:
             return samples
         if kind in _DICTS:
-            return _like(first, {key: self([sample[key] for sample in samples]) for key in first})
+            return _mapping_like(
+                first, {key: self([sample[key] for sample in samples]) for key in first}
+            )
         named = is_namedtuple(first)
         if (kind is tuple or kind is list or named) and len(set(map(len, samples))) == 1:
             columns = [self(column) for column in zip(*samples, strict=True)]
             return kind(*columns) if named else columns
         if "torch" in sys.modules and kind is sys.modules["torch"].Tensor:
             return self._stack_tensors(samples)
-        return _UNUSUAL
+        return _LEAVE_TO_TORCH
 
     def _stack_arrays(self, arrays: Sequence[NDArray[Any]]) -> Any:
         shape, dtype = arrays[0].shape, arrays[0].dtype
         native = _native(dtype)
         if native not in TENSOR_DTYPES or any(a.shape != shape or a.dtype != dtype for a in arrays):
-            return _UNUSUAL
+            return _LEAVE_TO_TORCH
         if (whole := self.rows.stacked(arrays)) is not None:
             return self._finish(AsTensor(whole))
         row_size = arrays[0].nbytes
@@ -112,7 +118,7 @@ class Collator:
     def _stack_tensors(self, tensors: Sequence[Any]) -> Any:
         torch, first = sys.modules["torch"], tensors[0]
         if first.layout is not torch.strided or first.is_nested or first.is_quantized:
-            return _UNUSUAL
+            return _LEAVE_TO_TORCH
         shape, dtype = first.shape, first.dtype
         if len(tensors) * first.nbytes < SMALLEST_POOLED or any(
             t.shape != shape or t.dtype is not dtype or t.requires_grad or not t.is_cpu
@@ -175,7 +181,9 @@ def is_namedtuple(value: Any) -> bool:
     return isinstance(value, tuple) and hasattr(value, "_fields")
 
 
-def _like(model: MutableMapping[Any, Any], items: dict[Any, Any]) -> MutableMapping[Any, Any]:
+def _mapping_like(
+    model: MutableMapping[Any, Any], items: dict[Any, Any]
+) -> MutableMapping[Any, Any]:
     if type(model) is dict:
         return items
     clone = copy.copy(model)

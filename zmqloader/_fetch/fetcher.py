@@ -25,7 +25,7 @@ _HINTS = {
     "negative step not yet supported": _FLIP_A_TENSOR,
     "numpy array is negative": _COPY_THE_ARRAY,
 }
-_TRIES = 16
+_MAX_SUBSTITUTES = 16
 
 
 class StepFailed(Exception):
@@ -79,7 +79,7 @@ class Fetcher:
         finally:
             self._rows.reset()
 
-    def rehearse(self, indices: Any) -> None:
+    def load_one_by_one(self, indices: Any) -> None:
         """Read one at a time what `fetch` would read together, to learn which sample is fatal."""
         if self._job.batched and self._job.loads_batches:
             for index in indices:
@@ -90,7 +90,7 @@ class Fetcher:
     def _fetch(self, indices: Any) -> tuple[Any, Report]:
         job, started = self._job, perf_counter()
         if job.iterable:
-            samples = self.stream.pull(self._checked)
+            samples = self.stream.next_samples(self._checked)
         elif not job.batched:
             samples = self._load_each(partial(getitem, job.dataset), [indices])
             self._slowest = self._slowest[0], -1
@@ -132,15 +132,15 @@ class Fetcher:
         except Exception:
             if self._job.substitutes is None:
                 raise
-        sound = list(indices)
+        usable = list(indices)
         for position, index in enumerate(indices):
             try:
                 self._get_items([index])
             except Exception as error:
-                sound[position], _ = self._substitute(
+                usable[position], _ = self._substitute(
                     error, lambda other: self._get_items([other]), indices, position
                 )
-        return self._get_items(sound)
+        return self._get_items(usable)
 
     def _get_items(self, indices: Any) -> Any:
         self._progress.enter("loading", self._job.name_samples, indices)
@@ -159,11 +159,11 @@ class Fetcher:
         if job.substitutes is None or isinstance(error, MemoryError):
             raise error
         indices = list(indices)
-        for other in candidates(job.substitutes, indices, position, self._seed):
+        for other in _substitute_indices(job.substitutes, indices, position, self._seed):
             self._progress.enter("loading", job.name_sample, other)
             with suppress(Exception):
                 sample = self._checked(load(other))
-                self._replaced.append([job.name_sample(indices[position]), summarize(error)])
+                self._replaced.append([job.name_sample(indices[position]), _summarize_error(error)])
                 return other, sample
         self._progress.enter(
             "loading, in vain, others in place of", job.name_sample, indices[position]
@@ -176,7 +176,7 @@ class Fetcher:
         return sample
 
 
-def candidates(
+def _substitute_indices(
     length: int, indices: Sequence[Any], position: int, seed: BatchSeed
 ) -> Iterator[Any]:
     """From a dataset of `length`, or if that is 0 from the batch.
@@ -185,16 +185,16 @@ def candidates(
     """
     if not length:
         others = [*indices[position + 1 :], *indices[:position]]
-        yield from others[:_TRIES]
+        yield from others[:_MAX_SUBSTITUTES]
         return
-    for attempt in range(_TRIES if length > 1 else 0):
+    for attempt in range(_MAX_SUBSTITUTES if length > 1 else 0):
         digest = hashlib.blake2b(seed.to_bytes() + b"%d %d" % (position, attempt), digest_size=8)
         step = 1 + int.from_bytes(digest.digest(), "big") % (length - 1)
         with suppress(TypeError):
             yield (operator.index(indices[position]) + step) % length
 
 
-def summarize(error: Exception) -> str:
+def _summarize_error(error: Exception) -> str:
     frame = traceback.extract_tb(error.__traceback__)[-1]
     text = "".join(traceback.format_exception_only(error)).strip()
     return f"{text[:500]} (at {frame.filename}:{frame.lineno})"

@@ -13,8 +13,8 @@ from zmqloader._codec.buffers import Rows
 
 Seeding = Literal["batch", "worker"]
 
-_short = reprlib.Repr()
-_short.maxlist = _short.maxtuple = 64
+_short_repr = reprlib.Repr()
+_short_repr.maxlist = _short_repr.maxtuple = 64
 
 
 class StreamPosition(NamedTuple):
@@ -52,11 +52,11 @@ class Job:
         if self.iterable:
             return "the next samples of the IterableDataset"
         if self.batched:
-            return f"the samples at indices {_short.repr(indices)}"
+            return f"the samples at indices {_short_repr.repr(indices)}"
         return self.name_sample(indices)
 
     def name_sample(self, index: Any) -> str:
-        name, dataset = f"the sample at index {_short.repr(index)}", self.dataset
+        name, dataset = f"the sample at index {_short_repr.repr(index)}", self.dataset
         if _is_subset(dataset):
             with suppress(Exception):  # the index itself may be what is wrong
                 while _is_subset(dataset):

@@ -13,7 +13,7 @@ from zmqloader._ship.user_code import is_library
 
 _ATOMS = (str, bytes, int, float, bool, type(None), types.ModuleType)
 _LONGEST_FULLY_READ = 64
-_DEEPEST = 32
+_MAX_DEPTH = 32
 
 Children = Iterable[tuple[str, Any]]
 
@@ -38,7 +38,7 @@ class _Search:
         self._seen: dict[int, Any] = {id(avoid): avoid}  # kept, so that no id is used twice
 
     def visit(self, path: str, value: Any, depth: int) -> None:
-        if issubclass(type(value), _ATOMS) or id(value) in self._seen or depth > _DEEPEST:
+        if issubclass(type(value), _ATOMS) or id(value) in self._seen or depth > _MAX_DEPTH:
             return
         self._seen[id(value)] = value
         if self._wanted(value):
@@ -50,8 +50,8 @@ class _Search:
             self.visit(f"{path}[{name}]", item, depth + 1)
             if count > _LONGEST_FULLY_READ and len(self.found) == found_before:
                 break
-        for name, member in sorted(_members(value), key=lambda pair: pair[0]):
-            self.visit(f"{path}.{name}", member, depth + 1)
+        for name, referenced in sorted(_references(value), key=lambda pair: pair[0]):
+            self.visit(f"{path}.{name}", referenced, depth + 1)
 
 
 def _items(value: Any) -> tuple[int, Children]:
@@ -70,10 +70,10 @@ def _items(value: Any) -> tuple[int, Children]:
     return 0, ()
 
 
-def _members(value: Any) -> Iterator[tuple[str, Any]]:
+def _references(value: Any) -> Iterator[tuple[str, Any]]:
     kind = type(value)
     if kind is types.FunctionType:
-        yield from _function_members(value)
+        yield from _function_references(value)
     elif kind in (types.MethodType, staticmethod, classmethod):
         yield "function", value.__func__
         yield "self", getattr(value, "__self__", None)
@@ -104,7 +104,7 @@ def _attributes(value: Any) -> Iterator[tuple[str, Any]]:
                         yield name, slot.__get__(value)
 
 
-def _function_members(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
+def _function_references(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
     code = function.__code__
     yield "defaults", (function.__defaults__, function.__kwdefaults__)
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):

@@ -16,7 +16,7 @@ from zmqloader._base.import_hooks import when_imported
 _INPUT = struct.Struct(">qqqq")
 _SEEDS = struct.Struct(">QIQi")
 
-_latest = {"torch": 0, "opencv": 0}
+_latest_seeds = {"torch": 0, "opencv": 0}
 
 
 class BatchSeed(NamedTuple):
@@ -32,7 +32,7 @@ class BatchSeed(NamedTuple):
 def seed_for_batch(seed: BatchSeed) -> None:
     # One seed each, because numpy and torch turn the same seed into the same integers.
     digest = hashlib.blake2b(seed.to_bytes(), digest_size=_SEEDS.size).digest()
-    for_python, for_numpy, _latest["torch"], _latest["opencv"] = _SEEDS.unpack(digest)
+    for_python, for_numpy, _latest_seeds["torch"], _latest_seeds["opencv"] = _SEEDS.unpack(digest)
     random.seed(for_python)
     np.random.seed(for_numpy)
     when_imported("torch", _seed_torch_on_cpu)
@@ -48,8 +48,10 @@ def seed_for_worker(base_seed: int, worker_id: int) -> None:
 
 
 def _seed_torch_on_cpu(torch: Any) -> None:
-    torch.default_generator.manual_seed(_latest["torch"])  # torch.manual_seed is 100 times slower
+    torch.default_generator.manual_seed(
+        _latest_seeds["torch"]
+    )  # torch.manual_seed is 100 times slower
 
 
 def _seed_opencv(cv2: Any) -> None:
-    cv2.setRNGSeed(_latest["opencv"])
+    cv2.setRNGSeed(_latest_seeds["opencv"])

@@ -14,7 +14,7 @@ from zmqloader._store.values import Unstorable
 
 SKIPPED = b"-"  # in place of a state
 _CHEAP_SECONDS = 0.002  # a state that takes longer to save may take only a share of the time
-_SHARE_OF_TIME = 0.05
+_MAX_TIME_FRACTION = 0.05
 
 
 class EndOfStream(Exception):
@@ -32,48 +32,48 @@ class Stream:
         self._job = job
         self._progress = progress
         self._in_trainer = worker_id is None
-        self._bookmark = job.bookmarks[worker_id or 0] if job.bookmarks else StreamPosition()
-        self._samples: Any = iter(())
-        self._position = 0
+        self._resume_from = job.bookmarks[worker_id or 0] if job.bookmarks else StreamPosition()
+        self._iterator: Any = iter(())
+        self._samples_read = 0
         self._next_save = 0.0
         self._owned: dict[str, Any] | None = None
 
     def start(self, shared_seed: int | None, make_batch: Callable[[], object]) -> None:
         """Call before each epoch. Only a DataPipe has a shared seed."""
         self._progress.enter("starting the IterableDataset")
-        self._samples = iter(())
+        self._iterator = iter(())
         if shared_seed is not None:
             import torch.utils.data
 
             generator = torch.Generator().manual_seed(shared_seed)
             torch.utils.data.graph_settings.apply_random_seed(self._job.dataset, generator)
-        bookmark, self._bookmark = self._bookmark, StreamPosition()
+        position, self._resume_from = self._resume_from, StreamPosition()
         self._next_save = 0.0
         # The trainer's global generators are restored with the rest of its state.
-        shared = global_generators().values() if self._in_trainer and any(bookmark) else ()
+        shared = global_generators().values() if self._in_trainer and any(position) else ()
         with restored(shared):
-            self._load(deserialize(bookmark.state)) if bookmark.state else self._rewind()
-            for number in range(bookmark.ends_since):
+            self._load(deserialize(position.state)) if position.state else self._restart()
+            for number in range(position.ends_since):
                 if number:
-                    self._rewind()
+                    self._restart()
                 with suppress(EndOfStream):
                     while True:
                         make_batch()
-        if bookmark.ends_since and not bookmark.is_over:
-            self._rewind()
+        if position.ends_since and not position.is_over:
+            self._restart()
         with restored(shared):
-            for _ in range(bookmark.batches_since):
+            for _ in range(position.batches_since):
                 make_batch()
 
-    def pull(self, check: Callable[[Any], Any]) -> list[Any]:
+    def next_samples(self, check: Callable[[Any], Any]) -> list[Any]:
         size = self._job.batch_size or 1
         samples: list[Any] = []
         while len(samples) < size and not self.has_run_out:  # some iterators would start over
             name = "sample {} of the IterableDataset".format
-            self._progress.enter("loading", name, self._position)
-            self._position += 1
+            self._progress.enter("loading", name, self._samples_read)
+            self._samples_read += 1
             try:
-                samples.append(check(next(self._samples)))
+                samples.append(check(next(self._iterator)))
             except StopIteration:
                 self.has_run_out = True
         if not samples or (self._job.drop_last and len(samples) < size):
@@ -88,13 +88,13 @@ class Stream:
             return SKIPPED
         started, state = thread_time(), self.save()
         if (took := thread_time() - started) > _CHEAP_SECONDS:
-            self._next_save = perf_counter() + took / _SHARE_OF_TIME
+            self._next_save = perf_counter() + took / _MAX_TIME_FRACTION
         return state
 
     def save(self) -> bytes:
         """A frozen dict, or the text of an obstacle."""
         self._progress.enter("saving the IterableDataset's state")
-        holders = zip((self._job.dataset, self._samples), self._stateful(), strict=True)
+        holders = zip((self._job.dataset, self._iterator), self._stateful(), strict=True)
         try:
             dataset, iterator = (holder.state_dict() if has else None for holder, has in holders)
             generators = states_of(self._owned_generators() | global_generators())
@@ -103,29 +103,29 @@ class Stream:
                     "dataset": dataset,
                     "iterator": iterator,
                     "generators": generators,
-                    "position": self._position,
+                    "position": self._samples_read,
                 }
             )
         except Exception as error:  # which must not end a run that may never be resumed
             return serialize(explain_unsaved("the IterableDataset", error))
 
     def _stateful(self) -> tuple[bool, bool]:
-        dataset, samples = self._job.dataset, self._samples
+        dataset, samples = self._job.dataset, self._iterator
         return is_stateful(dataset) and dataset is not samples, is_stateful(samples)
 
     def _load(self, state: dict[str, Any]) -> None:
         if state["dataset"] is not None:
             self._job.dataset.load_state_dict(state["dataset"])
-        self._rewind()
+        self._restart()
         if state["iterator"] is not None:
-            self._samples.load_state_dict(state["iterator"])
+            self._iterator.load_state_dict(state["iterator"])
         if "torch" in state["generators"]:
             import torch  # noqa: F401
         set_states(self._owned_generators() | global_generators(), state["generators"])
-        self._position = state["position"]
+        self._samples_read = state["position"]
 
-    def _rewind(self) -> None:
-        self._samples, self._position, self.has_run_out = iter(self._job.dataset), 0, False
+    def _restart(self) -> None:
+        self._iterator, self._samples_read, self.has_run_out = iter(self._job.dataset), 0, False
 
     def _owned_generators(self) -> dict[str, Any]:
         if self._owned is None:

@@ -26,19 +26,21 @@ def read_imports(text: bytes, package: str) -> Imports:
     except (SyntaxError, ValueError):
         return Imports([], [], [])
     bound: dict[str, list[str]] = {}
-    late: list[str] = []
-    acting: list[ast.AST] = []
+    in_functions: list[str] = []
+    side_effects: list[ast.AST] = []
     for node, in_function in _statements(tree, in_function=False):
         for alias, modules in _bindings(node, package):
-            (late if in_function else bound.setdefault(alias, [])).extend(modules)
+            (in_functions if in_function else bound.setdefault(alias, [])).extend(modules)
         if not in_function:
-            acting += _acting_parts(node)
-    names = {n.id for part in acting for n in ast.walk(part) if isinstance(n, ast.Name)}
+            side_effects += _side_effect_expressions(node)
+    names = {n.id for part in side_effects for n in ast.walk(part) if isinstance(n, ast.Name)}
     acted_on = {
         m for alias in bound if alias in names or (alias == "*" and names) for m in bound[alias]
     }
     return Imports(
-        [*late, *(m for modules in bound.values() for m in modules)], late, sorted(acted_on)
+        [*in_functions, *(m for modules in bound.values() for m in modules)],
+        in_functions,
+        sorted(acted_on),
     )
 
 
@@ -60,7 +62,7 @@ def _bindings(node: ast.AST, package: str) -> Iterator[tuple[str, list[str]]]:
                 yield alias.asname or alias.name, [base, f"{base}.{alias.name}"]
 
 
-def _acting_parts(node: ast.AST) -> list[ast.expr]:
+def _side_effect_expressions(node: ast.AST) -> list[ast.expr]:
     match node:
         case ast.ClassDef():
             return [*node.decorator_list, *node.bases, *(k.value for k in node.keywords)]

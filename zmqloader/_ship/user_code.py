@@ -36,14 +36,14 @@ class UserCode(NamedTuple):
     side_effect_modules: dict[str, list[str]]
 
 
-class _Seen(NamedTuple):
+class _SeenModule(NamedTuple):
     version: Any
     source: ModuleSource
     imports: Imports
 
 
 # Each imported module's source as it was when first seen, since its file may be edited in a run.
-_seen: dict[str, _Seen] = {}
+_seen: dict[str, _SeenModule] = {}
 
 
 def is_library(module: str | None, filename: str | None = None) -> bool:
@@ -58,8 +58,8 @@ def is_library(module: str | None, filename: str | None = None) -> bool:
 def gather_user_code() -> UserCode:
     """The user's modules that are imported, and those that their functions would import."""
     loaded = sys.modules.copy()
-    ours = {name for name in loaded if "." not in name and _find(name)}
-    pending = [name for name in loaded if _top(name) in ours]
+    user_packages = {name for name in loaded if "." not in name and _find(name)}
+    pending = [name for name in loaded if _top(name) in user_packages]
     # Compiled code cannot travel, and so neither can a package that holds some.
     compiled = {_top(name) for name in pending if _filename(name).endswith((".so", ".pyd"))}
     script = _filename("__main__")
@@ -67,9 +67,9 @@ def gather_user_code() -> UserCode:
         with suppress(OSError):
             package = _attributes("__main__").get("__package__") or ""
             imports = read_imports(Path(script).read_bytes(), package)
-            _seen["__main__"] = _Seen(None, ModuleSource(script, None, b""), imports)
+            _seen["__main__"] = _SeenModule(None, ModuleSource(script, None, b""), imports)
     pending += _seen["__main__"].imports.in_functions if "__main__" in _seen else []
-    found: dict[str, _Seen | None] = {}
+    found: dict[str, _SeenModule | None] = {}
     while pending:
         name = pending.pop()
         if name not in found and _top(name) not in compiled:
@@ -81,9 +81,9 @@ def gather_user_code() -> UserCode:
     side_effect_modules = {name: _acted_on(name, modules) for name in loaded if name in modules}
     # What a function imports may be in use at any moment, so count it with what always is.
     sources = filter(None, (_seen.get("__main__"), *found.values()))
-    late = {name for seen in sources for name in seen.imports.in_functions}
+    imported_later = {name for seen in sources for name in seen.imports.in_functions}
     side_effect_modules = {
-        name: on if late.isdisjoint(on) else ["sys"]
+        name: on if imported_later.isdisjoint(on) else ["sys"]
         for name, on in side_effect_modules.items()
         if on
     }
@@ -98,7 +98,7 @@ def _acted_on(name: str, modules: dict[str, ModuleSource]) -> list[str]:
     return others
 
 
-def _find(name: str) -> _Seen | None:
+def _find(name: str) -> _SeenModule | None:
     """Without importing anything."""
     if name in _NOT_SHIPPED or not name or is_library(name):
         return None
@@ -123,7 +123,7 @@ def _find(name: str) -> _Seen | None:
         )
     unchanged = name in _seen and _seen[name].source.text == text
     imports = _seen[name].imports if unchanged else read_imports(text, located.parent or "")
-    _seen[name] = _Seen(spec, ModuleSource(path and places[0], folders, text), imports)
+    _seen[name] = _SeenModule(spec, ModuleSource(path and places[0], folders, text), imports)
     return _seen[name]
 
 

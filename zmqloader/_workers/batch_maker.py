@@ -29,13 +29,13 @@ from zmqloader._workers.processes import STALE_CODE, finish_and_exit
 
 logger = logging.getLogger("zmqloader")
 
-_REHEARSED_ATTEMPT = 2  # by then the batch itself is the likely cause
+_ONE_BY_ONE_ATTEMPT = 2  # by then the batch itself is the likely cause
 
 T = TypeVar("T")
 
 
 @dataclass
-class _Started:
+class _StartedJob:
     job: Job
     fetcher: Fetcher
     owned: OwnedGenerators | None  # None unless each batch is seeded
@@ -49,10 +49,10 @@ class BatchMaker:
         self._id = worker_id
         self._code = CodeSpaces()
         self._hints: dict[bytes, str] = {}  # by job, for its errors
-        self._jobs: dict[bytes, bytes | Job | _Started] = dict(jobs)
+        self._jobs: dict[bytes, bytes | Job | _StartedJob] = dict(jobs)
         self._failed_epoch: int | None = None  # in which a stream's worker_init_fn raised
         self._has_garbage = False
-        self._libraries = Libraries(self.buffers, worker_id, num_workers)
+        self._libraries = _LibrarySetup(self.buffers, worker_id, num_workers)
 
     def load(self, digest: bytes, pickled: bytes) -> None:
         self._jobs[digest] = pickled
@@ -69,7 +69,7 @@ class BatchMaker:
         self._code.forget_unused()
         self._has_garbage = True
 
-    def tidy(self) -> None:
+    def free_unused_memory(self) -> None:
         """Call when idle."""
         self.buffers.trim()
         if self._has_garbage:  # a dataset may be in a cycle
@@ -79,7 +79,7 @@ class BatchMaker:
     def make(self, task: Task) -> tuple[Result | Failed | Exhausted, list[Payload]]:
         self._code.activate(task.job)
         try:
-            description, payloads, report = self._make(self._started(task), task)
+            description, payloads, report = self._make(self._started_job(task), task)
         except EndOfStream:
             return Exhausted(task.ticket), []
         except StepFailed as failure:
@@ -92,15 +92,15 @@ class BatchMaker:
         sizes = [payload.size for payload in payloads]
         return Result(task.ticket, description, sizes, list(report)), payloads
 
-    def _make(self, started: _Started, task: Task) -> tuple[bytes, list[Payload], Report]:
+    def _make(self, started: _StartedJob, task: Task) -> tuple[bytes, list[Payload], Report]:
         job = started.job
         self.progress.enter("unpickling the sampler's indices")
-        indices = self._attempt(pickle.loads, task.indices)
+        indices = self._run_step(pickle.loads, task.indices)
         self._libraries.publish_worker_info(task.base_seed + self._id, job.dataset)
         seed = BatchSeed(task.base_seed, task.epoch, task.rank, task.number)
         if started.owned is not None:
-            if task.attempt >= _REHEARSED_ATTEMPT:
-                started.fetcher.rehearse(indices)
+            if task.attempt >= _ONE_BY_ONE_ATTEMPT:
+                started.fetcher.load_one_by_one(indices)
             seed_for_batch(seed)
             started.owned.seed(seed)
         elif job.iterable and started.epoch != task.epoch:
@@ -108,19 +108,21 @@ class BatchMaker:
             started.fetcher.start_stream(shared_seed=indices)
         batch, report = started.fetcher.fetch(indices, seed)
         self.progress.enter("sending", job.name_samples, indices)
-        return *self._attempt(encode_batch, batch, self.buffers), report
+        return *self._run_step(encode_batch, batch, self.buffers), report
 
-    def _attempt(self, action: Callable[..., T], *arguments: Any) -> T:
+    def _run_step(self, action: Callable[..., T], *arguments: Any) -> T:
         try:
             return action(*arguments)
         except Exception as error:
             raise StepFailed(describe(self.progress.step), error) from None
 
-    def _started(self, task: Task) -> _Started:
-        entry = self._jobs[task.job]
-        if not isinstance(entry, _Started):  # a start that fails is tried again with the next task
-            entry = self._jobs[task.job] = self._start(entry, task)
-        return entry
+    def _started_job(self, task: Task) -> _StartedJob:
+        known = self._jobs[task.job]
+        if not isinstance(
+            known, _StartedJob
+        ):  # a start that fails is tried again with the next task
+            known = self._jobs[task.job] = self._start(known, task)
+        return known
 
     def _unpickle(self, digest: bytes, pickled: bytes) -> Job:
         stream = io.BytesIO(pickled)
@@ -146,11 +148,11 @@ class BatchMaker:
         if self._code.has_leftovers and not isinstance(error, ModuleNotFoundError):
             finish_and_exit(STALE_CODE)
 
-    def _start(self, entry: bytes | Job, task: Task) -> _Started:
+    def _start(self, known: bytes | Job, task: Task) -> _StartedJob:
         if task.epoch == self._failed_epoch:
             raise EndOfStream
         self.progress.enter("unpickling the dataset")
-        job = self._attempt(self._unpickle, task.job, entry) if isinstance(entry, bytes) else entry
+        job = self._run_step(self._unpickle, task.job, known) if isinstance(known, bytes) else known
         if job.seeding == "worker":
             seed_for_worker(task.base_seed, self._id)
         else:  # batch numbers are never negative, so these seeds are the worker's own
@@ -159,35 +161,37 @@ class BatchMaker:
         if job.worker_init_fn is not None:
             self.progress.enter("running worker_init_fn")
             self._failed_epoch = task.epoch if job.iterable else None
-            self._attempt(job.worker_init_fn, self._id)
+            self._run_step(job.worker_init_fn, self._id)
             self._failed_epoch = None
         owned = OwnedGenerators(job) if job.seeding == "batch" else None
-        return _Started(job, Fetcher(job, Collator(self.buffers), self.progress, self._id), owned)
+        return _StartedJob(
+            job, Fetcher(job, Collator(self.buffers), self.progress, self._id), owned
+        )
 
 
-class Libraries:
-    def __init__(self, pool: BufferPool, worker_id: int, num_workers: int) -> None:
-        self._pool = pool
+class _LibrarySetup:
+    def __init__(self, buffer_pool: BufferPool, worker_id: int, num_workers: int) -> None:
+        self._buffer_pool = buffer_pool
         self._identity = {"id": worker_id, "num_workers": num_workers}
-        self._assignment: tuple[int, Any] = (0, None)
+        self._seed_and_dataset: tuple[int, Any] = (0, None)
         when_imported("torch", self._prepare_torch)
         when_imported("cv2", lambda cv2: cv2.setNumThreads(0))  # 1 hangs after a fork
 
     def publish_worker_info(self, seed: int, dataset: Any) -> None:
         """Make `torch.utils.data.get_worker_info()` answer."""
-        if seed != self._assignment[0] or dataset is not self._assignment[1]:
-            self._assignment = seed, dataset
+        if seed != self._seed_and_dataset[0] or dataset is not self._seed_and_dataset[1]:
+            self._seed_and_dataset = seed, dataset
             when_imported("torch", self._publish)
 
     def _publish(self, _torch: Any) -> None:
-        seed, dataset = self._assignment
+        seed, dataset = self._seed_and_dataset
         torch_private.set_worker_info(**self._identity, seed=seed, dataset=dataset)
 
     def _prepare_torch(self, torch: Any) -> None:
         def new_unshared(cls: Any, size: int, *, device: Any = "cpu") -> Any:
             if size < SMALLEST_POOLED or torch.device(device).type != "cpu":
                 return cls(size, device=device)
-            return torch.from_numpy(self._pool.take(size)).untyped_storage()
+            return torch.from_numpy(self._buffer_pool.take(size)).untyped_storage()
 
         torch.set_num_threads(1)
         torch_private.replace_shared_allocator(new_unshared)

@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 HAS_CRASH_LOGS = sys.platform != "win32"
 _CAPACITY = 1 << 16
-_LONGEST_NOTE = 2048
-_DEEPEST_STACK = 30
+_MAX_STEP_BYTES = 2048
+_MAX_FRAMES = 30
 
 
 class CrashReport(NamedTuple):
@@ -38,41 +38,43 @@ class CrashLog(NamedTuple):
         for end in self:
             os.close(end)
 
-    def arm(self) -> None:
+    def enable_dumps(self) -> None:
         """In the worker."""
         faulthandler.enable(self.writer, all_threads=False)
         faulthandler.unregister(signal.SIGVTALRM)  # the trainer's, after a fork
         signal.signal(signal.SIGVTALRM, signal.SIG_DFL)
         faulthandler.register(signal.SIGVTALRM, self.writer, chain=True)
 
-    def note(self, step: str) -> None:
+    def write_step(self, step: str) -> None:
         """In the worker. It replaces the last note."""
-        self._drain()
+        self._read_all()
         with suppress(OSError):
-            os.write(self.writer, step.encode(errors="replace")[:_LONGEST_NOTE] + b"\0")
+            os.write(self.writer, step.encode(errors="replace")[:_MAX_STEP_BYTES] + b"\0")
 
     def read_report(self) -> CrashReport:
-        step, _, dump = self._drain().decode(errors="replace").rpartition("\0")
-        return CrashReport(step, _users_frames(dump))
+        step, _, dump = self._read_all().decode(errors="replace").rpartition("\0")
+        return CrashReport(step, _user_frames(dump))
 
-    def _drain(self) -> bytes:
+    def _read_all(self) -> bytes:
         try:
             return os.read(self.reader, _CAPACITY)
         except OSError:
             return b""
 
 
-def dump_and_end(pid: int) -> None:
+def dump_stack_and_kill(pid: int) -> None:
     """Have a worker write its stack, and die."""
     os.kill(pid, signal.SIGVTALRM)
 
 
-def _users_frames(dump: str) -> str:
+def _user_frames(dump: str) -> str:
     """Without our own threads, or the frames that a forked worker has from the trainer."""
     stacks = []
     for thread in dump.split("\n\n"):
         frames = [line for line in thread.splitlines() if line.startswith("  File ")]
         if not re.search(r'_workers.watchdog\.py"| in _end_with_owner', thread):
-            ours = (i for i, f in enumerate(frames) if re.search(r'_workers.worker\.py"', f))
-            stacks.append("\n".join(reversed(frames[: next(ours, None)][:_DEEPEST_STACK])))
+            worker_frames = (
+                i for i, f in enumerate(frames) if re.search(r'_workers.worker\.py"', f)
+            )
+            stacks.append("\n".join(reversed(frames[: next(worker_frames, None)][:_MAX_FRAMES])))
     return "\nAnother thread:\n".join(filter(None, reversed(stacks)))

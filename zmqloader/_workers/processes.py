@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
-from zmqloader._workers.crash_log import CrashLog, CrashReport, dump_and_end
+from zmqloader._workers.crash_log import CrashLog, CrashReport, dump_stack_and_kill
 
 FORKS_BY_DEFAULT = sys.platform == "linux"  # on macOS, system libraries crash after a fork
 NAME_SIZE = 24
@@ -24,7 +24,7 @@ _PR_SET_PDEATHSIG = 1
 _prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
 
 # The owner's ends of the connections whose closing tells a process that the owner has gone.
-lifelines: weakref.WeakSet[Any] = weakref.WeakSet()
+control_channels: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class Ending(enum.IntEnum):
@@ -35,7 +35,7 @@ class Ending(enum.IntEnum):
     KILL_IF_STOPPED = -3
 
 
-class Child:
+class WorkerProcess:
     """A worker, as the process that started it sees it."""
 
     def __init__(self, name: bytes, pid: int, crash_log: CrashLog | None) -> None:
@@ -47,22 +47,22 @@ class Child:
         with suppress(OSError):
             if how is Ending.KILL_IF_STOPPED and not self._stays_stopped():
                 return
-            helpers = _descendants(self.pid)  # it may be stuck waiting for one
+            descendants = _descendants(self.pid)  # it may be stuck waiting for one
             if how is Ending.DUMP_STACK and self.crash_log:
-                dump_and_end(self.pid)
+                dump_stack_and_kill(self.pid)
             else:
                 os.kill(self.pid, getattr(signal, "SIGKILL", signal.SIGTERM))
-            for pid in helpers:
+            for pid in descendants:
                 with suppress(OSError):
                     os.kill(pid, signal.SIGKILL)
 
-    def exit(self, code: int) -> "Exit":
+    def collect_exit(self, code: int) -> "Exit":
         """Call once, when it has been reaped."""
-        words = CrashReport()
+        report = CrashReport()
         if self.crash_log:
-            words = self.crash_log.read_report()
+            report = self.crash_log.read_report()
             self.crash_log.close()
-        return Exit(self.name, self.pid, code, self._killed_as_stopped, *words)
+        return Exit(self.name, self.pid, code, self._killed_as_stopped, *report)
 
     def _stays_stopped(self) -> bool:
         """Seen so twice in a row, as the processes of a suspended job wake one by one."""
@@ -182,11 +182,11 @@ def run_and_exit(main: Callable[[], None]) -> NoReturn:
         exit_now(code)
 
 
-def _close_inherited_lifelines() -> None:
+def _close_inherited_channels() -> None:
     """A copy in any child would hide the owner's death."""
-    for lifeline in list(lifelines):
-        lifeline.close()
+    for channel in list(control_channels):
+        channel.close()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_close_inherited_lifelines)
+    os.register_at_fork(after_in_child=_close_inherited_channels)

@@ -22,12 +22,12 @@ from zmqloader._base.errors import PoolError
 from zmqloader._workers.crash_log import HAS_CRASH_LOGS, CrashLog
 from zmqloader._workers.processes import (
     GRACE_SECONDS,
-    Child,
     Ending,
     Exit,
+    WorkerProcess,
+    control_channels,
     die_with_parent,
     exit_now,
-    lifelines,
     run_and_exit,
 )
 from zmqloader._workers.worker import Worker, WorkerSetup
@@ -39,18 +39,18 @@ _BOOTSTRAP = (
 )
 
 
-class _Running(NamedTuple):
+class _RunningWorker(NamedTuple):
     process: subprocess.Popen[bytes]
     watcher: threading.Thread
-    child: Child
+    child: WorkerProcess
 
 
 class SpawnLauncher:
     def __init__(self, setup: WorkerSetup, names: Sequence[bytes]) -> None:
         self._setup = setup
-        self._running: dict[bytes, _Running] = {}
-        self._exits: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-        self._notices, self._notifier = socket.socketpair()  # a byte for each exit
+        self._running: dict[bytes, _RunningWorker] = {}
+        self._exited_names: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        self._exit_reader, self._exit_writer = socket.socketpair()  # a byte for each exit
         try:
             for worker_id, name in enumerate(names):
                 self.start(name, worker_id)
@@ -60,12 +60,14 @@ class SpawnLauncher:
 
     def fileno(self) -> int:
         """Readable when `next_exit` has something to say."""
-        return self._notices.fileno()
+        return self._exit_reader.fileno()
 
     def start(self, name: bytes, worker_id: int) -> None:
         crash_log = CrashLog.open() if HAS_CRASH_LOGS else None
         started: Future[subprocess.Popen[bytes]] = Future()
-        watcher = threading.Thread(target=self._watch, args=(name, crash_log, started), daemon=True)
+        watcher = threading.Thread(
+            target=self._start_and_wait, args=(name, crash_log, started), daemon=True
+        )
         watcher.start()
         try:
             process = started.result()
@@ -74,8 +76,10 @@ class SpawnLauncher:
                 crash_log.close()
             raise PoolError(f"workers cannot start: {error}") from None
         assert process.stdin is not None
-        lifelines.add(process.stdin)
-        self._running[name] = _Running(process, watcher, Child(name, process.pid, crash_log))
+        control_channels.add(process.stdin)
+        self._running[name] = _RunningWorker(
+            process, watcher, WorkerProcess(name, process.pid, crash_log)
+        )
         authkey = bytes(multiprocessing.current_process().authkey)  # for Manager proxies
         arguments = self._setup, worker_id, name, crash_log
         with suppress(OSError):  # it has died, and the watcher will say so
@@ -86,14 +90,14 @@ class SpawnLauncher:
             self._running[name].child.end(how)
 
     def next_exit(self) -> Exit:
-        self._notices.recv(1)
-        process, _, child = self._running.pop(self._exits.get())
-        _hang_up(process)
-        return child.exit(process.returncode)
+        self._exit_reader.recv(1)
+        process, _, child = self._running.pop(self._exited_names.get())
+        _close_channel(process)
+        return child.collect_exit(process.returncode)
 
     def stop(self) -> None:
         for running in self._running.values():
-            _hang_up(running.process)
+            _close_channel(running.process)
         deadline = time.monotonic() + GRACE_SECONDS
         while self._running:
             _, watcher, child = self._running.popitem()[1]
@@ -102,11 +106,11 @@ class SpawnLauncher:
                 if watcher.is_alive():
                     child.end(Ending.KILL)
                 watcher.join()
-            child.exit(0)
-        self._notices.close()
-        self._notifier.close()
+            child.collect_exit(0)
+        self._exit_reader.close()
+        self._exit_writer.close()
 
-    def _watch(
+    def _start_and_wait(
         self, name: bytes, crash_log: CrashLog | None, started: Future[subprocess.Popen[bytes]]
     ) -> None:
         """It starts the worker too, which dies with the thread that did."""
@@ -119,12 +123,12 @@ class SpawnLauncher:
             return
         started.set_result(process)
         process.wait()
-        self._exits.put(name)
+        self._exited_names.put(name)
         with suppress(OSError):
-            self._notifier.send(b"\0")
+            self._exit_writer.send(b"\0")
 
 
-def _hang_up(process: subprocess.Popen[bytes]) -> None:
+def _close_channel(process: subprocess.Popen[bytes]) -> None:
     if process.stdin is not None:
         process.stdin.close()
 
@@ -132,20 +136,20 @@ def _hang_up(process: subprocess.Popen[bytes]) -> None:
 def run_worker() -> None:
     die_with_parent()
     # Moved off descriptor 0, where a blocked read can stall the loading of DLLs on Windows.
-    lifeline = os.fdopen(os.dup(0), "rb")
-    with open(os.devnull, "rb") as nothing:
-        os.dup2(nothing.fileno(), 0)
+    channel = os.fdopen(os.dup(0), "rb")
+    with open(os.devnull, "rb") as devnull:
+        os.dup2(devnull.fileno(), 0)
     try:
-        arguments, sys.argv[:], authkey = pickle.load(lifeline)
+        arguments, sys.argv[:], authkey = pickle.load(channel)
     except EOFError:  # the owner has gone already
         return
     multiprocessing.current_process().authkey = authkey
     worker = Worker(*arguments)
-    threading.Thread(target=_end_with_owner, args=(lifeline, worker), daemon=True).start()
+    threading.Thread(target=_end_with_owner, args=(channel, worker), daemon=True).start()
     run_and_exit(worker.run)
 
 
-def _end_with_owner(lifeline: IO[bytes], worker: Worker) -> None:
-    os.read(lifeline.fileno(), 1)
+def _end_with_owner(channel: IO[bytes], worker: Worker) -> None:
+    os.read(channel.fileno(), 1)
     threading.Timer(GRACE_SECONDS, exit_now, [0]).start()
     worker.stop()

@@ -25,12 +25,12 @@ from zmqloader._workers.crash_log import CrashLog
 from zmqloader._workers.processes import (
     GRACE_SECONDS,
     NAME_SIZE,
-    Child,
     Ending,
     Exit,
+    WorkerProcess,
+    control_channels,
     die_with_parent,
     flush_output,
-    lifelines,
     run_and_exit,
 )
 from zmqloader._workers.worker import Worker, WorkerSetup
@@ -43,27 +43,27 @@ class ForkLauncher:
     """The owner's handle on the supervisor process."""
 
     def __init__(self, setup: WorkerSetup, names: Sequence[bytes]) -> None:
-        files = readable_file_positions()
-        self._lifeline, far_end = socket.socketpair()
-        self._lifeline.setblocking(True)
-        lifelines.add(self._lifeline)
-        with far_end:
-            self._pid = _fork(lambda: _Template(setup, far_end, files).run(names))
+        file_positions = _readable_file_positions()
+        self._channel, template_end = socket.socketpair()
+        self._channel.setblocking(True)
+        control_channels.add(self._channel)
+        with template_end:
+            self._pid = _fork(lambda: _Template(setup, template_end, file_positions).run(names))
 
     def fileno(self) -> int:
         """Readable when `next_exit` has something to say."""
-        return self._lifeline.fileno()
+        return self._channel.fileno()
 
     def start(self, name: bytes, worker_id: int) -> None:
         with suppress(OSError):  # next_exit reports a dead supervisor
-            self._lifeline.sendall(_REQUEST.pack(name, worker_id))
+            self._channel.sendall(_REQUEST.pack(name, worker_id))
 
     def end(self, name: bytes, how: Ending) -> None:
         self.start(name, how)
 
     def next_exit(self) -> Exit:
-        length = _receive(self._lifeline, _LENGTH.size)
-        report = length and _receive(self._lifeline, *_LENGTH.unpack(length))
+        length = _receive(self._channel, _LENGTH.size)
+        report = length and _receive(self._channel, *_LENGTH.unpack(length))
         if not report:
             raise PoolError(
                 f"the template process (pid {self._pid}), which workers are forked from, has died"
@@ -73,8 +73,8 @@ class ForkLauncher:
 
     def stop(self) -> None:
         with suppress(OSError):
-            self._lifeline.shutdown(socket.SHUT_WR)
-        self._lifeline.close()
+            self._channel.shutdown(socket.SHUT_WR)
+        self._channel.close()
         with suppress(ChildProcessError):  # the user's own code may have reaped it
             while os.WIFSTOPPED(os.waitpid(self._pid, os.WUNTRACED)[1]):
                 os.kill(self._pid, signal.SIGCONT)
@@ -83,17 +83,19 @@ class ForkLauncher:
 class _Template:
     """Runs in the supervisor process."""
 
-    def __init__(self, setup: WorkerSetup, lifeline: socket.socket, files: dict[int, int]) -> None:
+    def __init__(
+        self, setup: WorkerSetup, channel: socket.socket, file_positions: dict[int, int]
+    ) -> None:
         # Collecting inherited objects would copy their pages and run the owner's finalizers.
         gc.freeze()
         self._setup = setup
-        self._files = files
-        self._lifeline = lifeline
-        self._lifeline.setblocking(True)
-        self._children: dict[int, Child] = {}  # by pid
-        self._woken, self._waker = socket.socketpair()
-        self._waker.setblocking(False)
-        signal.set_wakeup_fd(self._waker.fileno(), warn_on_full_buffer=False)
+        self._file_positions = file_positions
+        self._channel = channel
+        self._channel.setblocking(True)
+        self._children: dict[int, WorkerProcess] = {}  # by pid
+        self._wakeup_reader, self._wakeup_writer = socket.socketpair()
+        self._wakeup_writer.setblocking(False)
+        signal.set_wakeup_fd(self._wakeup_writer.fileno(), warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         # These reach the whole process group, and it is for the owner to decide what they mean.
         signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -106,25 +108,25 @@ class _Template:
                 self._start(name, worker_id)
             self._serve_owner()
         finally:
-            with self._woken, self._waker:
+            with self._wakeup_reader, self._wakeup_writer:
                 self._end_workers()
                 signal.set_wakeup_fd(-1)
 
     def _serve_owner(self) -> None:
         with selectors.PollSelector() as selector:
-            selector.register(self._lifeline, selectors.EVENT_READ)
-            selector.register(self._woken, selectors.EVENT_READ)
+            selector.register(self._channel, selectors.EVENT_READ)
+            selector.register(self._wakeup_reader, selectors.EVENT_READ)
             while True:
                 for key, _ in selector.select():
-                    if key.fileobj is self._woken:
-                        self._woken.recv(4096)
+                    if key.fileobj is self._wakeup_reader:
+                        self._wakeup_reader.recv(4096)
                         self._reap()
-                    elif request := _receive(self._lifeline, _REQUEST.size):
-                        self._obey(*_REQUEST.unpack(request))
+                    elif request := _receive(self._channel, _REQUEST.size):
+                        self._handle_request(*_REQUEST.unpack(request))
                     else:
                         return
 
-    def _obey(self, name: bytes, worker_id: int) -> None:
+    def _handle_request(self, name: bytes, worker_id: int) -> None:
         if worker_id >= 0:
             self._start(name, worker_id)
             return
@@ -143,7 +145,7 @@ class _Template:
                 if pause is None:
                     raise
                 time.sleep(pause)
-        self._children[pid] = Child(name, pid, crash_log)
+        self._children[pid] = WorkerProcess(name, pid, crash_log)
 
     def _become_worker(
         self, name: bytes, worker_id: int, crash_log: CrashLog, template_pid: int
@@ -155,11 +157,11 @@ class _Template:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
-        for inherited in (self._lifeline, self._woken, self._waker):
+        for inherited in (self._channel, self._wakeup_reader, self._wakeup_writer):
             inherited.close()
         for siblings_log in filter(None, (child.crash_log for child in self._children.values())):
             siblings_log.close()
-        reopen_privately(self._files)
+        _reopen_privately(self._file_positions)
         multiprocessing.process._children.clear()  # type: ignore[attr-defined]
         # Or a Manager proxy in the dataset would share one connection with the trainer.
         multiprocessing.util._run_after_forkers()  # type: ignore[attr-defined]
@@ -170,18 +172,20 @@ class _Template:
             pid, status = os.waitpid(-1, os.WNOHANG)
             if pid == 0:
                 return
-            report = pickle.dumps(self._children.pop(pid).exit(os.waitstatus_to_exitcode(status)))
+            report = pickle.dumps(
+                self._children.pop(pid).collect_exit(os.waitstatus_to_exitcode(status))
+            )
             with suppress(OSError):
-                self._lifeline.sendall(_LENGTH.pack(len(report)) + report)
+                self._channel.sendall(_LENGTH.pack(len(report)) + report)
 
     def _end_workers(self) -> None:
         for pid in self._children:
             os.kill(pid, signal.SIGTERM)
         deadline = time.monotonic() + GRACE_SECONDS
         while self._children and (remaining := deadline - time.monotonic()) > 0:
-            self._woken.settimeout(remaining)
+            self._wakeup_reader.settimeout(remaining)
             with suppress(TimeoutError):
-                self._woken.recv(4096)
+                self._wakeup_reader.recv(4096)
             self._reap()
         for pid, child in self._children.items():
             child.end(Ending.KILL)
@@ -202,7 +206,7 @@ def _receive(connection: socket.socket, size: int) -> bytes:
     return data if len(data) == size else b""
 
 
-def readable_file_positions() -> dict[int, int]:
+def _readable_file_positions() -> dict[int, int]:
     """By descriptor. Call before the fork, as the trainer may read on afterwards."""
     positions: dict[int, int] = {}
     if sys.platform == "linux":
@@ -217,7 +221,7 @@ def readable_file_positions() -> dict[int, int]:
     return positions
 
 
-def reopen_privately(positions: dict[int, int]) -> None:
+def _reopen_privately(positions: dict[int, int]) -> None:
     """Give a forked worker its own position in each file that the trainer has open for reading.
 
     Otherwise they all share one, and a dataset that opened a file in __init__ reads wrong bytes.

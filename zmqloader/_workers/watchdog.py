@@ -11,7 +11,7 @@ from zmqloader._fetch.progress import Progress, Step, describe
 from zmqloader._wire.messages import Busy
 
 _INTERVAL_SECONDS = 0.5
-_DEEPEST_STACK = 30
+_MAX_FRAMES = 30
 
 
 class Watchdog:
@@ -21,9 +21,9 @@ class Watchdog:
         self.ticket: int | None = None
         self._progress = progress
         self._send = send
-        self._sending = threading.Lock()
-        self._watched = threading.get_ident()
-        self._last: tuple[Step | None, str] = None, ""
+        self._send_lock = threading.Lock()
+        self._main_thread_id = threading.get_ident()
+        self._last_sent: tuple[Step | None, str] = None, ""
 
     def start(self) -> None:
         threading.Thread(target=self._run, name="zmqloader-watchdog", daemon=True).start()
@@ -31,8 +31,8 @@ class Watchdog:
     def watch(self, ticket: int) -> None:
         self.ticket = ticket
 
-    def rest(self) -> None:
-        with self._sending:
+    def unwatch(self) -> None:
+        with self._send_lock:
             self.ticket = None
 
     def _run(self) -> None:
@@ -43,23 +43,23 @@ class Watchdog:
                 with suppress(Exception):  # naming a sample runs the user's code
                     self._report(ticket)
             else:
-                self._last = None, ""  # a step refers to its dataset
+                self._last_sent = None, ""  # a step refers to its dataset
 
     def _report(self, ticket: int) -> None:
         step, stack = self._progress.step, self._stack()
-        moved = step is not self._last[0]
-        if moved or stack != self._last[1]:
-            self._last = step, stack
+        moved = step is not self._last_sent[0]
+        if moved or stack != self._last_sent[1]:
+            self._last_sent = step, stack
             busy = Busy(ticket, moved, describe(step), stack)
-            with self._sending:
+            with self._send_lock:
                 if ticket == self.ticket:
                     self._send(busy)
 
     def _stack(self) -> str:
         frames = []
-        for frame, line in traceback.walk_stack(sys._current_frames()[self._watched]):
+        for frame, line in traceback.walk_stack(sys._current_frames()[self._main_thread_id]):
             if frame.f_globals.get("__name__") == "zmqloader._workers.worker":
                 break
             frames.append((frame, line))
-        summary = traceback.StackSummary.extract(reversed(frames[:_DEEPEST_STACK]))
+        summary = traceback.StackSummary.extract(reversed(frames[:_MAX_FRAMES]))
         return "".join(summary.format()).rstrip()

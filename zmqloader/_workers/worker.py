@@ -29,7 +29,7 @@ from zmqloader._workers.crash_log import CrashLog
 from zmqloader._workers.processes import finish_and_exit, on_sigterm
 from zmqloader._workers.watchdog import Watchdog
 
-_TRIM_INTERVAL_MS = 1000
+_IDLE_INTERVAL_MS = 1000
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Worker:
     ) -> None:
         self._socket = sockets.open_socket(zmq.Context(), zmq.DEALER)
         self._socket.routing_id = name
-        self._socket.rcvtimeo = _TRIM_INTERVAL_MS
+        self._socket.rcvtimeo = _IDLE_INTERVAL_MS
         self._socket.connect(setup.address)
         self._session = Session(setup.secret, name, "connect")
         self._maker = BatchMaker(worker_id, setup.num_workers, setup.jobs)
@@ -61,17 +61,17 @@ class Worker:
     def run(self) -> None:
         on_sigterm(lambda: self.stop(-signal.SIGTERM))
         if self._crash_log:
-            self._crash_log.arm()
+            self._crash_log.enable_dumps()
         self._send(Ready())
         self._watchdog.start()
         while True:
             try:
                 message = self._session.verify(self._socket.recv())
             except zmq.Again:
-                self._maker.tidy()
+                self._maker.free_unused_memory()
                 continue
             if isinstance(message, Task):
-                self._serve(message)
+                self._run_task(message)
             elif isinstance(message, Load):
                 self._load(message.job, self._socket.recv())
             elif isinstance(message, Unload):
@@ -84,13 +84,13 @@ class Worker:
             raise ProtocolError("a dataset does not match its digest")
         self._maker.load(digest, pickled)
 
-    def _serve(self, task: Task) -> None:
+    def _run_task(self, task: Task) -> None:
         # Noting each sample costs system calls, so it waits until a batch has had trouble.
-        recorder = self._crash_log.note if self._crash_log and task.attempt else None
+        recorder = self._crash_log.write_step if self._crash_log and task.attempt else None
         self._maker.progress.recorder = recorder
         self._watchdog.watch(task.ticket)
         reply, payloads = self._maker.make(task)
-        self._watchdog.rest()
+        self._watchdog.unwatch()
         if self._exit_code is not None:
             finish_and_exit(self._exit_code)
         self._send(reply)
