@@ -38,6 +38,7 @@ from zmqloader._wire.messages import (
     Unload,
 )
 from zmqloader._wire.session import Session
+from zmqloader._workers.launcher import Launcher
 from zmqloader._workers.processes import NAME_SIZE, Ending
 from zmqloader._workers.spawner import SpawnLauncher
 from zmqloader._workers.template import ForkLauncher
@@ -97,7 +98,7 @@ class WorkerGroup:
         try:
             setup = WorkerSetup(_bind_privately(self.socket), self._secret, size, inherited, stores)
             names = [self._register(worker_id, 0) for worker_id in range(size)]
-            self._launcher = (ForkLauncher if fork else SpawnLauncher)(setup, names)
+            self._launcher: Launcher = (ForkLauncher if fork else SpawnLauncher)(setup, names)
         except BaseException:
             self.socket.close()
             raise
