@@ -1,4 +1,4 @@
-"""Nothing outlives the loop, the loader or the trainer."""
+"""No process, thread or descriptor outlives the loop, the loader or the trainer."""
 
 import gc
 import multiprocessing

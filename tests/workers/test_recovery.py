@@ -1,4 +1,4 @@
-"""Whatever fails, every batch hashes as in a quiet run."""
+"""Whichever worker, pool or connection fails, every batch is the same as if nothing had failed."""
 
 import os
 import signal
@@ -20,6 +20,7 @@ DATASET = noisy(120)
 
 @pytest.fixture(scope="module")
 def quiet():
+    """The hashes of the batches of a run in which nothing fails."""
     expected = quiet_hashes(DATASET)
     assert len(set(expected)) == 60
     return expected
@@ -141,7 +142,7 @@ def test_one_of_two_connections_all_but_stops(start_pool, lay_cable, quiet, faul
             cables[0].flowing.clear()
 
     assert hashes(seeded(DATASET, pools=[c.address for c in cables]), {3: inject_fault}) == quiet
-    assert "trying to reconnect" not in caplog.text  # so it did not wait for the link to time out
+    assert "trying to reconnect" not in caplog.text  # so it did not wait for a timeout
 
 
 def test_the_only_connection_drops_packets_for_a_while(pool, lay_cable, quiet, monkeypatch, caplog):
@@ -150,7 +151,7 @@ def test_the_only_connection_drops_packets_for_a_while(pool, lay_cable, quiet, m
 
     def outage():
         cable.flowing.clear()
-        wait_until(lambda: "does not answer" in caplog.text, "the link is given up")
+        wait_until(lambda: "does not answer" in caplog.text, "the connection is given up")
         cable.flowing.set()
 
     assert hashes(seeded(DATASET, pools=cable.address), {5: outage}) == quiet

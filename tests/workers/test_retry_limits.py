@@ -1,4 +1,4 @@
-"""A sample that defeats every worker is named, and the epoch can go on."""
+"""A sample that crashes or hangs every worker is named in an error, and the epoch can go on."""
 
 import ctypes
 import math
@@ -21,6 +21,7 @@ def with_bad_sample(misbehave):
 
 
 def report_on(dataset, **arguments):
+    """Return the error for batch 1, after checking that all the other batches arrive."""
     batches = iter(ZmqLoader(dataset, 4, timeout=DEADLINE, **arguments))
     assert next(batches).tolist() == [0, 1, 2, 3]
     with pytest.raises(PoolError) as caught:
@@ -30,7 +31,7 @@ def report_on(dataset, **arguments):
 
 
 def local(function):
-    """So that a pool gets it by value, and need not import this module and torch."""
+    """Have a pool get the function by value, so that it need not import this module and torch."""
     function.__qualname__ = f"<locals>.{function.__name__}"
     return function
 

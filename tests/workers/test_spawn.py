@@ -1,4 +1,4 @@
-"""Workers that start as fresh interpreters."""
+"""Spawned workers, which start as new interpreters, behave as forked ones do."""
 
 import multiprocessing
 import os

@@ -1,4 +1,8 @@
-"""Takes a batch apart into a msgpack description and contiguous buffers."""
+"""This module splits a batch into a msgpack description and contiguous buffers.
+
+The description holds a list of the batch's arrays, and a pickle of everything around them. Small
+arrays are inside the description, and each large one is sent after it, as a Payload.
+"""
 
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -17,7 +21,7 @@ from zmqloader._wire.sockets import CHUNK_SIZE
 if TYPE_CHECKING:
     import torch
 
-LARGEST_INLINE = 16 << 10
+LARGEST_INLINE = 16 << 10  # an array of up to this many bytes goes inside the description
 TENSOR_DTYPES = {
     np.dtype(name): name
     for name in (
@@ -29,17 +33,20 @@ TENSOR_DTYPES = {
 
 @dataclass(slots=True)
 class AsTensor:
-    """An array of one of TENSOR_DTYPES that arrives as a tensor, so a worker needs no torch."""
+    """An array that the trainer receives as a tensor, so that a worker needs no torch.
+
+    Its dtype must be one of TENSOR_DTYPES.
+    """
 
     array: NDArray[Any]
 
 
 @dataclass(slots=True)
 class Stack:
-    """A tensor whose rows are yet to be copied together.
+    """A tensor whose rows have not been copied together yet.
 
-    That is done a chunk at a time, as it is sent. So sending starts at once, and a few buffers
-    that stay in cache do the work of one as large as the batch.
+    They are copied one chunk at a time, as the tensor is sent. So sending starts at once, and a few
+    buffers that stay in the CPU's cache do the work of one that is as large as the batch.
     """
 
     dtype: str
@@ -52,6 +59,7 @@ class Stack:
         return self.shape[0] * self.row_size
 
     def pieces(self, buffer_pool: BufferPool) -> Iterator[Bytes]:
+        """Yield the tensor's bytes in whole rows, about CHUNK_SIZE at a time."""
         count, step = self.shape[0], max(1, CHUNK_SIZE // self.row_size)
         for start in range(0, count, step):
             rows = min(step, count - start)
@@ -61,27 +69,37 @@ class Stack:
 
 
 class Payload(NamedTuple):
-    """The bytes of one large array. Read the pieces before any more user code runs."""
+    """The bytes of one large array.
+
+    The pieces may be copied from the samples only as they are read, so read them before any more of
+    the user's code runs.
+    """
 
     size: int
     pieces: Iterable[Bytes]
 
 
 def array_at(position: int) -> Any:
-    """Stands for an array in the pickled structure. The decoder swaps in its own lookup."""
+    """Stand for an array in a batch's pickle. The decoder replaces this with its own lookup."""
     raise NotImplementedError("only the batch decoder can resolve an array")
 
 
 def encode_batch(batch: Any, buffer_pool: BufferPool) -> tuple[bytes, list[Payload]]:
-    """The pieces all belong to `pool`, so the dataset cannot change them while they are sent."""
+    """Return a batch's description, and its large arrays.
+
+    All their pieces belong to `buffer_pool`, so the dataset cannot change them while they are sent.
+    """
     encoder = _Encoder(buffer_pool)
     structure = encoder.dumps(batch)
     return msgpack.packb((encoder.arrays, structure)), encoder.payloads
 
 
 class _Encoder(pickling.Pickler):
+    """A pickler that takes arrays and tensors out of the pickle, and lists them separately."""
+
     def __init__(self, buffer_pool: BufferPool) -> None:
         super().__init__()
+        # Each is its kind, dtype and shape, and then its bytes or its position in `payloads`.
         self.arrays: list[tuple[str, str, tuple[int, ...], bytes | int]] = []
         self.payloads: list[Payload] = []
         self._buffer_pool = buffer_pool
@@ -101,7 +119,7 @@ class _Encoder(pickling.Pickler):
         return super().reducer_override(value)
 
     def _reduce_tensor(self, tensor: "torch.Tensor") -> Any:
-        """Torch's own way would copy the whole storage, of a small view too, into the pickle."""
+        """Take out a tensor's elements. Torch would pickle its whole storage, even for a view."""
         torch = sys.modules["torch"]
         if type(tensor) is not torch.Tensor or tensor.requires_grad or tensor.__dict__:
             return torch_private.rebuild_tensor, torch_private.split_tensor(tensor)
@@ -117,6 +135,7 @@ class _Encoder(pickling.Pickler):
     def _describe(
         self, kind: str, dtype: str, shape: tuple[int, ...], data: bytes | Payload
     ) -> Any:
+        """List an array, and return the call to `array_at` that stands for it in the pickle."""
         if isinstance(data, bytes):
             self.arrays.append((kind, dtype, shape, data))
         else:
@@ -125,6 +144,7 @@ class _Encoder(pickling.Pickler):
         return array_at, (len(self.arrays) - 1,)
 
     def _pieces(self, array: NDArray[Any]) -> Iterable[Bytes]:
+        """Return an array's bytes in the BufferPool's memory, copying them there if need be."""
         if not array.flags.c_contiguous:
             buffer = self._buffer_pool.take(array.nbytes)
             buffer.view(array.dtype).reshape(array.shape)[...] = array
@@ -141,7 +161,7 @@ def dtype_name(tensor: "torch.Tensor") -> str:
 
 
 def _is_dense_tensor(value: Any) -> bool:
-    """Whether its elements lie in host memory, and it has no way of its own to be pickled."""
+    """Return True for an ordinary tensor in host memory that has no pickling of its own."""
     torch, kind = sys.modules["torch"], type(value)
     if kind is not torch.Tensor and not (
         issubclass(kind, torch.Tensor)
@@ -157,8 +177,9 @@ def _is_dense_tensor(value: Any) -> bool:
 
 
 def _elements(tensor: "torch.Tensor") -> NDArray[Any]:
+    """Return a tensor's elements as a numpy array."""
     try:
         return tensor.numpy(force=True)
-    except TypeError:  # numpy lacks the dtype, and any other of its size will do
+    except TypeError:  # numpy lacks this dtype, and any other of the same size will do
         same_size = getattr(sys.modules["torch"], f"int{8 * tensor.element_size()}")
         return tensor.resolve_conj().resolve_neg().view(same_size).numpy()

@@ -1,4 +1,4 @@
-"""Carries an exception from a worker to the training loop, as the same type."""
+"""This module carries an exception from a worker to the training loop, keeping its type."""
 
 import pickle
 import traceback
@@ -11,21 +11,26 @@ from zmqloader._wire.messages import Failed
 
 
 class WorkerTraceback(Exception):
-    """Shown as the cause of an error whose own message cannot be extended."""
+    """Holds a worker's traceback, as the cause of an error whose message cannot be extended."""
 
 
 class _Verbatim(str):
-    """KeyError prints the repr of its argument, which would put a traceback on one line."""
+    """A string whose repr is its own text.
+
+    KeyError prints the repr of its argument, which would otherwise put a traceback on one line.
+    """
 
     __repr__ = str.__str__
 
 
 def describe_failure(ticket: int, error: BaseException, explanation: str) -> Failed:
+    """Return the message in which a worker sends `error` and its traceback to the trainer."""
     trace = "".join(traceback.format_exception(error)).rstrip()
     builtin = _builtin_base(type(error))
     text = traceback.format_exception_only(error)[0].partition(": ")[2].rstrip()
     _, arguments, *state = builtin.__reduce__(error)
-    # From the most faithful copy to the surest. The trainer uses the first that it can load.
+    # These run from the most exact copy to the one most likely to load. The trainer uses the first
+    # that it can load.
     candidates = (
         _Rebuilt(type(error), arguments, *state),
         error,
@@ -40,6 +45,7 @@ def describe_failure(ticket: int, error: BaseException, explanation: str) -> Fai
 
 
 def restore_failure(failed: Failed) -> BaseException:
+    """Return the worker's exception with its traceback added, or a PoolError if no copy loads."""
     for candidate in failed.pickles:
         with suppress(Exception):
             error = pickle.loads(candidate)
@@ -49,7 +55,7 @@ def restore_failure(failed: Failed) -> BaseException:
 
 
 def add_context(error: BaseException, context: str) -> BaseException:
-    """Make `context` part of what is printed for `error`."""
+    """Make `context` part of what is printed for `error`: in its message, or else as its cause."""
     arguments, text = error.args, str(error)
     if isinstance(error, ImportError) and error.msg == text:
         error.msg = f"{text}\n\n{context}"
@@ -68,7 +74,10 @@ def add_context(error: BaseException, context: str) -> BaseException:
 
 
 class _Rebuilt:
-    """Unpickles as an exception without calling its __init__, whose arguments are unknown."""
+    """An object that unpickles as an exception.
+
+    The exception's own `__init__` is not called, because its arguments are unknown.
+    """
 
     def __init__(self, *rebuild_arguments: Any) -> None:
         self._rebuild_arguments = rebuild_arguments

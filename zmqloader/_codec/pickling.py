@@ -1,8 +1,8 @@
-"""Pickle between a trainer and its workers.
+"""This module pickles what goes between a trainer and its workers.
 
 A class from the user's script or from inside a function cannot be imported. It reaches a worker
-once, by fork or with the job, and from then on travels by name: sent back by value, it would give
-the trainer a lookalike that fails `isinstance`.
+once, by fork or with the job, and from then on is pickled by name. If it were sent back by value,
+the trainer would get a copy of the class, whose objects would fail `isinstance`.
 """
 
 import functools
@@ -24,6 +24,11 @@ _original_ids: weakref.WeakKeyDictionary[type, int] = weakref.WeakKeyDictionary(
 
 
 class Pickler(pickle.Pickler):
+    """A pickler that refers by name even to classes that cannot be imported.
+
+    The other process must have the class already, and finds it with `_find_class`.
+    """
+
     def __init__(self) -> None:
         self._output = io.BytesIO()
         super().__init__(self._output, 5)
@@ -45,8 +50,12 @@ def dumps(value: Any) -> bytes:
 
 
 def dumps_with_code(value: Any) -> bytes:
-    """For a process that has not run the user's script: what it cannot import goes by value."""
-    # In a rank that multiprocessing spawned, the script goes by a name that cloudpickle trusts.
+    """Pickle for a process that has not run the user's script.
+
+    The functions and classes that it could not import are pickled by value, with their code.
+    """
+    # In a rank that multiprocessing spawned, the script is the module __mp_main__, which
+    # cloudpickle would take to be importable.
     if script := sys.modules.get("__mp_main__"):
         cloudpickle.register_pickle_by_value(script)
     output = io.BytesIO()
@@ -55,7 +64,7 @@ def dumps_with_code(value: Any) -> bytes:
 
 
 class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Keeps what cloudpickle drops: file names for tracebacks, and which class a copy is of."""
+    """A cloudpickle pickler that also keeps file names, for tracebacks, and each class's origin."""
 
     def __init__(self, output: io.BytesIO) -> None:
         super().__init__(output, 5)
@@ -63,7 +72,8 @@ class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._tensor_type = getattr(sys.modules.get("torch"), "Tensor", None)
 
     def reducer_override(self, value: Any) -> Any:
-        # `from random import choice` binds a method, and a copy of its owner would miss the seeds.
+        # `from random import choice` gives a method of the global generator. A copy of that
+        # generator would never be seeded, so the worker's own global one takes its place.
         if id(value) in self._global_names:
             return _global_generator, (self._global_names[id(value)],)
         if type(value) is self._tensor_type and value.is_cpu and _is_shared(value):
@@ -85,7 +95,10 @@ def _is_shared(tensor: Any) -> bool:
 
 
 def global_generators() -> dict[str, Any]:
-    """The generators behind the functions of `random`, `numpy.random` and torch."""
+    """Return the generators behind the functions of `random`, `numpy.random` and torch.
+
+    Torch's is included only if torch has been imported.
+    """
     generators = {"random": random._inst, "numpy": np.random.mtrand._rand}
     if torch := sys.modules.get("torch"):
         generators["torch"] = torch.default_generator
@@ -102,6 +115,7 @@ def _restore_code(make: Any, arguments: tuple[Any, ...], filename: str) -> Any:
 
 
 def _restore_class(make: Any, arguments: tuple[Any, ...], name: str, original_id: int) -> type:
+    """Rebuild a class that came with a job, and note which of the trainer's classes it copies."""
     restored: type = make(*arguments)
     restored.__qualname__ = name
     _original_ids[restored] = original_id
@@ -117,6 +131,11 @@ def _look_up(module: str, name: str) -> Any:
 
 @functools.lru_cache(maxsize=256)
 def _find_class(module: str, name: str, original_id: int) -> type:
+    """Return this process's version of a class that `Pickler` referred to by name.
+
+    Several classes may have the name. It prefers the one with the same original, then the one that
+    the module has now, and then the newest.
+    """
     same_name = [
         candidate
         for candidate in _all_classes()
@@ -132,7 +151,7 @@ def _find_class(module: str, name: str, original_id: int) -> type:
 
 
 def _all_classes() -> list[type]:
-    """Of classes with one base, the newest comes last."""
+    """Return every class in this process. Among classes with the same base, the newest is last."""
     classes: list[type] = [object]
     seen: set[int] = set()
     for base in classes:

@@ -1,6 +1,7 @@
-"""Torch's default collation, stacking straight into the buffers that will be sent.
+"""This module is torch's default collation, stacking straight into the buffers that will be sent.
 
-The common cases need only numpy. All others go to torch, so results and errors are always its own.
+The common cases need only numpy. All others are passed to torch, so the results and the errors are
+always the same as torch's.
 """
 
 import copy
@@ -25,16 +26,21 @@ _NUMBER_DTYPES: dict[type, np.dtype[Any]] = {
 }
 _ARRAYS = (np.ndarray, np.memmap)
 _DICTS = (dict, OrderedDict, defaultdict)
-_LEAVE_TO_TORCH = object()
+_LEAVE_TO_TORCH = object()  # returned in place of a batch that only torch can collate
 
 
 class Collator:
+    """Collates samples as torch's `default_collate` does, without importing torch if it can.
+
+    It describes most tensors as an AsTensor or a Stack, and passes each to `finish`. A worker
+    leaves them as they are, for the encoder to send. A trainer's `finish` makes the tensors.
+    """
+
     def __init__(
         self,
         buffer_pool: BufferPool | None = None,
         finish: Callable[[AsTensor | Stack], Any] = lambda tensor: tensor,
     ) -> None:
-        """Tensors are left for the encoder to make, unless `finish` makes them."""
         self.rows = Rows(buffer_pool or BufferPool())
         self._finish = finish
 
@@ -49,7 +55,7 @@ class Collator:
         return default_collate(samples)  # type: ignore[arg-type]
 
     def convert(self, sample: Any) -> Any:
-        """What DataLoader does to a sample when `batch_size` is None."""
+        """Convert one sample as DataLoader does when `batch_size` is None."""
         kind = type(sample)
         if isinstance(sample, np.ndarray | np.generic) and _native(sample.dtype) in TENSOR_DTYPES:
             if kind in _ARRAYS or kind in _NUMBER_DTYPES:
@@ -65,7 +71,8 @@ class Collator:
             return kind(*items) if is_namedtuple(sample) else items
         import torch.utils.data
 
-        if isinstance(sample, MutableMapping):  # which may look at what is put into it
+        # A custom mapping may inspect what is put into it, so it needs real tensors.
+        if isinstance(sample, MutableMapping):
             eager = Collator(
                 None, lambda deferred: torch.from_numpy(cast(AsTensor, deferred).array)
             )
@@ -133,9 +140,9 @@ class Collator:
 
 
 def accept_any_strides() -> Any:
-    """Let torch's default_collate take flipped arrays, for a collate_fn that calls it.
+    """Let torch's `default_collate` take flipped arrays, for a `collate_fn` that calls it.
 
-    Returns the rule that was there before.
+    Return the rule for numpy arrays that torch had before.
     """
     rules = torch_private.collate_rules()
     previous = rules[np.ndarray]
@@ -146,6 +153,7 @@ def accept_any_strides() -> Any:
 
 @contextmanager
 def any_strides_accepted() -> Iterator[None]:
+    """Apply `accept_any_strides` only within the block, as the trainer's process needs."""
     previous = accept_any_strides()
     try:
         yield
@@ -159,7 +167,7 @@ def _collate_any_strides(batch: Sequence[Any], *, collate_fn_map: Any = None) ->
 
 
 def _has_custom_rule(kind: type) -> bool:
-    """Whether the user has told torch's `default_collate_fn_map` how to collate this type."""
+    """Return True if the user has put a rule for this type in torch's `default_collate_fn_map`."""
     rule = torch_private.collate_rules().get(kind)
     return bool(rule) and getattr(rule, "__module__", None) not in (
         torch_private.COLLATE_MODULE,
@@ -168,6 +176,7 @@ def _has_custom_rule(kind: type) -> bool:
 
 
 def _fit_for_torch(array: NDArray[Any]) -> NDArray[Any]:
+    """Return the array, or a copy if it is flipped, read-only or in a foreign byte order."""
     if array.dtype.isnative and array.flags.writeable and min(array.strides, default=0) >= 0:
         return array
     return array.astype(_native(array.dtype), order="C")
@@ -184,6 +193,7 @@ def is_namedtuple(value: Any) -> bool:
 def _mapping_like(
     model: MutableMapping[Any, Any], items: dict[Any, Any]
 ) -> MutableMapping[Any, Any]:
+    """Return `items` in a mapping of the same type as `model`."""
     if type(model) is dict:
         return items
     clone = copy.copy(model)

@@ -1,4 +1,7 @@
-"""Reads one batch's samples and collates them, and replaces those that fail if the job asks."""
+"""This module loads one batch's samples and collates them, in a worker or in the trainer.
+
+With `on_error="replace"`, it also chooses and loads a substitute for each sample that fails.
+"""
 
 import hashlib
 import operator
@@ -20,31 +23,38 @@ from zmqloader._wire.messages import Report
 
 _FLIP_A_TENSOR = "A tensor cannot be sliced with a negative step. Use torch.flip(tensor, dims)."
 _COPY_THE_ARRAY = "Return the flipped numpy array as it is, or call .copy() before making a tensor."
+# Advice that is added to an error whose message contains the key.
 _HINTS = {
     "step must be greater than zero": _FLIP_A_TENSOR,
     "negative step not yet supported": _FLIP_A_TENSOR,
     "numpy array is negative": _COPY_THE_ARRAY,
 }
-_MAX_SUBSTITUTES = 16
+_MAX_SUBSTITUTES = 16  # how many are tried for one failed sample
 
 
 class StepFailed(Exception):
-    """User code raised `error` while `step` was being done."""
+    """Wraps an `error` from the user's code, with the `step` during which it was raised."""
 
     def __init__(self, step: str, error: BaseException) -> None:
-        if isinstance(error, StopIteration):  # in the loop it would pass for the end of the epoch
+        if isinstance(error, StopIteration):  # the loop would take it for the end of the epoch
             cause, error = error, RuntimeError("the dataset or collate_fn raised StopIteration")
             error.__cause__ = cause
         self.step = step
         self.error = error
 
     def explain(self, number: int, where: str = "") -> str:
+        """Return the text to add to the error: the step, the batch's number, and any advice."""
         text = " ".join(argument for argument in self.error.args if isinstance(argument, str))
         hint = next((f" {hint}" for symptom, hint in _HINTS.items() if symptom in text), "")
         return f"Raised while {self.step} for batch {number}{where}.{hint}"
 
 
 class Fetcher:
+    """Makes one job's batches from their indices, and times the work for `stats()`.
+
+    The caller seeds the generators first: see seeding.py. `worker_id` is None in the trainer.
+    """
+
     def __init__(
         self, job: Job, collator: Collator, progress: Progress, worker_id: int | None = None
     ) -> None:
@@ -56,19 +66,23 @@ class Fetcher:
         self._collate: Callable[[Any], Any] = collator if job.batched else collator.convert
         if job.collate_fn is not None:
             self._collate = job.collate_fn
-        # Of the batch in hand.
+        # These describe the batch that is being made.
         self._seed = BatchSeed(0, 0, 0, 0)
-        self._slowest = 0.0, -1
-        self._replaced: list[list[str]] = []
+        self._slowest = 0.0, -1  # the slowest sample's seconds, and its position in the batch
+        self._replaced: list[list[str]] = []  # each failed sample's name and error
 
     def start_stream(self, shared_seed: int | None) -> None:
-        """Call before each epoch of an iterable dataset."""
+        """Start or resume an iterable dataset. Call this before each of its epochs."""
         try:
             self.stream.start(shared_seed, lambda: self._fetch(None))
         except Exception as error:
             raise StepFailed(describe(self._progress.step), error) from None
 
     def fetch(self, indices: Any, seed: BatchSeed) -> tuple[Any, Report]:
+        """Return a batch and a report on it, or raise StepFailed or EndOfStream.
+
+        `seed` is used only to choose substitutes.
+        """
         self._seed, self._slowest, self._replaced = seed, (0.0, -1), []
         try:
             return self._fetch(indices)
@@ -80,7 +94,10 @@ class Fetcher:
             self._rows.reset()
 
     def load_one_by_one(self, indices: Any) -> None:
-        """Read one at a time what `fetch` would read together, to learn which sample is fatal."""
+        """Load singly what `fetch` would load together, so that a crash names its sample.
+
+        The samples are discarded, and so are any errors.
+        """
         if self._job.batched and self._job.loads_batches:
             for index in indices:
                 self._progress.enter("loading", self._job.name_sample, index)
@@ -112,6 +129,7 @@ class Fetcher:
         )  # fmt: skip
 
     def _load_each(self, load: Callable[[Any], Any], indices: Any) -> list[Any]:
+        """Load the samples one at a time, noting the slowest and replacing any that fail."""
         name, enter, rows = self._job.name_sample, self._progress.enter, self._rows
         samples, longest, before = [], 0.0, perf_counter()
         for rows.position, index in enumerate(indices):
@@ -127,6 +145,11 @@ class Fetcher:
         return samples
 
     def _load_together(self, indices: Any) -> Any:
+        """Load the samples with `__getitems__`.
+
+        If that fails and the job allows substitutes, it loads them singly to find the bad ones, and
+        then loads the batch again with other indices in their places.
+        """
         try:
             return self._get_items(indices)
         except Exception:
@@ -154,7 +177,7 @@ class Fetcher:
     def _substitute(
         self, error: Exception, load: Callable[[Any], Any], indices: Any, position: int
     ) -> tuple[Any, Any]:
-        """Return another index and its sample, or raise `error`."""
+        """Return the index and the sample that replace a failed one, or else raise `error`."""
         job = self._job
         if job.substitutes is None or isinstance(error, MemoryError):
             raise error
@@ -179,9 +202,11 @@ class Fetcher:
 def _substitute_indices(
     length: int, indices: Sequence[Any], position: int, seed: BatchSeed
 ) -> Iterator[Any]:
-    """From a dataset of `length`, or if that is 0 from the batch.
+    """Yield the indices to try in place of the one at `position`. Every attempt gets the same.
 
-    Any other sample might be one that the sampler leaves out, such as a validation sample.
+    They come from the whole of a dataset of `length` samples. If `length` is 0, the sampler is not
+    known to use the whole dataset, and they come from the same batch. Any other sample might be one
+    that the sampler leaves out, such as a validation sample.
     """
     if not length:
         others = [*indices[position + 1 :], *indices[:position]]

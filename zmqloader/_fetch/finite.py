@@ -1,4 +1,4 @@
-"""check_finite: finds the field that holds a NaN or an infinity."""
+"""This module has `check_finite`, which names the field that holds a NaN or an infinity."""
 
 import cmath
 import dataclasses
@@ -13,6 +13,7 @@ from zmqloader._fetch.collate import is_namedtuple
 
 
 def require_finite(value: Any, name: str) -> None:
+    """Raise ValueError if anything in `value` is not finite. The error calls `value` by `name`."""
     for path, leaf in _leaves(value, name, set()):
         nans, infinities = _count(leaf)
         if nans or infinities:
@@ -20,6 +21,7 @@ def require_finite(value: Any, name: str) -> None:
 
 
 def _leaves(value: Any, path: str, seen: set[int]) -> Iterator[tuple[str, Any]]:
+    """Yield each float, array and tensor inside `value`, with its path. `seen` stops cycles."""
     if isinstance(value, float | complex | np.ndarray | np.generic) or _is_tensor(value):
         yield path, value
     elif id(value) not in seen:
@@ -30,6 +32,7 @@ def _leaves(value: Any, path: str, seen: set[int]) -> Iterator[tuple[str, Any]]:
 
 
 def _parts(value: Any) -> list[tuple[str, Any]]:
+    """Return the items or attributes of `value`, each with the text that it adds to a path."""
     if isinstance(value, Mapping):
         return [(f"[{key!r}]", item) for key, item in value.items()]
     if is_namedtuple(value):
@@ -48,6 +51,7 @@ def _is_tensor(value: Any) -> bool:
 
 
 def _count(leaf: Any) -> tuple[int, int]:
+    """Return the number of NaNs and the number of infinities."""
     if isinstance(leaf, float | complex):
         return int(cmath.isnan(leaf)), int(cmath.isinf(leaf))
     if isinstance(leaf, np.ndarray | np.generic):
@@ -60,6 +64,6 @@ def _count(leaf: Any) -> tuple[int, int]:
         leaf = leaf.coalesce()
     if leaf.is_nested or leaf.layout is not sys.modules["torch"].strided:
         leaf = leaf.values()
-    if leaf.element_size() == 1:  # float8 has few kernels
+    if leaf.element_size() == 1:  # torch has few operations for float8
         leaf = leaf.float()
     return (0, 0) if leaf.isfinite().all() else (int(leaf.isnan().sum()), int(leaf.isinf().sum()))

@@ -1,4 +1,8 @@
-"""Finds, seeds, saves and restores the random generators of Python, numpy and torch."""
+"""This module finds, seeds, saves and restores the random generators of Python, numpy and torch.
+
+OwnedGenerators seeds those that a dataset holds, for each batch. The functions serve it, and also
+save and restore generators for resuming. seeding.py seeds the global generators.
+"""
 
 import hashlib
 import random
@@ -16,7 +20,10 @@ from zmqloader._fetch.seeding import BatchSeed
 
 
 def find_generators(roots: dict[str, Any], avoid: Any = None) -> dict[str, Any]:
-    """By path, without the global ones."""
+    """Return the generators inside `roots`, by attribute path, leaving out the global ones.
+
+    The search does not enter the object `avoid`.
+    """
     shared = global_generators().values()
     return {
         path: generator
@@ -26,7 +33,7 @@ def find_generators(roots: dict[str, Any], avoid: Any = None) -> dict[str, Any]:
 
 
 def states_of(generators: Mapping[str, Any]) -> dict[str, Any]:
-    """In a form that can be frozen."""
+    """Return each generator's state, in a form that `serialize` can write."""
     states = {name: _get_state(generator) for name, generator in generators.items()}
     for name, generator in generators.items():
         if isinstance(generator, random.Random):
@@ -38,6 +45,7 @@ def states_of(generators: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def set_states(generators: Mapping[str, Any], states: Mapping[str, Any]) -> None:
+    """Load the result of `states_of`, for the names that both mappings have."""
     for name in states.keys() & generators.keys():
         generator, state = generators[name], states[name]
         if isinstance(generator, random.Random):
@@ -49,6 +57,7 @@ def set_states(generators: Mapping[str, Any], states: Mapping[str, Any]) -> None
 
 @contextmanager
 def restored(generators: Iterable[Any]) -> Iterator[None]:
+    """Put the generators back as they were when the block ends."""
     saved = [(generator, _get_state(generator)) for generator in generators]
     try:
         yield
@@ -65,6 +74,7 @@ def _is_generator(value: Any) -> bool:
 
 
 def seed_generator(generator: Any, seed: int) -> None:
+    """Seed a generator of any kind in place, from a 64-bit seed."""
     if isinstance(generator, random.Random):
         generator.seed(seed)
     elif isinstance(generator, np.random.Generator):
@@ -99,20 +109,25 @@ def _set_state(generator: Any, state: Any) -> None:
 
 
 class OwnedGenerators:
-    """The random generators that a dataset or its transforms own.
+    """The generators that a job's dataset, transforms or `collate_fn` hold.
 
     Every worker starts with a copy of each, so without reseeding all would draw the same numbers.
     """
 
     def __init__(self, job: Job) -> None:
+        # Seeds and saved states depend on these paths, so the two root names must not change.
         self.by_path = find_generators({"dataset": job.dataset, "collate_fn": job.collate_fn})
 
     def seed(self, seed: BatchSeed) -> None:
+        """Seed each generator from a hash of the batch's seed and the generator's path."""
         for path, generator in self.by_path.items():
             text = seed.to_bytes() + path.encode(errors="backslashreplace")
             digest = hashlib.blake2b(text, digest_size=8).digest()
             seed_generator(generator, int.from_bytes(digest, "big"))
 
     def all_restored(self) -> AbstractContextManager[None]:
-        """For the trainer's process, whose model uses these and the global ones too."""
+        """Restore these and the global generators when the block ends.
+
+        A trainer that makes batches itself needs this, because its model uses them too.
+        """
         return restored([*self.by_path.values(), *global_generators().values()])

@@ -1,4 +1,4 @@
-"""A job: everything a worker needs to turn indices into a batch."""
+"""This module defines the job: everything that a worker needs to make a loader's batches."""
 
 import operator
 import reprlib
@@ -18,37 +18,44 @@ _short_repr.maxlist = _short_repr.maxtuple = 64
 
 
 class StreamPosition(NamedTuple):
-    """A place in one worker's copy of an iterable dataset.
+    """A position in one worker's copy of an iterable dataset.
 
-    No state is taken once a stream has run out. Some datasets have rewound by then and some have
-    not, so nobody could tell what loading it means. Instead the last few samples are read again.
+    To get there, a worker loads `state`, reads to the end of the dataset `ends_since` times, and
+    then reads `batches_since` batches. Saved states hold these fields in this order.
+
+    No state is saved once a dataset has run out. Some datasets have gone back to their start by
+    then and some have not, so the meaning of such a state would be unknown. The last few samples
+    are read again instead.
     """
 
-    state: bytes = b""  # after a full batch; empty for the very start
-    ends_since: int = 0  # how often it has run out since
-    is_over: bool = False  # for this epoch
-    batches_since: int = 0  # the state or the last end, which are also read again
+    state: bytes = b""  # saved after a full batch, or empty for the very start
+    ends_since: int = 0  # how often the dataset has run out since that state
+    is_over: bool = False  # the last of those ends was in the current epoch
+    batches_since: int = 0  # the batches made since that state, or since the last end
 
 
 @dataclass(frozen=True)
 class Job:
+    """A dataset with its functions and the loader's options. A worker inherits or unpickles it."""
+
     dataset: Any
     iterable: bool
-    batched: bool
+    batched: bool  # False if each sample goes to the loop by itself, as with batch_size=None
     batch_size: int | None  # needed only for an iterable dataset, as is drop_last
     drop_last: bool
     collate_fn: Callable[[Any], Any] | None  # None stands for the default, which needs torch
     worker_init_fn: Callable[[int], None] | None
     seeding: Seeding
     check_finite: bool
-    # None raises. Otherwise a failing sample gives way to an index below this, or for 0 to another
-    # of its batch.
+    # What replaces a sample that fails. None: nothing, so the error is raised. 0: another sample
+    # of the same batch. Any other number: a sample whose index is below that number.
     substitutes: int | None
     block_size: int  # how many neighbouring samples this host will read soon after each other
-    saves_streams: bool
-    bookmarks: tuple[StreamPosition, ...] = ()  # where each worker's stream is to go on
+    saves_streams: bool  # whether an iterable dataset's state is sent along with its batches
+    bookmarks: tuple[StreamPosition, ...] = ()  # where each worker resumes an iterable dataset
 
     def name_samples(self, indices: Any) -> str:
+        """Return the words for a batch's samples in a message."""
         if self.iterable:
             return "the next samples of the IterableDataset"
         if self.batched:
@@ -56,6 +63,7 @@ class Job:
         return self.name_sample(indices)
 
     def name_sample(self, index: Any) -> str:
+        """Return the words for one sample in a message, with its index behind any Subsets."""
         name, dataset = f"the sample at index {_short_repr.repr(index)}", self.dataset
         if _is_subset(dataset):
             with suppress(Exception):  # the index itself may be what is wrong
@@ -65,7 +73,11 @@ class Job:
         return name
 
     def reader(self, indices: Any, rows: Rows) -> Callable[[Any], Any]:
-        """Return what reads each sample of a batch. A store is told which are coming."""
+        """Return a function that reads one sample of this batch, given its index.
+
+        A StoreDataset is told all the indices first, so that it can read ahead and decode straight
+        into `rows`. That works through Subsets too.
+        """
         dataset, subsets = self.dataset, []
         while _is_subset(dataset):
             subsets.append(dataset.indices)
@@ -77,7 +89,7 @@ class Job:
             return index
 
         if hasattr(type(dataset), "_zmqloader_batch"):
-            with suppress(LookupError, TypeError):  # for the sample's own turn to report
+            with suppress(LookupError, TypeError):  # a bad index raises when its sample is read
                 rows.reset(len(indices))
                 block_size = 1 if subsets else self.block_size
                 read = dataset._zmqloader_batch(list(map(inner, indices)), block_size, rows)
@@ -86,7 +98,11 @@ class Job:
 
     @property
     def loads_batches(self) -> bool:
-        """Whether to call `__getitems__`. A Subset's may be just a loop that hides the index."""
+        """Return True if the samples should be loaded together, with `__getitems__`.
+
+        A Subset's own `__getitems__` does not count. It may be a mere loop, which would hide the
+        index of a sample that fails.
+        """
         dataset = self.dataset
         while _is_subset(dataset):
             dataset = dataset.dataset

@@ -1,4 +1,9 @@
-"""Finds objects within a dataset and its transforms, without touching the bulk of its data."""
+"""This module finds objects inside a dataset and its transforms, without reading all of its data.
+
+Each object is known by its path, such as `[dataset].transform.rng`. Seeds are hashed from these
+paths, and saved states use them as keys. So the labels below, such as "self" and "partial", and the
+order of the search must never change.
+"""
 
 import dis
 import functools
@@ -21,10 +26,11 @@ Children = Iterable[tuple[str, Any]]
 def find_objects(
     roots: dict[str, Any], wanted: Callable[[Any], bool], avoid: Any = None
 ) -> dict[str, Any]:
-    """Return them by path. The paths are the same in a forked or unpickled copy.
+    """Return the `wanted` objects by path. A forked or unpickled copy gives the same paths.
 
-    It follows attributes, containers, partials and closures, and the globals that the user's own
-    functions name. A long container is read only if its first item holds something wanted.
+    The search follows attributes, containers, partials and closures, and the globals that the
+    user's own functions name. It reads a long container only if the first item holds something
+    wanted, and it does not enter `avoid`. An object with several paths gets the first one found.
     """
     search = _Search(wanted, avoid)
     search.visit("", roots, 0)
@@ -32,10 +38,13 @@ def find_objects(
 
 
 class _Search:
+    """One depth-first search, with the objects that it has found and those that it has visited."""
+
     def __init__(self, wanted: Callable[[Any], bool], avoid: Any) -> None:
         self.found: dict[str, Any] = {}
         self._wanted = wanted
-        self._seen: dict[int, Any] = {id(avoid): avoid}  # kept, so that no id is used twice
+        # This keeps each visited object alive, so that no other object can get its id.
+        self._seen: dict[int, Any] = {id(avoid): avoid}
 
     def visit(self, path: str, value: Any, depth: int) -> None:
         if issubclass(type(value), _ATOMS) or id(value) in self._seen or depth > _MAX_DEPTH:
@@ -55,7 +64,10 @@ class _Search:
 
 
 def _items(value: Any) -> tuple[int, Children]:
-    """By the built-in types' own methods, as a subclass's might load data."""
+    """Return a container's length and its labelled items, or none for any other value.
+
+    It calls the built-in types' own methods, because a subclass's methods might load data.
+    """
     kind = type(value)
     if issubclass(kind, dict):
         return dict.__len__(value), (
@@ -71,6 +83,7 @@ def _items(value: Any) -> tuple[int, Children]:
 
 
 def _references(value: Any) -> Iterator[tuple[str, Any]]:
+    """Yield what a value refers to other than its items, each with its label in a path."""
     kind = type(value)
     if kind is types.FunctionType:
         yield from _function_references(value)
@@ -93,6 +106,7 @@ def _references(value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _attributes(value: Any) -> Iterator[tuple[str, Any]]:
+    """Yield the contents of an object's `__dict__` and slots, bypassing its `__getattr__`."""
     with suppress(AttributeError, TypeError):
         attributes = object.__getattribute__(value, "__dict__")
         yield from ((str(name), item) for name, item in list(attributes.items()))
@@ -105,6 +119,7 @@ def _attributes(value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _function_references(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
+    """Yield a function's defaults and closure and, if it is the user's, the globals it uses."""
     code = function.__code__
     yield "defaults", (function.__defaults__, function.__kwdefaults__)
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
@@ -122,7 +137,10 @@ def _function_references(function: types.FunctionType) -> Iterator[tuple[str, An
 
 @functools.lru_cache(maxsize=4096)
 def _names(code: types.CodeType) -> tuple[set[str], set[str]]:
-    """The globals that it reads, which are all that a pickled copy has, and all its names."""
+    """Return the globals that the code reads, and all the names that it uses.
+
+    Only the globals that it reads are searched, because a pickled copy has no others.
+    """
     global_names = {i.argval for i in dis.get_instructions(code) if i.opname == "LOAD_GLOBAL"}
     all_names = set(code.co_names)
     for constant in code.co_consts:

@@ -1,6 +1,28 @@
-"""Seeds the global random generators: anew for each batch, or once per worker as DataLoader does.
+"""This module makes a batch's seeds, and seeds the global generators with them.
 
-Torch and OpenCV are never imported here. If the dataset imports one later, it is seeded then.
+With `seeding="batch"`, the default, a batch's random numbers depend only on its BatchSeed. So any
+worker, on any attempt, makes the same batch.
+
+1. At the start of an epoch, the trainer draws the base seed from the loader's `generator`, or from
+   torch's global one, as DataLoader does. Persistent workers keep their base seed, and a resumed
+   epoch takes it from the state. See `open_epoch` in _trainer/resume/history.py.
+2. Each task carries the base seed, the epoch, the rank and the batch's number. A worker puts them
+   together as a BatchSeed in _workers/batch_maker.py. A trainer without workers, and `replay()`, do
+   so in _trainer/engine/epochs.py, and restore the trainer's generators after the batch.
+3. `seed_for_batch` hashes the BatchSeed into one seed each for the global generators of Python,
+   numpy, torch and OpenCV.
+4. `OwnedGenerators.seed` in generators.py seeds each generator that the dataset or `collate_fn`
+   holds, from a hash of the BatchSeed and the generator's attribute path.
+
+The BatchSeed also chooses the samples that replace bad ones, in fetcher.py. The order of the
+samples does not come from it: that is up to the sampler.
+
+With `seeding="worker"`, and for an IterableDataset, `seed_for_worker` instead seeds each worker
+once, as DataLoader does. The dataset's own generators are then left alone.
+
+A change to any of these hashes would change the batches of existing runs and saved states.
+
+This module never imports torch or OpenCV. If the dataset imports one later, it is seeded then.
 """
 
 import hashlib
@@ -14,23 +36,27 @@ import numpy.random  # loaded lazily otherwise, which every forked worker would 
 from zmqloader._base.import_hooks import when_imported
 
 _INPUT = struct.Struct(">qqqq")
-_SEEDS = struct.Struct(">QIQi")
+_SEEDS = struct.Struct(">QIQi")  # for Python, numpy, torch and OpenCV
 
+# The current batch's seeds are kept for a library that is imported in the middle of the batch.
 _latest_seeds = {"torch": 0, "opencv": 0}
 
 
 class BatchSeed(NamedTuple):
+    """The four numbers from which all of a batch's seeds are computed."""
+
     base_seed: int
-    epoch: int
+    epoch: int  # counts every iter() of the loader, so it may differ from the user's count
     rank: int
-    number: int
+    number: int  # the batch's number in its epoch
 
     def to_bytes(self) -> bytes:
         return _INPUT.pack(*self)
 
 
 def seed_for_batch(seed: BatchSeed) -> None:
-    # One seed each, because numpy and torch turn the same seed into the same integers.
+    """Seed the global generators of Python, numpy, torch and OpenCV for one batch."""
+    # Each gets its own seed, because numpy and torch turn the same seed into the same integers.
     digest = hashlib.blake2b(seed.to_bytes(), digest_size=_SEEDS.size).digest()
     for_python, for_numpy, _latest_seeds["torch"], _latest_seeds["opencv"] = _SEEDS.unpack(digest)
     random.seed(for_python)
@@ -40,6 +66,7 @@ def seed_for_batch(seed: BatchSeed) -> None:
 
 
 def seed_for_worker(base_seed: int, worker_id: int) -> None:
+    """Seed the global generators of Python, numpy and torch exactly as a DataLoader worker does."""
     seed = base_seed + worker_id
     random.seed(seed)
     entropy = [worker_id, base_seed & 0xFFFFFFFF, base_seed >> 32, 0]
@@ -48,9 +75,8 @@ def seed_for_worker(base_seed: int, worker_id: int) -> None:
 
 
 def _seed_torch_on_cpu(torch: Any) -> None:
-    torch.default_generator.manual_seed(
-        _latest_seeds["torch"]
-    )  # torch.manual_seed is 100 times slower
+    # torch.manual_seed, which seeds every device, is 100 times slower.
+    torch.default_generator.manual_seed(_latest_seeds["torch"])
 
 
 def _seed_opencv(cv2: Any) -> None:

@@ -1,4 +1,7 @@
-"""Reads an iterable dataset, and saves and restores its place by torchdata's protocol."""
+"""This module reads an iterable dataset, and saves and restores its position.
+
+It uses torchdata's protocol: the dataset or its iterator has `state_dict` and `load_state_dict`.
+"""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,8 +15,10 @@ from zmqloader._fetch.progress import Progress
 from zmqloader._store.records import deserialize, serialize
 from zmqloader._store.values import Unstorable
 
-SKIPPED = b"-"  # in place of a state
-_CHEAP_SECONDS = 0.002  # a state that takes longer to save may take only a share of the time
+SKIPPED = b"-"  # sent in place of a state that was not saved, to save time
+# A state is saved after every batch if that takes at most _CHEAP_SECONDS. A slower one is saved
+# less often, so that saving takes about _MAX_TIME_FRACTION of the time.
+_CHEAP_SECONDS = 0.002
 _MAX_TIME_FRACTION = 0.05
 
 
@@ -22,11 +27,17 @@ class EndOfStream(Exception):
 
 
 def is_stateful(value: Any) -> bool:
-    """By its class, as a wrapper that forwards attributes would pass off another's state."""
+    """Return True if the value's class has `state_dict` and `load_state_dict`.
+
+    Only the class counts, because a wrapper that forwards attributes would return the state of the
+    object inside it as if that were its own.
+    """
     return hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict")
 
 
 class Stream:
+    """Reads one process's copy of an iterable dataset. `worker_id` is None in the trainer."""
+
     def __init__(self, job: Job, progress: Progress, worker_id: int | None) -> None:
         self.has_run_out = False
         self._job = job
@@ -35,11 +46,15 @@ class Stream:
         self._resume_from = job.bookmarks[worker_id or 0] if job.bookmarks else StreamPosition()
         self._iterator: Any = iter(())
         self._samples_read = 0
-        self._next_save = 0.0
+        self._next_save = 0.0  # no state is saved before this time
         self._owned: dict[str, Any] | None = None
 
     def start(self, shared_seed: int | None, make_batch: Callable[[], object]) -> None:
-        """Call before each epoch. Only a DataPipe has a shared seed."""
+        """Begin an epoch. The first one begins at the job's StreamPosition for this worker.
+
+        To get there, it calls `make_batch` for each batch since the saved state, and discards the
+        result. Only a DataPipe has a `shared_seed`.
+        """
         self._progress.enter("starting the IterableDataset")
         self._iterator = iter(())
         if shared_seed is not None:
@@ -49,7 +64,8 @@ class Stream:
             torch.utils.data.graph_settings.apply_random_seed(self._job.dataset, generator)
         position, self._resume_from = self._resume_from, StreamPosition()
         self._next_save = 0.0
-        # The trainer's global generators are restored with the rest of its state.
+        # The trainer's global generators were restored with the rest of its state, so reading
+        # forward must not change them.
         shared = global_generators().values() if self._in_trainer and any(position) else ()
         with restored(shared):
             self._load(deserialize(position.state)) if position.state else self._restart()
@@ -66,9 +82,10 @@ class Stream:
                 make_batch()
 
     def next_samples(self, check: Callable[[Any], Any]) -> list[Any]:
+        """Return the next batch's samples, each passed through `check`, or raise EndOfStream."""
         size = self._job.batch_size or 1
         samples: list[Any] = []
-        while len(samples) < size and not self.has_run_out:  # some iterators would start over
+        while len(samples) < size and not self.has_run_out:  # some iterators restart after the end
             name = "sample {} of the IterableDataset".format
             self._progress.enter("loading", name, self._samples_read)
             self._samples_read += 1
@@ -81,7 +98,7 @@ class Stream:
         return samples
 
     def save_if_due(self) -> bytes:
-        """Empty if there is no state to save."""
+        """Return the state to send with a batch, SKIPPED if it is too soon, or b"" if none."""
         if self.has_run_out or not (self._job.saves_streams and any(self._stateful())):
             return b""
         if perf_counter() < self._next_save:
@@ -92,7 +109,7 @@ class Stream:
         return state
 
     def save(self) -> bytes:
-        """A frozen dict, or the text of an obstacle."""
+        """Return the serialized state, which is a dict, or a str that says why there is none."""
         self._progress.enter("saving the IterableDataset's state")
         holders = zip((self._job.dataset, self._iterator), self._stateful(), strict=True)
         try:
@@ -106,10 +123,14 @@ class Stream:
                     "position": self._samples_read,
                 }
             )
-        except Exception as error:  # which must not end a run that may never be resumed
+        except Exception as error:  # the run may never be resumed, so this must not end it
             return serialize(explain_unsaved("the IterableDataset", error))
 
     def _stateful(self) -> tuple[bool, bool]:
+        """Return whether the dataset has a state, and whether its iterator has one.
+
+        A dataset that is its own iterator counts only as the iterator.
+        """
         dataset, samples = self._job.dataset, self._iterator
         return is_stateful(dataset) and dataset is not samples, is_stateful(samples)
 
@@ -120,6 +141,7 @@ class Stream:
         if state["iterator"] is not None:
             self._iterator.load_state_dict(state["iterator"])
         if "torch" in state["generators"]:
+            # global_generators() includes torch's only once torch has been imported.
             import torch  # noqa: F401
         set_states(self._owned_generators() | global_generators(), state["generators"])
         self._samples_read = state["position"]
@@ -134,6 +156,7 @@ class Stream:
 
 
 def explain_unsaved(owner: str, error: Exception) -> str:
+    """Return the words that say why the state of `owner` could not be saved."""
     if isinstance(error, Unstorable):
         return f"the state of {owner} {str(error).replace('a store', 'a checkpoint').rstrip('.')}"
     return f"the state_dict() of {owner} raised {error!r}"

@@ -1,4 +1,4 @@
-"""Reads from a module's source what it imports, without running it."""
+"""This module reads from a module's source what it imports, without running it."""
 
 import ast
 import importlib.util
@@ -11,14 +11,23 @@ _FUNCTIONS = ast.FunctionDef, ast.AsyncFunctionDef
 
 
 class Imports(NamedTuple):
-    """Each may also name attributes, as `from a import b` does not say which b is."""
+    """The names of the modules that one module imports.
+
+    A list may also hold names that are not modules, because `from a import b` does not show whether
+    `a.b` is a module or an attribute.
+    """
 
     anywhere: list[str]
     in_functions: list[str]
-    acted_on: list[str]  # as it is imported: say with a decorator that fills a registry
+    # The modules that it may change as it is imported, as with a decorator that fills a registry.
+    acted_on: list[str]
 
 
 def read_imports(text: bytes, package: str) -> Imports:
+    """Return what this source imports, or nothing if it cannot be parsed.
+
+    Relative imports are resolved against `package`.
+    """
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -45,6 +54,7 @@ def read_imports(text: bytes, package: str) -> Imports:
 
 
 def _statements(parent: ast.AST, in_function: bool) -> Iterator[tuple[ast.AST, bool]]:
+    """Yield every statement below `parent`, with whether it is inside a function."""
     for node in ast.iter_child_nodes(parent):
         if not isinstance(node, ast.expr):
             yield node, in_function
@@ -52,6 +62,7 @@ def _statements(parent: ast.AST, in_function: bool) -> Iterator[tuple[ast.AST, b
 
 
 def _bindings(node: ast.AST, package: str) -> Iterator[tuple[str, list[str]]]:
+    """Yield each name that an import statement binds, with the modules that it may stand for."""
     if isinstance(node, ast.Import):
         for alias in node.names:
             yield alias.asname or alias.name.partition(".")[0], [alias.name]
@@ -63,6 +74,7 @@ def _bindings(node: ast.AST, package: str) -> Iterator[tuple[str, list[str]]]:
 
 
 def _side_effect_expressions(node: ast.AST) -> list[ast.expr]:
+    """Return the parts of a statement through which running it may change another module."""
     match node:
         case ast.ClassDef():
             return [*node.decorator_list, *node.bases, *(k.value for k in node.keywords)]

@@ -19,6 +19,8 @@ from zmqloader._ship.user_code import ModuleSource, UserCode
 
 
 class CodeSpace(importlib.abc.MetaPathFinder):
+    """The modules that came with one program's jobs, and the finder that imports them."""
+
     def __init__(self, program: str) -> None:
         self._program = program
         self._sources: dict[str, ModuleSource] = {}
@@ -87,7 +89,7 @@ class CodeSpace(importlib.abc.MetaPathFinder):
 
 
 class _Loader(importlib.machinery.SourceFileLoader):
-    """Its base finds a package's data files."""
+    """Runs a module from the source that came with a job. Its base class finds data files."""
 
     def __init__(self, name: str, source: ModuleSource, children: dict[str, bool]) -> None:
         super().__init__(name, source.path or os.path.join((source.folders or [""])[0], "-"))
@@ -141,6 +143,8 @@ def _prefer_local_copy(name: str, path: Sequence[str] | None, source: ModuleSour
 
 
 class CodeSpaces:
+    """All of a worker's code spaces. At most one of them is active, which means importable."""
+
     def __init__(self) -> None:
         self.has_leftovers = False  # modules that are gone may have registered things in libraries
         # A space outlasts its jobs, as the next epoch may bring a new dataset and the same code.

@@ -1,4 +1,4 @@
-"""A job as the bytes that are sent to a pool or a spawned worker."""
+"""This module turns a job into the bytes that are sent to a pool or a spawned worker."""
 
 import hashlib
 from typing import Any, NamedTuple
@@ -9,11 +9,17 @@ from zmqloader._ship.user_code import gather_user_code
 
 
 class PickledJob(NamedTuple):
+    """A job as bytes, with the SHA-256 digest by which pools and workers know it."""
+
     digest: bytes
     data: bytes
 
     @classmethod
     def of(cls, job: Any, for_pools: bool) -> "PickledJob":
+        """Pickle a job. For pools, the source of the user's own modules is included.
+
+        A spawned worker needs no source, because it can import the same files as the trainer.
+        """
         try:
             pickled = pickling.dumps_with_code(job)
         except Exception as error:
@@ -22,6 +28,6 @@ class PickledJob(NamedTuple):
                 f"spawned worker: {error}. Open files, locks and connections on first use, "
                 "not in __init__."
             ) from error
-        # Two pickles, as a worker needs the first before it can import what the second names.
+        # There are two pickles, because a worker needs the modules before it can load the job.
         data = pickling.dumps(gather_user_code() if for_pools else None) + pickled
         return cls(hashlib.sha256(data).digest(), data)

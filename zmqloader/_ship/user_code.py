@@ -1,4 +1,4 @@
-"""Tells the user's own modules from libraries, and gathers their source for pools."""
+"""This module tells the user's own modules from libraries, and gathers their source for pools."""
 
 import importlib.machinery
 import importlib.util
@@ -24,20 +24,27 @@ _NOT_SHIPPED = {"__main__", "__mp_main__", "sitecustomize", "usercustomize"}
 
 
 class ModuleSource(NamedTuple):
+    """One of the user's modules, as it is sent to a pool."""
+
     path: str  # "" for a folder without an __init__.py
     folders: list[str] | None  # a package's __path__
     text: bytes
 
 
 class UserCode(NamedTuple):
+    """All of the user's modules that are sent to a pool with a job."""
+
     program: str  # jobs of different programs never share modules
     modules: dict[str, ModuleSource]
-    # In order, the imported modules that act on others, and so must be imported when those are.
+    # The modules that change others when they are imported, in the trainer's order of import. Each
+    # is listed with the modules that it changes, and a worker imports it if it has one of those.
     side_effect_modules: dict[str, list[str]]
 
 
 class _SeenModule(NamedTuple):
-    version: Any
+    """What was read from one module's file, kept so that the file is read only once."""
+
+    version: Any  # the module's __spec__ at the time, or None if it was not imported
     source: ModuleSource
     imports: Imports
 
@@ -47,6 +54,7 @@ _seen: dict[str, _SeenModule] = {}
 
 
 def is_library(module: str | None, filename: str | None = None) -> bool:
+    """Return True if a module is the standard library's, an installed package's or our own."""
     package = str(module).partition(".")[0]
     if package in ("__main__", "zmqloader"):
         return package == "zmqloader"
@@ -56,11 +64,11 @@ def is_library(module: str | None, filename: str | None = None) -> bool:
 
 
 def gather_user_code() -> UserCode:
-    """The user's modules that are imported, and those that their functions would import."""
+    """Return the user's modules that are imported, and those that their functions would import."""
     loaded = sys.modules.copy()
     user_packages = {name for name in loaded if "." not in name and _find(name)}
     pending = [name for name in loaded if _top(name) in user_packages]
-    # Compiled code cannot travel, and so neither can a package that holds some.
+    # Compiled code cannot be sent, and so neither can a package that holds some.
     compiled = {_top(name) for name in pending if _filename(name).endswith((".so", ".pyd"))}
     script = _filename("__main__")
     if "__main__" not in _seen:
@@ -79,7 +87,8 @@ def gather_user_code() -> UserCode:
                 pending.append(name.rpartition(".")[0] or name)
     modules = {name: seen.source for name, seen in sorted(found.items()) if seen}
     side_effect_modules = {name: _acted_on(name, modules) for name in loaded if name in modules}
-    # What a function imports may be in use at any moment, so count it with what always is.
+    # A function may import its modules at any moment, so a worker must always import whatever
+    # changes them. Listing "sys", which is always imported, has that effect.
     sources = filter(None, (_seen.get("__main__"), *found.values()))
     imported_later = {name for seen in sources for name in seen.imports.in_functions}
     side_effect_modules = {
@@ -91,15 +100,16 @@ def gather_user_code() -> UserCode:
 
 
 def _acted_on(name: str, modules: dict[str, ModuleSource]) -> list[str]:
+    """Return the user's modules that importing the module `name` may change."""
     others = [other for other in _seen[name].imports.acted_on if other in modules]
     package = name.rpartition(".")[0]
     if package in modules and re.search(rb"__path__|__file__", modules[package].text):
-        others.append(package)  # which may have found this module by listing its folder
+        others.append(package)  # the package may have found this module by listing its folder
     return others
 
 
 def _find(name: str) -> _SeenModule | None:
-    """Without importing anything."""
+    """Read a module without importing anything. Return None unless it is the user's own."""
     if name in _NOT_SHIPPED or not name or is_library(name):
         return None
     spec = _attributes(name).get("__spec__")  # a reload makes a new one
@@ -128,7 +138,7 @@ def _find(name: str) -> _SeenModule | None:
 
 
 def _was_edited_since_import(spec: importlib.machinery.ModuleSpec) -> bool:
-    """The import left the source's time and size in its cached bytecode."""
+    """Compare the file's time and size with those that the import left in its cached bytecode."""
     with suppress(OSError, struct.error):
         if spec.cached and spec.origin and not sys.dont_write_bytecode:
             with open(spec.cached, "rb") as cached:
@@ -140,12 +150,13 @@ def _was_edited_since_import(spec: importlib.machinery.ModuleSpec) -> bool:
 
 
 def _locate(name: str) -> importlib.machinery.ModuleSpec | None:
+    """Find a module that has not been imported, without importing its parent packages."""
     parent = name.rpartition(".")[0]
     with suppress(ImportError, KeyError, ValueError):
         if not parent:
             return importlib.util.find_spec(name)
         if (package := _find(parent)) and package.source.folders:
-            # Under its last name, or the finder would ask the parent, which is not imported.
+            # Given the full name, the finder would look for the parent, which is not imported.
             spec = importlib.machinery.PathFinder.find_spec(
                 name.rpartition(".")[2], package.source.folders
             )
@@ -163,7 +174,7 @@ def _top(name: str) -> str:
 
 
 def _attributes(module: str) -> dict[str, Any]:
-    """Not with getattr, which makes a lazy module load."""
+    """Return an imported module's `__dict__`, avoiding getattr, which makes a lazy module load."""
     try:
         attributes: dict[str, Any] = object.__getattribute__(sys.modules[module], "__dict__")
     except (AttributeError, KeyError):

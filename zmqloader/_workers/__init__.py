@@ -1,1 +1,19 @@
-"""Starts, runs, watches and replaces worker processes, for a trainer or a pool."""
+"""This package starts, runs, watches and replaces worker processes, for a trainer or a pool.
+
+The trainer or pool that holds a worker group is called its owner here.
+
+In the owner:
+- group.py sends tasks to the workers and replaces those that die. Its docstring tells what happens
+  when a worker dies or hangs.
+- launcher.py says what the group needs in order to start and end processes. template.py does that
+  by forking, and spawner.py by starting new interpreters.
+
+In a worker:
+- worker.py is the main loop, which receives tasks and sends batches back.
+- batch_maker.py loads jobs, runs `worker_init_fn`, seeds each batch, and sets up torch and OpenCV.
+- watchdog.py is a second thread, which reports what a slow task is doing.
+
+On both sides:
+- processes.py kills a worker, describes how it ended, and has the ways in which a process exits.
+- crash_log.py saves the step and the stack of a worker that crashes or hangs.
+"""

@@ -1,7 +1,8 @@
-"""What a worker leaves behind when it crashes or is killed for hanging: its step and its stack.
+"""A crash log holds the step and the stack of a worker that crashed or was killed for hanging.
 
-Both go into a pipe, which holds them however the process ends, and needs neither the GIL nor a
-file. Windows has none, as a fresh process cannot inherit it by number.
+The log is a pipe, because a pipe keeps its contents however the process ends, and writing to it
+needs neither the GIL nor a file. Windows has no crash logs, because a new process there cannot
+inherit a pipe by its descriptor's number.
 """
 
 import faulthandler
@@ -19,11 +20,18 @@ _MAX_FRAMES = 30
 
 
 class CrashReport(NamedTuple):
+    """What a dead worker's crash log held. A field is empty if the worker did not write it."""
+
     step: str = ""
     stack: str = ""
 
 
 class CrashLog(NamedTuple):
+    """The two ends of one worker's pipe. The worker and its launcher each hold both.
+
+    The pipe holds at most one step, which ends with a NUL, and then faulthandler's dump.
+    """
+
     reader: int
     writer: int
 
@@ -39,14 +47,14 @@ class CrashLog(NamedTuple):
             os.close(end)
 
     def enable_dumps(self) -> None:
-        """In the worker."""
+        """Have this worker write its stack here when it crashes, or on `dump_stack_and_kill`."""
         faulthandler.enable(self.writer, all_threads=False)
-        faulthandler.unregister(signal.SIGVTALRM)  # the trainer's, after a fork
+        faulthandler.unregister(signal.SIGVTALRM)  # a forked worker may have the trainer's handler
         signal.signal(signal.SIGVTALRM, signal.SIG_DFL)
         faulthandler.register(signal.SIGVTALRM, self.writer, chain=True)
 
     def write_step(self, step: str) -> None:
-        """In the worker. It replaces the last note."""
+        """Record what this worker is about to do, in place of the previous step."""
         self._read_all()
         with suppress(OSError):
             os.write(self.writer, step.encode(errors="replace")[:_MAX_STEP_BYTES] + b"\0")
@@ -63,12 +71,17 @@ class CrashLog(NamedTuple):
 
 
 def dump_stack_and_kill(pid: int) -> None:
-    """Have a worker write its stack, and die."""
+    """Make a worker write its stack to its crash log, and then die."""
     os.kill(pid, signal.SIGVTALRM)
 
 
 def _user_frames(dump: str) -> str:
-    """Without our own threads, or the frames that a forked worker has from the trainer."""
+    """Return the part of a faulthandler dump that concerns the user's code, outermost call first.
+
+    It leaves out our own threads, which it knows by the file watchdog.py and by the function
+    `_end_with_owner` in spawner.py. It cuts each other stack at worker.py, because the frames
+    beyond that are the launcher's or, in a forked worker, the trainer's.
+    """
     stacks = []
     for thread in dump.split("\n\n"):
         frames = [line for line in thread.splitlines() if line.startswith("  File ")]

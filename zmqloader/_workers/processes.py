@@ -1,4 +1,8 @@
-"""What forked and fresh workers have in common."""
+"""This module has the process handling that forked and spawned workers share.
+
+A launcher uses WorkerProcess, Ending and Exit to end a worker and to say how it ended. The
+functions below those run in a worker or in the template, and control how that process exits.
+"""
 
 import ctypes
 import enum
@@ -17,26 +21,27 @@ from typing import Any, NamedTuple, NoReturn
 from zmqloader._workers.crash_log import CrashLog, CrashReport, dump_stack_and_kill
 
 FORKS_BY_DEFAULT = sys.platform == "linux"  # on macOS, system libraries crash after a fork
-NAME_SIZE = 24
-STALE_CODE = 213  # of a worker that wants to be replaced by a fresh one
-GRACE_SECONDS = 2.0  # for a worker to finish the batch in hand once it is told to stop
+NAME_SIZE = 24  # the bytes in a worker's name
+STALE_CODE = 213  # the exit code of a worker that asks to be replaced
+GRACE_SECONDS = 2.0  # how long a worker that is told to stop may take to finish its batch
 _PR_SET_PDEATHSIG = 1
 _prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
 
-# The owner's ends of the connections whose closing tells a process that the owner has gone.
+# A control channel is a socket or pipe from the owner to its template or to a spawned worker. When
+# it closes, that process knows that the owner has stopped it or died. These are the owner's ends.
 control_channels: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class Ending(enum.IntEnum):
-    """The ways to end a worker."""
+    """The ways to end a worker. They are negative, so that they differ from every worker id."""
 
     KILL = -1
-    DUMP_STACK = -2
-    KILL_IF_STOPPED = -3
+    DUMP_STACK = -2  # the worker writes its stack to its crash log, and then dies
+    KILL_IF_STOPPED = -3  # only if a signal such as SIGSTOP has stopped it
 
 
 class WorkerProcess:
-    """A worker, as the process that started it sees it."""
+    """A handle on a worker, held by the process that started it."""
 
     def __init__(self, name: bytes, pid: int, crash_log: CrashLog | None) -> None:
         self.name, self.pid, self.crash_log = name, pid, crash_log
@@ -44,10 +49,11 @@ class WorkerProcess:
         self._killed_as_stopped = False
 
     def end(self, how: Ending) -> None:
+        """Kill the worker, and the processes that it has started."""
         with suppress(OSError):
             if how is Ending.KILL_IF_STOPPED and not self._stays_stopped():
                 return
-            descendants = _descendants(self.pid)  # it may be stuck waiting for one
+            descendants = _descendants(self.pid)  # the worker may be stuck waiting for one
             if how is Ending.DUMP_STACK and self.crash_log:
                 dump_stack_and_kill(self.pid)
             else:
@@ -57,7 +63,7 @@ class WorkerProcess:
                     os.kill(pid, signal.SIGKILL)
 
     def collect_exit(self, code: int) -> "Exit":
-        """Call once, when it has been reaped."""
+        """Read and close the crash log. Call this once, after the process has been reaped."""
         report = CrashReport()
         if self.crash_log:
             report = self.crash_log.read_report()
@@ -65,7 +71,10 @@ class WorkerProcess:
         return Exit(self.name, self.pid, code, self._killed_as_stopped, *report)
 
     def _stays_stopped(self) -> bool:
-        """Seen so twice in a row, as the processes of a suspended job wake one by one."""
+        """Return True if the worker is stopped now, and was at a check less than 3 s ago.
+
+        One check is not enough, because the processes of a suspended run wake up one by one.
+        """
         before, now = self._seen_stopped_at, time.monotonic()
         stopped = hasattr(os, "waitid") and bool(
             os.waitid(os.P_PID, self.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT)
@@ -76,7 +85,7 @@ class WorkerProcess:
 
 
 def _descendants(ancestor: int) -> list[int]:
-    """None where there is no /proc."""
+    """Return the pids of all the processes below this one. Without /proc, it finds none."""
     children: dict[int, list[int]] = {}
     for path in Path("/proc").glob("[0-9]*"):
         with suppress(OSError, IndexError):
@@ -89,19 +98,27 @@ def _descendants(ancestor: int) -> list[int]:
 
 
 class Exit(NamedTuple):
+    """A launcher's report on a worker process that has ended."""
+
     name: bytes
     pid: int
     code: int  # as in subprocess: negative for a signal
-    was_stopped: bool
-    step: str  # these two are empty if they are not known
+    was_stopped: bool  # we killed it because a signal had stopped it
+    # These two come from the crash log, and are empty if they are not known.
+    step: str
     stack: str
 
     @property
     def is_crash(self) -> bool:
-        """Or else something outside the process is likely to have ended it."""
+        """Return True if the worker failed by itself.
+
+        SIGKILL and SIGTERM are likely to come from outside the process, so they do not count. Nor
+        does a worker's own request to be replaced.
+        """
         return self.code not in (-9, -signal.SIGTERM, STALE_CODE)
 
     def describe(self) -> str:
+        """Return the words that follow "worker 1 (pid 4121)" in a message."""
         if self.was_stopped:
             return "had been stopped by a signal, and was killed"
         if self.code == STALE_CODE:
@@ -113,13 +130,16 @@ class Exit(NamedTuple):
 
 
 def die_with_parent() -> None:
-    """On Linux, even if this process is stopped or stuck. It goes by the parent's thread."""
+    """Have Linux kill this process when its parent dies, even if it is stopped or stuck.
+
+    Linux does so as soon as the parent's thread that started this process ends.
+    """
     if _prctl is not None:
         _prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
 
 
 def on_sigterm(handler: Callable[[], None]) -> None:
-    """For this process alone: one that the dataset forks gets the default back."""
+    """Handle SIGTERM in this process only. Any that the dataset forks gets the default action."""
 
     def mask(how: int) -> None:
         signal.pthread_sigmask(how, [signal.SIGTERM])
@@ -131,7 +151,8 @@ def on_sigterm(handler: Callable[[], None]) -> None:
     signal.signal(signal.SIGTERM, lambda *_: handler())
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(
-            before=lambda: mask(signal.SIG_BLOCK),  # or a newborn child would lose the signal
+            # Otherwise a child would lose a SIGTERM that came before the default was restored.
+            before=lambda: mask(signal.SIG_BLOCK),
             after_in_parent=lambda: mask(signal.SIG_UNBLOCK),
             after_in_child=restore_default,
         )
@@ -144,7 +165,7 @@ def flush_output() -> None:
 
 
 def exit_now(code: int) -> NoReturn:
-    """Without atexit handlers or finalizers, which may be the trainer's."""
+    """Exit without running atexit handlers or finalizers, which may be the trainer's."""
     try:
         flush_output()
     finally:
@@ -152,9 +173,9 @@ def exit_now(code: int) -> NoReturn:
 
 
 def finish_and_exit(code: int) -> NoReturn:
-    """As a multiprocessing child does: flush Queues, free their locks, end daemon processes.
+    """Exit as a multiprocessing child does: flush Queues, free their locks, end daemon processes.
 
-    A negative code is a signal to die of.
+    If `code` is negative, the process kills itself with that signal.
     """
     try:
         multiprocessing.util._exit_function()  # type: ignore[attr-defined]
@@ -167,6 +188,7 @@ def finish_and_exit(code: int) -> NoReturn:
 
 
 def run_and_exit(main: Callable[[], None]) -> NoReturn:
+    """Run `main` and exit with the code that Python would, without returning to the caller."""
     code = 1
     try:
         main()
@@ -183,7 +205,7 @@ def run_and_exit(main: Callable[[], None]) -> NoReturn:
 
 
 def _close_inherited_channels() -> None:
-    """A copy in any child would hide the owner's death."""
+    """Close a forked child's copies, which would keep the channels open after the owner's death."""
     for channel in list(control_channels):
         channel.close()
 

@@ -1,7 +1,7 @@
-"""Starts workers as fresh interpreters, using nothing that Windows lacks.
+"""This module starts workers as new interpreters, using nothing that Windows lacks.
 
-They never import the user's script. Each reads its set-up from its standard input, and ends when
-that is closed.
+A spawned worker never imports the user's script. Its standard input is its control channel: it
+reads its set-up from there, and it ends when the channel closes.
 """
 
 import multiprocessing
@@ -32,6 +32,7 @@ from zmqloader._workers.processes import (
 )
 from zmqloader._workers.worker import Worker, WorkerSetup
 
+# The program of a spawned worker. Its arguments are the owner's sys.path.
 _BOOTSTRAP = (
     "import sys; sys.path[:] = sys.argv[1:]; "
     "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN); "
@@ -40,17 +41,21 @@ _BOOTSTRAP = (
 
 
 class _RunningWorker(NamedTuple):
+    """A spawned worker, with the thread that started it and waits for its exit."""
+
     process: subprocess.Popen[bytes]
     watcher: threading.Thread
     child: WorkerProcess
 
 
 class SpawnLauncher:
+    """The Launcher for spawned workers. They are the owner's own children, with no template."""
+
     def __init__(self, setup: WorkerSetup, names: Sequence[bytes]) -> None:
         self._setup = setup
         self._running: dict[bytes, _RunningWorker] = {}
         self._exited_names: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-        self._exit_reader, self._exit_writer = socket.socketpair()  # a byte for each exit
+        self._exit_reader, self._exit_writer = socket.socketpair()  # carries one byte for each exit
         try:
             for worker_id, name in enumerate(names):
                 self.start(name, worker_id)
@@ -59,7 +64,6 @@ class SpawnLauncher:
             raise
 
     def fileno(self) -> int:
-        """Readable when `next_exit` has something to say."""
         return self._exit_reader.fileno()
 
     def start(self, name: bytes, worker_id: int) -> None:
@@ -80,9 +84,9 @@ class SpawnLauncher:
         self._running[name] = _RunningWorker(
             process, watcher, WorkerProcess(name, process.pid, crash_log)
         )
-        authkey = bytes(multiprocessing.current_process().authkey)  # for Manager proxies
+        authkey = bytes(multiprocessing.current_process().authkey)  # Manager proxies need it
         arguments = self._setup, worker_id, name, crash_log
-        with suppress(OSError):  # it has died, and the watcher will say so
+        with suppress(OSError):  # the worker has died, and the watcher will report that
             process.stdin.write(pickle.dumps((arguments, sys.argv, authkey)))
 
     def end(self, name: bytes, how: Ending) -> None:
@@ -106,14 +110,18 @@ class SpawnLauncher:
                 if watcher.is_alive():
                     child.end(Ending.KILL)
                 watcher.join()
-            child.collect_exit(0)
+            child.collect_exit(0)  # closes its crash log
         self._exit_reader.close()
         self._exit_writer.close()
 
     def _start_and_wait(
         self, name: bytes, crash_log: CrashLog | None, started: Future[subprocess.Popen[bytes]]
     ) -> None:
-        """It starts the worker too, which dies with the thread that did."""
+        """Start a worker, wait for it, and report its exit. Each worker has a thread for this.
+
+        The same thread must do both, because Linux kills a worker when the thread that started it
+        ends (see `die_with_parent`).
+        """
         flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
         try:
             command = [sys.executable, *flags, "-c", _BOOTSTRAP, *map(os.path.abspath, sys.path)]
@@ -134,8 +142,9 @@ def _close_channel(process: subprocess.Popen[bytes]) -> None:
 
 
 def run_worker() -> None:
+    """Run a spawned worker. `_BOOTSTRAP` calls this in the new interpreter."""
     die_with_parent()
-    # Moved off descriptor 0, where a blocked read can stall the loading of DLLs on Windows.
+    # The channel leaves descriptor 0, where a blocked read can stall DLL loading on Windows.
     channel = os.fdopen(os.dup(0), "rb")
     with open(os.devnull, "rb") as devnull:
         os.dup2(devnull.fileno(), 0)
@@ -150,6 +159,10 @@ def run_worker() -> None:
 
 
 def _end_with_owner(channel: IO[bytes], worker: Worker) -> None:
+    """Wait for the control channel to close, and then end the worker within GRACE_SECONDS.
+
+    crash_log.py recognises this thread by the name of this function.
+    """
     os.read(channel.fileno(), 1)
     threading.Timer(GRACE_SECONDS, exit_now, [0]).start()
     worker.stop()

@@ -1,7 +1,11 @@
-"""The process that forks and reaps workers.
+"""This module forks workers from a template process.
 
-It is forked once and has a single thread, so that every worker, replacements too, starts from the
-same snapshot of the dataset. It ends the workers when its owner closes the lifeline or dies.
+The template is forked from the owner once and has a single thread, so that every worker,
+replacements too, starts from the same copy of the dataset. It reaps the workers and reports their
+exits over a control channel. It ends them when the owner closes that channel or dies.
+
+A forked worker shares more with the trainer than it should. `_Template._become_worker` undoes that
+for signal handlers, multiprocessing's state, and the positions in open files.
 """
 
 import gc
@@ -36,11 +40,11 @@ from zmqloader._workers.processes import (
 from zmqloader._workers.worker import Worker, WorkerSetup
 
 _REQUEST = struct.Struct(f"{NAME_SIZE}si")  # a worker's name, and its id or an Ending
-_LENGTH = struct.Struct("I")  # of the pickled Exit that follows
+_LENGTH = struct.Struct("I")  # the length of the pickled Exit that follows
 
 
 class ForkLauncher:
-    """The owner's handle on the supervisor process."""
+    """The Launcher for forked workers. It runs in the owner, and sends requests to the template."""
 
     def __init__(self, setup: WorkerSetup, names: Sequence[bytes]) -> None:
         file_positions = _readable_file_positions()
@@ -51,15 +55,14 @@ class ForkLauncher:
             self._pid = _fork(lambda: _Template(setup, template_end, file_positions).run(names))
 
     def fileno(self) -> int:
-        """Readable when `next_exit` has something to say."""
         return self._channel.fileno()
 
     def start(self, name: bytes, worker_id: int) -> None:
-        with suppress(OSError):  # next_exit reports a dead supervisor
+        with suppress(OSError):  # next_exit reports a dead template
             self._channel.sendall(_REQUEST.pack(name, worker_id))
 
     def end(self, name: bytes, how: Ending) -> None:
-        self.start(name, how)
+        self.start(name, how)  # the same request, with the Ending in place of a worker id
 
     def next_exit(self) -> Exit:
         length = _receive(self._channel, _LENGTH.size)
@@ -72,16 +75,17 @@ class ForkLauncher:
         return exit
 
     def stop(self) -> None:
+        """Close the control channel, and wait for the template to end its workers and exit."""
         with suppress(OSError):
             self._channel.shutdown(socket.SHUT_WR)
         self._channel.close()
         with suppress(ChildProcessError):  # the user's own code may have reaped it
             while os.WIFSTOPPED(os.waitpid(self._pid, os.WUNTRACED)[1]):
-                os.kill(self._pid, signal.SIGCONT)
+                os.kill(self._pid, signal.SIGCONT)  # a stopped template would never exit
 
 
 class _Template:
-    """Runs in the supervisor process."""
+    """The template process's main loop, which forks, kills and reaps workers for the owner."""
 
     def __init__(
         self, setup: WorkerSetup, channel: socket.socket, file_positions: dict[int, int]
@@ -96,10 +100,10 @@ class _Template:
         self._wakeup_reader, self._wakeup_writer = socket.socketpair()
         self._wakeup_writer.setblocking(False)
         signal.set_wakeup_fd(self._wakeup_writer.fileno(), warn_on_full_buffer=False)
-        signal.signal(signal.SIGCHLD, lambda *_: None)
-        # These reach the whole process group, and it is for the owner to decide what they mean.
+        signal.signal(signal.SIGCHLD, lambda *_: None)  # only a handled signal wakes the loop
+        # SIGINT and SIGTERM may reach the whole process group, and the owner decides what to do.
         signal.signal(signal.SIGINT, signal.SIG_IGN)
-        # Blocked and not ignored, so that one sent to a newborn worker waits for its handler.
+        # SIGTERM is blocked and not ignored, so that a worker that was just forked cannot lose it.
         signal.pthread_sigmask(signal.SIG_SETMASK, [signal.SIGTERM])
 
     def run(self, names: Sequence[bytes]) -> None:
@@ -113,6 +117,7 @@ class _Template:
                 signal.set_wakeup_fd(-1)
 
     def _serve_owner(self) -> None:
+        """Handle requests and report exits, until the control channel closes."""
         with selectors.PollSelector() as selector:
             selector.register(self._channel, selectors.EVENT_READ)
             selector.register(self._wakeup_reader, selectors.EVENT_READ)
@@ -150,8 +155,9 @@ class _Template:
     def _become_worker(
         self, name: bytes, worker_id: int, crash_log: CrashLog, template_pid: int
     ) -> None:
+        """In a process that was just forked, drop what belongs to others, and run the worker."""
         die_with_parent()
-        if os.getppid() != template_pid:
+        if os.getppid() != template_pid:  # the template died before that call
             return
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -163,11 +169,12 @@ class _Template:
             siblings_log.close()
         _reopen_privately(self._file_positions)
         multiprocessing.process._children.clear()  # type: ignore[attr-defined]
-        # Or a Manager proxy in the dataset would share one connection with the trainer.
+        # Without this, a Manager proxy in the dataset would share one connection with the trainer.
         multiprocessing.util._run_after_forkers()  # type: ignore[attr-defined]
         Worker(self._setup, worker_id, name, crash_log).run()
 
     def _reap(self) -> None:
+        """Report to the owner each worker that has exited."""
         while self._children:
             pid, status = os.waitpid(-1, os.WNOHANG)
             if pid == 0:
@@ -179,6 +186,7 @@ class _Template:
                 self._channel.sendall(_LENGTH.pack(len(report)) + report)
 
     def _end_workers(self) -> None:
+        """Send each worker SIGTERM, and kill those that have not exited after GRACE_SECONDS."""
         for pid in self._children:
             os.kill(pid, signal.SIGTERM)
         deadline = time.monotonic() + GRACE_SECONDS
@@ -193,12 +201,13 @@ class _Template:
 
 
 def _fork(main: Callable[[], None]) -> int:
+    """Run `main` in a child process, which then exits. Return the child's pid."""
     flush_output()
     return os.fork() or run_and_exit(main)
 
 
 def _receive(connection: socket.socket, size: int) -> bytes:
-    """Empty once the other end is gone."""
+    """Read exactly `size` bytes, or return b"" if the other end has closed."""
     data = b""
     with suppress(ConnectionError):
         while len(data) < size and (more := connection.recv(size - len(data))):
@@ -207,7 +216,10 @@ def _receive(connection: socket.socket, size: int) -> bytes:
 
 
 def _readable_file_positions() -> dict[int, int]:
-    """By descriptor. Call before the fork, as the trainer may read on afterwards."""
+    """Return the position in each file that is open read-only, by descriptor, on Linux.
+
+    Call this before the template is forked, as the trainer may go on reading afterwards.
+    """
     positions: dict[int, int] = {}
     if sys.platform == "linux":
         import fcntl
@@ -224,10 +236,11 @@ def _readable_file_positions() -> dict[int, int]:
 def _reopen_privately(positions: dict[int, int]) -> None:
     """Give a forked worker its own position in each file that the trainer has open for reading.
 
-    Otherwise they all share one, and a dataset that opened a file in __init__ reads wrong bytes.
+    Otherwise the trainer and all the workers would share one position, and a dataset that opened a
+    file in `__init__` would read the wrong bytes.
     """
     for descriptor, position in positions.items():
-        with suppress(OSError):  # closed since, or no longer readable
+        with suppress(OSError):  # the file has since been closed, or is no longer readable
             if not stat.S_ISREG(os.fstat(descriptor).st_mode):
                 continue
             # Through /proc this works even if the file has been renamed or deleted.

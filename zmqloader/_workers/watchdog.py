@@ -1,4 +1,8 @@
-"""A worker's second thread, which tells the owner how a slow task is getting on."""
+"""The watchdog is a worker's second thread, which tells the owner what a slow task is doing.
+
+The owner uses these Busy messages to tell a slow worker from a hung one, and to say in logs and
+errors what the loop is waiting for. crash_log.py recognises this thread by the name of this file.
+"""
 
 import sys
 import threading
@@ -15,10 +19,13 @@ _MAX_FRAMES = 30
 
 
 class Watchdog:
-    """It calls `send` only between `watch` and `rest`, so the two threads can share a socket."""
+    """Reports the main thread's step and stack while a task lasts, whenever they have changed.
+
+    It calls `send` only between `watch` and `unwatch`, so the two threads can share a socket.
+    """
 
     def __init__(self, progress: Progress, send: Callable[[Busy], None]) -> None:
-        self.ticket: int | None = None
+        self.ticket: int | None = None  # the running task's, or None between tasks
         self._progress = progress
         self._send = send
         self._send_lock = threading.Lock()
@@ -32,6 +39,7 @@ class Watchdog:
         self.ticket = ticket
 
     def unwatch(self) -> None:
+        """Stop reporting. Once this returns, the main thread may use the socket again."""
         with self._send_lock:
             self.ticket = None
 
@@ -43,7 +51,7 @@ class Watchdog:
                 with suppress(Exception):  # naming a sample runs the user's code
                     self._report(ticket)
             else:
-                self._last_sent = None, ""  # a step refers to its dataset
+                self._last_sent = None, ""  # a step would keep its dataset alive
 
     def _report(self, ticket: int) -> None:
         step, stack = self._progress.step, self._stack()
@@ -56,6 +64,7 @@ class Watchdog:
                     self._send(busy)
 
     def _stack(self) -> str:
+        """Return the main thread's stack, without the frames of worker.py and its callers."""
         frames = []
         for frame, line in traceback.walk_stack(sys._current_frames()[self._main_thread_id]):
             if frame.f_globals.get("__name__") == "zmqloader._workers.worker":

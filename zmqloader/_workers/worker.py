@@ -1,4 +1,7 @@
-"""A worker process: takes tasks from its crew's socket and sends batches back."""
+"""This module is a worker's main loop, which takes tasks from its group and sends batches back.
+
+crash_log.py and watchdog.py cut stacks at this module, which they recognise by its name.
+"""
 
 import hashlib
 import math
@@ -29,21 +32,23 @@ from zmqloader._workers.crash_log import CrashLog
 from zmqloader._workers.processes import finish_and_exit, on_sigterm
 from zmqloader._workers.watchdog import Watchdog
 
-_IDLE_INTERVAL_MS = 1000
+_IDLE_INTERVAL_MS = 1000  # a worker frees unused memory after this long without a message
 
 
 @dataclass(frozen=True)
 class WorkerSetup:
-    """What all the workers of a crew have in common."""
+    """The settings that all the workers of a group share."""
 
     address: str
     secret: bytes = field(repr=False)
     num_workers: int
-    jobs: Mapping[bytes, Job]
-    stores: Mapping[str, str] | None  # a pool's: paths by content id
+    jobs: Mapping[bytes, Job]  # the jobs that a forked worker inherits
+    stores: Mapping[str, str] | None  # in a pool, the paths of its stores by content id
 
 
 class Worker:
+    """One worker's side of the group's socket. Its BatchMaker runs the user's code."""
+
     def __init__(
         self, setup: WorkerSetup, worker_id: int, name: bytes, crash_log: CrashLog | None
     ) -> None:
@@ -85,13 +90,13 @@ class Worker:
         self._maker.load(digest, pickled)
 
     def _run_task(self, task: Task) -> None:
-        # Noting each sample costs system calls, so it waits until a batch has had trouble.
+        # Writing each step to the crash log costs system calls, so first attempts do not do it.
         recorder = self._crash_log.write_step if self._crash_log and task.attempt else None
         self._maker.progress.recorder = recorder
         self._watchdog.watch(task.ticket)
         reply, payloads = self._maker.make(task)
         self._watchdog.unwatch()
-        if self._exit_code is not None:
+        if self._exit_code is not None:  # stop() was called during the task
             finish_and_exit(self._exit_code)
         self._send(reply)
         self._send_chunks(task.ticket, payloads)
@@ -114,13 +119,16 @@ class Worker:
                     offset += len(data)
 
     def stop(self, code: int = 0) -> None:
-        """The dataset may be writing a cache file or holding a lock, so let it finish first."""
+        """Exit now if the worker is idle, and otherwise when its batch is made.
+
+        The dataset may be writing a cache file or holding a lock, so it is not interrupted.
+        """
         self._exit_code = code
         if self._watchdog.ticket is None:
             finish_and_exit(code)
 
 
 def _split(piece: Bytes) -> list[Bytes]:
-    """Into equal chunks, as the receiver's malloc reuses blocks best when they are alike."""
+    """Split bytes into chunks of equal size, which the receiver's malloc can reuse best."""
     step = math.ceil(len(piece) / math.ceil(len(piece) / sockets.CHUNK_SIZE))
     return [piece[start : start + step] for start in range(0, len(piece), step)]
