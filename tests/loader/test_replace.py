@@ -51,7 +51,7 @@ def test_nothing_comes_from_outside_the_samplers_subset():
         7,
     }
     with pytest.raises(
-        OSError, match=r"(?s)cannot read 2.*in vain, others in place of the sample at index 2"
+        OSError, match=r"(?s)cannot read 2.*trying without success to replace the sample at index 2"
     ):
         list(ZmqLoader(spoiled(1000, {2}), 1, sampler=sampler, on_error="replace"))
 

@@ -189,7 +189,7 @@ class Fetcher:
                 self._replaced.append([job.name_sample(indices[position]), _summarize_error(error)])
                 return other, sample
         self._progress.enter(
-            "loading, in vain, others in place of", job.name_sample, indices[position]
+            "trying without success to replace", job.name_sample, indices[position]
         )
         raise error
 
