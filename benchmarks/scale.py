@@ -41,7 +41,7 @@ def measure(ranks: int, pools: int, faults: bool, seconds: int) -> list[float]:
     for _ in range(pools):
         pool = world.add_pool(WORKERS_PER_POOL)
         dispatching.wrap(pool.dispatcher, "submit assign hear finish drop stuck_workers")
-        dispatching.wrap(pool.shares, "next_round hear of")
+        dispatching.wrap(pool.shares, "tick set_active of")
     for _ in range(ranks):
         rank = world.add_rank(10**9, BATCH_SECONDS)
         scheduling.wrap(rank.scheduler, "set_source add assign finish retry take")

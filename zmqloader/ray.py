@@ -124,11 +124,11 @@ def _start_directory(setup: PoolSetup, options: dict[str, Any]) -> Any:
         ray.init()
     node = ray.get_runtime_context().get_node_id()
     here = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node, soft=False)
-    kind: Any = ray.remote(Directory)
+    actor_class: Any = ray.remote(Directory)
     # Ray may route its creation through a node that has died unnoticed, or has yet to hear of ours.
     # Ray's own restarts are of no use here, as a later one would forget the pools.
     for _ in range(_DIRECTORY_TRIES):
-        directory = kind.options(num_cpus=0, scheduling_strategy=here).remote(setup, options)
+        directory = actor_class.options(num_cpus=0, scheduling_strategy=here).remote(setup, options)
         try:
             ray.get(directory.reports.remote())
         except (ray.exceptions.RayActorError, ray.exceptions.ActorUnschedulableError) as error:

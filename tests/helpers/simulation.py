@@ -154,7 +154,7 @@ class Pool:
         self._dispatch()
 
     def hear_pong(self, link, active):
-        self.shares.hear(link.name, active)
+        self.shares.set_active(link.name, active)
 
     def dismiss(self, link):
         if self.links.pop(link.name, None):
@@ -169,7 +169,7 @@ class Pool:
 
     def _tick(self):
         if self.up:
-            self.shares.next_round()
+            self.shares.tick()
             for link in self.links.values():
                 link.send(link.rank, link.rank.hear_ping, self.shares.of(link.name))
             for name, verdict in self.dispatcher.stuck_workers(self.world.now):

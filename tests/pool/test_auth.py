@@ -167,13 +167,13 @@ def test_a_pool_unpickles_only_for_a_holder_of_the_key(pool, open_socket, tmp_pa
 
 def test_a_trainer_sends_nothing_to_a_pool_that_lacks_the_key(open_socket):
     impostor = open_socket(zmq.ROUTER)
-    doorman = ZmqAuthenticator(impostor, load_key(None).secret, encrypt=False)
+    authenticator = ZmqAuthenticator(impostor, load_key(None).secret, encrypt=False)
     port = impostor.bind_to_random_port("tcp://127.0.0.1")
 
     def pretend():
-        with doorman.requests:
-            doorman.requests.rcvtimeo = 1000 * DEADLINE
-            doorman.answer()
+        with authenticator.requests:
+            authenticator.requests.rcvtimeo = 1000 * DEADLINE
+            authenticator.answer()
         peer, hello = impostor.recv_multipart()
         impostor.send_multipart([peer, wrap_unsigned(messages.Challenge(NONCE))])
         impostor.recv_multipart()
@@ -197,7 +197,9 @@ def is_cut_off(socket, send):
 
 
 @pytest.mark.parametrize("password", [None, b"a guess" * 5])
-def test_a_stranger_is_cut_off_before_it_can_send_a_frame(pool, open_socket, password):
+def test_a_peer_without_the_password_is_cut_off_before_it_can_send_a_frame(
+    pool, open_socket, password
+):
     socket = open_socket(zmq.DEALER)
     if password:
         secure_client(socket, password, encrypt=False)

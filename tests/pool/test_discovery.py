@@ -24,7 +24,7 @@ DATASET = noisy(200, 1000)
 @pytest.fixture(autouse=True)
 def look_often(monkeypatch):
     monkeypatch.setattr(discovery, "_INTERVAL_SECONDS", 0.05)
-    monkeypatch.setattr(discovery, "_SECONDS_PER_ENTRY", 0)
+    monkeypatch.setattr(discovery, "_SECONDS_PER_SPEC", 0)
 
 
 def test_pools_join_and_leave_a_folder_mid_epoch(start_pool, tmp_path, caplog, leftovers):
@@ -75,14 +75,14 @@ def test_an_empty_or_missing_folder_is_named(tmp_path):
         list(ZmqLoader([7], pools=f"file://{tmp_path}/x", pool_timeout=0))
 
 
-def test_a_stranger_in_the_folder_does_not_end_the_run(start_pool, tmp_path, caplog):
+def test_a_pool_with_another_key_in_the_folder_does_not_end_the_run(start_pool, tmp_path, caplog):
     cli("keygen", tmp_path / "other")
-    stranger = start_pool("--announce", tmp_path / "pools", "--key-file", tmp_path / "other")
+    other = start_pool("--announce", tmp_path / "pools", "--key-file", tmp_path / "other")
     with pytest.raises(PoolError, match="refused the key"):
         list(ZmqLoader([7], pools=tmp_path / "pools"))
     start_pool("--announce", tmp_path / "pools")
     assert list(ZmqLoader([7], None, pools=tmp_path / "pools")) == [7]
-    assert f"{stranger.address} refused the key" in caplog.text
+    assert f"{other.address} refused the key" in caplog.text
 
 
 def test_a_dead_pools_file_does_not_hide_a_wrong_key(start_pool, tmp_path):
@@ -157,7 +157,7 @@ def gated(folder):
     def read(index):
         with open(folder / "reads", "a") as log:
             log.write(".")
-        block_until(folder / "gate")
+        block_until(folder / "go")
         return DATASET[index]
 
     return Computed(8, read)
@@ -170,7 +170,7 @@ def test_sigterm_finishes_what_the_pool_was_asked_for(start_pool, tmp_path, capl
     pool.process.terminate()
     pool.wait_for_log("draining")
     assert pool.status()["draining"]
-    (tmp_path / "gate").touch()
+    (tmp_path / "go").touch()
     assert pool.process.wait(DEADLINE) == 0
     received = list(map(digest, batches))
     assert (tmp_path / "reads").stat().st_size == 8

@@ -45,13 +45,13 @@ def test_a_faster_pool_gets_more_work(start_pool):
     assert 0.1 < made.count(0.06) / 240 < 0.4  # a quarter, in proportion
 
 
-def test_a_suspended_job_is_no_fault(start_pool, tmp_path):
+def test_a_suspended_run_is_no_fault(start_pool, tmp_path):
     pool = start_pool()
     script = f"""
         import sys
         from faults import hashes, seeded
         from samples import noisy
-        from zmqloader._link import connection
+        from zmqloader._client import connection
 
         connection.SILENT_TICKS = 3
         loader = seeded(
@@ -62,17 +62,17 @@ def test_a_suspended_job_is_no_fault(start_pool, tmp_path):
     """
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     command = write_script(tmp_path, script)
-    with subprocess.Popen(command, env=environment(), start_new_session=True, **pipes) as job:
+    with subprocess.Popen(command, env=environment(), start_new_session=True, **pipes) as trainer:
         try:
-            assert job.stdout.readline()
-            os.killpg(job.pid, signal.SIGSTOP)
+            assert trainer.stdout.readline()
+            os.killpg(trainer.pid, signal.SIGSTOP)
             resume_at = time.monotonic() + 6
             expected = quiet_hashes(noisy(60))
             time.sleep(max(0, resume_at - time.monotonic()))
-            os.killpg(job.pid, signal.SIGCONT)
-            output, errors = job.communicate(timeout=DEADLINE)
+            os.killpg(trainer.pid, signal.SIGCONT)
+            output, errors = trainer.communicate(timeout=DEADLINE)
         finally:
-            job.kill()
+            trainer.kill()
     assert (output.split(), errors) == (expected, "")
 
 

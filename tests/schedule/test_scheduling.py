@@ -29,7 +29,7 @@ def test_workers_get_one_batch_each_until_the_first_is_back():
 
 
 @pytest.mark.parametrize(
-    ("ending", "tries"), [("crash", CRASHES), ("kill", LOSSES), ("link", LOSSES)]
+    ("ending", "tries"), [("crash", CRASHES), ("kill", LOSSES), ("disconnect", LOSSES)]
 )
 def test_attempts_run_out(ending, tries):
     scheduler = Scheduler(prefetch_factor=1, in_order=True)
@@ -38,7 +38,7 @@ def test_attempts_run_out(ending, tries):
         assert scheduler.take() is None
         scheduler.set_source("only", 1, 1, 0)
         ((_, ticket, _),) = scheduler.assign(0)
-        if ending == "link":
+        if ending == "disconnect":
             scheduler.remove_source("only", "why")
         else:
             scheduler.retry(ticket, "why", ending == "crash", 0)
@@ -55,8 +55,8 @@ def test_clients_take_turns():
     served = []
     while assignments := dispatcher.assign(0):
         ((worker, assigned),) = assignments
-        order = dispatcher.hear(worker, assigned.ticket, 0)
-        served.append((order.client, order.task.ticket))
+        held = dispatcher.hear(worker, assigned.ticket, 0)
+        served.append((held.client, held.task.ticket))
         dispatcher.finish(worker, assigned.ticket, 0)
     assert served == [(b"a", 0), (b"b", 0), (b"a", 1), (b"b", 1)]
 
@@ -68,7 +68,7 @@ def test_a_repeated_attempt_goes_first_and_has_its_worker_to_itself():
     for submitted in task(1), task(2), task(3), task(0, attempt=1):
         dispatcher.submit(b"a", submitted)
     assert [(w, t.number) for w, t in dispatcher.assign(0)] == [(b"v", 0), (b"w", 1), (b"w", 2)]
-    assert [order.task.number for order in dispatcher.remove_worker(b"w")] == [1, 2]
+    assert [held.task.number for held in dispatcher.remove_worker(b"w")] == [1, 2]
 
 
 def test_the_clock_for_a_hang_starts_again_when_a_worker_connects():

@@ -94,10 +94,10 @@ HELLO = wrap_unsigned(messages.Hello(messages.PROTOCOL_VERSION, bytes(32)))
 
 
 @given(st.lists(st.just(HELLO) | mutated(st.just(HELLO)) | bodies, max_size=20))
-def test_the_gate_admits_no_stranger(envelopes):
-    gate = Handshake(b"key")
+def test_the_handshake_admits_no_peer_without_the_key(envelopes):
+    handshake = Handshake(b"key")
     for envelope in envelopes:
-        assert not isinstance(gate.handle(b"peer", envelope), Admitted)
+        assert not isinstance(handshake.handle(b"peer", envelope), Admitted)
 
 
 def example_batch():
@@ -169,7 +169,7 @@ def test_a_batch_is_complete_only_when_every_byte_has_come(pipe, sizes, chunks):
 def test_a_live_pool_survives_nonsense_from_a_holder_of_the_key(start_pool):
     pool, rng, job = start_pool(workers=1), random.Random(0), pickle.dumps(None)
     digest = hashlib.sha256(job).digest()
-    choices = {
+    examples = {
         int: [0, -1, 2**64 - 1, -(2**63)], float: [0.0, -1.0, float("nan"), 1e308],
         bool: [False, True], str: ["", ".", "\0", "\udcff"], bytes: [b"", digest, digest, job],
     }  # fmt: skip
@@ -177,17 +177,17 @@ def test_a_live_pool_survives_nonsense_from_a_holder_of_the_key(start_pool):
     bystander = iter(ZmqLoader(range(50), None, pools=pool.address))
     with zmq.Context() as context:
         for _ in range(150):
-            link = Connection(context, Target(pool.address, "", load_key(None), True), False)
+            connection = Connection(context, Target(pool.address, "", load_key(None), True), False)
             with suppress(ConnectionLost):
-                while link.state is not ConnectionState.JOINED and link.socket.poll(
+                while connection.state is not ConnectionState.JOINED and connection.socket.poll(
                     1000 * DEADLINE
                 ):
-                    link.receive()
-                link.send(messages.Open(digest, 1))
-                link.send(messages.JobPart(digest, job, True))
+                    connection.receive()
+                connection.send(messages.Open(digest, 1))
+                connection.send(messages.JobPart(digest, job, True))
                 for kind in rng.choices(kinds, k=4):
-                    fields = (choices.get(t, [[], [None]]) for t in kind.__annotations__.values())
-                    link.send(kind(*map(rng.choice, fields)))
-            link.close()
+                    fields = (examples.get(t, [[], [None]]) for t in kind.__annotations__.values())
+                    connection.send(kind(*map(rng.choice, fields)))
+            connection.close()
     assert list(bystander) == list(range(50))
     assert pool.process.poll() is None

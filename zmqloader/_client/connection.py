@@ -25,10 +25,10 @@ from zmqloader._wire.zmq_auth import peek_mechanism, require_curve, secure_clien
 # Counted in ticks and not by the clock, so that a suspended trainer does not blame its pools.
 SILENT_TICKS = 30
 _REFUSED_TICKS = 10  # between tries at a pool that has refused us
-_GOODBYE_MS = 200
+_BYE_LINGER_MS = 200
 _LONGEST_RECONNECT_MS = 1000
 # For each connection, its descriptor and that socket's inode. libzmq may close it at any time.
-_sockets: weakref.WeakKeyDictionary[object, tuple[int, int]] = weakref.WeakKeyDictionary()
+_descriptors: weakref.WeakKeyDictionary[object, tuple[int, int]] = weakref.WeakKeyDictionary()
 
 
 class ConnectionLost(Exception):
@@ -45,8 +45,8 @@ class _TryAgain(ConnectionLost):
 
 class ConnectionState(enum.Enum):
     DOWN = enum.auto()  # until a later tick
-    GREETING = enum.auto()
-    PROVING = enum.auto()
+    AWAITING_CHALLENGE = enum.auto()
+    AWAITING_WELCOME = enum.auto()
     JOINED = enum.auto()
 
 
@@ -62,7 +62,7 @@ class Connection:
         self.refused = False
         self._context = context
         self._must_encrypt = self._encrypt = must_encrypt
-        self._failed_ciphers = 0
+        self._failed_curve_handshakes = 0
         self._connect()
 
     def __str__(self) -> str:
@@ -74,15 +74,17 @@ class Connection:
     def receive(self) -> Message | None:
         """Read one message. After a Chunk, the caller must read the raw frame from `socket`."""
         envelope = (
-            self.socket.recv() if self.state is ConnectionState.JOINED else self._receive_greeting()
+            self.socket.recv()
+            if self.state is ConnectionState.JOINED
+            else self._receive_in_handshake()
         )
-        self._silence = 0
+        self._silent_ticks = 0
         message: Message | None = None
         if is_unsigned(envelope):
             self._answer_unsigned(unwrap_unsigned(envelope))
-        elif self.state is ConnectionState.GREETING:
+        elif self.state is ConnectionState.AWAITING_CHALLENGE:
             raise ProtocolError("it does not speak zmqloader's protocol")
-        elif self.state is ConnectionState.PROVING:
+        elif self.state is ConnectionState.AWAITING_WELCOME:
             message = self._join(envelope)
         else:
             message = self._session.verify(envelope)
@@ -94,17 +96,17 @@ class Connection:
         """Every event that we watch for ends the connection."""
         if recv_monitor_message(self.events)["event"] == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
             raise self._wrong_key()
-        if self.state is ConnectionState.GREETING:
-            self._explain_handshake()
+        if self.state is ConnectionState.AWAITING_CHALLENGE:
+            self._check_encryption()
         raise ConnectionLost("closed the connection")
 
     def tick(self) -> None:
         """Call about once in PING_SECONDS."""
-        self._silence += 1
+        self._silent_ticks += 1
         if self.state is ConnectionState.DOWN:
-            if not self.refused or self._silence >= _REFUSED_TICKS:
+            if not self.refused or self._silent_ticks >= _REFUSED_TICKS:
                 self._connect()
-        elif self._silence > SILENT_TICKS:
+        elif self._silent_ticks > SILENT_TICKS:
             raise ConnectionLost("does not answer")
 
     def drop(self, error: ConnectionLost | ProtocolError) -> None:
@@ -119,7 +121,7 @@ class Connection:
     def close(self) -> None:
         if self.state is ConnectionState.JOINED:
             self.send(messages.Bye())
-            self.socket.linger = _GOODBYE_MS
+            self.socket.linger = _BYE_LINGER_MS
         self._disconnect()
 
     def diagnose(self) -> str:
@@ -142,18 +144,18 @@ class Connection:
             zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_FAILED_AUTH,
             f"inproc://monitor-{secrets.token_hex(8)}",
         )
-        self.state = ConnectionState.GREETING
-        self._silence = 0
+        self.state = ConnectionState.AWAITING_CHALLENGE
+        self._silent_ticks = 0
         self._nonce = secrets.token_bytes(NONCE_SIZE)
         # A failed handshake takes the socket's only pipe away, and a send would then block.
         self.socket.sndtimeo = 0
         self.socket.connect(self.target.address)
         self._send_frame(wrap_unsigned(messages.Hello(PROTOCOL_VERSION, self._nonce)))
 
-    def _receive_greeting(self) -> bytes:
+    def _receive_in_handshake(self) -> bytes:
         frame = self.socket.recv(copy=False)
         with suppress(zmq.ZMQError):
-            withhold_from_forks(self, int(frame.get(zmq.SRCFD)))
+            _close_in_forks(self, int(frame.get(zmq.SRCFD)))
         return frame.bytes
 
     def _send_frame(self, frame: bytes) -> None:
@@ -164,20 +166,20 @@ class Connection:
 
     def _disconnect(self) -> None:
         if self.state is not ConnectionState.DOWN:
-            self.state, self._silence = ConnectionState.DOWN, 0
+            self.state, self._silent_ticks = ConnectionState.DOWN, 0
             self.socket.disable_monitor()
             self.events.close(linger=0)
             self.socket.close()
 
-    def _explain_handshake(self) -> None:
+    def _check_encryption(self) -> None:
         """We follow a pool that encrypts, as only a holder of the key can make use of that."""
         try:
             mechanism = peek_mechanism(self.target.address)
         except OSError:
             mechanism = ""
         failed = mechanism == "CURVE" and self._encrypt
-        self._failed_ciphers = self._failed_ciphers + 1 if failed else 0
-        if self._failed_ciphers > 1:  # once may be a pool that has just been restarted
+        self._failed_curve_handshakes = self._failed_curve_handshakes + 1 if failed else 0
+        if self._failed_curve_handshakes > 1:  # once may be a pool that has just been restarted
             raise self._wrong_key()
         if mechanism == "PLAIN" and self._must_encrypt:
             raise Refusal("does not encrypt. Start it with --encrypt.")
@@ -189,13 +191,13 @@ class Connection:
 
     def _answer_unsigned(self, message: Message) -> None:
         match message, self.state:
-            case messages.Challenge(nonce), ConnectionState.GREETING:
+            case messages.Challenge(nonce), ConnectionState.AWAITING_CHALLENGE:
                 self._session = Session(self.target.key.secret, self._nonce + nonce, "connect")
-                self.state = ConnectionState.PROVING
+                self.state = ConnectionState.AWAITING_WELCOME
                 self.send(messages.Join(f"trainer {os.getpid()} on {socket.gethostname()}"))
-            case messages.Refused("key"), ConnectionState.PROVING:
+            case messages.Refused("key"), ConnectionState.AWAITING_WELCOME:
                 raise self._wrong_key()
-            case messages.Refused("version", version), ConnectionState.GREETING:
+            case messages.Refused("version", version), ConnectionState.AWAITING_CHALLENGE:
                 raise Refusal(
                     f"speaks protocol version {version}, and this trainer {PROTOCOL_VERSION}. "
                     "Install the same zmqloader on both."
@@ -211,7 +213,7 @@ class Connection:
         if not isinstance(welcome, messages.Welcome):
             raise ProtocolError(f"a {type(welcome).__name__} message came out of turn")
         self._check_welcome(welcome)
-        self.state, self._failed_ciphers = ConnectionState.JOINED, 0
+        self.state, self._failed_curve_handshakes = ConnectionState.JOINED, 0
         self.has_joined, self.trouble, self.refused = True, None, False
         return welcome
 
@@ -225,18 +227,18 @@ class Connection:
         )
 
 
-def withhold_from_forks(owner: object, descriptor: int) -> None:
+def _close_in_forks(connection: object, descriptor: int) -> None:
     """Close the socket in forked children, which would keep it open after we close it or die."""
     with suppress(OSError):
-        _sockets[owner] = descriptor, os.fstat(descriptor).st_ino
+        _descriptors[connection] = descriptor, os.fstat(descriptor).st_ino
 
 
 def _close_inherited() -> None:
-    for descriptor, inode in list(_sockets.values()):
+    for descriptor, inode in list(_descriptors.values()):
         with suppress(OSError):
             if os.fstat(descriptor).st_ino == inode:
                 os.close(descriptor)
-    _sockets.clear()
+    _descriptors.clear()
 
 
 if hasattr(os, "register_at_fork"):

@@ -17,7 +17,7 @@ FIRST_CONTACT_SECONDS = 10.0
 OUTAGE_SECONDS = 300.0
 _INTERVAL_SECONDS = 2.0
 _RESOLVE_SECONDS = 10.0  # between lookups of the hosts that are announced
-_SECONDS_PER_ENTRY = 0.5  # so that many ranks with long lists do not flood a name server
+_SECONDS_PER_SPEC = 0.5  # so that many ranks with long lists do not flood a name server
 
 
 class PoolGroup(abc.ABC):
@@ -51,111 +51,116 @@ class Target(NamedTuple):
 def parse_pools(pools: PoolsArgument) -> tuple[PoolSpec, ...]:
     if pools is None:
         return ()
-    return tuple(map(_parse_entry, [pools] if _is_one(pools) else pools))  # type: ignore[arg-type]
+    return tuple(map(_parse_spec, [pools] if _is_single(pools) else pools))  # type: ignore[arg-type]
 
 
-def _is_one(pools: object) -> bool:
+def _is_single(pools: object) -> bool:
     return isinstance(pools, str) or not isinstance(pools, Iterable)
 
 
-def _parse_entry(entry: object) -> PoolSpec:
-    if isinstance(entry, PoolGroup):
-        return entry
-    if isinstance(entry, os.PathLike):
-        return Path(entry).expanduser().absolute()
-    if isinstance(entry, str):
-        text = entry.removeprefix("file://")
+def _parse_spec(spec: object) -> PoolSpec:
+    if isinstance(spec, PoolGroup):
+        return spec
+    if isinstance(spec, os.PathLike):
+        return Path(spec).expanduser().absolute()
+    if isinstance(spec, str):
+        text = spec.removeprefix("file://")
         if "://" not in text and (os.sep in text or "/" in text or os.path.isdir(text)):
             return Path(text).expanduser().absolute()
     try:
-        return addresses.parse_address(entry)  # type: ignore[arg-type]
+        return addresses.parse_address(spec)  # type: ignore[arg-type]
     except ValueError as error:
         raise ValueError(f"{error}, or the path of a folder that pools announce in") from None
 
 
-def key_for(entries: Iterable[PoolSpec], key_file: str | os.PathLike[str] | None) -> Key | None:
+def key_for(specs: Iterable[PoolSpec], key_file: str | os.PathLike[str] | None) -> Key | None:
     """A group has its own."""
-    return None if all(isinstance(entry, PoolGroup) for entry in entries) else load_key(key_file)
+    return None if all(isinstance(spec, PoolGroup) for spec in specs) else load_key(key_file)
 
 
 class Discovery:
     """Each entry that needs looking up has a thread, since any of them may block."""
 
     def __init__(
-        self, entries: tuple[PoolSpec, ...], key: Key | None, notify: Callable[[], None]
+        self, specs: tuple[PoolSpec, ...], key: Key | None, notify: Callable[[], None]
     ) -> None:
         self.changed = True
-        self.has_looked = False  # whether `targets` has had a first answer for every entry
-        self._entries = entries
+        self.has_looked_up_all = False  # whether `targets` has had a first answer for every entry
+        self._specs = specs
         self._key = key
         self._notify = notify
         self._found: dict[PoolSpec, list[Target]] = {}
         self._troubles: dict[PoolSpec, str] = {}
-        self._unknown: dict[PoolSpec, list[str]] = {}  # troubles with the hosts that are announced
-        self._ended: set[PoolSpec] = set()
+        self._unresolved: dict[
+            PoolSpec, list[str]
+        ] = {}  # troubles with the hosts that are announced
+        self._closed_groups: set[PoolSpec] = set()
         self._closed = threading.Event()
-        for entry in entries:
-            if isinstance(entry, str) and addresses.is_numeric(entry):
-                self._found[entry] = self._look_up(entry, {})
+        for spec in specs:
+            if isinstance(spec, str) and addresses.is_numeric(spec):
+                self._found[spec] = self._look_up(spec, {})
             else:
                 threading.Thread(
-                    target=self._follow, args=(entry,), name="zmqloader-discovery", daemon=True
+                    target=self._keep_looking_up,
+                    args=(spec,),
+                    name="zmqloader-discovery",
+                    daemon=True,
                 ).start()
 
     def targets(self) -> dict[str, Target]:
         self.changed = False
         found = self._found.copy()
-        self.has_looked = all(entry in found for entry in self._entries)
+        self.has_looked_up_all = all(spec in found for spec in self._specs)
         return {target.address: target for targets in found.values() for target in targets}
 
     @property
-    def is_hopeless(self) -> bool:
-        return self._ended.issuperset(self._entries)
+    def all_groups_closed(self) -> bool:
+        return self._closed_groups.issuperset(self._specs)
 
     def troubles(self) -> list[str]:
         empty = [
-            self._troubles.get(entry, f"looking up {entry} has not ended")
-            for entry in self._entries
-            if not self._found.get(entry)
+            self._troubles.get(spec, f"looking up {spec} has not ended")
+            for spec in self._specs
+            if not self._found.get(spec)
         ]
-        return empty + [trouble for each in self._unknown.copy().values() for trouble in each]
+        return empty + [trouble for each in self._unresolved.copy().values() for trouble in each]
 
     def close(self) -> None:
         self._closed.set()
 
-    def _follow(self, entry: PoolSpec) -> None:
-        interval = max(_INTERVAL_SECONDS, _SECONDS_PER_ENTRY * len(self._entries))
+    def _keep_looking_up(self, spec: PoolSpec) -> None:
+        interval = max(_INTERVAL_SECONDS, _SECONDS_PER_SPEC * len(self._specs))
         resolved: dict[str, tuple[str, float]] = {}
         while True:
             try:
-                found = self._look_up(entry, resolved)
-                self._troubles[entry] = f"there is no pool in {entry}"
+                found = self._look_up(spec, resolved)
+                self._troubles[spec] = f"there is no pool in {spec}"
             except Exception as error:  # it may pass, so what we knew stands
-                found = self._found.get(entry, [])
+                found = self._found.get(spec, [])
                 if isinstance(error, GroupClosed):
-                    self._ended.add(entry)
+                    self._closed_groups.add(spec)
                     found = []
                 reason = getattr(error, "strerror", None) or error
-                verb = "reach the pool at" if isinstance(entry, str) else "list the pools in"
-                self._troubles[entry] = f"cannot {verb} {entry}: {reason}"
-            if found != self._found.get(entry):
-                self._found[entry] = found
+                verb = "reach the pool at" if isinstance(spec, str) else "list the pools in"
+                self._troubles[spec] = f"cannot {verb} {spec}: {reason}"
+            if found != self._found.get(spec):
+                self._found[spec] = found
                 self.changed = True
                 self._notify()
             if self._closed.wait(interval):
                 return
 
-    def _look_up(self, entry: PoolSpec, resolved: dict[str, tuple[str, float]]) -> list[Target]:
+    def _look_up(self, spec: PoolSpec, resolved: dict[str, tuple[str, float]]) -> list[Target]:
         """`resolved` keeps the address of each announced name, and when that was looked up."""
-        key = entry._key if isinstance(entry, PoolGroup) else self._key
+        key = spec._key if isinstance(spec, PoolGroup) else self._key
         assert key is not None
-        if isinstance(entry, str):
-            found = [entry] if addresses.is_numeric(entry) else addresses.resolve(entry)
+        if isinstance(spec, str):
+            found = [spec] if addresses.is_numeric(spec) else addresses.resolve(spec)
             if len(found) == 1:
-                return [Target(found[0], entry, key, named=True)]
-            return [Target(each, f"{each} (one of {entry})", key, named=False) for each in found]
-        listed = read_announcements(entry) if isinstance(entry, Path) else entry.addresses()
-        unknown, now = [], time.monotonic()
+                return [Target(found[0], spec, key, named=True)]
+            return [Target(each, f"{each} (one of {spec})", key, named=False) for each in found]
+        listed = read_announcements(spec) if isinstance(spec, Path) else spec.addresses()
+        unresolved, now = [], time.monotonic()
         for name in resolved.keys() - listed:
             del resolved[name]
         for name in listed:
@@ -164,12 +169,14 @@ class Discovery:
                     resolved[name] = addresses.resolve(name)[0], now
             except OSError as error:
                 if name not in resolved:
-                    unknown.append(f"cannot look up the pool {name} ({error}). See its --advertise")
-        self._unknown[entry] = unknown
+                    unresolved.append(
+                        f"cannot look up the pool {name} ({error}). See its --advertise"
+                    )
+        self._unresolved[spec] = unresolved
         return [Target(resolved[name][0], name, key, named=False) for name in sorted(resolved)]
 
 
-def default_timeout(entries: tuple[PoolSpec, ...], has_served: bool) -> float:
+def default_timeout(specs: tuple[PoolSpec, ...], has_served: bool) -> float:
     """An address that has never answered is likely a mistake. Others are worth waiting for."""
-    mistaken = not has_served and all(isinstance(entry, str) for entry in entries)
-    return FIRST_CONTACT_SECONDS if mistaken else OUTAGE_SECONDS
+    likely_mistake = not has_served and all(isinstance(spec, str) for spec in specs)
+    return FIRST_CONTACT_SECONDS if likely_mistake else OUTAGE_SECONDS

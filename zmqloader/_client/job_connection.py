@@ -14,20 +14,20 @@ class JobConnection(Connection):
     share = 0.0
     draining = False
     _job: PickledJob | None = None
-    _ranks = 1
-    _unanswered = 0  # Open messages
+    _world_size = 1
+    _unanswered_opens = 0  # Open messages
 
     @property
     def ready(self) -> bool:
         """Whether the pool has the job and takes its tasks."""
-        opened = self._job is not None and not self._unanswered
+        opened = self._job is not None and not self._unanswered_opens
         return self.state is ConnectionState.JOINED and opened and not self.draining
 
-    def open(self, job: PickledJob, ranks: int) -> None:
-        self._job, self._ranks = job, ranks
+    def open(self, job: PickledJob, world_size: int) -> None:
+        self._job, self._world_size = job, world_size
         if self.state is ConnectionState.JOINED:
-            self._unanswered += 1
-            self.send(messages.Open(job.digest, ranks))
+            self._unanswered_opens += 1
+            self.send(messages.Open(job.digest, world_size))
 
     def tell(self, message: messages.Cancel | messages.Drop) -> None:
         if self.state is ConnectionState.JOINED:
@@ -41,16 +41,16 @@ class JobConnection(Connection):
         """Any message that is not about a task."""
         match message:
             case messages.Welcome(workers):
-                self.workers, self.draining, self._unanswered = workers, False, 0
+                self.workers, self.draining, self._unanswered_opens = workers, False, 0
                 if self._job is not None:
-                    self.open(self._job, self._ranks)
-            case messages.Need(digest) if self._unanswered:
-                if self._unanswered == 1 and self._job and self._job.digest == digest:
+                    self.open(self._job, self._world_size)
+            case messages.Need(digest) if self._unanswered_opens:
+                if self._unanswered_opens == 1 and self._job and self._job.digest == digest:
                     self._upload(self._job)
                 else:  # a later Open has overtaken this one
-                    self._unanswered -= 1
-            case messages.Opened(_, share) if self._unanswered and 0 < share <= self.workers:
-                self._unanswered -= 1
+                    self._unanswered_opens -= 1
+            case messages.Opened(_, share) if self._unanswered_opens and 0 < share <= self.workers:
+                self._unanswered_opens -= 1
                 self.share = share
             case messages.Ping(share) if 0 <= share <= self.workers:
                 self.share = share or self.share

@@ -37,13 +37,15 @@ class PoolSet:
         self._encrypt = encrypt
         self._pool_timeout = pool_timeout
         self._job: PickledJob | None = None
-        self._ranks = 1
+        self._world_size = 1
         self._has_served = False
 
     @property
     def has_settled(self) -> bool:
         """Whether every pool has answered, in one way or another."""
-        return self.discovery.has_looked and all(k.ready or k.trouble for k in self.connections)
+        return self.discovery.has_looked_up_all and all(
+            connection.ready or connection.trouble for connection in self.connections
+        )
 
     @property
     def is_served(self) -> bool:
@@ -58,10 +60,10 @@ class PoolSet:
             return self._pool_timeout
         return default_timeout(self._pools, self._has_served)
 
-    def open(self, job: PickledJob, ranks: int) -> None:
-        self._job, self._ranks = job, ranks
+    def open(self, job: PickledJob, world_size: int) -> None:
+        self._job, self._world_size = job, world_size
         for connection in self.connections:
-            connection.open(job, ranks)
+            connection.open(job, world_size)
 
     def update(self) -> None:
         """A pool that is no longer listed is kept for as long as it serves."""
@@ -120,7 +122,7 @@ class PoolSet:
         none_to_come = len(refusing) == len(self.connections) or waited > _REFUSED_SECONDS
         if refusing and none_to_come and not self._has_served:
             raise PoolError(f"{refusing[0]} {refusing[0].trouble}")
-        if self.discovery.is_hopeless and self._pools:
+        if self.discovery.all_groups_closed and self._pools:
             raise PoolError("; ".join(self.discovery.troubles()))
 
     def describe(self) -> str:
@@ -130,7 +132,9 @@ class PoolSet:
     def outage(self) -> PoolError:
         causes = [connection.diagnose() for connection in self.connections[:_MOST_EXPLAINED]]
         causes += self.discovery.troubles()[:_MOST_EXPLAINED]
-        remedy = next((e._remedy for e in self._pools if isinstance(e, PoolGroup)), _REMEDY)
+        remedy = next(
+            (spec._remedy for spec in self._pools if isinstance(spec, PoolGroup)), _REMEDY
+        )
         return PoolError(
             f"{'; '.join(causes)}. Gave up after {self.timeout:g} s (pool_timeout). {remedy}"
         )
@@ -143,4 +147,4 @@ class PoolSet:
     def _add(self, target: Target) -> None:
         self.connections.append(connection := JobConnection(self._context, target, self._encrypt))
         if self._job is not None:
-            connection.open(self._job, self._ranks)
+            connection.open(self._job, self._world_size)

@@ -18,39 +18,39 @@ from zmqloader._wire.keys import Key
 logger = logging.getLogger("zmqloader")
 
 _POLL_MS = 20
-_STRAGGLER_SECONDS = 3  # for the other pools, once one has answered
-_SILENT_SECONDS = 5
+_OTHER_POOLS_SECONDS = 3  # for the other pools, once one has answered
+_WARN_AFTER_SECONDS = 5
 
 
 def ask_pools(
-    entries: tuple[PoolSpec, ...], key: Key | None, store: str, seconds: float
+    specs: tuple[PoolSpec, ...], key: Key | None, store: str, seconds: float
 ) -> Generator[tuple[str, dict[str, Any] | PoolError], None, None]:
     """Yield each pool's name and answer as they come, and then the errors of the others."""
     context: sockets.Context = zmq.Context()
     waiting: dict[str, Connection] = {}
     asked: set[str] = set()
     started = ticked = time.monotonic()
-    deadline, warn_at = started + seconds, started + _SILENT_SECONDS
-    discovery = Discovery(entries, key, lambda: None)
+    deadline, warn_at = started + seconds, started + _WARN_AFTER_SECONDS
+    discovery = Discovery(specs, key, lambda: None)
     try:
-        while time.monotonic() < deadline and not discovery.is_hopeless:
+        while time.monotonic() < deadline and not discovery.all_groups_closed:
             if time.monotonic() > warn_at and deadline >= started + seconds:
                 warn_at = deadline
-                names = ", ".join(map(str, entries))
+                names = ", ".join(map(str, specs))
                 logger.warning("zmqloader is waiting up to %g s for a pool in %s", seconds, names)
             for address, target in discovery.targets().items():
                 if address not in asked:
                     asked.add(address)
                     waiting[address] = Connection(context, target, must_encrypt=False)
-            if asked and not waiting and discovery.has_looked:
+            if asked and not waiting and discovery.has_looked_up_all:
                 break
             time.sleep(_POLL_MS / 1000)
             tick = time.monotonic() - ticked > messages.PING_SECONDS
             ticked = time.monotonic() if tick else ticked
             for address, connection in list(waiting.items()):
-                if (answer := _advance(connection, store, tick)) is not None:
+                if (answer := _poll_for_answer(connection, store, tick)) is not None:
                     waiting.pop(address).close()
-                    deadline = min(deadline, time.monotonic() + _STRAGGLER_SECONDS)
+                    deadline = min(deadline, time.monotonic() + _OTHER_POOLS_SECONDS)
                     yield connection.target.name, answer
         for connection in waiting.values():
             yield connection.target.name, PoolError(connection.diagnose())
@@ -63,7 +63,9 @@ def ask_pools(
         context.destroy()
 
 
-def _advance(connection: Connection, store: str, tick: bool) -> dict[str, Any] | PoolError | None:
+def _poll_for_answer(
+    connection: Connection, store: str, tick: bool
+) -> dict[str, Any] | PoolError | None:
     try:
         if tick:
             connection.tick()
@@ -81,11 +83,11 @@ def _advance(connection: Connection, store: str, tick: bool) -> dict[str, Any] |
 
 
 def fetch_manifest(
-    entries: tuple[PoolSpec, ...], key: Key | None, store: str, seconds: float
+    specs: tuple[PoolSpec, ...], key: Key | None, store: str, seconds: float
 ) -> Manifest:
     troubles, answered = [], False
     found: dict[str, tuple[Manifest, str]] = {}  # by content id
-    for name, answer in ask_pools(entries, key, store, seconds):
+    for name, answer in ask_pools(specs, key, store, seconds):
         if isinstance(answer, PoolError):
             troubles.append(str(answer))
         elif answer["manifest"]:

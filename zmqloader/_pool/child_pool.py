@@ -22,10 +22,10 @@ class ChildPool:
         command = [sys.executable, "-c", _BOOTSTRAP, *map(os.path.abspath, sys.path)]
         self._process = subprocess.Popen(command, 0, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         assert self._process.stdout is not None
-        self._tell(pickle.dumps(setup))
-        with self._process.stdout as answers:
+        self._write(pickle.dumps(setup))
+        with self._process.stdout as pipe:
             try:
-                answer = pickle.load(answers)
+                answer = pickle.load(pipe)
             except EOFError:
                 answer = PoolError(f"the pool exited with code {self.wait()} as it started")
         if isinstance(answer, Exception):
@@ -33,12 +33,12 @@ class ChildPool:
         self.address: str = answer
 
     def drain(self) -> None:
-        self._tell(b"\0")
+        self._write(b"\0")
 
     def wait(self) -> int:
         return self._process.wait()
 
-    def _tell(self, data: bytes) -> None:
+    def _write(self, data: bytes) -> None:
         assert self._process.stdin is not None
         with suppress(OSError):
             self._process.stdin.write(data)
@@ -46,21 +46,21 @@ class ChildPool:
 
 def serve() -> None:
     logging.basicConfig(format="%(message)s")
-    with os.fdopen(os.dup(1), "wb") as answers:
+    with os.fdopen(os.dup(1), "wb") as pipe:
         os.dup2(2, 1)  # what a dataset prints belongs in the log
         try:
             server = Server(pickle.load(sys.stdin.buffer))
         except ZmqLoaderError as error:
-            pickle.dump(error, answers)
+            pickle.dump(error, pipe)
             return
-        pickle.dump(server.address, answers)
+        pickle.dump(server.address, pipe)
     with closing(server):
         signal.signal(signal.SIGTERM, lambda *_: server.drain())
-        threading.Thread(target=_obey_parent, args=(server,), daemon=True).start()
+        threading.Thread(target=_drain_on_request, args=(server,), daemon=True).start()
         server.run()
 
 
-def _obey_parent(server: Server) -> None:
+def _drain_on_request(server: Server) -> None:
     while os.read(0, 1):
         server.drain()
     for _ in range(2):  # the parent has gone, so stop at once

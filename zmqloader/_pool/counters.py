@@ -13,15 +13,15 @@ class Throughput:
     def __init__(self) -> None:
         self.batches = 0
         self.bytes = 0
-        self._marks: deque[tuple[float, int, int]] = deque(maxlen=_SECONDS_AVERAGED)
-        self.mark()
+        self._snapshots: deque[tuple[float, int, int]] = deque(maxlen=_SECONDS_AVERAGED)
+        self.tick()
 
-    def mark(self) -> None:
+    def tick(self) -> None:
         """Call once a second."""
-        self._marks.append((time.monotonic(), self.batches, self.bytes))
+        self._snapshots.append((time.monotonic(), self.batches, self.bytes))
 
     def describe(self) -> dict[str, float]:
-        then, batches, size = self._marks[0]
+        then, batches, size = self._snapshots[0]
         seconds = max(time.monotonic() - then, 1e-3)
         return {
             "batches": self.batches,

@@ -23,7 +23,7 @@ from zmqloader._wire.session import (
 logger = logging.getLogger("zmqloader")
 
 _MOST_HANDSHAKES = 4096
-_MOST_ANSWERS = 16  # to one stranger, which may never read them
+_MOST_UNPROVEN_MESSAGES = 16  # to one stranger, which may never read them
 
 
 class Admitted(NamedTuple):
@@ -39,15 +39,15 @@ class Handshake:
     def __init__(self, secret: bytes) -> None:
         self._secret = secret
         self._challenged: dict[bytes, Session] = {}
-        self._answers: dict[bytes, int] = {}  # by stranger
-        self._has_complained = False
+        self._message_counts: dict[bytes, int] = {}  # by stranger
+        self._has_warned = False
 
     def handle(self, peer: bytes, envelope: bytes) -> Admitted | bytes | None:
         """Take a message from a stranger. Admit it, or return any envelope to answer with."""
-        answers = self._answers[peer] = self._answers.pop(peer, 0) + 1
-        if len(self._answers) > _MOST_HANDSHAKES:
-            del self._answers[next(iter(self._answers))]
-        if answers > _MOST_ANSWERS:
+        count = self._message_counts[peer] = self._message_counts.pop(peer, 0) + 1
+        if len(self._message_counts) > _MOST_HANDSHAKES:
+            del self._message_counts[next(iter(self._message_counts))]
+        if count > _MOST_UNPROVEN_MESSAGES:
             return None
         session = self._challenged.pop(peer, None)
         try:
@@ -59,22 +59,22 @@ class Handshake:
                 return Admitted(session, join.name)
         except ProtocolError:
             if session:
-                self.complain("refused a trainer that holds another key")
+                self.warn("refused a trainer that holds another key")
                 return refusal("key")
         return refusal("session")
 
-    def complain(self, text: str) -> None:
+    def warn(self, text: str) -> None:
         """Once a tick at most, so that strangers cannot fill the log."""
-        if not self._has_complained:
-            self._has_complained = True
+        if not self._has_warned:
+            self._has_warned = True
             logger.warning(text)
 
     def tick(self) -> None:
-        self._has_complained = False
+        self._has_warned = False
 
     def _challenge(self, peer: bytes, hello: Hello) -> bytes:
         if hello.version != PROTOCOL_VERSION:
-            self.complain(f"refused a trainer that speaks protocol version {hello.version}")
+            self.warn(f"refused a trainer that speaks protocol version {hello.version}")
             return refusal("version")
         if len(self._challenged) >= _MOST_HANDSHAKES:
             del self._challenged[next(iter(self._challenged))]

@@ -31,7 +31,7 @@ class PoolActor:
             ray.get(directory.report.remote(number, PoolError(failure)))
             return
         ray.get(directory.report.remote(number, self._pool.address))
-        threading.Thread(target=self._die_with, args=(self._pool,), daemon=True).start()
+        threading.Thread(target=self._exit_with, args=(self._pool,), daemon=True).start()
 
     def stop(self) -> None:
         self._stopping = True
@@ -39,7 +39,7 @@ class PoolActor:
             self._pool.drain()
             self._pool.wait()
 
-    def _die_with(self, pool: ChildPool) -> None:
+    def _exit_with(self, pool: ChildPool) -> None:
         pool.wait()
         if not self._stopping:
             os._exit(1)
@@ -57,14 +57,18 @@ class Directory:
 
     def scale(self, count: int) -> list[Any]:
         """Return the actors that are to be stopped: first those that have not started."""
-        me = ray.get_runtime_context().current_actor
+        directory = ray.get_runtime_context().current_actor
         while len(self._actors) < count:
             number = next(self._numbers)
-            kind: Any = ray.remote(PoolActor)
-            self._actors[number] = kind.options(**self._options).remote(self._setup, me, number)
-        surplus = sorted(self._actors, key=lambda n: not isinstance(self._reports.get(n), str))
+            actor_class: Any = ray.remote(PoolActor)
+            self._actors[number] = actor_class.options(**self._options).remote(
+                self._setup, directory, number
+            )
+        started_first = sorted(
+            self._actors, key=lambda n: not isinstance(self._reports.get(n), str)
+        )
         running = []
-        for number in surplus[count:]:
+        for number in started_first[count:]:
             actor = self._actors.pop(number)
             if self._reports.pop(number, None):
                 running.append(actor)

@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger("zmqloader")
 
 DRAIN_SECONDS = 20  # and 3 more to end the workers. Kubernetes and Slurm wait 30 before they kill
-_WORKER_DEPTH = 2  # the next task waits at the worker, so that it never idles for a round trip
+_TASKS_PER_WORKER = 2  # the next task waits at the worker, so that it never idles for a round trip
 _KEEPALIVE_SECONDS = 60
 _libc = ctypes.CDLL(None) if sys.platform == "linux" else None
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
@@ -63,7 +63,7 @@ class Server:
         self._announcement: Announcement | None = None
         self.metrics: Metrics | None = None
         self._started = time.monotonic()
-        self._deadline = math.inf
+        self._drain_deadline = math.inf
         with ExitStack() as resources:
             self._open(resources)
             self._resources = resources.pop_all()
@@ -71,7 +71,7 @@ class Server:
     def run(self) -> None:
         """Until it has been drained."""
         handlers: dict[Any, Callable[[], None]] = {
-            self._front: self._read_trainer,
+            self._socket: self._read_trainer,
             self._authenticator.requests: self._authenticate,
             self._group.socket: self._relay_reply,
             self._group.exits: self._replace_worker,
@@ -79,7 +79,7 @@ class Server:
         }
         watched = [(source, sockets.POLLIN) for source in handlers]
         now = next_tick = time.monotonic()
-        while now < self._deadline and (self._trainers or not self._trainers.draining):
+        while now < self._drain_deadline and (self._trainers or not self._trainers.draining):
             for source, _ in zmq.zmq_poll(watched, int(1000 * max(0, next_tick - now)) + 1):
                 handlers[source]()
             if (now := time.monotonic()) >= next_tick:
@@ -100,25 +100,27 @@ class Server:
         # The crew comes first, so that no worker inherits the port or the heap's settings.
         stores = self._catalog.paths
         self._group = WorkerGroup(
-            context, setup.workers, _WORKER_DEPTH, {}, fork=FORKS_BY_DEFAULT, stores=stores
+            context, setup.workers, _TASKS_PER_WORKER, {}, fork=FORKS_BY_DEFAULT, stores=stores
         )
         resources.callback(self._group.close)
-        keep_freed_memory()
+        _keep_freed_memory()
         self._wakeup_reader, self._wakeup_writer = map(resources.enter_context, socket.socketpair())
-        self._front = resources.enter_context(sockets.open_socket(context, zmq.ROUTER))
-        self._front.maxmsgsize = sockets.LARGEST_REQUEST
+        self._socket = resources.enter_context(sockets.open_socket(context, zmq.ROUTER))
+        self._socket.maxmsgsize = sockets.LARGEST_REQUEST
         # A suspended trainer's kernel still answers these probes, and a dead host does not.
-        self._front.tcp_keepalive = 1
-        self._front.tcp_keepalive_idle = _KEEPALIVE_SECONDS
-        self._front.backlog = 1024  # the ranks of a large job arrive together
-        self._front.ipv6 = addresses.is_ipv6(setup.bind)
-        self._authenticator = ZmqAuthenticator(self._front, setup.key.secret, setup.encrypt)
-        self._trainers = Trainers(self._front, self._group, setup.workers, self._answer)
+        self._socket.tcp_keepalive = 1
+        self._socket.tcp_keepalive_idle = _KEEPALIVE_SECONDS
+        self._socket.backlog = 1024  # the ranks of a large job arrive together
+        self._socket.ipv6 = addresses.is_ipv6(setup.bind)
+        self._authenticator = ZmqAuthenticator(self._socket, setup.key.secret, setup.encrypt)
+        self._trainers = Trainers(self._socket, self._group, setup.workers, self._answer_ask)
         try:
-            self._front.bind(addresses.resolve_for_bind(setup.bind))
+            self._socket.bind(addresses.resolve_for_bind(setup.bind))
         except zmq.ZMQError as error:
-            raise PoolError(f"cannot listen on {setup.bind}: {_explain(error)}") from None
-        self.address = self._front.get_string(zmq.LAST_ENDPOINT)
+            raise PoolError(
+                f"cannot listen on {setup.bind}: {_explain_bind_error(error)}"
+            ) from None
+        self.address = self._socket.get_string(zmq.LAST_ENDPOINT)
         if setup.metrics is not None:
             from zmqloader._pool.metrics import Metrics  # which takes long to import
 
@@ -138,34 +140,34 @@ class Server:
         self._handshake.tick()
         if self.metrics is not None:
             self.metrics.status = self._status()
-        if self._trainers.has_released:
-            self._trainers.has_released = False
-            return_freed_memory()
+        if self._trainers.has_released_job:
+            self._trainers.has_released_job = False
+            _return_freed_memory()
 
     def _begin_drain(self) -> None:
         self._wakeup_reader.recv(1)
         if self._trainers.draining:
-            self._deadline = 0
+            self._drain_deadline = 0
             return
         logger.info("draining")
-        self._deadline = time.monotonic() + DRAIN_SECONDS
+        self._drain_deadline = time.monotonic() + DRAIN_SECONDS
         if self._announcement:
             self._announcement.withdraw()
         self._trainers.drain()
 
     def _authenticate(self) -> None:
         if host := self._authenticator.answer():
-            self._handshake.complain(f"refused a trainer at {host} that holds another key")
+            self._handshake.warn(f"refused a trainer at {host} that holds another key")
 
     def _read_trainer(self) -> None:
-        peer, envelope = self._front.recv(), self._front.recv()
-        sockets.skip_rest(self._front)
+        peer, envelope = self._socket.recv(), self._socket.recv()
+        sockets.skip_rest(self._socket)
         if peer in self._trainers:
-            self._trainers.hear(peer, envelope)
+            self._trainers.handle(peer, envelope)
         elif isinstance(answer := self._handshake.handle(peer, envelope), Admitted):
-            self._trainers.welcome(peer, answer)
+            self._trainers.add(peer, answer)
         elif answer:
-            sockets.send_to(self._front, peer, answer)
+            sockets.send_to(self._socket, peer, answer)
 
     def _relay_reply(self) -> None:
         if received := self._group.receive():
@@ -179,7 +181,7 @@ class Server:
         for peer, lost in self._group.replace(self._group.next_death()):
             self._trainers.relay(peer, lost)
 
-    def _answer(self, store: str) -> bytes:
+    def _answer_ask(self, store: str) -> bytes:
         answer = self._catalog.look_up(store) if store else self._status()
         packed: bytes = msgpack.packb(answer, unicode_errors="surrogatepass")
         return packed
@@ -202,7 +204,7 @@ class Server:
         }
 
 
-def _explain(error: zmq.ZMQError) -> str:
+def _explain_bind_error(error: zmq.ZMQError) -> str:
     if error.errno == zmq.EADDRINUSE:
         return "the port is already in use. Stop what uses it, or choose another with --bind."
     if error.errno in (zmq.EADDRNOTAVAIL, errno.ENODEV):
@@ -210,7 +212,7 @@ def _explain(error: zmq.ZMQError) -> str:
     return zmq.strerror(error.errno or 0)
 
 
-def keep_freed_memory() -> None:
+def _keep_freed_memory() -> None:
     """Have glibc keep freed memory, as the backlog of relayed chunks keeps growing and shrinking.
 
     This changes the whole process, so it is for the server and never for a trainer.
@@ -221,6 +223,6 @@ def keep_freed_memory() -> None:
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)
 
 
-def return_freed_memory() -> None:
+def _return_freed_memory() -> None:
     if malloc_trim := getattr(_libc, "malloc_trim", None):
         malloc_trim(0)

@@ -27,7 +27,7 @@ class _Trainer:
     name: str
     job: bytes = b""
     upload: list[bytes] = field(default_factory=list)
-    unanswered: int = 0
+    unanswered_pings: int = 0
     has_opened: bool = False
     ticks_to_release: int = 0
     throughput: Throughput = field(default_factory=Throughput)
@@ -36,19 +36,19 @@ class _Trainer:
 class Trainers:
     def __init__(
         self,
-        front: sockets.Socket,
+        socket: sockets.Socket,
         group: WorkerGroup,
         workers: int,
-        answer: Callable[[str], bytes],
+        answer_ask: Callable[[str], bytes],
     ) -> None:
         self.throughput = Throughput()
         self.totals = Totals()
         self.draining = False
-        self.has_released = False  # a dataset, since this was last cleared
-        self._front = front
+        self.has_released_job = False  # a dataset, since this was last cleared
+        self._socket = socket
         self._group = group
         self._workers = workers
-        self._answer = answer
+        self._answer_ask = answer_ask
         self._shares = Shares(workers)
         self._trainers: dict[bytes, _Trainer] = {}
 
@@ -58,18 +58,18 @@ class Trainers:
     def __len__(self) -> int:
         return len(self._trainers)
 
-    def welcome(self, peer: bytes, admitted: Admitted) -> None:
+    def add(self, peer: bytes, admitted: Admitted) -> None:
         self._trainers[peer] = _Trainer(admitted.session, admitted.name)
         self._send(peer, messages.Welcome(self._workers, messages.PYTHON_VERSION))
         if self.draining:
             self._send(peer, messages.Draining())
 
-    def hear(self, peer: bytes, envelope: bytes) -> None:
+    def handle(self, peer: bytes, envelope: bytes) -> None:
         trainer = self._trainers[peer]
         try:
-            self._obey(peer, trainer, trainer.session.verify(envelope))
+            self._act_on(peer, trainer, trainer.session.verify(envelope))
         except ProtocolError as error:
-            self._expel(peer, str(error))
+            self._end_session(peer, str(error))
 
     def relay(self, peer: bytes, reply: Reply, chunk: Any = None) -> None:
         if isinstance(reply, messages.Result) and peer in self._trainers:
@@ -87,17 +87,17 @@ class Trainers:
         self._send(peer, reply, chunk)
 
     def tick(self) -> None:
-        self._shares.next_round()
-        self.throughput.mark()
+        self._shares.tick()
+        self.throughput.tick()
         for peer, trainer in list(self._trainers.items()):
-            trainer.throughput.mark()
-            trainer.unanswered += 1
+            trainer.throughput.tick()
+            trainer.unanswered_pings += 1
             if trainer.ticks_to_release:
                 trainer.ticks_to_release -= 1
                 if not trainer.ticks_to_release:
-                    self._part_with(peer, trainer)
-            if trainer.unanswered > _MOST_UNANSWERED_PINGS:
-                self._expel(peer, "it has long been silent")
+                    self._close_job(peer, trainer)
+            if trainer.unanswered_pings > _MOST_UNANSWERED_PINGS:
+                self._end_session(peer, "it has long been silent")
             else:  # a ROUTER learns that a peer has gone only by failing to send to it
                 self._send(peer, messages.Ping(self._shares.of(peer)))
 
@@ -119,15 +119,15 @@ class Trainers:
             if trainer.has_opened
         ]
 
-    def _obey(self, peer: bytes, trainer: _Trainer, message: Message) -> None:
+    def _act_on(self, peer: bytes, trainer: _Trainer, message: Message) -> None:
         match message:
             case messages.Task() if trainer.job == message.job and self._group.has_job(message.job):
                 self._group.submit(peer, message)
             case messages.Pong(active):
-                trainer.unanswered = 0
-                self._shares.hear(peer, active)
-            case messages.Open(job, ranks):
-                self._open(peer, trainer, job, ranks)
+                trainer.unanswered_pings = 0
+                self._shares.set_active(peer, active)
+            case messages.Open(job, world_size):
+                self._open_job(peer, trainer, job, world_size)
             case messages.JobPart(job, data, last) if job and job == trainer.job:
                 trainer.upload.append(data)
                 if last:
@@ -140,20 +140,20 @@ class Trainers:
                     release and self._group.has_job(trainer.job)
                 )
             case messages.Ask(store):
-                self._send(peer, messages.Answer(self._answer(store)))
+                self._send(peer, messages.Answer(self._answer_ask(store)))
             case messages.Bye():
-                self._dismiss(peer, "left")
+                self._remove(peer, "left")
             case _:
                 raise ProtocolError(f"a {type(message).__name__} message came out of turn")
 
-    def _open(self, peer: bytes, trainer: _Trainer, job: bytes, ranks: int) -> None:
+    def _open_job(self, peer: bytes, trainer: _Trainer, job: bytes, world_size: int) -> None:
         if not trainer.has_opened:
             logger.info("%s joined", trainer.name)
         trainer.has_opened, trainer.ticks_to_release = True, 0
         previous, trainer.job, trainer.upload = trainer.job, job, []
         self._group.cancel(peer)
-        self._release(previous)
-        share = self._shares.open(peer, ranks)
+        self._release_if_unused(previous)
+        share = self._shares.open(peer, world_size)
         self._send(
             peer, messages.Opened(job, share) if self._group.has_job(job) else messages.Need(job)
         )
@@ -170,30 +170,32 @@ class Trainers:
 
     def _send(self, peer: bytes, message: Message, chunk: Any = None) -> None:
         trainer = self._trainers.get(peer)
-        if trainer and not sockets.send_to(self._front, peer, trainer.session.sign(message), chunk):
-            self._dismiss(peer, "disconnected")
+        if trainer and not sockets.send_to(
+            self._socket, peer, trainer.session.sign(message), chunk
+        ):
+            self._remove(peer, "disconnected")
 
-    def _expel(self, peer: bytes, reason: str) -> None:
+    def _end_session(self, peer: bytes, reason: str) -> None:
         logger.warning("%s was dropped: %s", self._trainers[peer].name, reason)
-        self._dismiss(peer, "")
-        sockets.send_to(self._front, peer, refusal("session"))
+        self._remove(peer, "")
+        sockets.send_to(self._socket, peer, refusal("session"))
 
-    def _dismiss(self, peer: bytes, how: str) -> None:
+    def _remove(self, peer: bytes, how: str) -> None:
         trainer = self._trainers.pop(peer)
         if trainer.has_opened:
             if how:
                 logger.info("%s %s", trainer.name, how)
             self._shares.remove(peer)
-            self._part_with(peer, trainer)
+            self._close_job(peer, trainer)
 
-    def _part_with(self, peer: bytes, trainer: _Trainer) -> None:
+    def _close_job(self, peer: bytes, trainer: _Trainer) -> None:
         job, trainer.job, trainer.upload = trainer.job, b"", []
         self._group.cancel(peer, gone=True)
-        self._release(job)
+        self._release_if_unused(job)
         self._group.forget_code()
 
-    def _release(self, job: bytes) -> None:
+    def _release_if_unused(self, job: bytes) -> None:
         if self._group.has_job(job) and all(t.job != job for t in self._trainers.values()):
             logger.info("released dataset %s", job.hex()[:8])
             self._group.drop_job(job)
-            self.has_released = True
+            self.has_released_job = True

@@ -23,7 +23,7 @@ from typing import NamedTuple
 from zmqloader._wire.messages import Task
 
 ABANDONED_SECONDS = 1.5  # for a worker to finish the task of a client that has gone
-IN_THE_WAY_SECONDS = 3.0
+_BLOCKING_SECONDS = 3.0
 _REPORT_LAG_SECONDS = 1.0  # how late the news of a worker's progress may be
 _BRIEF_SECONDS = 0.02
 _START_SECONDS = 300.0
@@ -36,7 +36,7 @@ class HeldTask:
     client: bytes
     task: Task
     wanted: bool = True
-    expendable: bool = False  # its worker may be killed for being in the way
+    killable: bool = False  # its worker may be killed for being in the way
     abandoned_at: float = math.inf
 
 
@@ -48,20 +48,19 @@ class Assignment(NamedTuple):
 @dataclass(slots=True)
 class _Client:
     queue: deque[Task] = field(default_factory=deque)
-    served: float = 0.0  # seconds of the workers' time
-    cost: float | None = None  # seconds that one of its tasks takes
-    in_line: bool = False
+    seconds_used: float = 0.0  # seconds of the workers' time
+    task_seconds: float | None = None  # seconds that one of its tasks takes
+    is_waiting: bool = False
 
 
 @dataclass(slots=True)
 class _Worker:
     connected: bool
-    held_tasks: dict[int, HeldTask] = field(
-        default_factory=dict
-    )  # by ticket, the running one first
-    started: float = 0.0  # the running task
-    moved: float = 0.0
-    has_finished: bool = False  # any task. Until then it may be busy with a slow start
+    # by ticket, the running one first
+    held_tasks: dict[int, HeldTask] = field(default_factory=dict)
+    started_at: float = 0.0  # the running task
+    progressed_at: float = 0.0
+    has_finished_a_task: bool = False  # any task. Until then it may be busy with a slow start
     reserved: bool = False  # until it holds nothing
 
 
@@ -70,98 +69,110 @@ class Dispatcher:
         self._depth = depth
         self._clients: dict[bytes, _Client] = {}
         self._workers: dict[bytes, _Worker] = {}
-        self._line: list[tuple[float, int, bytes]] = []  # a heap of the clients that have tasks
-        self._arrivals = itertools.count()
+        # A heap of the clients that have tasks, as (seconds used, tie breaker, name).
+        self._waiting: list[tuple[float, int, bytes]] = []
+        self._tie_breakers = itertools.count()
         self._tickets = itertools.count()
-        self._level = 0.0  # what the last client in turn had been served
+        self._least_seconds_used = 0.0  # what the last client in turn had been served
 
-    def add_worker(self, worker: bytes, connected: bool = True) -> None:
-        self._workers[worker] = _Worker(connected)
+    def add_worker(self, worker_name: bytes, connected: bool = True) -> None:
+        self._workers[worker_name] = _Worker(connected)
 
-    def connect(self, worker: bytes, now: float) -> None:
-        state = self._workers[worker]
-        state.connected, state.moved = True, now
+    def connect(self, worker_name: bytes, now: float) -> None:
+        worker = self._workers[worker_name]
+        worker.connected, worker.progressed_at = True, now
 
-    def remove_worker(self, worker: bytes) -> list[HeldTask]:
+    def remove_worker(self, worker_name: bytes) -> list[HeldTask]:
         """Return what it held."""
-        return list(self._workers.pop(worker).held_tasks.values())
+        return list(self._workers.pop(worker_name).held_tasks.values())
 
-    def submit(self, client: bytes, task: Task) -> None:
-        account = self._clients.get(client) or self._clients.setdefault(client, _Client())
+    def submit(self, client_name: bytes, task: Task) -> None:
+        client = self._clients.get(client_name) or self._clients.setdefault(client_name, _Client())
         if task.attempt:
-            urgent = sum(1 for _ in itertools.takewhile(lambda t: t.attempt, account.queue))
-            account.queue.insert(urgent, task)
+            repeats = sum(1 for _ in itertools.takewhile(lambda t: t.attempt, client.queue))
+            client.queue.insert(repeats, task)
         else:
-            account.queue.append(task)
-        if not account.in_line:
-            account.in_line = True
-            account.served = max(account.served, self._level)  # idle time earns no credit
-            heapq.heappush(self._line, (account.served, next(self._arrivals), client))
+            client.queue.append(task)
+        if not client.is_waiting:
+            client.is_waiting = True
+            # A client that has been idle does not get that time back at the others' expense.
+            client.seconds_used = max(client.seconds_used, self._least_seconds_used)
+            heapq.heappush(
+                self._waiting, (client.seconds_used, next(self._tie_breakers), client_name)
+            )
 
-    def drop(self, client: bytes, ticket: int) -> None:
-        if account := self._clients.get(client):
-            account.queue = deque(task for task in account.queue if task.ticket != ticket)
-        for worker, held in self._held_for(client):
+    def drop(self, client_name: bytes, ticket: int) -> None:
+        if client := self._clients.get(client_name):
+            client.queue = deque(task for task in client.queue if task.ticket != ticket)
+        for worker, held in self._tasks_held_for(client_name):
             if held.task.ticket == ticket:
-                held.wanted, held.expendable, worker.reserved = False, worker.has_finished, True
+                held.wanted, held.killable = False, worker.has_finished_a_task
+                worker.reserved = True
 
-    def cancel(self, client: bytes, abandoned_at: float = math.inf) -> None:
+    def cancel(self, client_name: bytes, abandoned_at: float = math.inf) -> None:
         """Drop all its tasks. Give the time if the client has gone for good."""
-        if self._clients.pop(client, None):
-            self._line = [place for place in self._line if place[2] != client]
-            heapq.heapify(self._line)
-        for worker, held in self._held_for(client):
-            held.wanted, held.expendable, worker.reserved = False, True, True
+        if self._clients.pop(client_name, None):
+            self._waiting = [item for item in self._waiting if item[2] != client_name]
+            heapq.heapify(self._waiting)
+        for worker, held in self._tasks_held_for(client_name):
+            held.wanted, held.killable, worker.reserved = False, True, True
             held.abandoned_at = min(held.abandoned_at, abandoned_at)
 
-    def hear(self, worker: bytes, ticket: int, now: float, moved: bool = True) -> HeldTask:
+    def hear(self, worker_name: bytes, ticket: int, now: float, moved: bool = True) -> HeldTask:
         """The worker has said something of this task."""
-        state = self._workers[worker]
+        worker = self._workers[worker_name]
         if moved:
-            state.moved = now
-        return state.held_tasks[ticket]
+            worker.progressed_at = now
+        return worker.held_tasks[ticket]
 
-    def finish(self, worker: bytes, ticket: int, now: float) -> None:
-        state = self._workers[worker]
-        if account := self._clients.get(state.held_tasks.pop(ticket).client):
-            took = now - state.started
-            account.cost = took if account.cost is None else 0.7 * account.cost + 0.3 * took
-        state.started = state.moved = now
-        state.has_finished = True
-        state.reserved = state.reserved and bool(state.held_tasks)
+    def finish(self, worker_name: bytes, ticket: int, now: float) -> None:
+        worker = self._workers[worker_name]
+        if client := self._clients.get(worker.held_tasks.pop(ticket).client):
+            took = now - worker.started_at
+            client.task_seconds = (
+                took if client.task_seconds is None else 0.7 * client.task_seconds + 0.3 * took
+            )
+        worker.started_at = worker.progressed_at = now
+        worker.has_finished_a_task = True
+        worker.reserved = worker.reserved and bool(worker.held_tasks)
 
     def assign(self, now: float) -> list[Assignment]:
         assignments = []
-        while self._line:
-            served, _, client = self._line[0]
-            account = self._clients[client]
-            if account.queue:
-                worker = self._least_loaded(below=1 if account.queue[0].attempt else self._depth)
-                if worker is None:
+        while self._waiting:
+            seconds_used, _, client_name = self._waiting[0]
+            client = self._clients[client_name]
+            if client.queue:
+                depth = 1 if client.queue[0].attempt else self._depth
+                worker_name = self._least_loaded_worker(below=depth)
+                if worker_name is None:
                     break
-                held = HeldTask(client, account.queue.popleft())
-                assignments.append(self.assign_to(worker, held, now))
-                self._level = served
-                account.served += account.cost or _BRIEF_SECONDS
-            if account.queue:
-                heapq.heapreplace(self._line, (account.served, next(self._arrivals), client))
+                held = HeldTask(client_name, client.queue.popleft())
+                assignments.append(self.assign_to(worker_name, held, now))
+                self._least_seconds_used = seconds_used
+                client.seconds_used += client.task_seconds or _BRIEF_SECONDS
+            if client.queue:
+                heapq.heapreplace(
+                    self._waiting, (client.seconds_used, next(self._tie_breakers), client_name)
+                )
             else:
-                account.in_line = False
-                heapq.heappop(self._line)
+                client.is_waiting = False
+                heapq.heappop(self._waiting)
         return assignments
 
-    def assign_to(self, worker: bytes, held: HeldTask, now: float) -> Assignment:
+    def assign_to(self, worker_name: bytes, held: HeldTask, now: float) -> Assignment:
         """Outside the rules, for a task that only this worker can do."""
-        state, ticket = self._workers[worker], next(self._tickets)
-        if not state.held_tasks:
-            state.started = state.moved = now
-        state.held_tasks[ticket] = held
-        state.reserved = state.reserved or held.task.attempt > 0 or not held.wanted
-        return Assignment(worker, Task(ticket, *held.task[1:]))
+        worker, ticket = self._workers[worker_name], next(self._tickets)
+        if not worker.held_tasks:
+            worker.started_at = worker.progressed_at = now
+        worker.held_tasks[ticket] = held
+        worker.reserved = worker.reserved or held.task.attempt > 0 or not held.wanted
+        return Assignment(worker_name, Task(ticket, *held.task[1:]))
 
     def silent_workers(self, now: float, seconds: float) -> list[bytes]:
         return [
-            name for name, w in self._workers.items() if w.held_tasks and now - w.moved > seconds
+            name
+            for name, worker in self._workers.items()
+            if worker.held_tasks and now - worker.progressed_at > seconds
         ]
 
     def stuck_workers(self, now: float) -> list[tuple[bytes, str]]:
@@ -171,13 +182,13 @@ class Dispatcher:
             if not worker.held_tasks:
                 continue
             running, *behind = worker.held_tasks.values()
-            is_needed = self._line or any(held.wanted for held in behind)
+            is_needed = self._waiting or any(held.wanted for held in behind)
             limit = max(running.task.hang_timeout, 0 if worker.connected else _START_SECONDS)
-            if now - worker.moved > limit + _REPORT_LAG_SECONDS:
+            if now - worker.progressed_at > limit + _REPORT_LAG_SECONDS:
                 where = "(hang_timeout)" if worker.connected else "while starting"
                 stuck.append((name, f"hung for {limit:g} s {where}"))
-            elif now - max(worker.started, running.abandoned_at) > ABANDONED_SECONDS or (
-                running.expendable and is_needed and now - worker.moved > IN_THE_WAY_SECONDS
+            elif now - max(worker.started_at, running.abandoned_at) > ABANDONED_SECONDS or (
+                running.killable and is_needed and now - worker.progressed_at > _BLOCKING_SECONDS
             ):
                 stuck.append((name, "was killed, being stuck on a batch that nobody wants"))
         return stuck
@@ -185,19 +196,19 @@ class Dispatcher:
     def count_busy(self) -> int:
         return sum(bool(worker.held_tasks) for worker in self._workers.values())
 
-    def count_tasks(self, client: bytes) -> int:
-        queued = len(self._clients[client].queue) if client in self._clients else 0
-        return queued + sum(held.wanted for _, held in self._held_for(client))
+    def count_tasks(self, client_name: bytes) -> int:
+        queued = len(self._clients[client_name].queue) if client_name in self._clients else 0
+        return queued + sum(held.wanted for _, held in self._tasks_held_for(client_name))
 
-    def _held_for(self, client: bytes) -> list[tuple[_Worker, HeldTask]]:
+    def _tasks_held_for(self, client_name: bytes) -> list[tuple[_Worker, HeldTask]]:
         return [
             (worker, held)
             for worker in self._workers.values()
             for held in worker.held_tasks.values()
-            if held.client == client
+            if held.client == client_name
         ]
 
-    def _least_loaded(self, below: int) -> bytes | None:
+    def _least_loaded_worker(self, below: int) -> bytes | None:
         best = None
         for name, worker in self._workers.items():
             if not worker.held_tasks:
@@ -213,5 +224,9 @@ class Dispatcher:
     def _is_soon_free(self, worker: _Worker) -> bool:
         if len(self._clients) == 1:
             return True
-        account = self._clients.get(next(iter(worker.held_tasks.values())).client)
-        return account is not None and account.cost is not None and account.cost < _BRIEF_SECONDS
+        client = self._clients.get(next(iter(worker.held_tasks.values())).client)
+        return (
+            client is not None
+            and client.task_seconds is not None
+            and client.task_seconds < _BRIEF_SECONDS
+        )

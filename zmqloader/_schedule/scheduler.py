@@ -30,9 +30,10 @@ from zmqloader._schedule.estimates import DuplicateDelay, SpeedEstimate
 
 CRASHES = 3
 LOSSES = 10
-COPIES = 3  # of one batch, in flight at once
-_OVERDRAFT = 4  # a source that has proved fast may hold this many times its part of the window
-_REVIEW_SECONDS = 0.25
+_MOST_ATTEMPTS_AT_ONCE = 3  # of one batch, in flight at once
+# A source that has proved fast may hold this many times its part of the window.
+_FAST_SOURCE_FACTOR = 4
+_OVERDUE_CHECK_SECONDS = 0.25
 
 Source = TypeVar("Source", bound=Hashable)
 Outcome = TypeVar("Outcome")
@@ -48,7 +49,7 @@ class PendingBatch:
     losses: int = 0
     cause: str = ""  # of the last loss
     report: str = ""  # from the worker that has had it longest
-    shunned: tuple[Hashable, ...] = ()
+    crashed_sources: tuple[Hashable, ...] = ()
     tickets: list[int] = field(default_factory=list)  # in flight, oldest first
     sources: list[Any] = field(default_factory=list)  # of every attempt
 
@@ -57,8 +58,8 @@ class Attempt(NamedTuple):
     source: Any
     estimate: SpeedEstimate
     pending: PendingBatch
-    sent: float
-    rounds: float
+    sent_at: float
+    queue_factor: float
 
 
 class Scheduler(Generic[Source, Outcome]):
@@ -81,15 +82,16 @@ class Scheduler(Generic[Source, Outcome]):
         """Forget the epoch and the sources. Tickets go on, as old replies may still come."""
         self.window = self.added = self.taken = self.last_taken = 0
         self.void.clear()
-        self._open: deque[Source] = deque()  # the sources that take work, whose turn is next first
+        # The sources that take new tasks. In round-robin use, the first gets the next task.
+        self._sources: deque[Source] = deque()
         self._estimates: dict[Source, SpeedEstimate] = {}
         self._waiting: deque[PendingBatch] = deque()
-        self._in_flight: dict[int, Attempt] = {}  # by ticket, oldest first
+        self._attempts: dict[int, Attempt] = {}  # by ticket, oldest first
         self._finished: dict[int, Outcome | PendingBatch] = {}  # by batch number, oldest first
         self._duplicate_delay = DuplicateDelay()
-        self._usual: float | None = None  # what a batch takes, once one has come back
-        self._latest_back = -1  # the highest ticket that has finished
-        self._next_review = 0.0
+        self._usual_seconds: float | None = None  # what a batch takes, once one has come back
+        self._newest_finished_ticket = -1  # the highest ticket that has finished
+        self._next_overdue_check = 0.0
 
     def set_source(self, source: Source, workers: int, share: float, now: float) -> None:
         if estimate := self._estimates.get(source):
@@ -98,35 +100,35 @@ class Scheduler(Generic[Source, Outcome]):
             estimate.share = share
         else:
             # Ranks that outnumber a new pool's workers must not all try it at once.
-            rest = 0 if share >= 1 else self._rng.random()
-            self._estimates[source] = SpeedEstimate(workers, share, now, rest)
+            backoff = 0 if share >= 1 else self._rng.random()
+            self._estimates[source] = SpeedEstimate(workers, share, now, backoff)
             # Ties go to the first, and so that ranks spread out, each has an order of its own.
-            last = len(self._open)
-            self._open.insert(last if self._stateful else self._rng.randint(0, last), source)
+            last = len(self._sources)
+            self._sources.insert(last if self._stateful else self._rng.randint(0, last), source)
         self._size_window()
 
     def retire(self, source: Source) -> None:
         """It gets no more work, but still answers for what it has."""
-        if source in self._open:
-            self._open.remove(source)
+        if source in self._sources:
+            self._sources.remove(source)
             self._size_window()
 
     def remove_source(self, source: Source, cause: str) -> None:
         self.retire(source)
-        for ticket in [t for t, attempt in self._in_flight.items() if attempt.source == source]:
-            self._lose(ticket, cause)
+        for ticket in [t for t, attempt in self._attempts.items() if attempt.source == source]:
+            self._lose_attempt(ticket, cause)
         self._estimates.pop(source, None)
 
     def count_at(self, source: Source) -> int:
-        return self._estimates[source].used if source in self._estimates else 0
+        return self._estimates[source].open_tasks if source in self._estimates else 0
 
     def source_of(self, ticket: int) -> Source | None:
         """None unless the ticket is in flight."""
-        attempt = self._in_flight.get(ticket)
+        attempt = self._attempts.get(ticket)
         return attempt.source if attempt else None
 
     def attempt_of(self, ticket: int) -> Attempt:
-        return self._in_flight[ticket]
+        return self._attempts[ticket]
 
     def duplicate_delay(self) -> float:
         return self._duplicate_delay.seconds()
@@ -148,41 +150,47 @@ class Scheduler(Generic[Source, Outcome]):
     def assign(self, now: float) -> list[tuple[Source, int, PendingBatch]]:
         """Call after every change, and about once a second."""
         assignments = []
-        while self._waiting and self._open and (choice := self._choose(self._waiting[0], now)):
-            assignments.append(self._send(self._waiting.popleft(), *choice, now))
-        if now >= self._next_review and not self._stateful:
-            self._next_review = now + _REVIEW_SECONDS
+        while (
+            self._waiting
+            and self._sources
+            and (choice := self._choose_source(self._waiting[0], now))
+        ):
+            assignments.append(self._start_attempt(self._waiting.popleft(), *choice, now))
+        if now >= self._next_overdue_check and not self._stateful:
+            self._next_overdue_check = now + _OVERDUE_CHECK_SECONDS
             assignments += self._duplicate_overdue(now)
         return assignments
 
     def finish(self, ticket: int, outcome: Outcome, now: float) -> None:
-        if ticket not in self._in_flight:
+        if ticket not in self._attempts:
             return
-        _, estimate, pending, sent, rounds = self._land(ticket)
-        estimate.learn((now - sent) / rounds, now)
-        self._usual = estimate.seconds
-        self._duplicate_delay.learn(
-            now - sent, bool(pending.tickets) and pending.tickets[-1] > ticket
+        _, estimate, pending, sent_at, queue_factor = self._end_attempt(ticket)
+        estimate.record_batch((now - sent_at) / queue_factor, now)
+        self._usual_seconds = estimate.batch_seconds
+        self._duplicate_delay.record_batch(
+            now - sent_at, bool(pending.tickets) and pending.tickets[-1] > ticket
         )
-        self._latest_back = max(self._latest_back, ticket)
-        for _, loser, _, began, _ in self._settle(pending, outcome):
-            self._next_review = now
-            if loser.heard <= began and loser is not estimate:  # the whole source, not one worker
-                loser.seconds, loser.heard = max(loser.seconds or 0, now - began), now
+        self._newest_finished_ticket = max(self._newest_finished_ticket, ticket)
+        for _, slower, _, slower_sent_at, _ in self._end_batch(pending, outcome):
+            self._next_overdue_check = now
+            # If another source has returned nothing since, all of it is slow, not just one worker.
+            if slower.heard_at <= slower_sent_at and slower is not estimate:
+                slower.batch_seconds = max(slower.batch_seconds or 0, now - slower_sent_at)
+                slower.heard_at = now
 
     def retry(self, ticket: int, cause: str, crashed: bool, now: float) -> None:
         """After a worker's death."""
-        if attempt := self._in_flight.get(ticket):
+        if attempt := self._attempts.get(ticket):
             source, estimate, pending, _, _ = attempt
             pending.attempt += 1
             if crashed:
-                estimate.learn_of_crash(now)
-                pending.shunned += (source,)
-                pending.crashes += estimate.has_delivered or not self._untried(pending)
-            self._lose(ticket, cause)
+                estimate.record_crash(now)
+                pending.crashed_sources += (source,)
+                pending.crashes += estimate.has_delivered or not self._sources_to_try(pending)
+            self._lose_attempt(ticket, cause)
 
     def annotate(self, ticket: int, report: str) -> None:
-        if (pending := self._in_flight[ticket].pending).tickets[0] == ticket:
+        if (pending := self._attempts[ticket].pending).tickets[0] == ticket:
             pending.report = report
 
     def take(self) -> Outcome | PendingBatch | None:
@@ -194,112 +202,123 @@ class Scheduler(Generic[Source, Outcome]):
         return self._finished.pop(number)
 
     def oldest_in_flight(self) -> PendingBatch | None:
-        pending_batches = (attempt.pending for attempt in self._in_flight.values())
+        pending_batches = (attempt.pending for attempt in self._attempts.values())
         return min(pending_batches, key=lambda pending: pending.number, default=None)
 
     def _most_duplicates(self) -> int:
-        return max(COPIES - 1, self.window // 2)
+        return max(_MOST_ATTEMPTS_AT_ONCE - 1, self.window // 2)
 
     def _size_window(self) -> None:
-        workers = sum(self._estimates[source].share for source in self._open)
+        workers = sum(self._estimates[source].share for source in self._sources)
         self.window = math.ceil(self._prefetch_factor * max(1, workers) - 1e-6) if workers else 0
 
-    def _choose(self, pending: PendingBatch, now: float) -> tuple[Source, bool] | None:
+    def _choose_source(self, pending: PendingBatch, now: float) -> tuple[Source, bool] | None:
         """Return the source for the next batch, and whether it is the best one."""
         if self._stateful and self._in_order:
-            self._open.rotate(-1)
-            return self._open[-1], True
-        best = due = None
+            self._sources.rotate(-1)
+            return self._sources[-1], True
+        best = to_probe = None
         soonest = math.inf
-        for source in self._untried(pending) or self._open:
+        for source in self._sources_to_try(pending) or self._sources:
             estimate = self._estimates[source]
-            if not estimate.has_room(self._depth(estimate)):
+            if not estimate.has_room(self._tasks_per_worker(estimate)):
                 continue
-            if self._stateful or self._usual is None:
-                forecast = estimate.used / estimate.share
+            if self._stateful or self._usual_seconds is None:
+                forecast = estimate.open_tasks / estimate.share
             else:
-                forecast = estimate.forecast(now, self._usual)
-                due = source if due is None and estimate.is_due_a_try(now, forecast) else due
+                forecast = estimate.forecast(now, self._usual_seconds)
+                if to_probe is None and estimate.is_due_a_probe(now, forecast):
+                    to_probe = source
             if forecast < soonest:
                 best, soonest = source, forecast
-        if due is not None:
-            return due, due == best
+        if to_probe is not None:
+            return to_probe, to_probe == best
         return None if best is None else (best, True)
 
-    def _untried(self, pending: PendingBatch) -> Collection[Source]:
+    def _sources_to_try(self, pending: PendingBatch) -> Collection[Source]:
         return (
-            [s for s in self._open if s not in pending.shunned] if pending.shunned else self._open
+            [source for source in self._sources if source not in pending.crashed_sources]
+            if pending.crashed_sources
+            else self._sources
         )
 
-    def _depth(self, estimate: SpeedEstimate) -> int:
+    def _tasks_per_worker(self, estimate: SpeedEstimate) -> int:
         if self._stateful:
             return self._prefetch_factor
-        if self._usual is None:
+        if self._usual_seconds is None:
             return 1
-        return self._prefetch_factor * (1 if estimate.seconds is None else _OVERDRAFT)
+        return self._prefetch_factor * (
+            1 if estimate.batch_seconds is None else _FAST_SOURCE_FACTOR
+        )
 
     def _duplicate_overdue(self, now: float) -> list[tuple[Source, int, PendingBatch]]:
-        delay, attempts = self._duplicate_delay.seconds(), self._in_flight.values()
-        overdue = {f.pending.number: f.pending for f in attempts if now - f.sent > delay}
-        duplicates = sum(ticket != f.pending.tickets[0] for ticket, f in self._in_flight.items())
+        delay, attempts = self._duplicate_delay.seconds(), self._attempts.values()
+        overdue = {
+            attempt.pending.number: attempt.pending
+            for attempt in attempts
+            if now - attempt.sent_at > delay
+        }
+        duplicates = sum(
+            ticket != attempt.pending.tickets[0] for ticket, attempt in self._attempts.items()
+        )
         assignments = []
         for _, pending in sorted(overdue.items()):
-            copies, newest = len(pending.tickets), pending.tickets[-1]
-            overtaken = self._latest_back > pending.tickets[0]
+            attempt_count, newest = len(pending.tickets), pending.tickets[-1]
+            overtaken = self._newest_finished_ticket > pending.tickets[0]
             if (
                 duplicates < (self._most_duplicates() if overtaken else 1)
-                and copies < COPIES
-                and now - self._in_flight[newest].sent > delay * copies
-                and (source := self._other_source(pending, now)) is not None
+                and attempt_count < _MOST_ATTEMPTS_AT_ONCE
+                and now - self._attempts[newest].sent_at > delay * attempt_count
+                and (source := self._source_for_duplicate(pending, now)) is not None
             ):
                 duplicates += 1
                 pending.attempt += 1
-                assignments.append(self._send(pending, source, False, now))
+                assignments.append(self._start_attempt(pending, source, False, now))
         return assignments
 
-    def _other_source(self, pending: PendingBatch, now: float) -> Source | None:
-        holders = [self._in_flight[ticket].source for ticket in pending.tickets]
+    def _source_for_duplicate(self, pending: PendingBatch, now: float) -> Source | None:
+        busy_sources = [self._attempts[ticket].source for ticket in pending.tickets]
         return min(
             (
-                s
-                for s in self._untried(pending) or self._open
-                if self._estimates[s].workers > holders.count(s)
+                source
+                for source in self._sources_to_try(pending) or self._sources
+                if self._estimates[source].workers > busy_sources.count(source)
             ),
-            key=lambda source: self._estimates[source].forecast(now, self._usual or 0),
+            key=lambda source: self._estimates[source].forecast(now, self._usual_seconds or 0),
             default=None,
         )
 
-    def _send(
-        self, pending: PendingBatch, source: Source, on_merit: bool, now: float
+    def _start_attempt(
+        self, pending: PendingBatch, source: Source, is_best: bool, now: float
     ) -> tuple[Source, int, PendingBatch]:
         ticket, self._next_ticket = self._next_ticket, self._next_ticket + 1
         estimate = self._estimates[source]
-        self._in_flight[ticket] = Attempt(source, estimate, pending, now, estimate.rounds())
-        estimate.send(now, on_merit)
+        self._attempts[ticket] = Attempt(source, estimate, pending, now, estimate.queue_factor())
+        estimate.record_task(now, is_best)
         pending.tickets.append(ticket)
         pending.sources.append(source)
         return source, ticket, pending
 
-    def _land(self, ticket: int) -> Attempt:
-        attempt = self._in_flight.pop(ticket)
-        attempt.estimate.used -= 1
+    def _end_attempt(self, ticket: int) -> Attempt:
+        attempt = self._attempts.pop(ticket)
+        attempt.estimate.open_tasks -= 1
         attempt.pending.tickets.remove(ticket)
         return attempt
 
-    def _settle(self, pending: PendingBatch, outcome: Outcome | PendingBatch) -> list[Attempt]:
+    def _end_batch(self, pending: PendingBatch, outcome: Outcome | PendingBatch) -> list[Attempt]:
         """Return the attempts that are now void."""
         self._finished[pending.number] = outcome
-        self.void += [(self._in_flight[ticket].source, ticket) for ticket in pending.tickets]
-        return [self._land(ticket) for ticket in pending.tickets.copy()]
+        self.void += [(self._attempts[ticket].source, ticket) for ticket in pending.tickets]
+        return [self._end_attempt(ticket) for ticket in pending.tickets.copy()]
 
-    def _lose(self, ticket: int, cause: str) -> None:
-        if ticket not in self._in_flight:  # its batch has just been given up
+    def _lose_attempt(self, ticket: int, cause: str) -> None:
+        if ticket not in self._attempts:  # its batch has just been given up
             return
-        source, _, pending, _, _ = self._land(ticket)
+        source, _, pending, _, _ = self._end_attempt(ticket)
         self.void.append((source, ticket))
         pending.losses += 1
         pending.cause, pending.report = cause, ""
         if pending.crashes >= CRASHES or pending.losses >= LOSSES:
-            self._settle(pending, pending)
+            self._end_batch(pending, pending)
         elif not pending.tickets:
-            self._waiting = deque(sorted([pending, *self._waiting], key=lambda w: w.number))
+            self._waiting = deque(sorted([pending, *self._waiting], key=lambda batch: batch.number))

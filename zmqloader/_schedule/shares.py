@@ -11,46 +11,46 @@ The rules:
 
 from dataclasses import dataclass
 
-_SILENT_ROUNDS = 3
+_MOST_SILENT_TICKS = 3
 
 
 @dataclass(slots=True)
-class _Holder:
+class _Trainer:
     share: float
     active: bool = True
-    silence: int = 0  # rounds
+    silent_ticks: int = 0  # rounds
 
 
 class Shares:
     def __init__(self, workers: int) -> None:
         self._workers = workers
-        self._holders: dict[bytes, _Holder] = {}
+        self._trainers: dict[bytes, _Trainer] = {}
 
-    def open(self, trainer: bytes, ranks: int) -> float:
+    def open(self, name: bytes, world_size: int) -> float:
         """It starts an epoch. The other ranks of its job may be about to come."""
-        known = self._holders.pop(trainer, None)
-        share = known.share if known else self._workers / max(len(self._holders) + 1, ranks)
-        self._holders[trainer] = _Holder(share)
+        known = self._trainers.pop(name, None)
+        share = known.share if known else self._workers / max(len(self._trainers) + 1, world_size)
+        self._trainers[name] = _Trainer(share)
         return share
 
-    def hear(self, trainer: bytes, active: bool) -> None:
-        if holder := self._holders.get(trainer):
-            holder.active, holder.silence = active, 0
+    def set_active(self, name: bytes, active: bool) -> None:
+        if trainer := self._trainers.get(name):
+            trainer.active, trainer.silent_ticks = active, 0
 
-    def remove(self, trainer: bytes) -> None:
-        self._holders.pop(trainer, None)
+    def remove(self, name: bytes) -> None:
+        self._trainers.pop(name, None)
 
-    def of(self, trainer: bytes) -> float:
-        return self._holders[trainer].share if trainer in self._holders else 0.0
+    def of(self, name: bytes) -> float:
+        return self._trainers[name].share if name in self._trainers else 0.0
 
-    def next_round(self) -> None:
-        holders = self._holders.values()
-        for holder in holders:
-            holder.silence += 1
-            holder.active = holder.active and holder.silence <= _SILENT_ROUNDS
-        active = sum(holder.active for holder in holders)
-        for holder in holders:
-            if holder.active:
-                holder.share = min(self._workers / active, 2 * holder.share)
+    def tick(self) -> None:
+        trainers = self._trainers.values()
+        for trainer in trainers:
+            trainer.silent_ticks += 1
+            trainer.active = trainer.active and trainer.silent_ticks <= _MOST_SILENT_TICKS
+        active = sum(trainer.active for trainer in trainers)
+        for trainer in trainers:
+            if trainer.active:
+                trainer.share = min(self._workers / active, 2 * trainer.share)
             else:
-                holder.share = min(self._workers / len(holders), holder.share)
+                trainer.share = min(self._workers / len(trainers), trainer.share)

@@ -55,4 +55,4 @@ def resolve(address: str) -> list[str]:
         found = socket.getaddrinfo(host, port, socket.AF_INET6, socket.SOCK_STREAM)
     except UnicodeError as error:
         raise OSError(f"not a host name: {error}") from None
-    return sorted({join_address(str(entry[4][0]), port) for entry in found})
+    return sorted({join_address(str(info[4][0]), port) for info in found})

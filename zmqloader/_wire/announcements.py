@@ -14,7 +14,7 @@ from zmqloader._wire.addresses import parse_address
 logger = logging.getLogger("zmqloader")
 
 _SUFFIX = ".pool"
-_REFRESH_SECONDS = 30
+_RENEW_SECONDS = 30
 _STALE_SECONDS = 600
 
 
@@ -28,7 +28,7 @@ class Announcement:
         except OSError as error:
             raise PoolError(f"cannot announce the pool in {folder}: {error}") from None
         # On a thread, as a shared file system can stall.
-        self._thread = threading.Thread(target=self._keep_fresh, daemon=True)
+        self._thread = threading.Thread(target=self._renew_until_withdrawn, daemon=True)
         self._thread.start()
 
     def withdraw(self) -> None:
@@ -42,8 +42,8 @@ class Announcement:
         draft.write_text(self._address + "\n")
         draft.replace(self._path)
 
-    def _keep_fresh(self) -> None:
-        while not self._withdrawn.wait(_REFRESH_SECONDS):
+    def _renew_until_withdrawn(self) -> None:
+        while not self._withdrawn.wait(_RENEW_SECONDS):
             try:
                 self._write()
             except OSError as error:
