@@ -1,4 +1,7 @@
-"""Pools on a Ray cluster. Ray places and restarts them, and batches travel over ZeroMQ."""
+"""This module starts pools on a Ray cluster.
+
+Ray places the pools and restarts them. The batches travel over ZeroMQ, as from any other pool.
+"""
 
 import logging
 import os
@@ -29,7 +32,7 @@ _DIRECTORY_TRIES = 10
 
 
 class RayPools(PoolGroup):
-    """What `start_pools` returns. Pass it as `pools=`, in any process of the cluster."""
+    """The pools that `start_pools` started. Pass it as `pools=` in any process of the cluster."""
 
     _remedy = "Has the Ray cluster a node with room for a pool? `ray status` tells."
 
@@ -41,11 +44,14 @@ class RayPools(PoolGroup):
         return "the Ray cluster"
 
     def addresses(self) -> list[str]:
-        """Where the pools that have started are."""
+        """Return the addresses of the pools that have started."""
         return [report for report in self._ask("reports") if isinstance(report, str)]
 
     def scale(self, count: int) -> None:
-        """Have this many pools, mid-epoch too. Surplus ones finish their batches first."""
+        """Change the number of pools to `count`, even during an epoch.
+
+        A pool that is removed finishes its batches first.
+        """
         _check_count("count", count, least=0)
         surplus = self._ask("scale", count)
         stops = [actor.stop.remote() for actor in surplus]
@@ -68,7 +74,8 @@ class RayPools(PoolGroup):
         self.close()
 
     def _ask(self, method: str, *arguments: Any) -> list[Any]:
-        if not ray.is_initialized():  # or Ray would start a new cluster
+        """Call a method of the directory actor, and wait for its result."""
+        if not ray.is_initialized():  # A call would make Ray start a new cluster.
             raise PoolError("this process is not connected to Ray")
         try:
             answer = getattr(self._directory, method).remote(*arguments)
@@ -87,17 +94,18 @@ def start_pools(
 ) -> RayPools:
     """Start `count` pools of `workers` workers each, with a new key of their own.
 
-    It waits up to 30 s for the first. The others join when Ray has room for them.
+    The call waits up to 30 s for the first pool. The others join when Ray has room for them.
 
     Args:
-        stores: as `zmqloader serve --store`.
-        encrypt: as `zmqloader serve --encrypt`.
-        actor_options: Ray's, for each pool. By default a pool reserves one CPU for each worker.
+        stores: The paths of stores on the pools' machines, as for `zmqloader serve --store`.
+        encrypt: Whether to encrypt all traffic, as with `zmqloader serve --encrypt`.
+        actor_options: Ray's options for each pool's actor. By default a pool reserves one CPU for
+            each worker.
     """
     _check_count("count", count, least=0)
     _check_count("workers", workers, least=1)
     paths = [stores] if isinstance(stores, str | os.PathLike) else stores
-    # Not the user's own key, as it travels through Ray.
+    # The key travels through Ray, so the user's own key is not used.
     key = Key(secrets.token_hex(32).encode(), "that start_pools made")
     setup = PoolSetup("", workers, key, [os.fspath(path) for path in paths], encrypt)
     options = {"num_cpus": workers, "max_restarts": -1, **actor_options}
@@ -119,14 +127,18 @@ def start_pools(
 
 
 def _start_directory(setup: PoolSetup, options: dict[str, Any]) -> Any:
-    """On this node, where it is as safe as its user."""
+    """Start the actor that keeps track of the pools.
+
+    It runs on the caller's node, so that the loss of any other node cannot end it.
+    """
     if not ray.is_initialized():
         ray.init()
     node = ray.get_runtime_context().get_node_id()
     here = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node, soft=False)
     actor_class: Any = ray.remote(Directory)
-    # Ray may route its creation through a node that has died unnoticed, or has yet to hear of ours.
-    # Ray's own restarts are of no use here, as a later one would forget the pools.
+    # Creating the actor can fail, because Ray may ask a node that has died unnoticed or that does
+    # not know this node yet. Ray's max_restarts would also retry, but it would then restart the
+    # actor after a later death too, and the new actor would not know the pools.
     for _ in range(_DIRECTORY_TRIES):
         directory = actor_class.options(num_cpus=0, scheduling_strategy=here).remote(setup, options)
         try:

@@ -1,3 +1,5 @@
+"""Keys, signatures and encryption, and what a peer without the key can do."""
+
 import hashlib
 import os
 import pickle

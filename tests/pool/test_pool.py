@@ -1,3 +1,5 @@
+"""One pool: how it starts, serves, refuses a trainer and ends."""
+
 import os
 import signal
 import socket

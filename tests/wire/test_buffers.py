@@ -1,3 +1,5 @@
+"""The buffers that are reused from one batch to the next."""
+
 import random
 
 import pytest

@@ -1,4 +1,9 @@
-"""A connection to one pool. It proves the key, and notices when the pool is gone."""
+"""This module holds a trainer's connection to one pool.
+
+The connection runs the trainer's side of the handshake, notices when the pool has gone, and
+connects again. It also closes its socket in any process that the trainer forks, so that the pool
+notices when the trainer has gone.
+"""
 
 import enum
 import os
@@ -22,44 +27,53 @@ from zmqloader._wire.session import (
 )
 from zmqloader._wire.zmq_auth import peek_mechanism, require_curve, secure_client
 
-# Counted in ticks and not by the clock, so that a suspended trainer does not blame its pools.
+# A pool that is silent for longer is given up. The time is counted in ticks and not by the clock,
+# so that a trainer that has been suspended does not blame its pools.
 SILENT_TICKS = 30
-_REFUSED_TICKS = 10  # between tries at a pool that has refused us
+_REFUSED_TICKS = 10  # the wait before another try at a pool that has refused this trainer
 _BYE_LINGER_MS = 200
 _LONGEST_RECONNECT_MS = 1000
-# For each connection, its descriptor and that socket's inode. libzmq may close it at any time.
+
+# This holds each connection's file descriptor and inode, for _close_inherited. libzmq may close a
+# descriptor at any time, and the inode shows whether its number has been reused since.
 _descriptors: weakref.WeakKeyDictionary[object, tuple[int, int]] = weakref.WeakKeyDictionary()
 
 
 class ConnectionLost(Exception):
-    """The connection is of no more use. The message completes "the pool at ADDRESS ..."."""
+    """The connection has ended. The error's text follows the words "the pool at ADDRESS"."""
 
 
 class Refusal(ConnectionLost):
-    """A mistake in the set-up, which waiting will not mend."""
+    """The two sides cannot work together as they are set up, so waiting will not help."""
 
 
 class _TryAgain(ConnectionLost):
-    pass
+    """The connection is to be made again at once, with the encryption that the pool uses."""
 
 
 class ConnectionState(enum.Enum):
-    DOWN = enum.auto()  # until a later tick
+    """How far a connection has got in the handshake."""
+
+    DOWN = enum.auto()  # There is no socket until a later tick.
     AWAITING_CHALLENGE = enum.auto()
     AWAITING_WELCOME = enum.auto()
     JOINED = enum.auto()
 
 
 class Connection:
-    """Unless it is DOWN, poll `socket` and `events`. Give `drop` the errors that it raises."""
+    """A connection to one pool, which makes a new socket whenever it has lost the old one.
+
+    Unless its state is DOWN, call `receive` when `socket` is readable and `read_event` when
+    `events` is. Pass any ConnectionLost or ProtocolError from those two or from `tick` to `drop`.
+    """
 
     def __init__(self, context: sockets.Context, target: Target, must_encrypt: bool) -> None:
         if must_encrypt:
             require_curve()
         self.target = target
-        self.has_joined = False  # ever
+        self.has_joined = False  # whether any handshake has ever succeeded
         self.trouble: str | None = None  # why the last connection ended, until another is made
-        self.refused = False
+        self.refused = False  # whether `trouble` is a Refusal
         self._context = context
         self._must_encrypt = self._encrypt = must_encrypt
         self._failed_curve_handshakes = 0
@@ -72,7 +86,10 @@ class Connection:
         self._send_frame(self._session.sign(message))
 
     def receive(self) -> Message | None:
-        """Read one message. After a Chunk, the caller must read the raw frame from `socket`."""
+        """Read one message. Return None if it was a step in the handshake before Welcome.
+
+        After a Chunk, the caller must read the raw frame from `socket`.
+        """
         envelope = (
             self.socket.recv()
             if self.state is ConnectionState.JOINED
@@ -93,7 +110,10 @@ class Connection:
         return message
 
     def read_event(self) -> None:
-        """Every event that we watch for ends the connection."""
+        """Read an event from `events`, and raise the error that explains it.
+
+        Only events that end the connection are reported there.
+        """
         if recv_monitor_message(self.events)["event"] == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
             raise self._wrong_key()
         if self.state is ConnectionState.AWAITING_CHALLENGE:
@@ -101,7 +121,7 @@ class Connection:
         raise ConnectionLost("closed the connection")
 
     def tick(self) -> None:
-        """Call about once in PING_SECONDS."""
+        """Reconnect, or give up on a silent pool. Call this about once every PING_SECONDS."""
         self._silent_ticks += 1
         if self.state is ConnectionState.DOWN:
             if not self.refused or self._silent_ticks >= _REFUSED_TICKS:
@@ -110,7 +130,11 @@ class Connection:
             raise ConnectionLost("does not answer")
 
     def drop(self, error: ConnectionLost | ProtocolError) -> None:
-        """ZeroMQ would reconnect silently, having lost messages. Start afresh instead."""
+        """Close the socket after `error`, and note the reason. A later tick connects again.
+
+        ZeroMQ could reconnect the old socket by itself, but it would lose messages without saying
+        so.
+        """
         self._disconnect()
         if isinstance(error, _TryAgain):
             self._connect()
@@ -119,13 +143,17 @@ class Connection:
             self.trouble = "broke the protocol: " * isinstance(error, ProtocolError) + str(error)
 
     def close(self) -> None:
+        """Close the socket, after saying Bye if the pool has admitted this trainer."""
         if self.state is ConnectionState.JOINED:
             self.send(messages.Bye())
             self.socket.linger = _BYE_LINGER_MS
         self._disconnect()
 
     def diagnose(self) -> str:
-        """Say why the pool is not serving. ZeroMQ hides the system's reason, so ask again."""
+        """Return a sentence that says why the pool is not serving.
+
+        ZeroMQ hides the system's reason for a failed connection, so this tries a plain TCP one.
+        """
         try:
             socket.create_connection(addresses.host_and_port(self.target.address), 1).close()
         except OSError as error:
@@ -135,6 +163,7 @@ class Connection:
         return f"something listens at {self.target.name}, but it does not answer as a pool does"
 
     def _connect(self) -> None:
+        """Open a new socket, and start the handshake by sending Hello."""
         self.socket = sockets.open_socket(self._context, zmq.DEALER)
         self.socket.ipv6 = addresses.is_ipv6(self.target.address)
         self.socket.maxmsgsize = sockets.LARGEST_REPLY
@@ -153,6 +182,7 @@ class Connection:
         self._send_frame(wrap_unsigned(messages.Hello(PROTOCOL_VERSION, self._nonce)))
 
     def _receive_in_handshake(self) -> bytes:
+        """Read an envelope, and learn from it which file descriptor the connection uses."""
         frame = self.socket.recv(copy=False)
         with suppress(zmq.ZMQError):
             _close_in_forks(self, int(frame.get(zmq.SRCFD)))
@@ -162,7 +192,7 @@ class Connection:
         try:  # noqa: SIM105 - suppress() costs too much on this path
             self.socket.send(frame)
         except zmq.Again:
-            pass  # `events` says why
+            pass  # The handshake has failed, and `events` will report that.
 
     def _disconnect(self) -> None:
         if self.state is not ConnectionState.DOWN:
@@ -172,14 +202,18 @@ class Connection:
             self.socket.close()
 
     def _check_encryption(self) -> None:
-        """We follow a pool that encrypts, as only a holder of the key can make use of that."""
+        """After ZeroMQ's handshake has failed, raise an error if encryption explains that.
+
+        If the pool encrypts, the trainer tries again with encryption without being asked to. That
+        is safe, because only a pool that holds the key can complete the encrypted handshake.
+        """
         try:
             mechanism = peek_mechanism(self.target.address)
         except OSError:
             mechanism = ""
         failed = mechanism == "CURVE" and self._encrypt
         self._failed_curve_handshakes = self._failed_curve_handshakes + 1 if failed else 0
-        if self._failed_curve_handshakes > 1:  # once may be a pool that has just been restarted
+        if self._failed_curve_handshakes > 1:  # One failure may just be a pool's restart.
             raise self._wrong_key()
         if mechanism == "PLAIN" and self._must_encrypt:
             raise Refusal("does not encrypt. Start it with --encrypt.")
@@ -190,6 +224,7 @@ class Connection:
             raise _TryAgain
 
     def _answer_unsigned(self, message: Message) -> None:
+        """Answer a Challenge with Join, or raise the error that any other message means."""
         match message, self.state:
             case messages.Challenge(nonce), ConnectionState.AWAITING_CHALLENGE:
                 self._session = Session(self.target.key.secret, self._nonce + nonce, "connect")
@@ -206,6 +241,7 @@ class Connection:
                 raise ConnectionLost("ended the session")
 
     def _join(self, envelope: bytes) -> messages.Welcome:
+        """Check the pool's Welcome, whose signature proves that the pool holds the key."""
         try:
             welcome = self._session.verify(envelope)
         except ProtocolError as error:
@@ -218,7 +254,7 @@ class Connection:
         return welcome
 
     def _check_welcome(self, welcome: messages.Welcome) -> None:
-        """A subclass may refuse the pool here."""
+        """Do nothing. A subclass raises an error here if it cannot use the pool."""
 
     def _wrong_key(self) -> Refusal:
         return Refusal(
@@ -228,12 +264,16 @@ class Connection:
 
 
 def _close_in_forks(connection: object, descriptor: int) -> None:
-    """Close the socket in forked children, which would keep it open after we close it or die."""
+    """Have every process that is forked from now on close the connection's descriptor.
+
+    Otherwise a child would keep the connection open after this process has closed it or died.
+    """
     with suppress(OSError):
         _descriptors[connection] = descriptor, os.fstat(descriptor).st_ino
 
 
 def _close_inherited() -> None:
+    """Close the connections' descriptors. This runs in a child process just after a fork."""
     for descriptor, inode in list(_descriptors.values()):
         with suppress(OSError):
             if os.fstat(descriptor).st_ino == inode:

@@ -1,4 +1,8 @@
-"""Turns what the user gave as `pools=` into addresses, and keeps them up to date."""
+"""This module turns what the user gave as `pools=` into addresses, and keeps them up to date.
+
+Each item of `pools=` becomes a spec: an address, a folder in which pools announce themselves, or a
+PoolGroup. One spec can stand for several pools, and each of those is a Target.
+"""
 
 import abc
 import os
@@ -21,34 +25,37 @@ _SECONDS_PER_SPEC = 0.5  # so that many ranks with long lists do not flood a nam
 
 
 class PoolGroup(abc.ABC):
-    """Pools that a cluster engine runs."""
+    """The base class for a set of pools that a cluster engine runs, such as RayPools."""
 
     _key: Key
-    _remedy: str  # for when there is no pool
+    _remedy: str  # the advice in the error that says that there is no pool
 
     @abc.abstractmethod
     def addresses(self) -> list[str]:
-        """Where the pools are now."""
+        """Return the pools' current addresses. Raise GroupClosed if they are gone for good."""
 
 
 class GroupClosed(PoolError):
-    """There is no use in waiting for its pools."""
+    """A PoolGroup has been closed, so there is no use in waiting for its pools."""
 
 
-PoolSpec: TypeAlias = str | Path | PoolGroup  # a str is an address, and a Path a folder
+PoolSpec: TypeAlias = str | Path | PoolGroup  # A str is an address, and a Path is a folder.
 PoolsArgument: TypeAlias = (
     str | os.PathLike[str] | PoolGroup | Iterable[str | os.PathLike[str] | PoolGroup] | None
 )
 
 
 class Target(NamedTuple):
-    address: str  # in numbers, as libzmq would stall every socket while it looks up a name
-    name: str
+    """One pool that has been found, with all that is needed to connect to it."""
+
+    address: str  # It is numeric, because libzmq stalls every socket while it looks up a name.
+    name: str  # what messages call the pool
     key: Key
-    named: bool  # the user gave this very pool
+    named: bool  # True if the user gave this one pool's address, so that its refusal is an error
 
 
 def parse_pools(pools: PoolsArgument) -> tuple[PoolSpec, ...]:
+    """Check the `pools=` argument, and return it as specs. No host name is looked up."""
     if pools is None:
         return ()
     return tuple(map(_parse_spec, [pools] if _is_single(pools) else pools))  # type: ignore[arg-type]
@@ -74,26 +81,28 @@ def _parse_spec(spec: object) -> PoolSpec:
 
 
 def key_for(specs: Iterable[PoolSpec], key_file: str | os.PathLike[str] | None) -> Key | None:
-    """A group has its own."""
+    """Load the key that the specs need. Return None if all are groups, which have their own."""
     return None if all(isinstance(spec, PoolGroup) for spec in specs) else load_key(key_file)
 
 
 class Discovery:
-    """Each entry that needs looking up has a thread, since any of them may block."""
+    """Finds the pools that the specs stand for, and keeps looking until it is closed.
+
+    A lookup can block, so each spec that needs one has its own thread. When a thread finds a
+    change, it sets `changed` and calls `notify`.
+    """
 
     def __init__(
         self, specs: tuple[PoolSpec, ...], key: Key | None, notify: Callable[[], None]
     ) -> None:
         self.changed = True
-        self.has_looked_up_all = False  # whether `targets` has had a first answer for every entry
+        self.has_looked_up_all = False  # whether the last `targets` covered every spec
         self._specs = specs
         self._key = key
         self._notify = notify
         self._found: dict[PoolSpec, list[Target]] = {}
-        self._troubles: dict[PoolSpec, str] = {}
-        self._unresolved: dict[
-            PoolSpec, list[str]
-        ] = {}  # troubles with the hosts that are announced
+        self._troubles: dict[PoolSpec, str] = {}  # what to say if the spec has no pool
+        self._unresolved: dict[PoolSpec, list[str]] = {}  # why announced hosts were not found
         self._closed_groups: set[PoolSpec] = set()
         self._closed = threading.Event()
         for spec in specs:
@@ -108,6 +117,7 @@ class Discovery:
                 ).start()
 
     def targets(self) -> dict[str, Target]:
+        """Return the pools that are known now, by address, and clear `changed`."""
         self.changed = False
         found = self._found.copy()
         self.has_looked_up_all = all(spec in found for spec in self._specs)
@@ -115,9 +125,11 @@ class Discovery:
 
     @property
     def all_groups_closed(self) -> bool:
+        """True if every spec is a group that has been closed, so that no pool can appear."""
         return self._closed_groups.issuperset(self._specs)
 
     def troubles(self) -> list[str]:
+        """Return a sentence for each spec that has no pool, and each host that is not found."""
         empty = [
             self._troubles.get(spec, f"looking up {spec} has not ended")
             for spec in self._specs
@@ -135,7 +147,7 @@ class Discovery:
             try:
                 found = self._look_up(spec, resolved)
                 self._troubles[spec] = f"there is no pool in {spec}"
-            except Exception as error:  # it may pass, so what we knew stands
+            except Exception as error:  # The failure may be brief, so the known pools are kept.
                 found = self._found.get(spec, [])
                 if isinstance(error, GroupClosed):
                     self._closed_groups.add(spec)
@@ -151,7 +163,11 @@ class Discovery:
                 return
 
     def _look_up(self, spec: PoolSpec, resolved: dict[str, tuple[str, float]]) -> list[Target]:
-        """`resolved` keeps the address of each announced name, and when that was looked up."""
+        """Return the pools that one spec stands for now.
+
+        `resolved` is a cache that holds the address of each announced name, and when it was looked
+        up.
+        """
         key = spec._key if isinstance(spec, PoolGroup) else self._key
         assert key is not None
         if isinstance(spec, str):
@@ -177,6 +193,10 @@ class Discovery:
 
 
 def default_timeout(specs: tuple[PoolSpec, ...], has_served: bool) -> float:
-    """An address that has never answered is likely a mistake. Others are worth waiting for."""
+    """Return how long to wait for a pool when the user gave no `pool_timeout`.
+
+    The wait is short if there are only addresses and none has ever answered, because they are
+    probably wrong. A folder, a group or a pool that has served before is worth waiting for.
+    """
     likely_mistake = not has_served and all(isinstance(spec, str) for spec in specs)
     return FIRST_CONTACT_SECONDS if likely_mistake else OUTAGE_SECONDS

@@ -1,4 +1,8 @@
-"""Which pools a trainer has links to, as they come and go, and why it has none."""
+"""This module keeps a loader connected to its pools as they come and go.
+
+It also decides whether a pool's failure is an error or a warning, and explains why no pool is
+serving.
+"""
 
 import logging
 from collections.abc import Callable
@@ -14,12 +18,14 @@ from zmqloader._wire.messages import ProtocolError
 
 logger = logging.getLogger("zmqloader")
 
-_MOST_EXPLAINED = 4
-_REFUSED_SECONDS = 3
+_MOST_EXPLAINED = 4  # the most pools that one message names
+_REFUSED_SECONDS = 3  # the wait for the other pools when one has refused and none has served
 _REMEDY = "Is `zmqloader serve` running there, with a --bind address that this machine can reach?"
 
 
 class PoolSet:
+    """A loader's connections, one for each pool that discovery has found."""
+
     def __init__(
         self,
         context: sockets.Context,
@@ -31,7 +37,8 @@ class PoolSet:
     ) -> None:
         self.connections: list[JobConnection] = []
         self.discovery = Discovery(pools, key, notify)
-        self.started = False  # once it is, a refusal is no longer an error while others serve
+        # Once the first epoch has started, a refusal is only a warning while other pools serve.
+        self.started = False
         self._context = context
         self._pools = pools
         self._encrypt = encrypt
@@ -42,13 +49,14 @@ class PoolSet:
 
     @property
     def has_settled(self) -> bool:
-        """Whether every pool has answered, in one way or another."""
+        """True once every pool is ready for tasks or has failed."""
         return self.discovery.has_looked_up_all and all(
             connection.ready or connection.trouble for connection in self.connections
         )
 
     @property
     def is_served(self) -> bool:
+        """True if some pool is connected and not draining."""
         return any(
             connection.state is ConnectionState.JOINED and not connection.draining
             for connection in self.connections
@@ -56,17 +64,22 @@ class PoolSet:
 
     @property
     def timeout(self) -> float:
+        """The number of seconds for which the loader may wait without any pool."""
         if self._pool_timeout is not None:
             return self._pool_timeout
         return default_timeout(self._pools, self._has_served)
 
     def open(self, job: PickledJob, world_size: int) -> None:
+        """Open the job on every pool, including those that are found later."""
         self._job, self._world_size = job, world_size
         for connection in self.connections:
             connection.open(job, world_size)
 
     def update(self) -> None:
-        """A pool that is no longer listed is kept for as long as it serves."""
+        """Connect to newly found pools, and close the connections to those no longer listed.
+
+        A pool that is no longer listed is kept for as long as it stays connected.
+        """
         targets = self.discovery.targets()
         kept = []
         for connection in self.connections:
@@ -84,6 +97,7 @@ class PoolSet:
     def lose(
         self, connection: JobConnection, error: ConnectionLost | ProtocolError, in_epoch: bool
     ) -> None:
+        """Drop a connection that has failed, and log that if it matters to the user."""
         was_joined, was_refused = connection.state is ConnectionState.JOINED, connection.refused
         self._has_served |= was_joined
         if was_joined and connection.draining:
@@ -98,7 +112,12 @@ class PoolSet:
             logger.warning("zmqloader: %s %s", connection, connection.trouble)
 
     def conclude_greeting(self, has_workers: bool) -> None:
-        """A mistake in the set-up is an error, however short the epoch."""
+        """End the wait for pools at the start of an epoch, and warn about the absent ones.
+
+        At the first epoch, a refusal is an error if the user named that pool or if all pools
+        refuse. It is raised here so that it shows even if the epoch is very short. `has_workers`
+        says whether the loader has other workers to go on with.
+        """
         for connection in self.connections:
             if connection.refused and connection.target.named and not self.started:
                 raise PoolError(f"{connection} {connection.trouble}")
@@ -117,7 +136,12 @@ class PoolSet:
             logger.warning("zmqloader: %s; going on without it", trouble)
 
     def check_refusals(self, waited: float) -> None:
-        """Do not wait for pools that refuse us, if no other has ever answered."""
+        """Raise PoolError if there is no use in waiting for a pool any longer.
+
+        That is so if pools refuse this trainer and no other has ever served it, or if all the
+        groups are closed. `waited` is the number of seconds that the loader has been without a
+        pool.
+        """
         refusing = [connection for connection in self.connections if connection.refused]
         none_to_come = len(refusing) == len(self.connections) or waited > _REFUSED_SECONDS
         if refusing and none_to_come and not self._has_served:
@@ -126,10 +150,12 @@ class PoolSet:
             raise PoolError("; ".join(self.discovery.troubles()))
 
     def describe(self) -> str:
+        """Name the first few pools, or the specs if no pool has been found."""
         names = [connection.target.name for connection in self.connections[:_MOST_EXPLAINED]]
         return ", ".join(names or map(str, self._pools))
 
     def outage(self) -> PoolError:
+        """Return the error to raise when no pool has served for `timeout` seconds."""
         causes = [connection.diagnose() for connection in self.connections[:_MOST_EXPLAINED]]
         causes += self.discovery.troubles()[:_MOST_EXPLAINED]
         remedy = next(

@@ -1,4 +1,7 @@
-"""Asks pools one question, outside any epoch."""
+"""This module asks pools for their status or for a store's manifest, without a loader.
+
+`zmqloader status`, `zmqloader doctor` and `StoreDataset(pools=...)` use it.
+"""
 
 import logging
 import time
@@ -18,14 +21,18 @@ from zmqloader._wire.keys import Key
 logger = logging.getLogger("zmqloader")
 
 _POLL_MS = 20
-_OTHER_POOLS_SECONDS = 3  # for the other pools, once one has answered
+_OTHER_POOLS_SECONDS = 3  # the wait for the other pools, once one has answered
 _WARN_AFTER_SECONDS = 5
 
 
 def ask_pools(
     specs: tuple[PoolSpec, ...], key: Key | None, store: str, seconds: float
 ) -> Generator[tuple[str, dict[str, Any] | PoolError], None, None]:
-    """Yield each pool's name and answer as they come, and then the errors of the others."""
+    """Ask every pool for the manifest of `store`, or for its status if `store` is empty.
+
+    Yield each pool's name with its answer or its refusal, as these arrive. After at most `seconds`,
+    yield an error for each pool that has not answered or was not found.
+    """
     context: sockets.Context = zmq.Context()
     waiting: dict[str, Connection] = {}
     asked: set[str] = set()
@@ -66,6 +73,7 @@ def ask_pools(
 def _poll_for_answer(
     connection: Connection, store: str, tick: bool
 ) -> dict[str, Any] | PoolError | None:
+    """Handle what has arrived from one pool. Return its answer or refusal, or None to go on."""
     try:
         if tick:
             connection.tick()
@@ -85,6 +93,7 @@ def _poll_for_answer(
 def fetch_manifest(
     specs: tuple[PoolSpec, ...], key: Key | None, store: str, seconds: float
 ) -> Manifest:
+    """Return the manifest of a store that the pools have. They must not disagree about it."""
     troubles, answered = [], False
     found: dict[str, tuple[Manifest, str]] = {}  # by content id
     for name, answer in ask_pools(specs, key, store, seconds):

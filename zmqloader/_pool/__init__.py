@@ -1,1 +1,10 @@
-"""The server behind `zmqloader serve`, which lends its workers to trainers."""
+"""This package is the pool: the server behind `zmqloader serve`, whose workers serve trainers.
+
+- server.py opens the port, runs the main loop, drains the pool and builds its status.
+- handshake.py deals with a peer until it has proved that it holds the key.
+- trainers.py deals with it from then on: it receives jobs, and relays tasks and batches.
+- counters.py counts what the pool has made, and metrics.py serves the counts to Prometheus.
+- ray_actors.py holds the actors behind `zmqloader.ray`, and child_pool.py starts a pool for one.
+
+The worker processes themselves are in `_workers`, and the trainer's side is in `_client`.
+"""

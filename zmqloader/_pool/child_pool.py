@@ -1,4 +1,7 @@
-"""A pool as the child of a cluster engine's process, which has too many threads to fork safely."""
+"""This module runs a pool in a child process, for a cluster engine such as Ray.
+
+A pool forks its workers, and the engine's own process has too many threads to fork safely.
+"""
 
 import logging
 import os
@@ -16,7 +19,11 @@ _BOOTSTRAP = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as pool
 
 
 class ChildPool:
-    """It ends with this process. The key goes through a pipe, and never into a file."""
+    """A pool that runs in a new interpreter, and that ends when this process does.
+
+    The set-up goes to the child's standard input, so the key is never written to a file. The child
+    answers on its standard output with its address or its error.
+    """
 
     def __init__(self, setup: PoolSetup) -> None:
         command = [sys.executable, "-c", _BOOTSTRAP, *map(os.path.abspath, sys.path)]
@@ -33,6 +40,7 @@ class ChildPool:
         self.address: str = answer
 
     def drain(self) -> None:
+        """Ask the pool to drain, without waiting for it."""
         self._write(b"\0")
 
     def wait(self) -> int:
@@ -45,9 +53,10 @@ class ChildPool:
 
 
 def serve() -> None:
+    """Run the pool. This is the main function of the child process."""
     logging.basicConfig(format="%(message)s")
     with os.fdopen(os.dup(1), "wb") as pipe:
-        os.dup2(2, 1)  # what a dataset prints belongs in the log
+        os.dup2(2, 1)  # What a dataset prints must go to the log, and not into the pipe.
         try:
             server = Server(pickle.load(sys.stdin.buffer))
         except ZmqLoaderError as error:
@@ -61,7 +70,8 @@ def serve() -> None:
 
 
 def _drain_on_request(server: Server) -> None:
+    """Drain the pool when the parent writes a byte, and stop it when the parent has gone."""
     while os.read(0, 1):
         server.drain()
-    for _ in range(2):  # the parent has gone, so stop at once
+    for _ in range(2):  # The second call stops the pool at once.
         server.drain()

@@ -1,4 +1,4 @@
-"""Counts what a pool has made, for `zmqloader status` and the metrics."""
+"""This module counts what a pool has made, for `zmqloader status` and the metrics."""
 
 import time
 from collections import deque
@@ -10,6 +10,8 @@ _SECONDS_AVERAGED = 10
 
 
 class Throughput:
+    """Counts batches and their bytes, and gives their rates over the last 10 seconds."""
+
     def __init__(self) -> None:
         self.batches = 0
         self.bytes = 0
@@ -17,7 +19,7 @@ class Throughput:
         self.tick()
 
     def tick(self) -> None:
-        """Call once a second."""
+        """Note the current counts, from which rates are measured. Call this once a second."""
         self._snapshots.append((time.monotonic(), self.batches, self.bytes))
 
     def describe(self) -> dict[str, float]:
@@ -33,6 +35,8 @@ class Throughput:
 
 @dataclass(slots=True)
 class Totals:
+    """The sums of the workers' reports. The field names are keys in `status --json`."""
+
     samples: int = 0
     dataset_seconds: float = 0.0
     collate_seconds: float = 0.0

@@ -1,4 +1,8 @@
-"""The pool's side of the handshake. Only messages that prove the key get past it."""
+"""This module is the pool's side of the handshake, in which a peer proves that it holds the key.
+
+The peer sends Hello, the pool answers with Challenge, and the peer sends a signed Join. Until then
+the pool acts on no other message from it.
+"""
 
 import logging
 import secrets
@@ -23,27 +27,37 @@ from zmqloader._wire.session import (
 logger = logging.getLogger("zmqloader")
 
 _MOST_HANDSHAKES = 4096
-_MOST_UNPROVEN_MESSAGES = 16  # to one stranger, which may never read them
+# One peer gets only this many answers, which would pile up in memory if it never read them.
+_MOST_UNPROVEN_MESSAGES = 16
 
 
 class Admitted(NamedTuple):
+    """A trainer that has proved that it holds the key, with the name that it gave."""
+
     session: Session
     name: str
 
 
 def refusal(reason: str) -> bytes:
+    """Return the envelope of a Refused message."""
     return wrap_unsigned(Refused(reason, PROTOCOL_VERSION))
 
 
 class Handshake:
+    """Runs the handshakes with all the peers that are not admitted yet, in bounded memory."""
+
     def __init__(self, secret: bytes) -> None:
         self._secret = secret
-        self._challenged: dict[bytes, Session] = {}
-        self._message_counts: dict[bytes, int] = {}  # by stranger
+        self._challenged: dict[bytes, Session] = {}  # the peers whose Join is awaited
+        self._message_counts: dict[bytes, int] = {}  # by peer, least recently heard first
         self._has_warned = False
 
     def handle(self, peer: bytes, envelope: bytes) -> Admitted | bytes | None:
-        """Take a message from a stranger. Admit it, or return any envelope to answer with."""
+        """Take one envelope from a peer that is not admitted yet.
+
+        Return Admitted if it completes the handshake. Otherwise return the envelope to answer with,
+        or None if the peer has sent too many and is ignored.
+        """
         count = self._message_counts[peer] = self._message_counts.pop(peer, 0) + 1
         if len(self._message_counts) > _MOST_HANDSHAKES:
             del self._message_counts[next(iter(self._message_counts))]
@@ -64,7 +78,7 @@ class Handshake:
         return refusal("session")
 
     def warn(self, text: str) -> None:
-        """Once a tick at most, so that strangers cannot fill the log."""
+        """Log at most one warning in each tick, so that refused peers cannot fill the log."""
         if not self._has_warned:
             self._has_warned = True
             logger.warning(text)
@@ -73,6 +87,7 @@ class Handshake:
         self._has_warned = False
 
     def _challenge(self, peer: bytes, hello: Hello) -> bytes:
+        """Return the answer to a Hello: a Challenge, or a refusal if the versions differ."""
         if hello.version != PROTOCOL_VERSION:
             self.warn(f"refused a trainer that speaks protocol version {hello.version}")
             return refusal("version")

@@ -1,4 +1,4 @@
-"""Serves a pool's status over HTTP, for Prometheus."""
+"""This module serves a pool's status over HTTP, for Prometheus (`serve --metrics`)."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -10,7 +10,8 @@ from prometheus_client.registry import Collector
 from zmqloader._base.errors import PoolError
 from zmqloader._wire.addresses import host_and_port, join_address
 
-# By their keys in the status. Anyone who can reach the port may read them, so they name nothing.
+# These are the metrics' descriptions, by their keys in the status. Anyone who can reach the port
+# can read the metrics, so they hold only counts and no names.
 _GAUGES = {
     "workers": "Worker processes",
     "busy_workers": "Workers that hold a task",
@@ -31,7 +32,11 @@ _COUNTERS = {
 
 
 class Metrics(Collector):
-    """Its threads read only the last status that it was given."""
+    """An HTTP server that gives out the counts in `status` as Prometheus metrics.
+
+    The pool replaces `status` once a second. The server's threads read nothing else of the pool, so
+    they need no lock.
+    """
 
     def __init__(self, address: str, status: dict[str, Any]) -> None:
         self.status = status

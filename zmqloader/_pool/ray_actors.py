@@ -1,4 +1,4 @@
-"""The Ray actors behind `zmqloader.ray`."""
+"""This module holds the two Ray actors behind `zmqloader.ray`."""
 
 import dataclasses
 import itertools
@@ -17,7 +17,10 @@ from zmqloader._wire.addresses import join_address
 
 
 class PoolActor:
-    """Lives exactly as long as its pool, so that Ray's restarting the one restarts the other."""
+    """An actor that runs one pool, and tells the directory its address or why it cannot start.
+
+    The actor exits when its pool dies. Ray then restarts the actor, which starts a new pool.
+    """
 
     def __init__(self, setup: PoolSetup, directory: Any, number: int) -> None:
         self._stopping = False
@@ -27,13 +30,14 @@ class PoolActor:
             self._pool = ChildPool(dataclasses.replace(setup, bind=bind))
         except ZmqLoaderError as error:
             failure = f"a pool cannot start on {socket.gethostname()}: {error}"
-            print(f"zmqloader: {failure}", file=sys.stderr)  # Ray shows it to the driver
+            print(f"zmqloader: {failure}", file=sys.stderr)  # Ray shows this in the driver.
             ray.get(directory.report.remote(number, PoolError(failure)))
             return
         ray.get(directory.report.remote(number, self._pool.address))
         threading.Thread(target=self._exit_with, args=(self._pool,), daemon=True).start()
 
     def stop(self) -> None:
+        """Drain the pool, and wait until it has exited."""
         self._stopping = True
         if self._pool is not None:
             self._pool.drain()
@@ -46,7 +50,11 @@ class PoolActor:
 
 
 class Directory:
-    """Owns the pools and knows their addresses, so that every copy of a handle sees the same."""
+    """An actor that owns the pool actors and knows their addresses.
+
+    These are kept in an actor so that every copy of a RayPools object, in any process, sees the
+    same pools.
+    """
 
     def __init__(self, setup: PoolSetup, options: dict[str, Any]) -> None:
         self._setup = setup
@@ -56,7 +64,11 @@ class Directory:
         self._reports: dict[int, str | PoolError] = {}
 
     def scale(self, count: int) -> list[Any]:
-        """Return the actors that are to be stopped: first those that have not started."""
+        """Add or remove pool actors until there are `count`.
+
+        Those without a running pool are removed first. A removed actor that has not reported yet is
+        killed. The others are returned, so that the caller can drain them.
+        """
         directory = ray.get_runtime_context().current_actor
         while len(self._actors) < count:
             number = next(self._numbers)
@@ -77,6 +89,7 @@ class Directory:
         return running
 
     def report(self, number: int, outcome: str | PoolError) -> None:
+        """Record the address of a pool that has started, or the error of one that could not."""
         if number in self._actors:
             self._reports[number] = outcome
 

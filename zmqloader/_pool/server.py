@@ -1,4 +1,9 @@
-"""A pool's main loop. It lends one worker group to any number of trainers, on one TCP port."""
+"""This module is a pool's server, which lets any number of trainers use one worker group.
+
+The server listens on one TCP port, and one thread handles all its messages. It passes a new peer's
+messages to `Handshake`, and an admitted trainer's to `Trainers`. Every batch passes through this
+process, so the server also sets how much freed memory the process keeps.
+"""
 
 import ctypes
 import errno
@@ -34,15 +39,21 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("zmqloader")
 
-DRAIN_SECONDS = 20  # and 3 more to end the workers. Kubernetes and Slurm wait 30 before they kill
-_TASKS_PER_WORKER = 2  # the next task waits at the worker, so that it never idles for a round trip
+# Ending the workers takes 3 s more. Kubernetes and Slurm wait 30 s before they kill a process.
+DRAIN_SECONDS = 20
+# The next task waits at the worker, so that the worker is never idle during a round trip.
+_TASKS_PER_WORKER = 2
 _KEEPALIVE_SECONDS = 60
+
+# These are the C library and the numbers of the malloc settings that _keep_freed_memory changes.
 _libc = ctypes.CDLL(None) if sys.platform == "linux" else None
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 
 
 @dataclass(frozen=True)
 class PoolSetup:
+    """The settings of a pool, which match the options of `zmqloader serve`."""
+
     bind: str
     workers: int
     key: Key
@@ -50,10 +61,12 @@ class PoolSetup:
     encrypt: bool = False
     announce: Path | None = None
     advertise: str | None = None  # the host to announce
-    metrics: str | None = None  # the address to serve them on
+    metrics: str | None = None  # the address on which to serve metrics
 
 
 class Server:
+    """A pool. Creating it starts the workers and opens the port, and `run` serves trainers."""
+
     def __init__(self, setup: PoolSetup) -> None:
         if setup.encrypt:
             require_curve()
@@ -69,7 +82,7 @@ class Server:
             self._resources = resources.pop_all()
 
     def run(self) -> None:
-        """Until it has been drained."""
+        """Serve until the pool has drained, or has run out of time to do so."""
         handlers: dict[Any, Callable[[], None]] = {
             self._socket: self._read_trainer,
             self._authenticator.requests: self._authenticate,
@@ -87,7 +100,10 @@ class Server:
                 self._tick()
 
     def drain(self) -> None:
-        """Finish what has been asked for, and stop. A second call stops at once. Any thread may."""
+        """Have `run` return once the open tasks are finished. A second call stops it at once.
+
+        Any thread or signal handler may call this.
+        """
         with suppress(OSError):
             self._wakeup_writer.send(b"\0")
 
@@ -95,9 +111,10 @@ class Server:
         self._resources.close()
 
     def _open(self, resources: ExitStack) -> None:
+        """Start the workers and open the ports, and have `resources` close them all."""
         setup, context = self._setup, sockets.new_context()
         resources.callback(context.destroy)
-        # The crew comes first, so that no worker inherits the port or the heap's settings.
+        # The workers start first, so that none inherits the port or the malloc settings.
         stores = self._catalog.paths
         self._group = WorkerGroup(
             context, setup.workers, _TASKS_PER_WORKER, {}, fork=FORKS_BY_DEFAULT, stores=stores
@@ -107,10 +124,10 @@ class Server:
         self._wakeup_reader, self._wakeup_writer = map(resources.enter_context, socket.socketpair())
         self._socket = resources.enter_context(sockets.open_socket(context, zmq.ROUTER))
         self._socket.maxmsgsize = sockets.LARGEST_REQUEST
-        # A suspended trainer's kernel still answers these probes, and a dead host does not.
+        # Keepalive probes find a dead host. The kernel of a suspended trainer still answers them.
         self._socket.tcp_keepalive = 1
         self._socket.tcp_keepalive_idle = _KEEPALIVE_SECONDS
-        self._socket.backlog = 1024  # the ranks of a large job arrive together
+        self._socket.backlog = 1024  # The ranks of a large run all connect at once.
         self._socket.ipv6 = addresses.is_ipv6(setup.bind)
         self._authenticator = ZmqAuthenticator(self._socket, setup.key.secret, setup.encrypt)
         self._trainers = Trainers(self._socket, self._group, setup.workers, self._answer_ask)
@@ -122,7 +139,7 @@ class Server:
             ) from None
         self.address = self._socket.get_string(zmq.LAST_ENDPOINT)
         if setup.metrics is not None:
-            from zmqloader._pool.metrics import Metrics  # which takes long to import
+            from zmqloader._pool.metrics import Metrics  # It is slow to import.
 
             self.metrics = Metrics(setup.metrics, self._status())
             resources.callback(self.metrics.close)
@@ -135,6 +152,7 @@ class Server:
             resources.callback(self._announcement.withdraw)
 
     def _tick(self) -> None:
+        """Do the work that is due once a second."""
         self._trainers.tick()
         self._group.tick()
         self._handshake.tick()
@@ -156,6 +174,7 @@ class Server:
         self._trainers.drain()
 
     def _authenticate(self) -> None:
+        """Answer libzmq's question whether a new peer may connect."""
         if host := self._authenticator.answer():
             self._handshake.warn(f"refused a trainer at {host} that holds another key")
 
@@ -170,6 +189,7 @@ class Server:
             sockets.send_to(self._socket, peer, answer)
 
     def _relay_reply(self) -> None:
+        """Pass one message from a worker on to the trainer whose task it is about."""
         if received := self._group.receive():
             peer, reply = received
             chunk = (
@@ -178,15 +198,18 @@ class Server:
             self._trainers.relay(peer, reply, chunk)
 
     def _replace_worker(self) -> None:
+        """Replace a worker that has died, and tell the trainers which tasks were lost."""
         for peer, lost in self._group.replace(self._group.next_death()):
             self._trainers.relay(peer, lost)
 
     def _answer_ask(self, store: str) -> bytes:
+        """Return the data that answers an Ask: a store's manifest, or the pool's status."""
         answer = self._catalog.look_up(store) if store else self._status()
         packed: bytes = msgpack.packb(answer, unicode_errors="surrogatepass")
         return packed
 
     def _status(self) -> dict[str, Any]:
+        """Return what `zmqloader status` shows. The keys are those of `status --json`."""
         return {
             "host": socket.gethostname(),
             "version": __version__,
@@ -213,16 +236,19 @@ def _explain_bind_error(error: zmq.ZMQError) -> str:
 
 
 def _keep_freed_memory() -> None:
-    """Have glibc keep freed memory, as the backlog of relayed chunks keeps growing and shrinking.
+    """Have glibc keep freed memory for reuse, instead of returning it to the system.
 
-    This changes the whole process, so it is for the server and never for a trainer.
+    The backlog of relayed chunks keeps growing and shrinking, and fresh pages are slow. The setting
+    affects the whole process, so a trainer must never make it.
     """
     if mallopt := getattr(_libc, "mallopt", None):
         mallopt(_M_TRIM_THRESHOLD, 1 << 30)
-        mallopt(_M_TOP_PAD, 64 << 20)  # a whole heap of a thread's arena, or it unmaps empty ones
+        # This is the size of one heap in a thread's arena. With less, glibc unmaps empty heaps.
+        mallopt(_M_TOP_PAD, 64 << 20)
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)
 
 
 def _return_freed_memory() -> None:
+    """Give the kept memory back to the system. The server does so after it releases a job."""
     if malloc_trim := getattr(_libc, "malloc_trim", None):
         malloc_trim(0)

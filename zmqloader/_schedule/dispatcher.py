@@ -1,16 +1,18 @@
-"""Decides which worker gets which task, and which is stuck. It has no socket, clock or thread.
+"""This module decides which worker of a worker group gets which task, and which worker is stuck.
 
-The rules:
-- The client that has had the least of the workers' time goes next. Its tasks start in the order in
-  which they came, but a repeated attempt goes first.
-- A task goes to the worker that holds the fewest, and none holds more than `depth`. Where clients
-  share the workers, a task waits only behind a brief one.
-- A repeated attempt has its worker to itself. So it never waits behind the one that is stuck, and
-  another death can be blamed on it.
-- A worker that holds a task which nobody wants any more gets no other until it is done with it.
-  If it is stuck on that while other tasks wait, it is killed.
-- A worker has hung when it has spent its task's `hang_timeout` on one sample. Its
-  interpreter's start, which may be slow on a busy node, gets longer.
+A client is a loader that submits tasks. A pool can have many, and local workers have one. A worker
+holds the task that it is running and those that wait behind it. These are the rules:
+
+- The client that has used the least of the workers' time goes next. Its tasks start in the order in
+  which they came, except that a repeated attempt goes first.
+- A task goes to the worker that holds the fewest, and no worker holds more than `depth`. When there
+  are several clients, a task is only put behind one that is expected to be brief.
+- A repeated attempt has its worker to itself. It therefore never waits behind the attempt that is
+  stuck, and if that worker dies too, the task can be blamed.
+- A worker that holds a task that is no longer wanted gets no other until it has finished that one.
+  If it is stuck on that task while others wait, it is killed.
+- A worker has hung when it has spent its task's `hang_timeout` on one sample. It gets longer to
+  start its interpreter, which can be slow on a busy machine.
 """
 
 import heapq
@@ -22,71 +24,89 @@ from typing import NamedTuple
 
 from zmqloader._wire.messages import Task
 
-ABANDONED_SECONDS = 1.5  # for a worker to finish the task of a client that has gone
+# A worker has this long to finish the task of a client that has gone.
+ABANDONED_SECONDS = 1.5
+# A worker may be stuck this long on an unwanted task while other tasks wait.
 _BLOCKING_SECONDS = 3.0
-_REPORT_LAG_SECONDS = 1.0  # how late the news of a worker's progress may be
+# A worker's report of its progress may arrive this late.
+_REPORT_LAG_SECONDS = 1.0
+# A task that takes less is brief. This is also the guess for a client that has finished no task.
 _BRIEF_SECONDS = 0.02
+# A worker has at least this long to start.
 _START_SECONDS = 300.0
 
 
 @dataclass(slots=True)
 class HeldTask:
-    """A task as its client sent it."""
+    """A task that a worker holds, under the ticket that its client gave it."""
 
     client: bytes
     task: Task
-    wanted: bool = True
-    killable: bool = False  # its worker may be killed for being in the way
-    abandoned_at: float = math.inf
+    wanted: bool = True  # False if nobody waits for its batch
+    killable: bool = False  # whether its worker may be killed for keeping other tasks waiting
+    abandoned_at: float = math.inf  # when its client went away
 
 
 class Assignment(NamedTuple):
+    """A task to send to a worker."""
+
     worker: bytes
-    task: Task  # under the dispatcher's own ticket, as clients' tickets collide
+    task: Task  # It has the dispatcher's own ticket, because two clients can use the same one.
 
 
 @dataclass(slots=True)
 class _Client:
+    """One client's queued tasks, and how much of the workers' time it has used."""
+
     queue: deque[Task] = field(default_factory=deque)
-    seconds_used: float = 0.0  # seconds of the workers' time
-    task_seconds: float | None = None  # seconds that one of its tasks takes
-    is_waiting: bool = False
+    seconds_used: float = 0.0  # an estimate of the workers' time that it has used
+    task_seconds: float | None = None  # a moving average of how long its tasks take
+    is_waiting: bool = False  # whether it is in the dispatcher's heap
 
 
 @dataclass(slots=True)
 class _Worker:
+    """The tasks that one worker holds, and when it last made progress."""
+
     connected: bool
-    # by ticket, the running one first
+    # The keys are the dispatcher's tickets, and the running task comes first.
     held_tasks: dict[int, HeldTask] = field(default_factory=dict)
-    started_at: float = 0.0  # the running task
+    started_at: float = 0.0  # when the running task started
     progressed_at: float = 0.0
-    has_finished_a_task: bool = False  # any task. Until then it may be busy with a slow start
-    reserved: bool = False  # until it holds nothing
+    has_finished_a_task: bool = False  # Until it has, it may be busy with a slow start.
+    reserved: bool = False  # If True, it gets no more tasks until it holds none.
 
 
 class Dispatcher:
+    """Queues the clients' tasks, and assigns them to workers by the rules above.
+
+    Call `assign` after every change, and send each worker the tasks that it returns.
+    """
+
     def __init__(self, depth: int) -> None:
         self._depth = depth
         self._clients: dict[bytes, _Client] = {}
         self._workers: dict[bytes, _Worker] = {}
-        # A heap of the clients that have tasks, as (seconds used, tie breaker, name).
+        # This heap holds the clients that have queued tasks, as (seconds used, tie breaker, name).
         self._waiting: list[tuple[float, int, bytes]] = []
         self._tie_breakers = itertools.count()
         self._tickets = itertools.count()
-        self._least_seconds_used = 0.0  # what the last client in turn had been served
+        self._least_seconds_used = 0.0  # the `seconds_used` of the client that went last
 
     def add_worker(self, worker_name: bytes, connected: bool = True) -> None:
         self._workers[worker_name] = _Worker(connected)
 
     def connect(self, worker_name: bytes, now: float) -> None:
+        """Record that a worker has finished starting. The time until it has hung starts again."""
         worker = self._workers[worker_name]
         worker.connected, worker.progressed_at = True, now
 
     def remove_worker(self, worker_name: bytes) -> list[HeldTask]:
-        """Return what it held."""
+        """Forget a worker that has died, and return the tasks that it held."""
         return list(self._workers.pop(worker_name).held_tasks.values())
 
     def submit(self, client_name: bytes, task: Task) -> None:
+        """Queue a task. A repeated attempt goes ahead of the client's first attempts."""
         client = self._clients.get(client_name) or self._clients.setdefault(client_name, _Client())
         if task.attempt:
             repeats = sum(1 for _ in itertools.takewhile(lambda t: t.attempt, client.queue))
@@ -102,6 +122,7 @@ class Dispatcher:
             )
 
     def drop(self, client_name: bytes, ticket: int) -> None:
+        """Remove one task from the queue, or mark it as unwanted if a worker holds it."""
         if client := self._clients.get(client_name):
             client.queue = deque(task for task in client.queue if task.ticket != ticket)
         for worker, held in self._tasks_held_for(client_name):
@@ -110,7 +131,7 @@ class Dispatcher:
                 worker.reserved = True
 
     def cancel(self, client_name: bytes, abandoned_at: float = math.inf) -> None:
-        """Drop all its tasks. Give the time if the client has gone for good."""
+        """Drop all of a client's tasks. Pass the time as `abandoned_at` if it has gone for good."""
         if self._clients.pop(client_name, None):
             self._waiting = [item for item in self._waiting if item[2] != client_name]
             heapq.heapify(self._waiting)
@@ -119,13 +140,17 @@ class Dispatcher:
             held.abandoned_at = min(held.abandoned_at, abandoned_at)
 
     def hear(self, worker_name: bytes, ticket: int, now: float, moved: bool = True) -> HeldTask:
-        """The worker has said something of this task."""
+        """Record a worker's message about a task, and return that task.
+
+        `moved` says whether the message shows progress, which restarts the time until a hang.
+        """
         worker = self._workers[worker_name]
         if moved:
             worker.progressed_at = now
         return worker.held_tasks[ticket]
 
     def finish(self, worker_name: bytes, ticket: int, now: float) -> None:
+        """Record that a worker has finished a task, and learn how long the client's tasks take."""
         worker = self._workers[worker_name]
         if client := self._clients.get(worker.held_tasks.pop(ticket).client):
             took = now - worker.started_at
@@ -137,6 +162,7 @@ class Dispatcher:
         worker.reserved = worker.reserved and bool(worker.held_tasks)
 
     def assign(self, now: float) -> list[Assignment]:
+        """Assign as many queued tasks as the workers have room for."""
         assignments = []
         while self._waiting:
             seconds_used, _, client_name = self._waiting[0]
@@ -160,7 +186,10 @@ class Dispatcher:
         return assignments
 
     def assign_to(self, worker_name: bytes, held: HeldTask, now: float) -> Assignment:
-        """Outside the rules, for a task that only this worker can do."""
+        """Assign a task to this worker, however many it holds already.
+
+        `assign` uses this, and so does a caller whose task only this worker can do.
+        """
         worker, ticket = self._workers[worker_name], next(self._tickets)
         if not worker.held_tasks:
             worker.started_at = worker.progressed_at = now
@@ -169,6 +198,7 @@ class Dispatcher:
         return Assignment(worker_name, Task(ticket, *held.task[1:]))
 
     def silent_workers(self, now: float, seconds: float) -> list[bytes]:
+        """Return the workers that hold a task and have shown no progress for `seconds`."""
         return [
             name
             for name, worker in self._workers.items()
@@ -176,7 +206,10 @@ class Dispatcher:
         ]
 
     def stuck_workers(self, now: float) -> list[tuple[bytes, str]]:
-        """Those to be killed, each with what completes "the worker ..."."""
+        """Return the workers to kill, each with a reason that follows the words "the worker".
+
+        The worker group recognises a hang by the reason's first word, "hung".
+        """
         stuck = []
         for name, worker in self._workers.items():
             if not worker.held_tasks:
@@ -197,6 +230,7 @@ class Dispatcher:
         return sum(bool(worker.held_tasks) for worker in self._workers.values())
 
     def count_tasks(self, client_name: bytes) -> int:
+        """Return how many of the client's tasks are queued, or held and still wanted."""
         queued = len(self._clients[client_name].queue) if client_name in self._clients else 0
         return queued + sum(held.wanted for _, held in self._tasks_held_for(client_name))
 
@@ -209,6 +243,7 @@ class Dispatcher:
         ]
 
     def _least_loaded_worker(self, below: int) -> bytes | None:
+        """Return the available worker with the fewest tasks, if it has fewer than `below`."""
         best = None
         for name, worker in self._workers.items():
             if not worker.held_tasks:
@@ -222,6 +257,7 @@ class Dispatcher:
         return best
 
     def _is_soon_free(self, worker: _Worker) -> bool:
+        """Return True if a task may wait behind the one that this worker is running."""
         if len(self._clients) == 1:
             return True
         client = self._clients.get(next(iter(worker.held_tasks.values())).client)

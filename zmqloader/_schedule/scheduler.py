@@ -1,22 +1,25 @@
-"""Decides which batches are in flight, and where. It has no socket, clock or thread.
+"""This module decides which batches a loader asks for, and which source makes each of them.
 
-The rules:
-- The window is `prefetch_factor` batches for each worker that we may count on. A batch counts
-  against it from the moment that it is added until the training loop takes it.
-- A batch goes to the source that would return it soonest. A source that is passed over gets one
-  now and then, to learn whether it is still slow.
+A source is a pool or the local worker group. A ticket is the number of one attempt at a batch. An
+attempt is open until it finishes, is lost or is withdrawn. These are the rules:
+
+- The window is `prefetch_factor` batches for each worker that the loader may count on. A batch
+  counts against it from the moment that it is added until the loop takes it.
+- A batch goes to the source that would return it soonest. A source that seems too slow gets one now
+  and then, to learn whether it still is.
 - Until an epoch's first batch is back, each worker gets only one. A second would compete with the
-  first for CPU and fresh memory, while the loop waits.
-- Each attempt at a batch has a new ticket. The first to finish wins and voids the others. News of
-  a ticket that is not in flight is ignored, so a batch is delivered once and attempts never mix.
-- An overdue batch is also given to another worker, if a batch that was sent after it has come
-  back. If none has, everything may be slow, so only one batch at a time is duplicated.
-- A lost batch is tried again, until it has crashed CRASHES workers or been lost LOSSES times. It
-  shuns a source where it has crashed, and is not blamed by one that has never delivered, as long as
-  there is another to try.
+  first for CPU and fresh memory while the loop waits.
+- The first attempt at a batch to finish wins, and the others are withdrawn. A reply to an attempt
+  that is not open is ignored, so a batch is delivered once and attempts never mix.
+- An overdue batch is also given to another worker if a batch that was sent after it has come back.
+  If none has, everything may be slow, so only one batch at a time is duplicated.
+- A lost batch is tried again until it has crashed CRASHES workers or been lost LOSSES times. As
+  long as there is another source to try, it avoids a source where it has crashed, and a crash at a
+  source that has never delivered a batch does not count.
 
-When workers have a state of their own, each is a source, they get their whole share at once, and
-nothing is duplicated. If order is kept too, they take strict turns, as DataLoader's do.
+Workers are stateful under `seeding="worker"` or with an IterableDataset. Each worker is then a
+source of its own, it gets its whole part of the window at once, and nothing is duplicated. If order
+is kept too, the workers get batches round-robin, as DataLoader's do.
 """
 
 import math
@@ -30,7 +33,7 @@ from zmqloader._schedule.estimates import DuplicateDelay, SpeedEstimate
 
 CRASHES = 3
 LOSSES = 10
-_MOST_ATTEMPTS_AT_ONCE = 3  # of one batch, in flight at once
+_MOST_ATTEMPTS_AT_ONCE = 3  # for one batch
 # A source that has proved fast may hold this many times its part of the window.
 _FAST_SOURCE_FACTOR = 4
 _OVERDUE_CHECK_SECONDS = 0.25
@@ -41,28 +44,39 @@ Outcome = TypeVar("Outcome")
 
 @dataclass(slots=True)
 class PendingBatch:
-    number: int  # in the order of adding
-    indices: bytes
-    batch: int  # its number in the epoch, which a resumed one does not count from 0
-    attempt: int = 0  # how often a worker has died on it or kept it waiting
+    """A batch that has been added to the window and has not come back yet."""
+
+    number: int  # its position in the order of adding, from 0
+    indices: bytes  # pickled
+    batch: int  # its number in the epoch, which differs from `number` if the epoch was resumed
+    attempt: int = 0  # Task.attempt for its next task: the deaths and duplicates that it has had
     crashes: int = 0
     losses: int = 0
-    cause: str = ""  # of the last loss
-    report: str = ""  # from the worker that has had it longest
-    crashed_sources: tuple[Hashable, ...] = ()
-    tickets: list[int] = field(default_factory=list)  # in flight, oldest first
-    sources: list[Any] = field(default_factory=list)  # of every attempt
+    cause: str = ""  # why it was last lost
+    report: str = ""  # what the worker that has had it longest is doing
+    crashed_sources: tuple[Hashable, ...] = ()  # where it has crashed a worker
+    tickets: list[int] = field(default_factory=list)  # of its open attempts, oldest first
+    sources: list[Any] = field(default_factory=list)  # of all its attempts, ended ones too
 
 
 class Attempt(NamedTuple):
+    """One open attempt at a batch: where it was sent, and when."""
+
     source: Any
     estimate: SpeedEstimate
     pending: PendingBatch
     sent_at: float
-    queue_factor: float
+    queue_factor: float  # the source's, when the task was sent
 
 
 class Scheduler(Generic[Source, Outcome]):
+    """Keeps one loader's window, and assigns its batches to sources by the rules above.
+
+    The caller adds batches while there is room, sends the tasks that `assign` returns, and reports
+    each reply to `finish` or `retry`. `take` then returns each batch's outcome, which is whatever
+    the caller gave to `finish`.
+    """
+
     def __init__(
         self,
         prefetch_factor: int,
@@ -70,7 +84,7 @@ class Scheduler(Generic[Source, Outcome]):
         stateful: bool = False,
         rng: random.Random | None = None,
     ) -> None:
-        self.void: list[tuple[Source, int]] = []  # tickets that the caller should withdraw
+        self.void: list[tuple[Source, int]] = []  # attempts that the caller must withdraw
         self._prefetch_factor = prefetch_factor
         self._in_order = in_order
         self._stateful = stateful
@@ -79,21 +93,26 @@ class Scheduler(Generic[Source, Outcome]):
         self.reset()
 
     def reset(self) -> None:
-        """Forget the epoch and the sources. Tickets go on, as old replies may still come."""
+        """Forget the epoch and the sources.
+
+        Tickets do not start from 0 again, because replies to the old ones may still arrive.
+        """
+        # `added` and `taken` count batches. `last_taken` is the `number` of the last one taken.
         self.window = self.added = self.taken = self.last_taken = 0
         self.void.clear()
-        # The sources that take new tasks. In round-robin use, the first gets the next task.
+        # These sources take new tasks. In round-robin use, the first gets the next one.
         self._sources: deque[Source] = deque()
         self._estimates: dict[Source, SpeedEstimate] = {}
-        self._waiting: deque[PendingBatch] = deque()
-        self._attempts: dict[int, Attempt] = {}  # by ticket, oldest first
+        self._waiting: deque[PendingBatch] = deque()  # the batches that have no open attempt
+        self._attempts: dict[int, Attempt] = {}  # the open ones, by ticket, oldest first
         self._finished: dict[int, Outcome | PendingBatch] = {}  # by batch number, oldest first
         self._duplicate_delay = DuplicateDelay()
-        self._usual_seconds: float | None = None  # what a batch takes, once one has come back
-        self._newest_finished_ticket = -1  # the highest ticket that has finished
+        self._usual_seconds: float | None = None  # `batch_seconds` of the last source to deliver
+        self._newest_finished_ticket = -1
         self._next_overdue_check = 0.0
 
     def set_source(self, source: Source, workers: int, share: float, now: float) -> None:
+        """Add a source, or update the loader's share of its workers."""
         if estimate := self._estimates.get(source):
             if estimate.share == share:
                 return
@@ -102,28 +121,30 @@ class Scheduler(Generic[Source, Outcome]):
             # Ranks that outnumber a new pool's workers must not all try it at once.
             backoff = 0 if share >= 1 else self._rng.random()
             self._estimates[source] = SpeedEstimate(workers, share, now, backoff)
-            # Ties go to the first, and so that ranks spread out, each has an order of its own.
+            # A tie goes to the first source. Each rank has its own order, so that ranks spread out.
             last = len(self._sources)
             self._sources.insert(last if self._stateful else self._rng.randint(0, last), source)
         self._size_window()
 
     def retire(self, source: Source) -> None:
-        """It gets no more work, but still answers for what it has."""
+        """Give a source no more tasks. Its open attempts can still finish."""
         if source in self._sources:
             self._sources.remove(source)
             self._size_window()
 
     def remove_source(self, source: Source, cause: str) -> None:
+        """Forget a source that has gone, and count its open attempts as lost."""
         self.retire(source)
         for ticket in [t for t, attempt in self._attempts.items() if attempt.source == source]:
             self._lose_attempt(ticket, cause)
         self._estimates.pop(source, None)
 
     def count_at(self, source: Source) -> int:
+        """Return the number of open attempts at a source."""
         return self._estimates[source].open_tasks if source in self._estimates else 0
 
     def source_of(self, ticket: int) -> Source | None:
-        """None unless the ticket is in flight."""
+        """Return the source that an attempt was sent to, or None if the attempt is not open."""
         attempt = self._attempts.get(ticket)
         return attempt.source if attempt else None
 
@@ -131,24 +152,31 @@ class Scheduler(Generic[Source, Outcome]):
         return self._attempts[ticket]
 
     def duplicate_delay(self) -> float:
+        """Return the number of seconds after which a batch is overdue."""
         return self._duplicate_delay.seconds()
 
     def has_room(self) -> bool:
-        # One batch even without a source, to learn whether there is anything to wait for.
+        """Return True if the window has room for another batch."""
+        # Even without a source one batch fits, to learn whether there is anything to wait for.
         return self.added - self.taken < (self.window or 1)
 
     def add(self, indices: bytes, batch: int | None = None) -> None:
+        """Add a batch to the window. `batch` is its number in the epoch."""
         self._waiting.append(
             PendingBatch(self.added, indices, self.added if batch is None else batch)
         )
         self.added += 1
 
     def add_finished(self, outcome: Outcome) -> None:
+        """Add an outcome that needs no worker, such as the sampler's error, in a batch's place."""
         self._finished[self.added] = outcome
         self.added += 1
 
     def assign(self, now: float) -> list[tuple[Source, int, PendingBatch]]:
-        """Call after every change, and about once a second."""
+        """Start the attempts that can start now, and return the source, ticket and batch of each.
+
+        Call this after every change, and about once a second so that overdue batches are noticed.
+        """
         assignments = []
         while (
             self._waiting
@@ -162,6 +190,7 @@ class Scheduler(Generic[Source, Outcome]):
         return assignments
 
     def finish(self, ticket: int, outcome: Outcome, now: float) -> None:
+        """Record an attempt's outcome, and withdraw the other attempts at the same batch."""
         if ticket not in self._attempts:
             return
         _, estimate, pending, sent_at, queue_factor = self._end_attempt(ticket)
@@ -179,7 +208,7 @@ class Scheduler(Generic[Source, Outcome]):
                 slower.heard_at = now
 
     def retry(self, ticket: int, cause: str, crashed: bool, now: float) -> None:
-        """After a worker's death."""
+        """Record that an attempt's worker has died. The batch is tried again or given up."""
         if attempt := self._attempts.get(ticket):
             source, estimate, pending, _, _ = attempt
             pending.attempt += 1
@@ -190,11 +219,15 @@ class Scheduler(Generic[Source, Outcome]):
             self._lose_attempt(ticket, cause)
 
     def annotate(self, ticket: int, report: str) -> None:
+        """Keep a worker's description of a slow attempt, if that is the batch's oldest open one."""
         if (pending := self._attempts[ticket].pending).tickets[0] == ticket:
             pending.report = report
 
     def take(self) -> Outcome | PendingBatch | None:
-        """A batch that has been given up comes as its Work."""
+        """Return the next outcome for the loop, or None if it is not ready.
+
+        For a batch that has been given up, the outcome is its PendingBatch.
+        """
         number = self.taken if self._in_order else next(iter(self._finished), -1)
         if number not in self._finished:
             return None
@@ -202,6 +235,7 @@ class Scheduler(Generic[Source, Outcome]):
         return self._finished.pop(number)
 
     def oldest_in_flight(self) -> PendingBatch | None:
+        """Return the earliest batch that has an open attempt, if there is one."""
         pending_batches = (attempt.pending for attempt in self._attempts.values())
         return min(pending_batches, key=lambda pending: pending.number, default=None)
 
@@ -213,7 +247,7 @@ class Scheduler(Generic[Source, Outcome]):
         self.window = math.ceil(self._prefetch_factor * max(1, workers) - 1e-6) if workers else 0
 
     def _choose_source(self, pending: PendingBatch, now: float) -> tuple[Source, bool] | None:
-        """Return the source for the next batch, and whether it is the best one."""
+        """Return a source for the batch and whether it is the best one, or None if all are full."""
         if self._stateful and self._in_order:
             self._sources.rotate(-1)
             return self._sources[-1], True
@@ -236,6 +270,7 @@ class Scheduler(Generic[Source, Outcome]):
         return None if best is None else (best, True)
 
     def _sources_to_try(self, pending: PendingBatch) -> Collection[Source]:
+        """Return the sources at which the batch has not crashed a worker."""
         return (
             [source for source in self._sources if source not in pending.crashed_sources]
             if pending.crashed_sources
@@ -243,6 +278,7 @@ class Scheduler(Generic[Source, Outcome]):
         )
 
     def _tasks_per_worker(self, estimate: SpeedEstimate) -> int:
+        """Return how many open tasks a source may have for each worker in the share."""
         if self._stateful:
             return self._prefetch_factor
         if self._usual_seconds is None:
@@ -252,6 +288,7 @@ class Scheduler(Generic[Source, Outcome]):
         )
 
     def _duplicate_overdue(self, now: float) -> list[tuple[Source, int, PendingBatch]]:
+        """Start another attempt at each overdue batch that the rules allow one for."""
         delay, attempts = self._duplicate_delay.seconds(), self._attempts.values()
         overdue = {
             attempt.pending.number: attempt.pending
@@ -277,6 +314,7 @@ class Scheduler(Generic[Source, Outcome]):
         return assignments
 
     def _source_for_duplicate(self, pending: PendingBatch, now: float) -> Source | None:
+        """Return the quickest source that has a worker that is not already making this batch."""
         busy_sources = [self._attempts[ticket].source for ticket in pending.tickets]
         return min(
             (
@@ -306,13 +344,14 @@ class Scheduler(Generic[Source, Outcome]):
         return attempt
 
     def _end_batch(self, pending: PendingBatch, outcome: Outcome | PendingBatch) -> list[Attempt]:
-        """Return the attempts that are now void."""
+        """Store the batch's outcome. Withdraw its open attempts, and return them."""
         self._finished[pending.number] = outcome
         self.void += [(self._attempts[ticket].source, ticket) for ticket in pending.tickets]
         return [self._end_attempt(ticket) for ticket in pending.tickets.copy()]
 
     def _lose_attempt(self, ticket: int, cause: str) -> None:
-        if ticket not in self._attempts:  # its batch has just been given up
+        """End a lost attempt. Give its batch up, or queue it again if it has no other attempt."""
+        if ticket not in self._attempts:  # Its batch has just been given up.
             return
         source, _, pending, _, _ = self._end_attempt(ticket)
         self.void.append((source, ticket))

@@ -1,39 +1,48 @@
-"""Divides a pool's workers among its trainers. It has no socket, clock or thread.
+"""This module divides a pool's workers among its trainers.
 
-A trainer sizes its window by its shares, so that all the windows together are about what one
-trainer alone would have. A share reserves no worker.
+A trainer sizes its window by its shares, so that all the windows together are about as large as one
+trainer's would be alone. A share reserves no worker. These are the rules:
 
-The rules:
-- The active trainers have equal shares.
-- A share at most doubles in a round, and a resting trainer has the smallest. So ranks that start
-  together, or wake together after a checkpoint, do not each ask for the whole pool.
+- The active trainers have equal shares. A trainer is active while its loop asks for batches.
+- A share at most doubles in each tick, and an inactive trainer has the smallest share. Ranks that
+  start together, or that go on together after a checkpoint, therefore do not each ask for the whole
+  pool.
 """
 
 from dataclasses import dataclass
 
-_MOST_SILENT_TICKS = 3
+_MOST_SILENT_TICKS = 3  # A trainer that answers no ping for longer counts as inactive.
 
 
 @dataclass(slots=True)
 class _Trainer:
+    """One trainer's share, and whether it is using it."""
+
     share: float
     active: bool = True
-    silent_ticks: int = 0  # rounds
+    silent_ticks: int = 0
 
 
 class Shares:
+    """The share of each trainer that has opened a job on a pool."""
+
     def __init__(self, workers: int) -> None:
         self._workers = workers
         self._trainers: dict[bytes, _Trainer] = {}
 
     def open(self, name: bytes, world_size: int) -> float:
-        """It starts an epoch. The other ranks of its job may be about to come."""
+        """Return the share of a trainer that starts an epoch.
+
+        A new trainer's share leaves room for the other ranks of its run, which may be about to
+        join.
+        """
         known = self._trainers.pop(name, None)
         share = known.share if known else self._workers / max(len(self._trainers) + 1, world_size)
         self._trainers[name] = _Trainer(share)
         return share
 
     def set_active(self, name: bytes, active: bool) -> None:
+        """Record a trainer's answer to a ping."""
         if trainer := self._trainers.get(name):
             trainer.active, trainer.silent_ticks = active, 0
 
@@ -41,9 +50,11 @@ class Shares:
         self._trainers.pop(name, None)
 
     def of(self, name: bytes) -> float:
+        """Return a trainer's share, which is 0 if it has not opened a job."""
         return self._trainers[name].share if name in self._trainers else 0.0
 
     def tick(self) -> None:
+        """Move every share toward its fair size. Call this once a second."""
         trainers = self._trainers.values()
         for trainer in trainers:
             trainer.silent_ticks += 1

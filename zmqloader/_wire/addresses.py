@@ -1,4 +1,4 @@
-"""Pool addresses, as users write them."""
+"""This module parses pool addresses as users write them, and looks up their host names."""
 
 import re
 import socket
@@ -9,7 +9,11 @@ _ADDRESS = re.compile(
 
 
 def parse_address(text: str, *, to_bind: bool = False) -> str:
-    """Return `text` as tcp://HOST:PORT. Only a server may leave the host or the port open."""
+    """Return `text` in the form tcp://HOST:PORT, or raise ValueError.
+
+    The host `*` and the port 0 are allowed only with `to_bind`, because nothing can connect to
+    them.
+    """
     match = _ADDRESS.fullmatch(text.strip()) if isinstance(text, str) else None
     if match and int(match["port"]) < 2**16:
         host, port = match["host"], int(match["port"])
@@ -28,7 +32,11 @@ def is_ipv6(address: str) -> bool:
 
 
 def resolve_for_bind(address: str) -> str:
-    """ZeroMQ binds to numbers and interface names, but not to host names."""
+    """Replace the host name by its IP address, because ZeroMQ cannot bind to a host name.
+
+    A name that is not found is left as it is. It may name a network interface, which ZeroMQ
+    accepts.
+    """
     host, port = host_and_port(address)
     try:
         return f"tcp://{socket.gethostbyname(host)}:{port}"
@@ -41,11 +49,15 @@ def join_address(host: str, port: int) -> str:
 
 
 def is_numeric(address: str) -> bool:
+    """Return True if the host is an IP address, and so needs no lookup."""
     return is_ipv6(address) or re.fullmatch(r"[\d.]+", host_and_port(address)[0]) is not None
 
 
 def resolve(address: str) -> list[str]:
-    """Every IPv4 address of the host, or else every IPv6 one. This can block, or raise OSError."""
+    """Return the address once for each of the host's IPv4 addresses, or else its IPv6 ones.
+
+    The lookup can block, and it raises OSError if it fails.
+    """
     host, port = host_and_port(address)
     try:
         found = socket.getaddrinfo(host, port, socket.AF_INET, socket.SOCK_STREAM)

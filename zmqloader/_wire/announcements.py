@@ -1,4 +1,8 @@
-"""A folder in which pools announce themselves: each keeps a file that holds its address."""
+"""This module lets trainers find pools through a shared folder (`serve --announce`).
+
+Each pool keeps a `.pool` file there that holds its address, and renews the file regularly. A pool
+that is killed leaves its file behind, so readers ignore files that are too old.
+"""
 
 import logging
 import os
@@ -19,6 +23,8 @@ _STALE_SECONDS = 600
 
 
 class Announcement:
+    """One pool's file in the folder. A thread renews it until it is withdrawn."""
+
     def __init__(self, folder: Path, address: str) -> None:
         self._address = address
         self._path = folder / (re.sub(r"[^\w.-]", "_", address.removeprefix("tcp://")) + _SUFFIX)
@@ -27,16 +33,18 @@ class Announcement:
             self._write()
         except OSError as error:
             raise PoolError(f"cannot announce the pool in {folder}: {error}") from None
-        # On a thread, as a shared file system can stall.
+        # A shared file system can stall, so the pool's main thread does not renew the file.
         self._thread = threading.Thread(target=self._renew_until_withdrawn, daemon=True)
         self._thread.start()
 
     def withdraw(self) -> None:
+        """Have the thread delete the file, and wait up to 2 s for that."""
         if not self._withdrawn.is_set():
             self._withdrawn.set()
             self._thread.join(2)
 
     def _write(self) -> None:
+        """Replace the file in one step, so that no reader sees half of it."""
         self._path.parent.mkdir(parents=True, exist_ok=True)
         draft = self._path.with_suffix(".draft")
         draft.write_text(self._address + "\n")
@@ -53,12 +61,14 @@ class Announcement:
 
 
 def read_announcements(folder: Path) -> list[str]:
+    """Return the addresses in the folder's `.pool` files, leaving out the stale ones."""
     renewed = {}
     for name in sorted(os.listdir(folder)):
         if name.endswith(_SUFFIX):
-            with suppress(OSError, ValueError):  # just withdrawn, or not ours
+            with suppress(OSError, ValueError):  # it was just deleted, or holds no address
                 path = folder / name
                 renewed[parse_address(path.read_text())] = path.stat().st_mtime
-    # Against the newest file where that is earlier, as our clock may be ahead of the file server's.
+    # This machine's clock may be ahead of the file server's, so ages are measured from the time
+    # of the newest file if that is earlier.
     now = min(time.time(), max(renewed.values(), default=0))
     return [address for address, when in renewed.items() if now - when < _STALE_SECONDS]

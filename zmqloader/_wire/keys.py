@@ -1,4 +1,4 @@
-"""Key files: the secret that a trainer and its pools share."""
+"""This module reads and creates key files, which hold the secret of a trainer and its pools."""
 
 import os
 import secrets
@@ -13,12 +13,17 @@ _SHORTEST_KEY = 32
 
 @dataclass(frozen=True)
 class Key:
+    """A key's secret bytes, with where they came from so that an error can name the key."""
+
     secret: bytes = field(repr=False)
-    origin: str  # completes "the key ..."
+    origin: str  # follows the words "the key", as in "in /home/me/team.key"
 
 
 def load_key(key_file: str | os.PathLike[str] | None) -> Key:
-    """Read the named file, else $ZMQLOADER_KEY_FILE, else the default one, which is made if new."""
+    """Read the key from `key_file`, or else from $ZMQLOADER_KEY_FILE, or else the default file.
+
+    Only the default file is created if it does not exist.
+    """
     named = key_file or os.environ.get("ZMQLOADER_KEY_FILE")
     if named:
         path = Path(named).expanduser()
@@ -49,7 +54,8 @@ def create_key_file(path: Path) -> bool:
     """Write a new key with mode 0600. Return False, and change nothing, if the file exists."""
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        # Ranks that start together race for the default file. A link is whole or absent.
+        # Ranks that start together all try to create the default file. A hard link to a finished
+        # file lets exactly one of them succeed, and none can read half a key.
         with tempfile.NamedTemporaryFile("w", dir=path.parent, prefix=".key-") as draft:
             draft.write(secrets.token_hex(32) + "\n")
             draft.flush()

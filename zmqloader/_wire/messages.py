@@ -1,4 +1,10 @@
-"""Every message of the protocol, and its msgpack form: [code, *fields]."""
+"""This module defines every message of the protocol, and packs and unpacks them.
+
+A packed message is the msgpack array [code, *fields]. docs/wire-protocol.md is the specification.
+
+A worker's owner is the process that holds its worker group: a pool, or the trainer for local
+workers. A pool relays tasks and replies between trainers and its workers.
+"""
 
 import sys
 from typing import Any, NamedTuple, get_args, get_origin
@@ -9,7 +15,7 @@ from zmqloader._base.errors import PoolError
 
 PROTOCOL_VERSION = 2
 PYTHON_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
-PING_SECONDS = 1.0
+PING_SECONDS = 1.0  # the time between ticks, at which each side does its regular work
 _LONGEST_LIST = 1 << 20
 
 
@@ -17,176 +23,231 @@ class ProtocolError(PoolError):
     """A peer sent something that must not be acted on."""
 
 
-# The handshake. Only the first three travel unsigned, and they keep their form in every version.
+# These messages start, keep and end a session. Only the first three travel unsigned. Those keep
+# their form in every version, so that a mismatch of versions can always be reported.
 
 
 class Hello(NamedTuple):
+    """A trainer sends this to a pool to start the handshake, with its half of the nonces."""
+
     version: int
     nonce: bytes
 
 
 class Challenge(NamedTuple):
+    """A pool answers Hello with its half of the nonces, so that both sides can start to sign."""
+
     nonce: bytes
 
 
 class Refused(NamedTuple):
+    """A pool sends this to a trainer to say why it has no session with it."""
+
     reason: str  # "version", "key" or "session"
-    version: int
+    version: int  # the pool's PROTOCOL_VERSION
 
 
 class Join(NamedTuple):
-    name: str
+    """A trainer answers Challenge with this. Its signature proves that the trainer has the key."""
+
+    name: str  # for the pool's log and status
 
 
 class Welcome(NamedTuple):
+    """A pool answers Join with this. Its signature proves that the pool has the key."""
+
     workers: int
-    python: str
+    python: str  # the pool's PYTHON_VERSION
 
 
 class Ping(NamedTuple):
+    """A pool sends this to each trainer once a second, so that each knows the other is there."""
+
     share: float  # how many of the pool's workers the trainer may count on
 
 
 class Pong(NamedTuple):
+    """A trainer answers Ping with this, so that the pool can adjust the shares."""
+
     active: bool  # whether its loop has asked for a batch lately
 
 
 class Draining(NamedTuple):
-    """The pool is about to stop. It finishes the tasks that it has."""
+    """A pool tells each trainer to send no more tasks, because it stops once it has finished."""
 
 
 class Ask(NamedTuple):
-    store: str  # the path or content id of a store, for its manifest; or "" for the pool's status
+    """A trainer or a command asks a pool for its status, or for the manifest of a store."""
+
+    store: str  # the end of a store's path or its content id, or "" for the pool's status
 
 
 class Answer(NamedTuple):
-    data: bytes
+    """A pool answers Ask with this."""
+
+    data: bytes  # a msgpack map
 
 
 class Bye(NamedTuple):
-    pass
+    """A trainer tells a pool that it is leaving, so that the pool can release its job at once."""
 
 
-# Getting a job, which is a pickled dataset known by its digest, to the workers.
+# These messages get a job to the workers. A `job` field holds the SHA-256 of the pickled job.
 
 
 class Open(NamedTuple):
+    """A trainer tells a pool which job the epoch's tasks are for, and gives up its previous job."""
+
     job: bytes
-    ranks: int  # in the trainer's job
+    ranks: int  # the world size of the trainer's run
 
 
 class Need(NamedTuple):
+    """A pool answers Open with this if it does not have the job, to ask the trainer for it."""
+
     job: bytes
 
 
 class JobPart(NamedTuple):
+    """A trainer answers Need with the pickled job, in parts that each fit in one frame."""
+
     job: bytes
     data: bytes
     last: bool
 
 
 class Opened(NamedTuple):
+    """A pool tells a trainer that it has the job, so that tasks may follow."""
+
     job: bytes
-    share: float
+    share: float  # as in Ping
 
 
 class Ready(NamedTuple):
-    pass
+    """A worker sends this to its owner first, to say that it has started and can be sent to."""
 
 
 class Load(NamedTuple):
-    """Followed by the job in a raw frame, which all the workers' messages share."""
+    """An owner sends a job to a worker, before that worker's first task of the job.
+
+    The pickled job follows in a raw frame, so that the messages to all the workers share one copy.
+    """
 
     job: bytes
 
 
 class Unload(NamedTuple):
+    """An owner tells a worker to free a job that no trainer uses any more."""
+
     job: bytes
 
 
 class Forget(NamedTuple):
-    """A trainer has gone, so modules that no job uses must not be taken for a later run's."""
+    """A pool tells its workers that a trainer has gone, so they drop the modules that no job uses.
+
+    Otherwise a later run could be given the modules that the earlier run has imported.
+    """
 
 
-# Making a batch. A ticket names one attempt at one batch, on one connection.
+# These messages make a batch. A ticket is the number of one attempt, on one connection.
 
 
 class Task(NamedTuple):
+    """A trainer asks a pool or a local worker for one batch. A pool passes it on to a worker."""
+
     ticket: int
-    attempt: int
+    attempt: int  # above 0 if an earlier attempt's worker died or is slow
     job: bytes
     base_seed: int
     epoch: int
     rank: int
-    number: int
-    indices: bytes
+    number: int  # of the batch in the epoch. This and the three fields above make the batch's seed.
+    indices: bytes  # pickled
     hang_timeout: float
-    received: float = 0.0  # set by the crew, by its own clock
+    received: float = 0.0  # when the owner received the task, by the owner's clock
 
 
 class Drop(NamedTuple):
+    """A trainer tells a pool to drop one task, usually because another attempt has won."""
+
     ticket: int
 
 
 class Cancel(NamedTuple):
-    release: bool  # the job too, unless it is opened again at once
+    """A trainer tells a pool to drop all its tasks, because the epoch has ended."""
+
+    release: bool  # whether to release the job too, unless it is opened again at once
 
 
 class Busy(NamedTuple):
-    """A task is taking its time."""
+    """A worker tells the trainer how a slow task is going, so that a wait can be explained.
+
+    The owner also reads it, to tell a slow task from a hang.
+    """
 
     ticket: int
-    moved: bool  # on to another sample, since the last such message
-    step: str
+    moved: bool  # whether it has gone on to another sample since its last Busy
+    step: str  # what it is doing, in words
     stack: str
 
 
 class Report(NamedTuple):
-    """How the making of a batch went. Times are in seconds."""
+    """A worker's measurements of one batch. This is not a message, but a part of Result."""
 
-    worker: int
+    worker: int  # its id
     samples: int
-    loading: float
-    collating: float
-    slowest: float  # sample, or 0 if they were not timed one by one
-    slowest_at: int  # its position in the batch, or -1 if it is not in a batch
-    replaced: list[list[str]]  # each sample that failed: its name, and the error
+    loading: float  # seconds
+    collating: float  # seconds
+    slowest: float  # the slowest sample's seconds, or 0 if the samples were not timed one by one
+    slowest_at: int  # that sample's position in the batch, or -1 if it is not in a batch
+    replaced: list[list[str]]  # the name and the error of each sample that was replaced
     stream: bytes  # an iterable dataset's state after this batch, or b"-" if it was not taken
-    ran_out: bool  # the iterable dataset, during this batch
+    ran_out: bool  # whether the iterable dataset ran out during this batch
 
 
 class Result(NamedTuple):
+    """A worker sends the trainer a finished batch. Its large arrays follow in Chunk messages."""
+
     ticket: int
-    description: bytes
+    description: bytes  # the batch's structure and small arrays, from _codec/encoder.py
     sizes: list[int]  # of the buffers that follow in chunks
     report: list[Any]  # a Report's fields
-    held: float = 0.0  # seconds from the crew's receiving the task to its passing this on
+    held: float = 0.0  # the seconds for which the owner had the task. The owner fills this in.
 
 
 class Chunk(NamedTuple):
-    """Followed, in the same ZeroMQ message, by a frame of raw bytes."""
+    """A worker sends the trainer one piece of a large array, after the batch's Result.
+
+    The bytes follow in a raw frame of the same ZeroMQ message.
+    """
 
     ticket: int
-    buffer: int
+    buffer: int  # a position in Result.sizes
     offset: int
     size: int
-    last: bool
+    last: bool  # whether this completes the whole batch
 
 
 class Failed(NamedTuple):
+    """A worker tells the trainer that making the batch raised an exception, which the loop gets."""
+
     ticket: int
-    report: str
-    pickles: list[bytes]
+    report: str  # what the worker was doing, and the traceback
+    pickles: list[bytes]  # copies of the exception, the most faithful first
 
 
 class Lost(NamedTuple):
+    """An owner tells the trainer that a task's worker has died, so the trainer can try again."""
+
     ticket: int
     cause: str
-    crashed: bool  # or hung: the task may be to blame, where otherwise it was killed from outside
+    crashed: (
+        bool  # True if it crashed or hung, so the task may be to blame. False if it was killed.
+    )
 
 
 class Exhausted(NamedTuple):
-    """The worker's copy of an iterable dataset has run out."""
+    """A local worker tells the trainer that its copy of an iterable dataset has no more batches."""
 
     ticket: int
 
@@ -207,11 +268,13 @@ _FIELD_TYPES: dict[type, list[Any]] = {
 
 
 def pack(message: Message) -> bytes:
+    """Return the body of a message: its code and its fields, as a msgpack array."""
     packed: bytes = msgpack.packb((_CODES[type(message)], *message), unicode_errors="surrogatepass")
     return packed
 
 
 def unpack(body: bytes | memoryview) -> Message:
+    """Return the message in `body`. Raise ProtocolError unless its code and fields are valid."""
     try:
         code, *fields = msgpack.unpackb(
             body,
@@ -230,6 +293,7 @@ def unpack(body: bytes | memoryview) -> Message:
 
 
 def read_report(result: Result) -> Report:
+    """Return the Report in a Result, after checking the types of its fields."""
     if list(map(type, result.report)) != _FIELD_TYPES[Report]:
         raise ProtocolError("a batch's report has the wrong fields")
     return Report._make(result.report)

@@ -1,27 +1,34 @@
-"""ZeroMQ sockets with the options that the protocol relies on."""
+"""This module opens ZeroMQ sockets with the options that the protocol needs, and sends on them."""
 
 from typing import Any, TypeAlias
 
 import numpy as np
 import zmq
-import zmq.utils.garbage  # or each forked worker would import it for its first chunk
+import zmq.utils.garbage  # Otherwise each forked worker imports it when it sends its first chunk.
 
 Socket: TypeAlias = "zmq.Socket[bytes]"
 Context: TypeAlias = "zmq.Context[Socket]"
 
-# Plain ints: arithmetic on pyzmq's enums costs more than a small send.
+# These are plain ints, because arithmetic on pyzmq's enums costs more than a small send.
 MORE = int(zmq.SNDMORE)
 POLLIN = int(zmq.POLLIN)
 _RCVMORE = int(zmq.RCVMORE)
 
-CHUNK_SIZE = 2 << 20  # small enough to stay in cache; each costs the trainer a turn at the GIL
-LARGEST_REQUEST = 32 << 20  # a pool disconnects a peer that sends a larger frame
-LARGEST_REPLY = 1 << 30  # and a trainer such a pool. Large arrays do not count: they go in chunks
-_BACKLOG = 16  # messages that may wait in one socket
-_LARGEST_COPIED = 512 << 10  # copying less is quicker than the thread that zero-copy has to wake
+# A chunk is small enough to stay in the CPU's cache. Smaller ones would be slower, because the
+# trainer has to take the GIL once for each chunk.
+CHUNK_SIZE = 2 << 20
+# A pool disconnects a trainer that sends a larger frame.
+LARGEST_REQUEST = 32 << 20
+# A trainer disconnects a pool that sends a larger frame. Large arrays go in chunks of their own.
+LARGEST_REPLY = 1 << 30
+# This many received messages may wait in one socket.
+_BACKLOG = 16
+# Up to this size, copying a frame is quicker than a zero-copy send, which has to wake a thread.
+_LARGEST_COPIED = 512 << 10
 
 
 def new_context() -> Context:
+    """Return a ZeroMQ context, after making glibc reuse the memory of received chunks."""
     # libzmq mallocs every chunk. Once glibc has freed a block of almost 32 MiB, it keeps up to
     # twice that for reuse, instead of handing pages back and faulting them in for the next chunk.
     np.empty(31 << 20, np.uint8)
@@ -29,11 +36,13 @@ def new_context() -> Context:
 
 
 def open_socket(context: Context, kind: int, peers: int = 1) -> Socket:
+    """Open a socket that never drops a message. `peers` is how many will send to it."""
     socket = context.socket(kind)
     socket.linger = 0
-    # Credit bounds what is sent. At a high-water mark a ROUTER would drop messages instead.
+    # Sending has no limit here, because a ROUTER drops messages when it reaches one. The trainer's
+    # window already bounds what is sent.
     socket.sndhwm = 0
-    # This mark only pauses reading, so that chunks wait in the sender's buffer and not in a copy.
+    # This limit only pauses reading, so that chunks wait in the sender's buffer and not in a copy.
     socket.rcvhwm = max(2, _BACKLOG // peers)
     if kind == zmq.ROUTER:
         socket.router_mandatory = True
@@ -41,7 +50,7 @@ def open_socket(context: Context, kind: int, peers: int = 1) -> Socket:
 
 
 def send_to(router: Socket, peer: bytes, envelope: bytes, chunk: Any = None) -> bool:
-    """Return False if the peer has disconnected."""
+    """Send to one peer of a ROUTER socket. Return False if that peer has disconnected."""
     try:
         router.send(peer, MORE)
     except zmq.ZMQError as error:
@@ -53,7 +62,10 @@ def send_to(router: Socket, peer: bytes, envelope: bytes, chunk: Any = None) -> 
 
 
 def send(socket: Socket, envelope: bytes, chunk: Any = None) -> None:
-    """ZeroMQ may read `chunk` after this returns, and holds a reference to it until it is done."""
+    """Send an envelope, followed by `chunk` as a raw frame if there is one.
+
+    ZeroMQ may read `chunk` after this returns, and holds a reference to it until it is done.
+    """
     if chunk is None:
         socket.send(envelope)
     else:
@@ -62,6 +74,7 @@ def send(socket: Socket, envelope: bytes, chunk: Any = None) -> None:
 
 
 def has_more(socket: Socket) -> bool:
+    """Return True if the message that is being read has another frame."""
     return bool(socket.get(_RCVMORE))
 
 

@@ -1,7 +1,8 @@
-"""ZeroMQ's own handshake, which comes before ours.
+"""This module sets up ZeroMQ's own handshake, which comes before zmqloader's Hello message.
 
-libzmq gathers any number of frames from a peer that has passed it, so even a pool that does not
-encrypt asks for a password there. All the credentials are derived from the shared secret.
+Once a peer has passed that handshake, libzmq buffers any number of frames from it. So even a pool
+that does not encrypt asks for a password there. A pool that encrypts uses CURVE instead. The
+password and the CURVE key pairs are all derived from the key.
 """
 
 import hmac
@@ -17,11 +18,12 @@ HANDSHAKE_SECONDS = 10
 _ZAP_ADDRESS = "inproc://zeromq.zap.01"
 _USER = b"zmqloader"
 _GREETING_SIZE = 64
-_GREETING_START = b"\xff" + bytes(8) + b"\x7f\x03"  # ZMTP 3: a peer waits for this much of ours
+_GREETING_START = b"\xff" + bytes(8) + b"\x7f\x03"  # A ZMTP 3 peer waits for these bytes.
 
 
 def secure_client(dealer: sockets.Socket, secret: bytes, encrypt: bool) -> None:
-    dealer.handshake_ivl = 0  # we keep our own deadline
+    """Give a trainer's socket the credentials for ZeroMQ's handshake, before it connects."""
+    dealer.handshake_ivl = 0  # Connection has a deadline of its own.
     if encrypt:
         dealer.curve_publickey, dealer.curve_secretkey = _key_pair(secret, "trainer")
         dealer.curve_serverkey = _key_pair(secret, "pool")[0]
@@ -30,7 +32,11 @@ def secure_client(dealer: sockets.Socket, secret: bytes, encrypt: bool) -> None:
 
 
 class ZmqAuthenticator:
-    """Secures a pool's socket. Call `answer` whenever `requests` is readable."""
+    """Makes a pool's socket admit only peers whose credentials are derived from the key.
+
+    libzmq asks about each new peer on the socket `requests`, so call `answer` whenever that socket
+    is readable.
+    """
 
     def __init__(self, router: sockets.Socket, secret: bytes, encrypt: bool) -> None:
         router.zap_domain = _USER
@@ -47,7 +53,7 @@ class ZmqAuthenticator:
         self.requests.bind(_ZAP_ADDRESS)
 
     def answer(self) -> str | None:
-        """Return the host of a peer that is turned away."""
+        """Admit or refuse one peer. Return its host if it was refused."""
         version, number, _domain, host, _identity, *proof = self.requests.recv_multipart()
         admitted = hmac.compare_digest(b"".join(proof), self._expected)
         status = b"200" if admitted else b"400"
@@ -56,7 +62,11 @@ class ZmqAuthenticator:
 
 
 def peek_mechanism(address: str) -> str:
-    """Return "PLAIN" or "CURVE" for a pool. libzmq does not say why a connection failed."""
+    """Return the mechanism in a pool's ZeroMQ greeting: "PLAIN", or "CURVE" if it encrypts.
+
+    libzmq does not say why a handshake failed, so this reads the greeting over a new TCP
+    connection.
+    """
     greeting = b""
     with socket.create_connection(addresses.host_and_port(address), timeout=1) as connection:
         try:
@@ -69,11 +79,13 @@ def peek_mechanism(address: str) -> str:
 
 
 def _derive(secret: bytes, purpose: str) -> bytes:
+    """Return 40 printable bytes that depend on the secret and differ for each purpose."""
     derived: bytes = z85.encode(hmac.digest(secret, f"zmqloader zmtp {purpose}".encode(), "sha256"))
     return derived
 
 
 def _key_pair(secret: bytes, side: str) -> tuple[bytes, bytes]:
+    """Return the public and the private CURVE key of the "trainer" or the "pool"."""
     private = _derive(secret, side)
     return zmq.curve_public(private), private
 
