@@ -25,9 +25,10 @@ from zmqloader._trainer.engine.decoder import decode_arrays
 from zmqloader._trainer.engine.receiver import LARGEST_BATCH, Receiver
 from zmqloader._wire import messages
 from zmqloader._wire.keys import load_key
-from zmqloader._wire.messages import KINDS, ProtocolError
+from zmqloader._wire.messages import KINDS_BY_CODE, ProtocolError
 from zmqloader._wire.session import BadSignature, Session, unwrap_unsigned, wrap_unsigned
 
+KINDS = tuple(KINDS_BY_CODE.values())
 many = settings(max_examples=400)
 integers = st.integers(-3, 3) | st.integers(-(2**63), 2**64 - 1) | st.sampled_from([2**31, 2**40])
 FIELDS = {

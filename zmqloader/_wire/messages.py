@@ -7,7 +7,7 @@ workers. A pool relays tasks and replies between trainers and its workers.
 """
 
 import sys
-from typing import Any, NamedTuple, get_args, get_origin
+from typing import Any, NamedTuple, get_origin
 
 import msgpack
 
@@ -253,17 +253,49 @@ class Exhausted(NamedTuple):
 
 
 Unsigned = Hello | Challenge | Refused
+# A Reply is about one task, and goes back to the trainer that sent that task.
 Reply = Result | Chunk | Failed | Lost | Exhausted | Busy
-# A message's code is its position here, so new kinds go at the end.
 Message = (
-    Unsigned | Join | Welcome | Ping | Bye | Open | Need | JobPart | Opened | Ready | Load | Unload
-    | Task | Cancel | Reply | Drop | Pong | Draining | Ask | Answer | Forget
+    Unsigned | Join | Welcome | Ping | Pong | Draining | Ask | Answer | Bye
+    | Open | Need | JobPart | Opened | Ready | Load | Unload | Forget
+    | Task | Drop | Cancel | Reply
 )  # fmt: skip
 
-KINDS = get_args(Message)
-_CODES = {kind: code for code, kind in enumerate(KINDS)}
+# A new message takes the next number, and a row in docs/wire-protocol.md. A code is never changed
+# or reused: if a message is removed, its line stays here as a comment.
+KINDS_BY_CODE: dict[int, type[Message]] = {
+    0: Hello,
+    1: Challenge,
+    2: Refused,
+    3: Join,
+    4: Welcome,
+    5: Ping,
+    6: Bye,
+    7: Open,
+    8: Need,
+    9: JobPart,
+    10: Opened,
+    11: Ready,
+    12: Load,
+    13: Unload,
+    14: Task,
+    15: Cancel,
+    16: Result,
+    17: Chunk,
+    18: Failed,
+    19: Lost,
+    20: Exhausted,
+    21: Busy,
+    22: Drop,
+    23: Pong,
+    24: Draining,
+    25: Ask,
+    26: Answer,
+    27: Forget,
+}
+_CODES = {kind: code for code, kind in KINDS_BY_CODE.items()}
 _FIELD_TYPES: dict[type, list[Any]] = {
-    kind: [get_origin(t) or t for t in kind.__annotations__.values()] for kind in (*KINDS, Report)
+    kind: [get_origin(t) or t for t in kind.__annotations__.values()] for kind in (*_CODES, Report)
 }
 
 
@@ -284,12 +316,11 @@ def unpack(body: bytes | memoryview) -> Message:
         )
     except (ValueError, TypeError, msgpack.UnpackException):
         raise ProtocolError("a message is not a msgpack array") from None
-    if type(code) is not int or not 0 <= code < len(KINDS):
+    if type(code) is not int or (kind := KINDS_BY_CODE.get(code)) is None:
         raise ProtocolError("a message is of an unknown kind")
-    if list(map(type, fields)) != _FIELD_TYPES[KINDS[code]]:
-        raise ProtocolError(f"a {KINDS[code].__name__} message has the wrong fields")
-    message: Message = KINDS[code]._make(fields)
-    return message
+    if list(map(type, fields)) != _FIELD_TYPES[kind]:
+        raise ProtocolError(f"a {kind.__name__} message has the wrong fields")
+    return kind._make(fields)
 
 
 def read_report(result: Result) -> Report:
