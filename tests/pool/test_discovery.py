@@ -33,7 +33,7 @@ def test_pools_join_and_leave_a_folder_mid_epoch(start_pool, tmp_path, caplog, l
 
     def join():
         pools.append(start_pool("--announce", folder))
-        pools[1].wait_for_log("sent dataset")
+        pools[1].wait_for_log("sent job")
 
     loader = seeded(DATASET, pools=folder)
     assert hashes(loader, {10: join, 30: pools[0].stop}) == quiet_hashes(DATASET)

@@ -51,7 +51,7 @@ def test_one_pool_serves_several_trainers_at_once(pool):
         assert_same(ours, theirs)
 
 
-def test_a_dataset_is_sent_once_and_released_with_the_last_loader(start_pool):
+def test_a_job_is_sent_once_and_released_with_the_last_loader(start_pool):
     pool = start_pool(workers=1)
     dataset = [bytes([i]) * 3_000_000 for i in range(3)]  # more than one part
     first, second = (ZmqLoader(dataset, None, pools=pool.address) for _ in range(2))
@@ -59,9 +59,9 @@ def test_a_dataset_is_sent_once_and_released_with_the_last_loader(start_pool):
     first.close()
     pool.wait_for_log("left")
     assert list(second) == dataset
-    assert (pool.log().count("sent dataset"), pool.log().count("released")) == (1, 0)
+    assert (pool.log().count("sent job"), pool.log().count("released")) == (1, 0)
     second.close()
-    pool.wait_for_log("released dataset")
+    pool.wait_for_log("released job")
 
 
 def test_an_unreachable_pool_is_named(impatient, idle_port):

@@ -93,7 +93,7 @@ def test_after_a_break_the_pool_frees_the_dataset_and_its_workers(start_pool):
     for _ in range(2):
         assert next(iter(loader)) == 0
         wait_until(lambda: not pool.status()["busy_workers"], "the workers are free")
-    assert pool.log().count("released dataset") == 2
+    assert pool.log().count("released job") == 2
 
 
 def test_a_fork_of_the_trainer_does_not_hold_its_connection(start_pool, tmp_path):
@@ -108,7 +108,7 @@ def test_a_fork_of_the_trainer_does_not_hold_its_connection(start_pool, tmp_path
         os._exit(0)
     """
     with subprocess.Popen(write_script(tmp_path, script), stdin=subprocess.PIPE):
-        pool.wait_for_log("released dataset")
+        pool.wait_for_log("released job")
 
 
 def test_status_shows_workers_clients_throughput_and_restarts(start_pool):

@@ -186,4 +186,4 @@ def test_nothing_outlives_the_trainer(tmp_path, start_pool, ending):
     assert errors.count(b"Traceback") == (ending == "Ctrl-C")
     wait_until(lambda: not any(map(is_alive, descendants)), "the workers are gone")
     assert not os.listdir(tmp_path / "tmp")
-    pool.wait_for_log("released dataset")
+    pool.wait_for_log("released job")

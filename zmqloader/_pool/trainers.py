@@ -182,10 +182,8 @@ class Trainers:
         """Check the uploaded job against its digest, and give it to the worker group."""
         pickled, trainer.upload = b"".join(trainer.upload), []
         if hashlib.sha256(pickled).digest() != trainer.job:
-            raise ProtocolError("a dataset does not match its digest")
-        logger.info(
-            "%s sent dataset %s (%d bytes)", trainer.name, trainer.job.hex()[:8], len(pickled)
-        )
+            raise ProtocolError("a job does not match its digest")
+        logger.info("%s sent job %s (%d bytes)", trainer.name, trainer.job.hex()[:8], len(pickled))
         self._group.add_job(trainer.job, pickled)
         self._send(peer, messages.Opened(trainer.job, self._shares.of(peer)))
 
@@ -221,6 +219,6 @@ class Trainers:
 
     def _release_if_unused(self, job: bytes) -> None:
         if self._group.has_job(job) and all(t.job != job for t in self._trainers.values()):
-            logger.info("released dataset %s", job.hex()[:8])
+            logger.info("released job %s", job.hex()[:8])
             self._group.drop_job(job)
             self.has_released_job = True
