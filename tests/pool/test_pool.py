@@ -15,6 +15,7 @@ from zmqloader import PoolError, ZmqLoader
 from zmqloader._cli.serve import serve
 from zmqloader._client import connection, discovery, job_connection
 from zmqloader._trainer.engine import engine
+from zmqloader._wire.messages import PROTOCOL_VERSION
 
 
 @pytest.fixture
@@ -110,10 +111,22 @@ def test_another_python_is_refused(pool, monkeypatch):
         list(ZmqLoader(range(3), pools=pool.address))
 
 
-def test_another_protocol_version_is_refused(pool, monkeypatch):
-    monkeypatch.setattr(connection, "PROTOCOL_VERSION", 99)
-    with pytest.raises(PoolError, match=r"speaks protocol version \d+, and this trainer 99"):
+@pytest.mark.parametrize(
+    ("version", "in_error", "in_log"),
+    [(99, "the pool", "this pool"), (PROTOCOL_VERSION - 1, "this trainer", "the trainer")],
+)
+def test_another_protocol_version_is_refused_and_the_older_side_is_named(
+    start_pool, monkeypatch, version, in_error, in_log
+):
+    pool = start_pool(workers=1)
+    monkeypatch.setattr(connection, "PROTOCOL_VERSION", version)
+    versions = f"speaks protocol version {PROTOCOL_VERSION}, and this trainer {version}"
+    with pytest.raises(PoolError, match=f"{versions}. Upgrade zmqloader on {in_error},"):
         list(ZmqLoader(range(3), pools=pool.address))
+    pool.wait_for_log(
+        f"refused a trainer that speaks protocol version {version}, "
+        f"because this pool speaks {PROTOCOL_VERSION}. Upgrade zmqloader on {in_log}"
+    )
 
 
 def test_mistakes_in_serve_are_named(pool, tmp_path):

@@ -233,9 +233,10 @@ class Connection:
             case messages.Refused("key"), ConnectionState.AWAITING_WELCOME:
                 raise self._wrong_key()
             case messages.Refused("version", version), ConnectionState.AWAITING_CHALLENGE:
+                older = "the pool" if version < PROTOCOL_VERSION else "this trainer"
                 raise Refusal(
                     f"speaks protocol version {version}, and this trainer {PROTOCOL_VERSION}. "
-                    "Install the same zmqloader on both."
+                    f"Upgrade zmqloader on {older}, so that both run the same release."
                 )
             case _:
                 raise ConnectionLost("ended the session")

@@ -89,7 +89,11 @@ class Handshake:
     def _challenge(self, peer: bytes, hello: Hello) -> bytes:
         """Return the answer to a Hello: a Challenge, or a refusal if the versions differ."""
         if hello.version != PROTOCOL_VERSION:
-            self.warn(f"refused a trainer that speaks protocol version {hello.version}")
+            older = "the trainer" if hello.version < PROTOCOL_VERSION else "this pool"
+            self.warn(
+                f"refused a trainer that speaks protocol version {hello.version}, because this "
+                f"pool speaks {PROTOCOL_VERSION}. Upgrade zmqloader on {older}."
+            )
             return refusal("version")
         if len(self._challenged) >= _MOST_HANDSHAKES:
             del self._challenged[next(iter(self._challenged))]
