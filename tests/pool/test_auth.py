@@ -20,7 +20,7 @@ from zmqloader._pool.server import PoolSetup, Server
 from zmqloader._wire import messages, sockets
 from zmqloader._wire.keys import load_key
 from zmqloader._wire.messages import ProtocolError
-from zmqloader._wire.session import Session, unwrap_unsigned, wrap_unsigned
+from zmqloader._wire.signing import Session, unwrap_unsigned, wrap_unsigned
 from zmqloader._wire.zmq_auth import ZmqAuthenticator, secure_client
 
 NONCE = bytes(32)

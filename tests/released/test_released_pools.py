@@ -17,7 +17,7 @@ from support import DEADLINE, Pool, cli, environment, wait_until
 
 from zmqloader._wire import messages
 from zmqloader._wire.keys import load_key
-from zmqloader._wire.session import Session, unwrap_unsigned, wrap_unsigned
+from zmqloader._wire.signing import Session, unwrap_unsigned, wrap_unsigned
 from zmqloader._wire.zmq_auth import secure_client
 
 WIRE = recorded("wire.json")

@@ -26,7 +26,7 @@ from zmqloader._trainer.engine.receiver import LARGEST_BATCH, Receiver
 from zmqloader._wire import messages
 from zmqloader._wire.keys import load_key
 from zmqloader._wire.messages import KINDS_BY_CODE, ProtocolError
-from zmqloader._wire.session import BadSignature, Session, unwrap_unsigned, wrap_unsigned
+from zmqloader._wire.signing import BadSignature, Session, unwrap_unsigned, wrap_unsigned
 
 KINDS = tuple(KINDS_BY_CODE.values())
 many = settings(max_examples=400)

@@ -12,7 +12,7 @@ from zmqloader._codec.buffers import BufferPool
 from zmqloader._codec.encoder import encode_batch
 from zmqloader._wire import messages
 from zmqloader._wire.messages import KINDS_BY_CODE, PROTOCOL_VERSION, ProtocolError
-from zmqloader._wire.session import Session, wrap_unsigned
+from zmqloader._wire.signing import Session, wrap_unsigned
 
 PAGE = (ROOT / "docs/wire-protocol.md").read_text()
 

@@ -18,7 +18,7 @@ from zmq.utils.monitor import recv_monitor_message
 from zmqloader._client.discovery import Target
 from zmqloader._wire import addresses, messages, sockets
 from zmqloader._wire.messages import PROTOCOL_VERSION, Message, ProtocolError
-from zmqloader._wire.session import (
+from zmqloader._wire.signing import (
     NONCE_SIZE,
     Session,
     is_unsigned,

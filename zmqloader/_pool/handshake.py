@@ -16,7 +16,7 @@ from zmqloader._wire.messages import (
     ProtocolError,
     Refused,
 )
-from zmqloader._wire.session import (
+from zmqloader._wire.signing import (
     NONCE_SIZE,
     Session,
     is_unsigned,

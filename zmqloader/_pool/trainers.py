@@ -15,7 +15,7 @@ from zmqloader._pool.handshake import Admitted, refusal
 from zmqloader._schedule.shares import Shares
 from zmqloader._wire import messages, sockets
 from zmqloader._wire.messages import Message, ProtocolError, Reply
-from zmqloader._wire.session import Session
+from zmqloader._wire.signing import Session
 from zmqloader._workers.group import WorkerGroup
 
 logger = logging.getLogger("zmqloader")

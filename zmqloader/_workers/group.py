@@ -65,7 +65,7 @@ from zmqloader._wire.messages import (
     Task,
     Unload,
 )
-from zmqloader._wire.session import Session
+from zmqloader._wire.signing import Session
 from zmqloader._workers.launcher import Launcher
 from zmqloader._workers.processes import NAME_SIZE, Ending
 from zmqloader._workers.spawner import SpawnLauncher

@@ -26,7 +26,7 @@ from zmqloader._wire.messages import (
     Task,
     Unload,
 )
-from zmqloader._wire.session import Session
+from zmqloader._wire.signing import Session
 from zmqloader._workers.batch_maker import BatchMaker
 from zmqloader._workers.crash_log import CrashLog
 from zmqloader._workers.processes import finish_and_exit, on_sigterm
