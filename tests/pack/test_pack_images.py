@@ -26,13 +26,14 @@ def test_class_folders(packer):
     assert_same(StoreDataset(packer.store, decoders={"image": lambda b: b})[0]["image"], png(0))
 
 
-def test_litter_is_counted_and_shifts_no_label(packer):
-    litter = [
+def test_system_files_are_counted_and_shift_no_label(packer):
+    system_files = [
         ".ipynb_checkpoints/a.png", "__MACOSX/b/._x.png", "@eaDir/x.png", "__pycache__/x",
         "a/._0.png", "a/Thumbs.db", "a/.DS_Store", "b/desktop.ini", "b/1.png:Zone.Identifier",
     ]  # fmt: skip
     write_files(
-        packer.source, {**dict.fromkeys(litter, png()), "b/notes.txt": "", "b/1.png.bak": png()}
+        packer.source,
+        {**dict.fromkeys(system_files, png()), "b/notes.txt": "", "b/1.png.bak": png()},
     )
     dataset = packer(["a/0.png", "b/1.png"])
     assert (dataset.classes, column(dataset, "label")) == (["a", "b"], [0, 1])

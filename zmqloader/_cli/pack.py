@@ -101,7 +101,7 @@ def pack(
     skip_bad: bool,
     overwrite: bool,
     workers: int,
-    **choices: Any,
+    **options: Any,
 ) -> None:
     """Convert a dataset to a store.
 
@@ -112,14 +112,14 @@ def pack(
         raise click.ClickException(
             f"{store} is inside {src}, where it would pass for data. Put the store beside it."
         )
-    if choices["native"] and (choices["max_side"] or choices["quality"]):
+    if options["native"] and (options["max_side"] or options["quality"]):
         raise click.UsageError("re-encoding as JPEG would lose what --native keeps. See --tile.")
     check_destination(store, overwrite)
-    recoder = Recoder(choices["tile"], choices["max_side"], choices["quality"])
+    recoder = Recoder(options["tile"], options["max_side"], options["quality"])
     warnings.simplefilter("ignore", Image.DecompressionBombWarning)
     warnings.filterwarnings("ignore", module="PIL")  # about metadata, and without a file's name
     layout, source = detect_source(
-        src, PackOptions(classes=read_classes(classes) if classes else None, **choices)
+        src, PackOptions(classes=read_classes(classes) if classes else None, **options)
     )
     click.echo(f"Packing {src} as {source.description} (--layout {layout})")
     while source.notes:

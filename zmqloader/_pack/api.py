@@ -57,7 +57,7 @@ class StoreWriter:
             raise ValueError("tile, max_side and quality apply to the fields named in images=")
         self._recode = Recoder(tile, max_side, quality)
         self._fields = fields
-        self._files = dict.fromkeys(images, False) | dict.fromkeys(masks, True)
+        self._is_mask = dict.fromkeys(images, False) | dict.fromkeys(masks, True)
         self._writer = Writer(Path(path), list(map(str, classes)), overwrite)
         self._finished = False
 
@@ -70,8 +70,8 @@ class StoreWriter:
             raise StoreError("this StoreWriter is closed")
         name = str(self._writer.count) if source is None else os.fspath(source)
         try:
-            fields, form = self._take_apart(sample)
-            for field, is_mask in self._files.items():
+            fields, form = self._split_into_fields(sample)
+            for field, is_mask in self._is_mask.items():
                 fields[field] = _checked_file(field, fields, is_mask)
             encoded = encode_sample(name, self._recode(fields), form)
         except (BadFile, Unstorable) as error:
@@ -95,7 +95,7 @@ class StoreWriter:
         else:
             self._writer.abort()
 
-    def _take_apart(self, sample: Any) -> tuple[dict[str, Any], Form]:
+    def _split_into_fields(self, sample: Any) -> tuple[dict[str, Any], Form]:
         if isinstance(sample, Mapping):
             if self._fields:
                 raise Unstorable("it is a dict, and fields= names the items of a tuple")

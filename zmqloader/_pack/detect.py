@@ -13,7 +13,7 @@ from zmqloader._pack.source import PackOptions, PackSource, note_ignored, some
 from zmqloader._pack.sources.arrays import array_files, array_rows
 from zmqloader._pack.sources.class_folders import class_folders, flat
 from zmqloader._pack.sources.masks import masks
-from zmqloader._pack.sources.table import manifest
+from zmqloader._pack.sources.table import table_source
 from zmqloader._pack.sources.webdataset import webdataset
 from zmqloader._pack.sources.yolo import yolo
 from zmqloader._store.reader import DATA_FILE
@@ -34,7 +34,7 @@ LAYOUTS = {
 }
 
 
-def detect_source(path: Path, choices: PackOptions) -> tuple[str, PackSource]:
+def detect_source(path: Path, options: PackOptions) -> tuple[str, PackSource]:
     """Return the layout's name too."""
     if not path.exists():
         raise StoreError(f"{path} does not exist")
@@ -43,62 +43,62 @@ def detect_source(path: Path, choices: PackOptions) -> tuple[str, PackSource]:
             f"{path} is an LMDB already. Write a Dataset for it, and use zmqloader.pack."
         )
     if not path.is_dir():
-        layout = choices.layout or guess_file(path)
-        _check_options(layout, choices)
-        return layout, _file_source(path, layout, choices)
-    folder = Folder(Tree(path), choices)
-    layout = choices.layout or guess_folder(folder)
-    _check_options(layout, choices)
+        layout = options.layout or guess_file(path)
+        _check_options(layout, options)
+        return layout, _file_source(path, layout, options)
+    folder = Folder(Tree(path), options)
+    layout = options.layout or guess_folder(folder)
+    _check_options(layout, options)
     return layout, _folder_source(folder, layout)
 
 
-def _check_options(layout: str, choices: PackOptions) -> None:
-    for option in dataclasses.fields(choices):
-        if getattr(choices, option.name) and option.name not in {"layout", *LAYOUTS[layout]}:
+def _check_options(layout: str, options: PackOptions) -> None:
+    for option in dataclasses.fields(options):
+        if getattr(options, option.name) and option.name not in {"layout", *LAYOUTS[layout]}:
             flag = option.name.replace("_", "-")
             raise StoreError(f"--{flag} does not apply to the layout {layout}")
 
 
-def _file_source(path: Path, layout: str, choices: PackOptions) -> PackSource:
+def _file_source(path: Path, layout: str, options: PackOptions) -> PackSource:
     if layout == "manifest":
-        return manifest(path, choices)
-    if choices.split:
+        return table_source(path, options)
+    if options.split:
         raise StoreError("--split chooses among folders, shards or rows. For arrays, use --keys.")
     if layout == "array-rows":
-        return array_rows(path.parent, [path.name], choices)
+        return array_rows(path.parent, [path.name], options)
     if layout == "webdataset":
-        return webdataset(path.parent, [path.name], choices)
+        return webdataset(path.parent, [path.name], options)
     if layout == "array-files":
-        return array_files(path.parent, [path.name], choices)
+        return array_files(path.parent, [path.name], options)
     raise StoreError(f"the layout {layout} needs a folder, and {path} is a file")
 
 
 def _folder_source(folder: Folder, layout: str) -> PackSource:
-    tree, choices = folder.tree, folder.choices
+    tree, options = folder.tree, folder.options
     used: list[str] | None = None
     if layout == "manifest":
         naming = folder.tables_that_name_files() or folder.tables
         if len(naming) != 1:
             raise StoreError(f"give the manifest itself as the source, and not {folder.root}")
-        in_split = dataclasses.replace(choices, split=None) if tree.split else choices
-        source = manifest(folder.root / naming[0], in_split)
+        in_split = dataclasses.replace(options, split=None) if tree.split else options
+        source = table_source(folder.root / naming[0], in_split)
     elif layout == "webdataset":
-        source = webdataset(folder.root, used := _need(folder, folder.shards, "tar files"), choices)
+        source = webdataset(folder.root, used := _need(folder, folder.shards, "tar files"), options)
     elif layout.startswith("array-"):
         used = _need(folder, folder.arrays, "npz or npy files")
-        source = (array_rows if layout == "array-rows" else array_files)(folder.root, used, choices)
+        source = (array_rows if layout == "array-rows" else array_files)(folder.root, used, options)
         if layout == "array-files" and len(folder.folders_of(used)) > 1:
             source.notes.append("To label each by its folder, pass --layout class-folders")
     elif layout == "flat":
-        source = flat(tree, used := _need(folder, folder.images, "images"), choices)
+        source = flat(tree, used := _need(folder, folder.images, "images"), options)
     elif layout == "class-folders":
         names = folder.arrays if len(folder.arrays) > len(folder.images) else folder.images
-        if choices.keys and names is folder.images:
+        if options.keys and names is folder.images:
             raise StoreError(
                 f"--keys chooses arrays, columns or folders, and {folder.root} holds none"
             )
         used = [name for name in names if len(tree.parts(name)) > 1]
-        source = class_folders(tree, used, choices)
+        source = class_folders(tree, used, options)
     else:
         source, used = _paired_source(folder, layout)
     if used is not None and len(used) < len(tree.files):
@@ -114,29 +114,29 @@ def _folder_source(folder: Folder, layout: str) -> PackSource:
 
 
 def _paired_source(folder: Folder, layout: str) -> tuple[PackSource, list[str]]:
-    tree, choices = folder.tree, folder.choices
-    images = folder.named(IMAGE_NAMES)
+    tree, options = folder.tree, folder.options
+    images = folder.folders_named(IMAGE_NAMES)
     if layout == "yolo":
-        labels = [name for name in folder.top if name.lower() == "labels"]
+        labels = [name for name in folder.top_folders if name.lower() == "labels"]
         if len(images) != 1 or not labels:
             raise StoreError(f"the layout yolo needs images/ and labels/ in {folder.root}")
-        source = yolo(tree, folder.images, (images[0], labels[0]), choices)
+        source = yolo(tree, folder.images, (images[0], labels[0]), options)
         return source, files_in(tree, folder.images, images[0]) + files_in(
             tree, tree.files, labels[0]
         )
-    folders, found = dict(choices.keys or {}), folder.mask_folders()
+    folders, found = dict(options.keys or {}), folder.mask_folders()
     if not folders and len(found) == 1:
         images = images or [f for f in folder.folders_of(folder.images) if f not in found]
         folders = {"image": images[0], "mask": found[0]} if len(images) == 1 else {}
-    if len(folders) < 2 or not set(folders.values()) <= set(folder.top):
+    if len(folders) < 2 or not set(folders.values()) <= set(folder.top_folders):
         raise StoreError(
-            f"say which of the folders in {folder.root} to pair ({some(folder.top, 9)}), "
+            f"say which of the folders in {folder.root} to pair ({some(folder.top_folders, 9)}), "
             "with --keys image=FOLDER,mask=FOLDER"
         )
     folders = dict(sorted(folders.items(), key=lambda pair: pair[0] != "image"))
     names = folder.images + folder.arrays
     used = [name for top in folders.values() for name in files_in(tree, names, top)]
-    return masks(tree, names, folders, choices), used
+    return masks(tree, names, folders, options), used
 
 
 def _need(folder: Folder, names: list[str], what: str) -> list[str]:

@@ -37,9 +37,9 @@ def pack_source(
     count = 0
     writer = Writer(path, source.classes, overwrite)
     try:
-        entries = source.entries(writer.scratch)
+        samples = source.samples(writer.scratch)
         load, threads = partial(_load, recode), workers if source.threaded else 1
-        with closing(_load_ahead(load, entries, threads)) as results:
+        with closing(_load_ahead(load, samples, threads)) as results:
             for result in results:
                 count += 1
                 if isinstance(result, str):
@@ -56,33 +56,33 @@ def pack_source(
         writer.abort()
 
 
-def _load(recode: Recoder, entry: PendingSample) -> Loaded:
+def _load(recode: Recoder, sample: PendingSample) -> Loaded:
     try:
-        return encode_sample(entry.source, recode(entry.load()))
+        return encode_sample(sample.source, recode(sample.load()))
     except (BadFile, Unstorable) as error:
-        return f"{entry.where or entry.source}: {error}"
+        return f"{sample.where or sample.source}: {error}"
 
 
 def _load_ahead(
-    load: Callable[[PendingSample], Loaded], entries: Iterable[PendingSample], workers: int
+    load: Callable[[PendingSample], Loaded], samples: Iterable[PendingSample], workers: int
 ) -> Generator[Loaded, None, None]:
     if workers == 1:
-        yield from map(load, entries)
+        yield from map(load, samples)
         return
     # Threads, as process pools need /dev/shm. Image codecs and zlib release the GIL.
     threads = ThreadPoolExecutor(workers)
     loading: deque[Future[list[Loaded]]] = deque()
     group: list[PendingSample] = []  # handing over a small sample costs more than loading it
-    usual = _GROUP_BYTES
+    recent_size = _GROUP_BYTES
     try:
-        for entry in entries:
-            group.append(entry)
-            if len(group) >= min(_LARGEST_GROUP, _GROUP_BYTES // max(1, usual, entry.size)):
+        for sample in samples:
+            group.append(sample)
+            if len(group) >= min(_LARGEST_GROUP, _GROUP_BYTES // max(1, recent_size, sample.size)):
                 loading.append(threads.submit(list, map(load, group)))
                 group = []
             if len(loading) > 2 * workers:
                 results = loading.popleft().result()
-                usual = max(usual // 2, *map(_size, results))
+                recent_size = max(recent_size // 2, *map(_size, results))
                 yield from results
         loading.append(threads.submit(list, map(load, group)))
         while loading:

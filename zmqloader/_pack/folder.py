@@ -15,24 +15,24 @@ from zmqloader._pack.tables import reader as tables
 
 
 class Folder:
-    def __init__(self, tree: Tree, choices: PackOptions) -> None:
-        self.tree, self.choices, self.root = tree, choices, tree.root
+    def __init__(self, tree: Tree, options: PackOptions) -> None:
+        self.tree, self.options, self.root = tree, options, tree.root
         self.left_out: list[str] = []  # folders such as train_masks beside the split train
-        if choices.split:
-            self._keep_split(choices.split)
+        if options.split:
+            self._keep_split(options.split)
         self.images = [name for name in tree.files if is_image(tree.path(name))]
         self.arrays = list(filter(is_arrays, tree.files))
         self.shards = list(filter(is_tar, tree.files))
         self.tables = [
             n for n in tree.files if suffix_of(n) in tables.SUFFIXES and len(tree.parts(n)) == 1
         ]
-        self.top = tree.top_folders()
+        self.top_folders = tree.top_folders()
 
-    def named(self, pattern: re.Pattern[str]) -> list[str]:
-        return [name for name in self.top if pattern.fullmatch(name)]
+    def folders_named(self, pattern: re.Pattern[str]) -> list[str]:
+        return [name for name in self.top_folders if pattern.fullmatch(name)]
 
     def mask_folders(self) -> list[str]:
-        named = self.named(MASK_NAMES)
+        named = self.folders_named(MASK_NAMES)
         filled = self.folders_of(self.images + self.arrays) if named else []
         return [name for name in named if name in filled]
 

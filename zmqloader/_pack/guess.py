@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from zmqloader._base.errors import StoreError
-from zmqloader._pack.files.arrays import is_arrays, open_members
+from zmqloader._pack.files.arrays import is_arrays, open_arrays
 from zmqloader._pack.files.images import IMAGE_NAMES
 from zmqloader._pack.files.names import (
     files_in,
@@ -22,7 +22,7 @@ from zmqloader._pack.files.tree import suffix_of
 from zmqloader._pack.folder import Folder
 from zmqloader._pack.source import BadFile, some
 from zmqloader._pack.sources.arrays import are_fields
-from zmqloader._pack.sources.masks import untagged
+from zmqloader._pack.sources.masks import without_tag
 from zmqloader._pack.tables import reader as tables
 
 _SOURCES = "a folder of images, npz or npy files, a CSV, TSV or JSON Lines manifest, or tar shards"
@@ -62,10 +62,10 @@ def guess_folder(folder: Folder) -> str:
             )
         raise StoreError(f"found nothing to pack in {folder.root}: the source must be {_SOURCES}")
     if paired := _guess_paired(folder):
-        if not any(map(split_in_name, (folder.choices.keys or {}).values())):
+        if not any(map(split_in_name, (folder.options.keys or {}).values())):
             _refuse_splits(folder, folder.images or folder.arrays, paired)
         return paired
-    if arrays > images or (arrays and folder.choices.keys):
+    if arrays > images or (arrays and folder.options.keys):
         _refuse_splits(folder, folder.arrays, "array-files")
         return _guess_arrays(folder)
     if arrays == images:
@@ -74,13 +74,13 @@ def guess_folder(folder: Folder) -> str:
 
 
 def _guess_paired(folder: Folder) -> str | None:
-    keys = folder.choices.keys
-    if keys and len(keys) > 1 and set(keys.values()) <= set(folder.top):
+    keys = folder.options.keys
+    if keys and len(keys) > 1 and set(keys.values()) <= set(folder.top_folders):
         return "masks"
-    images = folder.named(IMAGE_NAMES)
+    images = folder.folders_named(IMAGE_NAMES)
     if not images:
         return None
-    for labels in folder.named(re.compile("labels", re.I)):
+    for labels in folder.folders_named(re.compile("labels", re.I)):
         files = files_in(folder.tree, folder.tree.files, labels)
         if 2 * sum(name.endswith(".txt") for name in files) >= len(files):
             return "yolo"
@@ -88,7 +88,7 @@ def _guess_paired(folder: Folder) -> str | None:
 
 
 def _guess_arrays(folder: Folder) -> str:
-    names, keys = folder.arrays, folder.choices.keys
+    names, keys = folder.arrays, folder.options.keys
     if len(names) == 1:
         raise _unclear(folder, f"has only {names[0]}", "array-rows", "array-files")
     if not are_fields(names):
@@ -111,7 +111,7 @@ def _guess_arrays(folder: Folder) -> str:
     with suppress(BadFile):
         kinds = set()
         for name in names:
-            with open_members(folder.tree.path(name), None) as members:
+            with open_arrays(folder.tree.path(name), None) as members:
                 kinds |= {(member.dtype, member.shape) for member in members.values()}
         if len(kinds) == 1:
             raise _unclear(folder, "has arrays that are all alike", "array-rows", "array-files")
@@ -139,11 +139,11 @@ def _guess_images(folder: Folder) -> str:
             f"all the images in {folder.root} lie deeper within one folder. Pack that, "
             f"{folder.root / (tree.split or '') / folders[0]}, or pass --layout class-folders."
         )
-    if folder.named(IMAGE_NAMES):
+    if folder.folders_named(IMAGE_NAMES):
         if len(folders) == 1:
             return _guess_flat(folder)
         raise _unclear(folder, f"has the folders {some(folders)}", "masks", "class-folders")
-    _refuse_companions(folder, "class-folders")
+    _refuse_labels_among_images(folder, "class-folders")
     return "class-folders"
 
 
@@ -160,23 +160,23 @@ def _guess_flat(folder: Folder) -> str:
                 f"{folder.root} has labels beside it. For those, pack {images.parent}{split}. "
                 "For the images alone, pass --layout flat."
             )
-    _refuse_companions(folder, "flat")
+    _refuse_labels_among_images(folder, "flat")
     return "flat"
 
 
-def _refuse_companions(folder: Folder, layout: str) -> None:
+def _refuse_labels_among_images(folder: Folder, layout: str) -> None:
     """Masks among the images would pass for samples, and label files would be lost."""
     # At random, as a fixed stride could land on only the images, or only their masks.
-    sample = random.Random(0).sample(folder.images, min(1000, len(folder.images)))
+    checked = random.Random(0).sample(folder.images, min(1000, len(folder.images)))
     masks = [
-        n for n in sample if re.search(r"(?<!with)(?<!no)(?<!out)[-_](mask|seg|gt)\.|./masks/", n)
+        n for n in checked if re.search(r"(?<!with)(?<!no)(?<!out)[-_](mask|seg|gt)\.|./masks/", n)
     ]
-    stems = {os.path.splitext(name)[0] for name in sample}
+    stems = {os.path.splitext(name)[0] for name in checked}
     texts = [name for name in folder.tree.files if name.endswith(".txt") and name[:-4] in stems]
-    for companions in masks if len(masks) < len(sample) else [], texts:
-        if 4 * len(companions) > len(sample):
+    for labels in masks if len(masks) < len(checked) else [], texts:
+        if 4 * len(labels) > len(checked):
             raise StoreError(
-                f"{folder.root} has masks or labels among its images, such as {companions[0]}. "
+                f"{folder.root} has masks or labels among its images, such as {labels[0]}. "
                 f"Move them to masks/ or labels/, beside images/. If not, pass --layout {layout}."
             )
 
@@ -184,7 +184,7 @@ def _refuse_companions(folder: Folder, layout: str) -> None:
 def _refuse_mask_folders(folder: Folder, folders: list[str]) -> None:
     def stems(top: str) -> set[str]:
         names = files_in(folder.tree, folder.images, top)
-        return {untagged(stem_in_folder(folder.tree, name)) for name in names}
+        return {without_tag(stem_in_folder(folder.tree, name)) for name in names}
 
     for masks in filter(_MASKS_HINT.search, folders if len(folders) <= 6 else ()):
         for images in (other for other in folders if not _MASKS_HINT.search(other)):
@@ -203,7 +203,7 @@ def _by_depth(folder: Folder) -> str:
 def _refuse_splits(
     folder: Folder, names: list[str], layout: str, found: list[str] | None = None
 ) -> None:
-    if not folder.choices.split:
+    if not folder.options.split:
         refuse_splits(folder.tree, found or split_folders(folder.tree, names), layout)
 
 

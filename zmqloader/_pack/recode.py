@@ -53,9 +53,9 @@ class Recoder:
         self._max_side = max_side
         self._quality = int(quality or DEFAULT_QUALITY) if quality or max_side else None
         self._jpegtran = find_jpegtran() if tile and not self._quality else None
-        self._tally: Counter[str] = Counter()
-        self._warned: set[str] = set()  # of these fields
-        self._tallying = threading.Lock()
+        self._counts: Counter[str] = Counter()
+        self._warned_fields: set[str] = set()  # of these fields
+        self._lock = threading.Lock()
 
     def __call__(self, sample: Mapping[str, Any]) -> Mapping[str, Any]:
         if not (self._quality or self._jpegtran):
@@ -71,14 +71,14 @@ class Recoder:
                     shrunk.add(size)
         for name, value in sample.items() if shrunk else ():
             if not isinstance(value, EncodedImage):
-                changed[name] = self._follow(name, value, shrunk)
+                changed[name] = self._shrink_with_image(name, value, shrunk)
         return changed
 
     def summary(self) -> list[str]:
         if not (self._quality or self._jpegtran):
             return []
         count, done, before, after = map(
-            self._tally.__getitem__, ("all", "done", "before", "after")
+            self._counts.__getitem__, ("all", "done", "before", "after")
         )
         if not count:
             return ["Warning: there was no image to tile or re-encode"]
@@ -89,7 +89,7 @@ class Recoder:
         others = f"{count - done:,} are stored as they were: not JPEG, damaged, or would grow by 3%"
         return [f"Tiled {done:,} of {count:,} images. {growth}", *[others] * (done < count)]
 
-    def _follow(self, name: str, value: Any, shrunk: set[Size]) -> Any:
+    def _shrink_with_image(self, name: str, value: Any, shrunk: set[Size]) -> Any:
         """Shrink a map that has one number for each pixel of an image that was shrunk."""
         if isinstance(value, Image.Image) and value.size in shrunk and len(value.getbands()) == 1:
             return value.resize(self._fitted(value.size), Image.Resampling.NEAREST)
@@ -97,9 +97,12 @@ class Recoder:
         if isinstance(value, np.ndarray) and shape[1::-1] in shrunk and shape[2:] in ((), (1,)):
             return self._shrink_mask(value)
         if any(pair[::-1] in shrunk for pair in pairwise(shape)):
-            with self._tallying:
-                is_news, self._warned = name not in self._warned, self._warned | {name}
-            if is_news:
+            with self._lock:
+                is_first, self._warned_fields = (
+                    name not in self._warned_fields,
+                    self._warned_fields | {name},
+                )
+            if is_first:
                 logger.warning(
                     "Warning: the field %r has an image's size, but is not shrunk with it", name
                 )
@@ -113,8 +116,8 @@ class Recoder:
         else:
             jpeg = Jpeg.parse(image.data)
             data = tile_losslessly(jpeg, self._jpegtran) if jpeg else None
-        with self._tallying:
-            self._tally.update(
+        with self._lock:
+            self._counts.update(
                 all=1, done=bool(data), before=len(image.data), after=len(data or image.data)
             )
         return image._replace(data=data or image.data)
@@ -185,7 +188,7 @@ def find_jpegtran() -> str:
 def tile_losslessly(jpeg: Jpeg, jpegtran: str) -> bytes | None:
     """None if that cannot be done without changing a pixel, or growing the file too much."""
     limit, smallest = len(jpeg.data) * (1 + MOST_GROWTH), 0.0
-    for interval in _intervals(jpeg.columns, jpeg.block_width):
+    for interval in _restart_intervals(jpeg.columns, jpeg.block_width):
         markers = jpeg.rows * jpeg.columns // interval
         if smallest + markers * _FEWEST_MARKER_BYTES > limit:
             continue
@@ -198,14 +201,14 @@ def tile_losslessly(jpeg: Jpeg, jpegtran: str) -> bytes | None:
         if tiled is None or tiled.tile_ends() is None:
             return None
         if len(data) <= limit:
-            return data if _look_alike(jpeg, tiled) else None
+            return data if _have_same_pixels(jpeg, tiled) else None
         smallest = len(data) - markers * 2 * _FEWEST_MARKER_BYTES
     return None
 
 
 def encode_tiled(image: Image.Image, quality: int, exif: bytes) -> bytes:
     block = 8 if image.mode == "L" else 16
-    intervals = list(_intervals(-(-image.width // block), block))
+    intervals = list(_restart_intervals(-(-image.width // block), block))
     output = io.BytesIO()
     image.save(
         output,
@@ -219,7 +222,7 @@ def encode_tiled(image: Image.Image, quality: int, exif: bytes) -> bytes:
     return output.getvalue()
 
 
-def _intervals(columns: int, block_width: int) -> Iterator[int]:
+def _restart_intervals(columns: int, block_width: int) -> Iterator[int]:
     """The numbers of blocks that a tile can have, the best for decoding first."""
     divisors = [blocks for blocks in range(1, columns + 1) if columns % blocks == 0]
     # Narrow tiles have more markers, and wide ones more pixels outside the crop.
@@ -228,6 +231,6 @@ def _intervals(columns: int, block_width: int) -> Iterator[int]:
     )
 
 
-def _look_alike(jpeg: Jpeg, tiled: Jpeg) -> bool:
+def _have_same_pixels(jpeg: Jpeg, tiled: Jpeg) -> bool:
     before, after = decode_native(jpeg.data), decode_native(tiled.data)
     return before.shape == after.shape and bool((before == after).all())

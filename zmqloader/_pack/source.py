@@ -56,7 +56,7 @@ class PendingSample(NamedTuple):
 class PackSource:
     description: str
     count: int | None  # an estimate, which may be improved as the entries are read
-    entries: Callable[[Path], Iterable[PendingSample]]  # takes a folder for temporary files
+    samples: Callable[[Path], Iterable[PendingSample]]  # takes a folder for temporary files
     classes: Sequence[str] = ()
     notes: list[str] = field(default_factory=list)  # for the user, before packing starts
     threaded: bool = True  # whether loading an entry is enough work to be worth a thread
@@ -77,7 +77,7 @@ def note_ignored(names: Sequence[str]) -> list[str]:
     return [f"Ignoring {len(names):,} other file(s): {some(names)}"] if names else []
 
 
-def choose(fields: Mapping[str, Any], keys: Keys | None, what: str) -> dict[str, Any]:
+def select_keys(fields: Mapping[str, Any], keys: Keys | None, what: str) -> dict[str, Any]:
     """Apply --keys."""
     for key in (keys or {}).values():
         if key not in fields:

@@ -20,21 +20,21 @@ from numpy.lib import format as npy
 
 from zmqloader._base.errors import StoreError
 from zmqloader._pack.files.tree import suffix_of
-from zmqloader._pack.source import BadFile, Keys, PackOptions, choose, refuse_if_large
+from zmqloader._pack.source import BadFile, Keys, PackOptions, refuse_if_large, select_keys
 from zmqloader._store.values import DEEPEST_NESTING
 
 _LONGEST_HEADER = 1 << 20
 _BLOCK_BYTES = 1 << 20
 _LARGEST_HELD = 32 << 20
 SUFFIXES = "npz", "npy"
-_FAULTS = (
+_READ_ERRORS = (
     OSError, EOFError, ValueError, KeyError, SyntaxError, TypeError, RuntimeError,
     zipfile.BadZipFile, zlib.error,
 )  # fmt: skip
 
 
 @dataclass(frozen=True)
-class Member:
+class ArrayReader:
     """One array, whose header has been read and whose data comes next in `stream`."""
 
     key: str
@@ -44,7 +44,7 @@ class Member:
     stream: IO[bytes]
 
     @classmethod
-    def open(cls, key: str, stream: IO[bytes]) -> "Member":
+    def open(cls, key: str, stream: IO[bytes]) -> "ArrayReader":
         version = npy.read_magic(stream)
         if version == (1, 0):
             return cls(key, *npy.read_array_header_1_0(stream), stream)
@@ -60,17 +60,21 @@ class Member:
         return math.prod(self.shape[axis:]) * self.dtype.itemsize
 
     def read(self) -> Any:
-        return _plain(self._unpickle()) if self.dtype.hasobject else self._take(self.shape)
+        return (
+            _without_object_arrays(self._unpickle())
+            if self.dtype.hasobject
+            else self._read_next(self.shape)
+        )
 
     def rows(self, scratch: Path) -> Iterator[Any]:
         step = max(1, _BLOCK_BYTES // max(1, self.size(1)))
         if self.dtype.hasobject:
-            yield from map(_plain, self._unpickle())
+            yield from map(_without_object_arrays, self._unpickle())
         elif not self.fortran_order:
             for start in range(0, self.shape[0], step):
-                yield from self._take((min(step, self.shape[0] - start), *self.shape[1:]))
+                yield from self._read_next((min(step, self.shape[0] - start), *self.shape[1:]))
         elif self.size() <= _LARGEST_HELD:
-            yield from self._take(self.shape)
+            yield from self._read_next(self.shape)
         else:  # a row is scattered over the whole array, so that goes to disk first
             with tempfile.TemporaryFile(dir=scratch) as copy:
                 shutil.copyfileobj(self.stream, copy)
@@ -82,7 +86,7 @@ class Member:
                 for start in range(0, self.shape[0], step):
                     yield from np.array(whole[start : start + step], order="C")
 
-    def _take(self, shape: tuple[int, ...]) -> Any:
+    def _read_next(self, shape: tuple[int, ...]) -> Any:
         size = math.prod(shape) * self.dtype.itemsize
         data = self.stream.read(size)
         if len(data) < size:
@@ -96,31 +100,31 @@ class Member:
             raise BadFile(f"the array {self.key!r} cannot be unpickled ({error!r})") from None
 
 
-def check_members(members: list[Member], allow_pickle: bool, axis: int) -> None:
+def check_arrays(readers: list[ArrayReader], allow_pickle: bool, axis: int) -> None:
     """Before any data is read."""
-    pickled = [repr(member.key) for member in members if member.dtype.hasobject]
+    pickled = [repr(reader.key) for reader in readers if reader.dtype.hasobject]
     if pickled and not allow_pickle:
         raise BadFile(
             f"pickled Python objects are in the array(s) {', '.join(pickled)}, and reading them "
             "can run any code. If you trust the file, pass --allow-pickle. Or leave them out with "
             "--keys."
         )
-    refuse_if_large(sum(member.size(axis) for member in members), "a row" if axis else "it")
+    refuse_if_large(sum(reader.size(axis) for reader in readers), "a row" if axis else "it")
 
 
-def _plain(value: Any, depth: int = 0) -> Any:
+def _without_object_arrays(value: Any, depth: int = 0) -> Any:
     """An array of objects as an ordinary one where that changes no value, and else as a list."""
     if depth > DEEPEST_NESTING:
         return value  # to be refused
     if isinstance(value, dict):
-        return {key: _plain(item, depth + 1) for key, item in value.items()}
+        return {key: _without_object_arrays(item, depth + 1) for key, item in value.items()}
     if isinstance(value, np.ndarray) and value.dtype == object:
         value = value.tolist()
         if not isinstance(value, list):
-            return _plain(value, depth + 1)
+            return _without_object_arrays(value, depth + 1)
     if type(value) is not list:
         return value
-    items = [_plain(item, depth + 1) for item in value]
+    items = [_without_object_arrays(item, depth + 1) for item in value]
     kinds = {
         (type(x), getattr(x, "shape", ()), getattr(x, "dtype", np.dtype(bool)).char) for x in items
     }
@@ -137,9 +141,9 @@ def is_arrays(name: str) -> bool:
 
 
 @contextmanager
-def open_members(
+def open_arrays(
     file: str | IO[bytes], keys: Keys | None, lone_key: str = "data"
-) -> Iterator[dict[str, Member]]:
+) -> Iterator[dict[str, ArrayReader]]:
     """The chosen arrays by field name. Any fault of the file, within the block too, is BadFile."""
     try:
         with ExitStack() as opened:
@@ -150,29 +154,29 @@ def open_members(
             is_lone = file.read(6) == b"\x93NUMPY"
             file.seek(0)
             if is_lone:
-                yield choose({lone_key: Member.open(lone_key, file)}, keys, "array")
+                yield select_keys({lone_key: ArrayReader.open(lone_key, file)}, keys, "array")
                 return
             archive = opened.enter_context(zipfile.ZipFile(file))
             present = {name[:-4]: name for name in archive.namelist() if name.endswith(".npy")}
             if not present:
                 raise BadFile("it holds no arrays")
             yield {
-                field: Member.open(name[:-4], opened.enter_context(archive.open(name)))
-                for field, name in choose(present, keys, "array").items()
+                field: ArrayReader.open(name[:-4], opened.enter_context(archive.open(name)))
+                for field, name in select_keys(present, keys, "array").items()
             }
-    except _FAULTS as error:
+    except _READ_ERRORS as error:
         if isinstance(error, StoreError) or getattr(error, "errno", None) == errno.ENOSPC:
             raise
         raise BadFile(f"not a readable npz or npy file ({error})") from None
 
 
-def load_arrays(file: str | IO[bytes], keys: Keys | None, choices: PackOptions) -> dict[str, Any]:
-    with open_members(file, keys) as members:
-        check_members(list(members.values()), choices.allow_pickle, axis=0)
-        return {field: member.read() for field, member in members.items()}
+def load_arrays(file: str | IO[bytes], keys: Keys | None, options: PackOptions) -> dict[str, Any]:
+    with open_arrays(file, keys) as readers:
+        check_arrays(list(readers.values()), options.allow_pickle, axis=0)
+        return {field: reader.read() for field, reader in readers.items()}
 
 
-def load_array(file: str | IO[bytes], choices: PackOptions) -> Any:
+def load_array(file: str | IO[bytes], options: PackOptions) -> Any:
     """The only array, or a dict of several."""
-    arrays = load_arrays(file, None, choices)
+    arrays = load_arrays(file, None, options)
     return arrays.popitem()[1] if len(arrays) == 1 else arrays

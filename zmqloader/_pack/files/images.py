@@ -61,8 +61,8 @@ def is_image(path: str) -> bool:
     return False
 
 
-def checked_image(data: bytes, choices: PackOptions, mask: bool = False) -> EncodedImage:
-    kind: ImageKind = "mask" if mask else "native" if choices.native else "image"
+def checked_image(data: bytes, options: PackOptions, mask: bool = False) -> EncodedImage:
+    kind: ImageKind = "mask" if mask else "native" if options.native else "image"
     try:
         with open_image(data) as image:
             if kind == "image" and not has_fixed_range(image):
@@ -80,7 +80,7 @@ def checked_image(data: bytes, choices: PackOptions, mask: bool = False) -> Enco
         raise BadFile(f"it is over the limit of {LARGEST_IMAGE:,} pixels") from None
     except Exception as error:  # Pillow's decoders fail with many types
         raise BadFile(str(error) or type(error).__name__) from None
-    return EncodedImage(data, kind, not choices.ignore_exif)
+    return EncodedImage(data, kind, not options.ignore_exif)
 
 
 def check_alignment(image: object, mask: object) -> None:
@@ -90,7 +90,7 @@ def check_alignment(image: object, mask: object) -> None:
         (width, height), (mask_width, mask_height) = sizes[image.exif], mask_sizes[image.exif]
         if have_one_shape((width, height), (mask_width, mask_height)):
             if image.exif and _orientation(image.data) != _orientation(mask.data):
-                _warn_of_turned_images()
+                _warn_of_different_orientations()
             return
         if sizes[0] == mask_sizes[0]:
             raise BadFile(
@@ -108,7 +108,7 @@ def _orientation(data: bytes) -> int:
 
 
 @functools.cache
-def _warn_of_turned_images() -> None:
+def _warn_of_different_orientations() -> None:
     logging.getLogger("zmqloader").warning(
         "Warning: some images have another EXIF orientation than their masks. If the masks were "
         "drawn on images that were not turned upright, pass --ignore-exif. See info --preview."

@@ -14,11 +14,11 @@ from zmqloader._pack.files.tree import Tree, is_hidden
 from zmqloader._pack.source import some
 from zmqloader._store.reader import DATA_FILE, StoreReader
 
-_WORD = r"train(?:val|ing)?|val(?:id(?:ation)?)?|test(?:ing)?|dev|eval"
-_SPLIT = re.compile(
-    rf"(?:seg[-_]|images?[-_])?({_WORD})[-_ ]?(\d*|set|data|images?|imgs|dir)", re.I
+_SPLIT_WORD = r"train(?:val|ing)?|val(?:id(?:ation)?)?|test(?:ing)?|dev|eval"
+_SPLIT_FOLDER = re.compile(
+    rf"(?:seg[-_]|images?[-_])?({_SPLIT_WORD})[-_ ]?(\d*|set|data|images?|imgs|dir)", re.I
 )
-_IN_A_NAME = re.compile(rf"(?<![a-z])({_WORD})(?![a-z])", re.I)
+_SPLIT_IN_NAME = re.compile(rf"(?<![a-z])({_SPLIT_WORD})(?![a-z])", re.I)
 
 
 def read_classes(path: Path) -> list[str]:
@@ -59,7 +59,7 @@ def label_map(found: Iterable[str], classes: Sequence[str]) -> dict[str, int]:
 
 
 def is_split(name: str) -> bool:
-    return _SPLIT.fullmatch(name) is not None
+    return _SPLIT_FOLDER.fullmatch(name) is not None
 
 
 def is_training(name: str) -> bool:
@@ -68,7 +68,7 @@ def is_training(name: str) -> bool:
 
 def split_in_name(name: str) -> str | None:
     """Such as "train" for train-0001.tar."""
-    match = _IN_A_NAME.search(name.rpartition("/")[2])
+    match = _SPLIT_IN_NAME.search(name.rpartition("/")[2])
     return match[1] if match else None
 
 
@@ -81,7 +81,7 @@ def split_folders(tree: Tree, names: list[str]) -> list[str]:
     if splits and (len(splits) > 1 or splits == top or not with_own_files.issuperset(splits)):
         return splits
     tagged = [name for name in top if split_in_name(name)]  # such as cifar_train and cifar_test
-    rests = Counter(_IN_A_NAME.sub("", name) for name in tagged)
+    rests = Counter(_SPLIT_IN_NAME.sub("", name) for name in tagged)
     if any(count > 1 for count in rests.values()):
         return tagged
     below = sorted({n.partition("/")[2] for n in tree.folders if is_split(n.partition("/")[2])})

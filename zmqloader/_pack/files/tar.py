@@ -16,7 +16,7 @@ from typing import IO, Any
 from zmqloader._pack.source import BadFile, refuse_if_large
 
 _ENDINGS = ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz"
-_UNPACKERS: dict[bytes, Callable[..., Any]] = {
+_DECOMPRESSORS: dict[bytes, Callable[..., Any]] = {
     b"\x1f\x8b\x08": gzip.open,
     b"BZh91AY": bz2.open,
     b"\xfd7zXZ": lzma.open,
@@ -72,10 +72,13 @@ def open_shard(path: Path, scratch: Path) -> Iterator[Shard]:
             start = file.read(8)
             file.seek(0)
             start = b"BZh9" + start[4:] if start.startswith(b"BZh") else start
-            for signature, unpack in _UNPACKERS.items():
+            for signature, decompress in _DECOMPRESSORS.items():
                 if start.startswith(signature):
-                    packed, file = file, opened.enter_context(tempfile.TemporaryFile(dir=scratch))
-                    shutil.copyfileobj(opened.enter_context(unpack(packed)), file)
+                    compressed, file = (
+                        file,
+                        opened.enter_context(tempfile.TemporaryFile(dir=scratch)),
+                    )
+                    shutil.copyfileobj(opened.enter_context(decompress(compressed)), file)
                     file.seek(0)
             shard = Shard(file)
         except (OSError, EOFError, tarfile.TarError, zlib.error, lzma.LZMAError) as error:

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from zmqloader._base.errors import StoreError
 
-LEGACY = "cp1252"
-_BLOCK = 1 << 20
-_MARKS = (
+WESTERN_ENCODING = "cp1252"
+_BLOCK_BYTES = 1 << 20
+_BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
     (codecs.BOM_UTF8, "utf-8-sig"),
@@ -16,7 +16,7 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 # What Western text in Windows-1252 does not have: whole words beyond ASCII, or odd signs in a word.
-_FOREIGN = re.compile(
+_NOT_WESTERN = re.compile(
     rb"[\x80-\x9f\xa1-\xff]{3}|[\x81\x8d\x8f\x90\x9d]|[\xc2-\xdf][\x80-\x91\xa1-\xba]"
     rb"|[a-z][\x82\x83\x86-\x8c\x8e\x98\x9f]"
     rb"|[A-Za-z][\x80\x84\x85\x94\xa1-\xac\xaf-\xb3\xb6\xb8-\xbf][a-z]"
@@ -26,7 +26,7 @@ _FOREIGN = re.compile(
 def detect_encoding(path: Path, stated: str | None = None) -> str:
     with path.open("rb") as file:
         start = file.read(4096)
-    encoding = next((name for mark, name in _MARKS if start.startswith(mark)), stated)
+    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if start.startswith(mark)), stated)
     if encoding is None and b"\0" in start:
         even, odd = start[::2].count(0), start[1::2].count(0)
         if max(even, odd) > len(start) / 8:
@@ -34,7 +34,7 @@ def detect_encoding(path: Path, stated: str | None = None) -> str:
     if (line := _first_undecodable_line(path, encoding or "utf-8")) is None:
         return encoding or "utf-8"
     if encoding is None and _is_western(path):
-        return LEGACY
+        return WESTERN_ENCODING
     raise StoreError(
         f"{path} is not {encoding or 'UTF-8'} text, from line {line} on. Save it as UTF-8, or name "
         "its encoding with --encoding, such as cp1250, cp1251, gbk, shift_jis or mac_roman."
@@ -45,7 +45,7 @@ def _first_undecodable_line(path: Path, encoding: str) -> int | None:
     decoder, line = codecs.getincrementaldecoder(encoding)(), 1
     with path.open("rb") as file:
         try:
-            while block := file.read(_BLOCK):
+            while block := file.read(_BLOCK_BYTES):
                 line += decoder.decode(block).count("\n")
             decoder.decode(b"", final=True)
         except UnicodeError as error:
@@ -55,7 +55,7 @@ def _first_undecodable_line(path: Path, encoding: str) -> int | None:
 
 def _is_western(path: Path) -> bool:
     with path.open("rb") as file:
-        return not any(not line.isascii() and _FOREIGN.search(line) for line in file)
+        return not any(not line.isascii() and _NOT_WESTERN.search(line) for line in file)
 
 
 def read_lines(path: Path) -> list[str]:

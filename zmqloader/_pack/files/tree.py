@@ -7,16 +7,16 @@ from pathlib import Path
 from zmqloader._base.errors import StoreError
 from zmqloader._pack.source import BadFile, refuse_if_large
 
-_LITTER = {
+_SYSTEM_NAMES = {
     "__macosx", "__pycache__", "#recycle", "$recycle.bin", "@eadir", "desktop.ini", "ehthumbs.db",
     "icon\r", "lost+found", "recycler", "system volume information", "thumbs.db",
 }  # fmt: skip
-_LITTER_ENDINGS = ":zone.identifier", "\uf03azone.identifier", ":encryptable"
+_SYSTEM_ENDINGS = ":zone.identifier", "\uf03azone.identifier", ":encryptable"
 
 
 def is_hidden(name: str) -> bool:
     lower = name.lower()
-    return name.startswith((".", "~$")) or lower in _LITTER or lower.endswith(_LITTER_ENDINGS)
+    return name.startswith((".", "~$")) or lower in _SYSTEM_NAMES or lower.endswith(_SYSTEM_ENDINGS)
 
 
 def suffix_of(name: str) -> str:
@@ -34,7 +34,7 @@ class Tree:
         self.hidden = 0
         self.loops = 0
         self.split: str | None = None
-        self._level = 0
+        self._split_level = 0
         real = root.resolve()
         self._walk(str(root), "", frozenset(map(str, real.parents)))
 
@@ -43,7 +43,7 @@ class Tree:
 
     def keep_split(self, split: str) -> None:
         """On one level only, as a class may have the split's name too."""
-        self.split, self._level = split, 0 if split in self.folders else 1
+        self.split, self._split_level = split, 0 if split in self.folders else 1
         self.files = [name for name in self.files if self._is_in_split(name.split("/")[:-1])]
         self.folders = [name for name in self.folders if self._is_in_split(name.split("/"))]
 
@@ -51,14 +51,14 @@ class Tree:
         """Without the split's folder."""
         parts = name.split("/")
         if self.split is not None:
-            del parts[self._level]
+            del parts[self._split_level]
         return parts
 
     def top_folders(self) -> list[str]:
         return sorted({parts[0] for parts in map(self.parts, self.folders) if len(parts) == 1})
 
     def _is_in_split(self, folders: list[str]) -> bool:
-        return folders[self._level : self._level + 1] == [self.split]
+        return folders[self._split_level : self._split_level + 1] == [self.split]
 
     def _walk(self, folder: str, prefix: str, ancestors: frozenset[str]) -> None:
         real = os.path.realpath(folder)

@@ -7,41 +7,48 @@ from functools import partial
 from pathlib import Path, PurePath
 
 from zmqloader._base.errors import StoreError
-from zmqloader._pack.files.arrays import Member, check_members, load_arrays, open_members
+from zmqloader._pack.files.arrays import ArrayReader, check_arrays, load_arrays, open_arrays
 from zmqloader._pack.files.tree import suffix_of
-from zmqloader._pack.source import BadFile, PackOptions, PackSource, PendingSample, choose, some
+from zmqloader._pack.source import (
+    BadFile,
+    PackOptions,
+    PackSource,
+    PendingSample,
+    select_keys,
+    some,
+)
 
 
-def array_files(root: Path, names: list[str], choices: PackOptions) -> PackSource:
-    def entries(_scratch: object) -> Iterator[PendingSample]:
+def array_files(root: Path, names: list[str], options: PackOptions) -> PackSource:
+    def samples(_scratch: object) -> Iterator[PendingSample]:
         for name in names:
             yield PendingSample(
-                name, partial(load_arrays, os.path.join(root, name), choices.keys, choices)
+                name, partial(load_arrays, os.path.join(root, name), options.keys, options)
             )
 
-    return PackSource("one npz or npy file per sample", len(names), entries)
+    return PackSource("one npz or npy file per sample", len(names), samples)
 
 
-def array_rows(root: Path, names: list[str], choices: PackOptions) -> PackSource:
+def array_rows(root: Path, names: list[str], options: PackOptions) -> PackSource:
     """A few npy files with names of their own are fields. Other files follow one another."""
     groups = [names] if are_fields(names) else [[name] for name in names]
     count = 0
     for group in groups:
-        with _members(root, group, choices, len(groups) == 1) as members:
-            count += _shared_length(root, group, list(members.values()))
-            check_members(list(members.values()), choices.allow_pickle, axis=1)
+        with _open_group(root, group, options, len(groups) == 1) as arrays:
+            count += _shared_length(root, group, list(arrays.values()))
+            check_arrays(list(arrays.values()), options.allow_pickle, axis=1)
 
-    def entries(scratch: Path) -> Iterator[PendingSample]:
+    def samples(scratch: Path) -> Iterator[PendingSample]:
         for group in groups:
-            with _members(root, group, choices, len(groups) == 1) as members:
-                name = group[0] if len(group) == 1 else f"{next(iter(members.values())).key}.npy"
-                rows = zip(*(member.rows(scratch) for member in members.values()), strict=True)
+            with _open_group(root, group, options, len(groups) == 1) as arrays:
+                name = group[0] if len(group) == 1 else f"{next(iter(arrays.values())).key}.npy"
+                rows = zip(*(array.rows(scratch) for array in arrays.values()), strict=True)
                 for index, row in enumerate(rows):
                     yield PendingSample(
-                        f"{name}[{index}]", dict(zip(members, row, strict=True)).copy
+                        f"{name}[{index}]", dict(zip(arrays, row, strict=True)).copy
                     )
 
-    return PackSource(f"the rows of {some(names)}", count, entries, threaded=False)
+    return PackSource(f"the rows of {some(names)}", count, samples, threaded=False)
 
 
 def are_fields(names: list[str]) -> bool:
@@ -52,36 +59,36 @@ def are_fields(names: list[str]) -> bool:
 
 
 @contextmanager
-def _members(
-    root: Path, group: list[str], choices: PackOptions, alone: bool
-) -> Iterator[dict[str, Member]]:
+def _open_group(
+    root: Path, group: list[str], options: PackOptions, alone: bool
+) -> Iterator[dict[str, ArrayReader]]:
     """These files are the whole source, so there is no skipping one."""
     name = group[0]
     try:
         with ExitStack() as opened:
             if len(group) == 1:
                 key = PurePath(name).stem if alone else "data"
-                yield opened.enter_context(open_members(str(root / name), choices.keys, key))
+                yield opened.enter_context(open_arrays(str(root / name), options.keys, key))
                 return
-            members = {}
-            chosen = choose({PurePath(n).stem: n for n in group}, choices.keys, "array")
+            arrays = {}
+            chosen = select_keys({PurePath(n).stem: n for n in group}, options.keys, "array")
             for field, name in chosen.items():
                 file = opened.enter_context(
-                    open_members(str(root / name), None, PurePath(name).stem)
+                    open_arrays(str(root / name), None, PurePath(name).stem)
                 )
-                members[field] = next(iter(file.values()))
+                arrays[field] = next(iter(file.values()))
             name = ""
-            yield members
+            yield arrays
     except BadFile as error:
         raise StoreError(f"cannot pack {root / name}: {error}") from None
 
 
-def _shared_length(root: Path, group: list[str], members: list[Member]) -> int:
-    lengths = {member.shape[:1] for member in members}
+def _shared_length(root: Path, group: list[str], arrays: list[ArrayReader]) -> int:
+    lengths = {array.shape[:1] for array in arrays}
     if len(lengths) == 1 and () not in lengths:
-        return members[0].shape[0]
-    listing = "".join(f"  {m.key}: {m.dtype} {list(m.shape)}\n" for m in members)
-    example = ",".join(m.key for m in members if m.shape[:1] == max(lengths))
+        return arrays[0].shape[0]
+    listing = "".join(f"  {a.key}: {a.dtype} {list(a.shape)}\n" for a in arrays)
+    example = ",".join(a.key for a in arrays if a.shape[:1] == max(lengths))
     raise StoreError(
         f"the arrays in {root / group[0] if len(group) == 1 else root} do not share a leading "
         f"sample axis:\n{listing}Choose arrays of one length with --keys, such as --keys {example}"

@@ -12,34 +12,34 @@ from zmqloader._pack.files.tree import Tree, read_file
 from zmqloader._pack.source import BadFile, PackOptions, PackSource, PendingSample, some
 
 
-def flat(tree: Tree, names: list[str], choices: PackOptions) -> PackSource:
-    def entries(_scratch: object) -> Iterator[PendingSample]:
-        return (PendingSample(name, partial(_load, tree.path(name), choices)) for name in names)
+def flat(tree: Tree, names: list[str], options: PackOptions) -> PackSource:
+    def samples(_scratch: object) -> Iterator[PendingSample]:
+        return (PendingSample(name, partial(_load, tree.path(name), options)) for name in names)
 
-    return PackSource("images without labels", len(names), entries)
+    return PackSource("images without labels", len(names), samples)
 
 
-def class_folders(tree: Tree, names: list[str], choices: PackOptions) -> PackSource:
+def class_folders(tree: Tree, names: list[str], options: PackOptions) -> PackSource:
     """All of `names` lie in folders."""
     if not names:
         raise StoreError(f"{tree.root} has no class folders. For no labels, pass --layout flat.")
     used = {tree.parts(name)[0] for name in names}
     # An empty folder keeps its label, so that splits with the same folders agree on labels.
-    classes = choices.classes or tree.top_folders()
+    classes = options.classes or tree.top_folders()
     labels = label_map(used, classes)
 
-    def entries(_scratch: object) -> Iterator[PendingSample]:
+    def samples(_scratch: object) -> Iterator[PendingSample]:
         for name in names:
             yield PendingSample(
-                name, partial(_load, tree.path(name), choices, labels[tree.parts(name)[0]])
+                name, partial(_load, tree.path(name), options, labels[tree.parts(name)[0]])
             )
 
     what = "arrays" if is_arrays(names[0]) else "images"
-    source = PackSource(f"{what} in {len(used):,} class folders", len(names), entries, classes)
+    source = PackSource(f"{what} in {len(used):,} class folders", len(names), samples, classes)
     in_use = set(labels.values())
     if empty := [name for label, name in enumerate(classes) if label not in in_use]:
         source.notes.append(f"{len(empty):,} class(es) have a label but no sample: {some(empty)}")
-    if not choices.classes:
+    if not options.classes:
         source.notes += _compare_with_training(tree, list(classes))
     return source
 
@@ -56,11 +56,11 @@ def _compare_with_training(tree: Tree, classes: list[str]) -> list[str]:
     ]
 
 
-def _load(path: str, choices: PackOptions, label: int | None = None) -> dict[str, Any]:
+def _load(path: str, options: PackOptions, label: int | None = None) -> dict[str, Any]:
     if is_arrays(path):
-        sample = load_arrays(path, choices.keys, choices)
+        sample = load_arrays(path, options.keys, options)
         if "label" in sample:
             raise BadFile("it has a `label` of its own. Rename or drop that with --keys.")
     else:
-        sample = {"image": checked_image(read_file(path), choices)}
+        sample = {"image": checked_image(read_file(path), options)}
     return sample if label is None else {**sample, "label": label}

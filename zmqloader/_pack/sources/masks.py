@@ -19,12 +19,12 @@ _TAG = re.compile(
 )
 
 
-def untagged(stem: str) -> str:
+def without_tag(stem: str) -> str:
     return _TAG.sub("", stem)
 
 
 def masks(
-    tree: Tree, names: list[str], folders: dict[str, str], choices: PackOptions
+    tree: Tree, names: list[str], folders: dict[str, str], options: PackOptions
 ) -> PackSource:
     """`folders` has the folder of each field, that of the images first."""
     (image_field, image_folder), *others = folders.items()
@@ -50,25 +50,25 @@ def masks(
             notes.append(f"Ignoring {len(spare):,} mask(s) without an image: {some(spare)}")
 
     def load(position: int) -> dict[str, Any]:
-        sample = {image_field: _load(tree.path(images[position]), choices, mask=False)}
+        sample = {image_field: _load(tree.path(images[position]), options, mask=False)}
         for field, folder in others:
             matches = found[field][position]
             if len(matches) != 1:
                 raise BadFile(f"it needs one mask in {folder}, and has {some(matches) or 'none'}")
             try:
-                sample[field] = _load(tree.path(matches[0]), choices, mask=True)
+                sample[field] = _load(tree.path(matches[0]), options, mask=True)
             except BadFile as error:
                 raise BadFile(f"its mask {matches[0]}: {error}") from None
             check_alignment(sample[image_field], sample[field])
         return sample
 
-    def entries(_scratch: object) -> Iterator[PendingSample]:
+    def samples(_scratch: object) -> Iterator[PendingSample]:
         return (
             PendingSample(name, partial(load, position)) for position, name in enumerate(images)
         )
 
     description = f"images in {image_folder}/ with masks in {'/, '.join(f for _, f in others)}/"
-    return PackSource(description, len(images), entries, choices.classes or (), notes)
+    return PackSource(description, len(images), samples, options.classes or (), notes)
 
 
 def _pair(stems: list[str], candidates: dict[str, str]) -> list[tuple[str, ...]]:
@@ -78,11 +78,11 @@ def _pair(stems: list[str], candidates: dict[str, str]) -> list[tuple[str, ...]]
         by_stem[stem] = (*by_stem.get(stem, ()), name)
     loose: dict[str, tuple[str, ...]] = {}
     for stem in sorted(by_stem.keys() - stems):
-        loose[untagged(stem)] = (*loose.get(untagged(stem), ()), *by_stem[stem])
-    return [by_stem.get(s) or loose.get(s) or loose.get(untagged(s), ()) for s in stems]
+        loose[without_tag(stem)] = (*loose.get(without_tag(stem), ()), *by_stem[stem])
+    return [by_stem.get(s) or loose.get(s) or loose.get(without_tag(s), ()) for s in stems]
 
 
-def _load(path: str, choices: PackOptions, mask: bool) -> Any:
+def _load(path: str, options: PackOptions, mask: bool) -> Any:
     if is_arrays(path):
-        return load_array(path, choices)
-    return checked_image(read_file(path), choices, mask)
+        return load_array(path, options)
+    return checked_image(read_file(path), options, mask)

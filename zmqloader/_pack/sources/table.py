@@ -17,60 +17,62 @@ from zmqloader._pack.files.tree import read_file
 from zmqloader._pack.source import BadFile, PackOptions, PackSource, PendingSample
 from zmqloader._pack.tables.columns import MISSING, Column, decimal_mark_of
 from zmqloader._pack.tables.dialects import names_media
-from zmqloader._pack.tables.file_columns import FileColumn, Sampler, find_file_columns
+from zmqloader._pack.tables.file_columns import CellSampler, FileColumn, find_file_columns
 from zmqloader._pack.tables.headers import column_name
 from zmqloader._pack.tables.reader import Row, open_table
 
 _IMAGE_WORD = re.compile(r"(image|img)_?(path|name|file)?|(file_?)?(path|name)|file")
 
 
-def manifest(path: Path, choices: PackOptions) -> PackSource:
-    plan = _Plan(path, choices)
+def table_source(path: Path, options: PackOptions) -> PackSource:
+    plan = TablePlan(path, options)
 
-    def entries(_scratch: object) -> Iterator[PendingSample]:
-        return itertools.starmap(plan.entry, enumerate(plan.rows()))
+    def samples(_scratch: object) -> Iterator[PendingSample]:
+        return itertools.starmap(plan.pending_sample, enumerate(plan.rows()))
 
     notes = [*plan.table.notes, f"Fields: {plan.describe()}"]
     threaded = bool(plan.files)
     return PackSource(
-        f"the manifest {path.name}", plan.count, entries, plan.classes, notes, threaded
+        f"the manifest {path.name}", plan.count, samples, plan.classes, notes, threaded
     )
 
 
-class _Plan:
+class TablePlan:
     """What becomes of each column. The table is read several times, and never held."""
 
-    def __init__(self, path: Path, choices: PackOptions) -> None:
-        self.table = open_table(path, choices)
+    def __init__(self, path: Path, options: PackOptions) -> None:
+        self.table = open_table(path, options)
         self.count = 0
-        self._no_labels: set[str] = set()  # such as "NA" among numbers
+        self._missing_labels: set[str] = set()  # such as "NA" among numbers
         self.classes: list[str] = []
-        self._path, self._choices = path, choices
-        samplers: dict[str, Sampler] = defaultdict(Sampler)
+        self._path, self._options = path, options
+        samplers: dict[str, CellSampler] = defaultdict(CellSampler)
         for row in self.table.rows():
             for name, cell in row.cells.items():
                 samplers[name].observe(cell)
         self._names = list(samplers)
-        self._split_column = self._column("split") if choices.split else None
-        self._text = set(map(self._column, choices.text))
-        chosen = {field: self._column(key) for field, key in (choices.keys or {}).items()}
-        kept = (name for name in chosen.values() or self._names if name not in self._text)
-        samples = {name: samplers[name].cells for name in kept}
-        self.files = find_file_columns(path, samples, choices.root, chosen.get("image"))
+        self._split_column = self._column("split") if options.split else None
+        self._text_columns = set(map(self._column, options.text))
+        chosen = {field: self._column(key) for field, key in (options.keys or {}).items()}
+        kept = (name for name in chosen.values() or self._names if name not in self._text_columns)
+        sampled = {name: samplers[name].cells for name in kept}
+        self.files = find_file_columns(path, sampled, options.root, chosen.get("image"))
         self._fields = chosen or self._name_fields()  # the column of each
         self._masks = {f for f, name in self._fields.items() if self._is_mask(f, name)}
         images = (n for f, n in self._fields.items() if n in self.files and f not in self._masks)
-        self._main = self._fields["image"] if self._fields.get("image") in self.files else None
-        self._main = self._main or next(images, None)
-        self._readers: dict[str, tuple[str, Callable[[Any], Any]]] = {}  # by field
-        self._study_cells()
+        self._main_column = (
+            self._fields["image"] if self._fields.get("image") in self.files else None
+        )
+        self._main_column = self._main_column or next(images, None)
+        self._converters: dict[str, tuple[str, Callable[[Any], Any]]] = {}  # by field
+        self._choose_types()
 
     def rows(self) -> Iterator[Row]:
         return filter(self._is_chosen, self.table.rows())
 
     def describe(self) -> str:
         def describe_field(field: str, name: str) -> str:
-            kind = self._readers[field][0] if field in self._readers else "as it is"
+            kind = self._converters[field][0] if field in self._converters else "as it is"
             if column := self.files.get(name):
                 what = (
                     "masks" if field in self._masks else "images" if column.has_images else "files"
@@ -80,9 +82,13 @@ class _Plan:
 
         return ", ".join(itertools.starmap(describe_field, self._fields.items()))
 
-    def entry(self, number: int, row: Row) -> PendingSample:
+    def pending_sample(self, number: int, row: Row) -> PendingSample:
         where = f"{self._path.name}, line {row.line}"
-        found = self.files[self._main].find(row.cells.get(self._main)) if self._main else None
+        found = (
+            self.files[self._main_column].find(row.cells.get(self._main_column))
+            if self._main_column
+            else None
+        )
         return PendingSample(
             found[0] if found else f"row {number}", partial(self._load, row), where
         )
@@ -90,7 +96,7 @@ class _Plan:
     def _is_chosen(self, row: Row) -> bool:
         if self._split_column is None or row.fault:
             return True
-        return str(row.cells.get(self._split_column)).lower() == str(self._choices.split).lower()
+        return str(row.cells.get(self._split_column)).lower() == str(self._options.split).lower()
 
     def _column(self, given: str) -> str:
         matches = [n for n in self._names if n == given]
@@ -125,45 +131,45 @@ class _Plan:
     def _is_mask(self, field: str, name: str) -> bool:
         return name in self.files and self.files[name].has_images and bool(MASK_WORD.search(field))
 
-    def _study_cells(self) -> None:
+    def _choose_types(self) -> None:
         plain = {field: name for field, name in self._fields.items() if name not in self.files}
         columns = {} if self.table.typed else {field: Column(n) for field, n in plain.items()}
         labels: set[Any] = set()
         for row in self.table.rows():  # of all splits, so that they agree on labels and types
             self.count += self._is_chosen(row)
             if self._is_a_sample(row):
-                if "label" in plain and not _is_gap(label := row.cells.get(plain["label"])):
+                if "label" in plain and not _is_empty(label := row.cells.get(plain["label"])):
                     labels.add(label if isinstance(label, str) else type(label))
                 for field, column in columns.items():
                     cell = row.cells[column.name]
                     if field == "label" and ("," in cell or cell.lower() == "none"):
-                        self._text |= set() if self._choices.decimal else {column.name}
+                        self._text_columns |= set() if self._options.decimal else {column.name}
                     if field != "label" or cell.lower() not in MISSING:
                         column.observe(cell, row.line)
-        typed = {field: c for field, c in columns.items() if c.name not in self._text}
-        decimal = self._choices.decimal or decimal_mark_of(typed.values())
-        self._readers = dict.fromkeys(columns, ("text", str))
+        typed = {field: c for field, c in columns.items() if c.name not in self._text_columns}
+        decimal = self._options.decimal or decimal_mark_of(typed.values())
+        self._converters = dict.fromkeys(columns, ("text", str))
         for field, column in typed.items():
-            self._readers[field] = column.reader(decimal, self.table.usual_decimal)
+            self._converters[field] = column.converter(decimal, self.table.usual_decimal)
             self.table.notes += filter(None, [column.warning()])
         self._choose_classes(labels)
 
     def _is_a_sample(self, row: Row) -> bool:
         """A footer must not turn a column of numbers into text, or add a class."""
-        if row.fault or self._main is None:
+        if row.fault or self._main_column is None:
             return not row.fault
-        cell, column = row.cells.get(self._main), self.files[self._main]
+        cell, column = row.cells.get(self._main_column), self.files[self._main_column]
         return (not column.implied and names_media(cell)) or column.find(cell) is not None
 
     def _choose_classes(self, labels: set[Any]) -> None:
-        given = list(self._choices.classes or ())
+        given = list(self._options.classes or ())
         names = {label for label in labels if isinstance(label, str)}
         if names and len(names) < len(labels):
             raise StoreError(f"some labels in {self._path} are text and some are not")
-        kind = self._readers.get("label", ("text",))[0]
+        kind = self._converters.get("label", ("text",))[0]
         if kind != "text":
-            self._no_labels = {name for name in names if name.lower() in MISSING}
-            names -= self._no_labels
+            self._missing_labels = {name for name in names if name.lower() in MISSING}
+            names -= self._missing_labels
         if not names or (kind != "text" and not names.issubset(given)):
             if given and not labels:
                 raise StoreError(f"--classes needs a `label`, and {self._path} has none")
@@ -171,8 +177,8 @@ class _Plan:
             return
         self.classes = given or sorted(set(map(canonical, names)))
         if not given:
-            _refuse_lookalikes(self._path, self.classes)
-        self._readers["label"] = (
+            _refuse_similar_labels(self._path, self.classes)
+        self._converters["label"] = (
             f"{len(self.classes):,} classes",
             label_map(names, self.classes).get,
         )
@@ -181,18 +187,20 @@ class _Plan:
         if row.fault:
             raise BadFile(row.fault)
         sample = {}
-        by_files = sorted(self._fields.items(), key=lambda pair: pair[1] != self._main)
+        main_first = sorted(self._fields.items(), key=lambda pair: pair[1] != self._main_column)
         for (
             field,
             name,
-        ) in by_files:  # the main file first, as other cells count only if it is there
+        ) in main_first:  # the main file first, as other cells count only if it is there
             cell = row.cells.get(name)
             if name in self.files:
                 sample[field] = self._load_file(field, self.files[name], cell)
-            elif field == "label" and (_is_gap(cell) or str(cell) in self._no_labels):
+            elif field == "label" and (_is_empty(cell) or str(cell) in self._missing_labels):
                 raise BadFile("it has no label")
             elif name in row.cells:
-                sample[field] = self._readers[field][1](cell) if field in self._readers else cell
+                sample[field] = (
+                    self._converters[field][1](cell) if field in self._converters else cell
+                )
         if self._fields.get("image") in self.files and "mask" in self._masks:
             names = self._fields["image"], self._fields["mask"]
             if len({self.files[name].find(row.cells.get(name)) for name in names}) == 1:
@@ -202,7 +210,7 @@ class _Plan:
 
     def _load_file(self, field: str, column: FileColumn, cell: Any) -> Any:
         if cell in (None, ""):
-            if self._fields[field] == self._main:
+            if self._fields[field] == self._main_column:
                 raise BadFile(f"it names no {field}")
             return None
         if (found := column.find(cell)) is None:
@@ -211,20 +219,20 @@ class _Plan:
         try:
             data = read_file(path)
             if column.has_images:
-                return checked_image(data, self._choices, mask=field in self._masks)
+                return checked_image(data, self._options, mask=field in self._masks)
         except BadFile as error:
             raise BadFile(f"{name}: {error}") from None
         return data
 
 
-def _is_gap(cell: Any) -> bool:
+def _is_empty(cell: Any) -> bool:
     return cell in (None, "") or (isinstance(cell, float) and math.isnan(cell))
 
 
-def _refuse_lookalikes(path: Path, classes: list[str]) -> None:
+def _refuse_similar_labels(path: Path, classes: list[str]) -> None:
     seen: dict[str, str] = {}
     for name in classes:
-        other = seen.setdefault(_essence(name), name)
+        other = seen.setdefault(_simplified(name), name)
         if other != name and len(name) > 1:  # single letters are likely to be meant
             raise StoreError(
                 f"{path} has the labels {other!r} and {name!r}. Correct one. If they are two "
@@ -232,5 +240,5 @@ def _refuse_lookalikes(path: Path, classes: list[str]) -> None:
             )
 
 
-def _essence(label: str) -> str:
+def _simplified(label: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", label).casefold().split()).rstrip(".")

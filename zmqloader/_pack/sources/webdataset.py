@@ -20,28 +20,35 @@ from zmqloader._pack.files.images import (
 )
 from zmqloader._pack.files.tar import Shard, open_shard
 from zmqloader._pack.files.tree import is_hidden
-from zmqloader._pack.source import BadFile, PackOptions, PackSource, PendingSample, choose, some
+from zmqloader._pack.source import (
+    BadFile,
+    PackOptions,
+    PackSource,
+    PendingSample,
+    select_keys,
+    some,
+)
 from zmqloader._store.images import open_image
 
-_MAP_NAMES = re.compile("depth|instance|panoptic|semantic")
+_EXACT_VALUE_NAMES = re.compile("depth|instance|panoptic|semantic")
 _MOST_FRAMES = 1
 _LABELS = "cls", "cls2", "class", "label"
 
 
-def webdataset(root: Path, names: list[str], choices: PackOptions) -> PackSource:
-    def entries(scratch: Path) -> Iterator[PendingSample]:
+def webdataset(root: Path, names: list[str], options: PackOptions) -> PackSource:
+    def samples(scratch: Path) -> Iterator[PendingSample]:
         count, hidden, labelled = 0, 0, False
         for done, name in enumerate(names, 1):
             try:
                 with open_shard(root / name, scratch) as shard:
-                    samples, litter = _group(shard)
-                    if not choices.layout:
-                        _refuse_folders(root / name, samples)
-                    labelled |= any(len(members) > 1 for members in samples.values())
-                    count, hidden = count + len(samples), hidden + litter
+                    groups, skipped = _group_by_sample(shard)
+                    if not options.layout:
+                        _refuse_folders(root / name, groups)
+                    labelled |= any(len(files) > 1 for files in groups.values())
+                    count, hidden = count + len(groups), hidden + skipped
                     source.count = count * len(names) // done
-                    for key, members in samples.items():
-                        yield _entry(f"{name}/{key}", shard, members, choices)
+                    for key, files in groups.items():
+                        yield _pending_sample(f"{name}/{key}", shard, files, options)
             except BadFile as error:
                 yield PendingSample.bad(name, str(error))
         if not labelled and len(names) > 1:
@@ -49,61 +56,61 @@ def webdataset(root: Path, names: list[str], choices: PackOptions) -> PackSource
         if hidden:
             source.notes.append(f"Skipped {hidden:,} hidden or system file(s) in the shards")
 
-    source = PackSource(f"{len(names):,} WebDataset shard(s)", None, entries, choices.classes or ())
+    source = PackSource(f"{len(names):,} WebDataset shard(s)", None, samples, options.classes or ())
     return source
 
 
-def _group(shard: Shard) -> tuple[dict[str, list[tuple[str, int]]], int]:
+def _group_by_sample(shard: Shard) -> tuple[dict[str, list[tuple[str, int]]], int]:
     """Wherever in the shard a sample's files lie, as `tar` itself does not sort them."""
-    samples: dict[str, list[tuple[str, int]]] = {}
-    litter = 0
+    groups: dict[str, list[tuple[str, int]]] = {}
+    hidden = 0
     for position, name in enumerate(shard.names):
         *folders, file = parts = [part for part in name.split("/") if part not in ("", ".", "..")]
         if any(map(is_hidden, parts)) or (file.startswith("__") and file.endswith("__")):
-            litter += 1
+            hidden += 1
         else:
             stem, _, suffix = file.partition(".")
-            samples.setdefault("/".join([*folders, stem]), []).append((suffix.lower(), position))
-    return samples, litter
+            groups.setdefault("/".join([*folders, stem]), []).append((suffix.lower(), position))
+    return groups, hidden
 
 
-def _refuse_folders(path: Path, samples: dict[str, list[tuple[str, int]]]) -> None:
-    for key, members in samples.items():
-        if sum(bool(re.match(r"\d+\.", suffix)) for suffix, _ in members) > _MOST_FRAMES:
+def _refuse_folders(path: Path, groups: dict[str, list[tuple[str, int]]]) -> None:
+    for key, files in groups.items():
+        if sum(bool(re.match(r"\d+\.", suffix)) for suffix, _ in files) > _MOST_FRAMES:
             raise StoreError(
-                f"in {path}, {len(members)} numbered files would be the one sample {key!r}. "
+                f"in {path}, {len(files)} numbered files would be the one sample {key!r}. "
                 "Extract it and pack that. If they are its frames, pass --layout webdataset."
             )
-    folders = sorted({key.rpartition("/")[0] for key in samples})
-    if len(folders) > 1 and all(len(members) == 1 for members in samples.values()):
+    folders = sorted({key.rpartition("/")[0] for key in groups})
+    if len(folders) > 1 and all(len(files) == 1 for files in groups.values()):
         raise StoreError(
             f"{path} looks like an archive of folders ({some(folders)}), whose meaning would be "
             "lost. Extract it and pack that. For a sample per file, pass --layout webdataset."
         )
 
 
-def _entry(
-    source: str, shard: Shard, members: list[tuple[str, int]], choices: PackOptions
+def _pending_sample(
+    source: str, shard: Shard, files: list[tuple[str, int]], options: PackOptions
 ) -> PendingSample:
     try:
-        positions = dict(members)
-        if len(positions) < len(members):
+        positions = dict(files)
+        if len(positions) < len(files):
             raise BadFile("the shard has a file of that name twice")
-        files = {suffix: (suffix, position) for suffix, position in positions.items()}
-        chosen = choose(dict(sorted(files.items())), choices.keys, "file of type")
+        by_suffix = {suffix: (suffix, position) for suffix, position in positions.items()}
+        chosen = select_keys(dict(sorted(by_suffix.items())), options.keys, "file of type")
         data = shard.read([position for _, position in chosen.values()])
     except BadFile as error:
         return PendingSample.bad(source, str(error))
     parts = [(name, suffix, d) for (name, (suffix, _)), d in zip(chosen.items(), data, strict=True)]
-    return PendingSample(source, partial(_load, parts, choices), size=sum(map(len, data)))
+    return PendingSample(source, partial(_load, parts, options), size=sum(map(len, data)))
 
 
-def _load(parts: list[tuple[str, str, bytes]], choices: PackOptions) -> dict[str, Any]:
+def _load(parts: list[tuple[str, str, bytes]], options: PackOptions) -> dict[str, Any]:
     sample: dict[str, Any] = {}
     for name, suffix, data in parts:
         prefix, _, kind = suffix.rpartition(".")
         is_image = kind in image_files.SUFFIXES or (kind != "txt" and looks_like_image(data))
-        if not choices.keys:
+        if not options.keys:
             name = prefix or (
                 "image" if is_image else "label" if kind in _LABELS else kind or "data"
             )
@@ -115,31 +122,33 @@ def _load(parts: list[tuple[str, str, bytes]], choices: PackOptions) -> dict[str
             )
         try:
             if is_image:
-                sample[name] = checked_image(data, choices, mask=_is_a_map(name, data))
+                sample[name] = checked_image(data, options, mask=_holds_exact_values(name, data))
             else:
-                sample[name] = _decode(kind, data, choices)
+                sample[name] = _decode(kind, data, options)
         except (BadFile, ValueError, RecursionError) as error:
             raise BadFile(f"its .{suffix} file: {error}") from None
     check_alignment(sample.get("image"), sample.get("mask", sample.get("seg")))
     return sample
 
 
-def _is_a_map(field: str, data: bytes) -> bool:
+def _holds_exact_values(field: str, data: bytes) -> bool:
     """Of classes or of depth, say, whose values RGB would lose."""
     if field != "image":
         with suppress(Exception), open_image(data) as image:
             return bool(
-                _MAP_NAMES.search(field) or MASK_NAMES.fullmatch(field) or image.mode[0] in "PIF"
+                _EXACT_VALUE_NAMES.search(field)
+                or MASK_NAMES.fullmatch(field)
+                or image.mode[0] in "PIF"
             )
     return False
 
 
-def _decode(kind: str, data: bytes, choices: PackOptions) -> Any:
+def _decode(kind: str, data: bytes, options: PackOptions) -> Any:
     if kind in _LABELS:
         text = data.decode("utf-8-sig").strip()
         if not text.removeprefix("-").isdecimal():
-            if choices.classes and text in choices.classes:
-                return choices.classes.index(text)
+            if options.classes and text in options.classes:
+                return options.classes.index(text)
             raise BadFile(f"{text[:40]!r} is not a number. List the class names in --classes.")
         return int(text)
     if kind in ("txt", "text"):
@@ -147,5 +156,5 @@ def _decode(kind: str, data: bytes, choices: PackOptions) -> Any:
     if kind in ("json", "jsn"):
         return json.loads(data)
     if kind in ("npy", "npz"):
-        return load_array(io.BytesIO(data), choices)
+        return load_array(io.BytesIO(data), options)
     return data

@@ -30,7 +30,7 @@ class _Schema(NamedTuple):
 
 
 def yolo(
-    tree: Tree, names: list[str], folders: tuple[str, str], choices: PackOptions
+    tree: Tree, names: list[str], folders: tuple[str, str], options: PackOptions
 ) -> PackSource:
     images = files_in(tree, names, folders[0])
     texts = {
@@ -44,16 +44,16 @@ def yolo(
             f"no text file in {tree.root / folders[1]} has the stem of an image in {folders[0]}. "
             "For images without labels, pass --layout flat."
         )
-    schema = _read_schema(tree, folders[1], choices)
+    schema = _read_schema(tree, folders[1], options)
     for name in list(filter(None, paired))[:_FILES_SAMPLED]:
         with suppress(BadFile):
             schema = schema._replace(polygons="polygons" in _read_objects(tree, name, schema))
 
     def load(image: str, text: str | None) -> dict[str, Any]:
-        checked = checked_image(read_file(tree.path(image)), choices)
+        checked = checked_image(read_file(tree.path(image)), options)
         return {"image": checked, **_read_objects(tree, text, schema)}
 
-    def entries(_scratch: object) -> Iterator[PendingSample]:
+    def samples(_scratch: object) -> Iterator[PendingSample]:
         return (PendingSample(i, partial(load, i, t)) for i, t in zip(images, paired, strict=True))
 
     notes = [
@@ -63,22 +63,22 @@ def yolo(
         notes.append(f"{len(bare):,} image(s) have no label file, so no objects: {some(bare)}")
     if spare := sorted(set(texts.values()).difference(paired)):
         notes.append(f"Ignoring {len(spare):,} label file(s) without an image: {some(spare)}")
-    return PackSource("YOLO images and labels", len(images), entries, schema.classes, notes)
+    return PackSource("YOLO images and labels", len(images), samples, schema.classes, notes)
 
 
-def _read_schema(tree: Tree, labels: str, choices: PackOptions) -> _Schema:
+def _read_schema(tree: Tree, labels: str, options: PackOptions) -> _Schema:
     """From beside the images, or from the folder above a split."""
     split, above = tree.split or "", tree.root.absolute().parent
     places = [tree.root, tree.root / split, tree.root / labels / split, tree.root / split / labels]
     places += [above] * is_split(tree.root.absolute().name)
     for place in places:
         schemas = [s for path in sorted(place.glob("*.y*ml")) if (s := _read_yaml(path))]
-        if not choices.classes and any(schema != schemas[0] for schema in schemas):
+        if not options.classes and any(schema != schemas[0] for schema in schemas):
             raise StoreError(f"the YAML files in {place} disagree on `names`. Pass --classes.")
         if schemas:
-            return schemas[0]._replace(classes=list(choices.classes or schemas[0].classes))
+            return schemas[0]._replace(classes=list(options.classes or schemas[0].classes))
     lists = (read_lines(p / name) for p in places for name in _NAME_FILES if (p / name).is_file())
-    return _Schema(list(choices.classes or next(lists, [])), None)
+    return _Schema(list(options.classes or next(lists, [])), None)
 
 
 def _read_yaml(path: Path) -> _Schema | None:

@@ -28,9 +28,9 @@ class Column:
     def __init__(self, name: str) -> None:
         self.name = name
         self._kinds = {"bool", "int", ".", ","}  # that every cell so far fits
-        self._has_gap = self._is_huge = False
+        self._has_missing = self._is_huge = False
         self._has_fraction = {".": False, ",": False}
-        self._marked: tuple[str, str] | None = None  # a mark that a cell has, and that cell
+        self._first_mark: tuple[str, str] | None = None  # a mark that a cell has, and that cell
         self._numbers = self._others = 0
         self._first_other = ""
 
@@ -42,9 +42,9 @@ class Column:
     def observe(self, cell: str, line: int) -> None:
         if not self._kinds and self._others > self._numbers + _SURELY_TEXT:
             return
-        cell = _plain(cell)
+        cell = _normalized(cell)
         if cell.lower() in MISSING:
-            self._has_gap = True
+            self._has_missing = True
         elif _INTEGER.fullmatch(cell):
             self._numbers += 1
             self._kinds -= {"bool"} if len(cell) < 21 and abs(int(cell)) < 2**63 else self._kinds
@@ -56,8 +56,8 @@ class Column:
             self._kinds &= fits
             for mark in fits:
                 self._has_fraction[mark] |= bool(re.search(f"[{mark}eEi]", cell))
-            if not self._marked and (found := re.search("[.,]", cell)):
-                self._marked = found[0], f"line {line} has {cell}"
+            if not self._first_mark and (found := re.search("[.,]", cell)):
+                self._first_mark = found[0], f"line {line} has {cell}"
         else:
             self._others += 1
             self._kinds &= {"bool"} if cell.lower() in _BOOLEANS else set()
@@ -69,27 +69,32 @@ class Column:
             return f"Warning: the column {self.name!r} is not numbers, as {self._first_other}"
         return None
 
-    def reader(self, decimal: str | None, usual: str | None) -> tuple[str, Callable[[str], Any]]:
+    def converter(self, decimal: str | None, usual: str | None) -> tuple[str, Callable[[str], Any]]:
         """Return the type's name, and the function that converts a cell.
 
         `decimal` is the table's decimal mark if it is known. `usual` is one that needs no asking.
         """
-        if self._others and "bool" in self._kinds and not self._has_gap:
-            return "bool", lambda cell: _BOOLEANS[_plain(cell).lower()]
+        if self._others and "bool" in self._kinds and not self._has_missing:
+            return "bool", lambda cell: _BOOLEANS[_normalized(cell).lower()]
         if not self.marks or not self._numbers or (self._is_huge and not self._is_whole()):
             return "text", str
         mark = decimal if decimal and decimal in self.marks else self.marks[0]
-        if len(self.marks) == 2 and self._marked and not decimal and self._marked[0] != usual:
+        if (
+            len(self.marks) == 2
+            and self._first_mark
+            and not decimal
+            and self._first_mark[0] != usual
+        ):
             raise StoreError(
-                f"in the column {self.name!r}, {self._marked[1]}, whose mark may be for "
+                f"in the column {self.name!r}, {self._first_mark[1]}, whose mark may be for "
                 f"decimals or thousands. Pass --decimal , or --decimal . or --text {self.name}"
             )
-        if self._has_fraction[mark] or self._has_gap:
-            return "float", lambda cell: float(_bare(cell, mark))
-        return "int", lambda cell: int(cell if cell.isdecimal() else _bare(cell, mark))
+        if self._has_fraction[mark] or self._has_missing:
+            return "float", lambda cell: float(_as_python_number(cell, mark))
+        return "int", lambda cell: int(cell if cell.isdecimal() else _as_python_number(cell, mark))
 
     def _is_whole(self) -> bool:
-        return "int" in self._kinds and not self._has_gap
+        return "int" in self._kinds and not self._has_missing
 
 
 def decimal_mark_of(columns: Iterable[Column]) -> str | None:
@@ -98,7 +103,7 @@ def decimal_mark_of(columns: Iterable[Column]) -> str | None:
     return marks.pop() if len(marks) == 1 else None
 
 
-def _plain(cell: str) -> str:
+def _normalized(cell: str) -> str:
     """Spreadsheets group digits with special spaces. Plain ones are more likely to part a list."""
     if cell.isascii():
         return cell
@@ -107,7 +112,7 @@ def _plain(cell: str) -> str:
     )
 
 
-def _bare(cell: str, mark: str) -> str:
-    if (cell := _plain(cell)).lower() in MISSING:
+def _as_python_number(cell: str, mark: str) -> str:
+    if (cell := _normalized(cell)).lower() in MISSING:
         return "nan"
     return re.sub("[',]" if mark == "." else "['.]", "", cell).replace(",", ".")

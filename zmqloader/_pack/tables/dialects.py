@@ -71,12 +71,14 @@ class Dialect:
 
     def _choose_delimiter(self) -> str:
         def score(delimiter: str) -> tuple[int, int]:
-            sample = list(itertools.islice(self._parse(self._text(), delimiter), LINES_SAMPLED))
-            widths = Counter(line.width for line in sample if line.width > 1)
+            first_lines = list(
+                itertools.islice(self._parse(self._text(), delimiter), LINES_SAMPLED)
+            )
+            widths = Counter(line.width for line in first_lines if line.width > 1)
             # Commas in some cells of a lone column are not delimiters.
-            if len(sample) - widths.total() > widths.total() + 5:
+            if len(first_lines) - widths.total() > widths.total() + 5:
                 return 0, 0
-            media = sum(any(map(names_media, line.cells)) for line in sample)
+            media = sum(any(map(names_media, line.cells)) for line in first_lines)
             return media + widths.total(), max(widths.values(), default=0)
 
         best = max(_DELIMITERS, key=score)

@@ -41,7 +41,7 @@ class FileColumn(NamedTuple):
         return None
 
 
-class Sampler:
+class CellSampler:
     """Keeps cells from all along a column."""
 
     def __init__(self) -> None:
@@ -65,33 +65,33 @@ def _spellings(name: str) -> Sequence[str]:
 
 
 def find_file_columns(
-    manifest: Path, samples: dict[str, list[str]], root: Path | None, image: str | None
+    table: Path, sampled: dict[str, list[str]], root: Path | None, image: str | None
 ) -> dict[str, FileColumn]:
-    """`samples` has some cells of each column that may be one. `image` is one that must be."""
+    """`sampled` has some cells of each column that may be one. `image` is one that must be."""
     found = {}
-    for name, cells in samples.items():
+    for name, cells in sampled.items():
         is_named = name in (image, "image", "file", "path")
         if is_named or 2 * sum(map(_may_be_a_path, cells)) > len(cells):
-            if column := _locate(manifest, name, cells, root, ()):
+            if column := _locate(table, name, cells, root, ()):
                 found[name] = column
             elif 2 * sum(map(_is_local_media, cells)) > len(cells):
-                raise _not_found(manifest, name, cells, root)
-    for name, cells in samples.items():
+                raise _not_found(table, name, cells, root)
+    for name, cells in sampled.items():
         lacks_images = not any(column.has_images for column in found.values())
         if name not in found and (
             name == image or (lacks_images and _ID_NAMES.fullmatch(name.lower()))
         ):
-            if column := _locate(manifest, name, cells, root, _IMPLIED_SUFFIXES):
+            if column := _locate(table, name, cells, root, _IMPLIED_SUFFIXES):
                 found[name] = column
             elif name == image and cells:
-                raise _not_found(manifest, name, cells, root)
+                raise _not_found(table, name, cells, root)
     return found
 
 
-def _not_found(manifest: Path, name: str, cells: list[str], root: Path | None) -> StoreError:
+def _not_found(table: Path, name: str, cells: list[str], root: Path | None) -> StoreError:
     return StoreError(
-        f"the column {name!r} of {manifest} names files, such as {cells[0]}, that are not in "
-        f"{root or manifest.parent}. Pass --root with the folder that they count from, or "
+        f"the column {name!r} of {table} names files, such as {cells[0]}, that are not in "
+        f"{root or table.parent}. Pass --root with the folder that they count from, or "
         f"--text {name} to keep just the names."
     )
 
@@ -106,50 +106,56 @@ def _is_local_media(cell: str) -> bool:
 
 
 def _locate(
-    manifest: Path, name: str, cells: list[str], root: Path | None, implied: tuple[str, ...]
+    table: Path, name: str, cells: list[str], root: Path | None, implied: tuple[str, ...]
 ) -> FileColumn | None:
     """From the root; or else from folders in it or above it, if they leave no doubt."""
-    home = root or manifest.parent
+    home = root or table.parent
     inside, above = folders_in(home)[:_MOST_FOLDERS], home.absolute().parent
     word = re.split(r"[\W_]", name.lower())[0]
     # The masks may have their images' own names.
     first = [home / f for f in inside if MASK_WORD.search(word) and f.lower().startswith(word)]
     for base in *first, home:
-        if column := _try((base,), cells, implied):
+        if column := _as_file_column((base,), cells, implied):
             return column
-    split = split_in_name(manifest.stem)
+    split = split_in_name(table.stem)
     bases = [home / folder for folder in inside]
     bases += [
         above,
         *(above / folder for folder in _MEDIA_FOLDERS if folder != home.absolute().name),
     ]
-    hits = {base: _hits(base, cells, implied) for base in bases if _suits(base.name, split)}
+    hits = {
+        base: _cells_found_in(base, cells, implied)
+        for base in bases
+        if _may_hold_split(base.name, split)
+    }
     fits = [base for base in hits if hits[base]]
     if sum(map(len, hits.values())) > len(set().union(*hits.values())):  # a name is in several
         for hint in (split or "").lower(), word:
             fits = [base for base in fits if hint in base.name.lower()] or fits
         if len(fits) > 1:
             raise StoreError(
-                f"the files in the column {name!r} of {manifest} may be those in any of "
+                f"the files in the column {name!r} of {table} may be those in any of "
                 f"{some(list(map(str, fits)))}. Choose one with --root."
             )
-    return _try(tuple(fits), cells, implied)
+    return _as_file_column(tuple(fits), cells, implied)
 
 
-def _suits(folder: str, split: str | None) -> bool:
+def _may_hold_split(folder: str, split: str | None) -> bool:
     """test/ is no place for the files of train.csv. Those of val.csv may well be in train/."""
     own = (split_in_name(folder) or "").lower()
     return not (split and own and (own[:4] == "test") != (split.lower()[:4] == "test"))
 
 
-def _hits(base: Path, cells: list[str], implied: tuple[str, ...]) -> set[str]:
+def _cells_found_in(base: Path, cells: list[str], implied: tuple[str, ...]) -> set[str]:
     with suppress(OSError):
         if base.is_dir():
             return set(filter(FileColumn((base,), implied).find, cells))
     return set()
 
 
-def _try(bases: tuple[Path, ...], cells: list[str], implied: tuple[str, ...]) -> FileColumn | None:
+def _as_file_column(
+    bases: tuple[Path, ...], cells: list[str], implied: tuple[str, ...]
+) -> FileColumn | None:
     column = FileColumn(bases, implied)
     paths = [found[1] for found in map(column.find, cells) if found]
     if not paths or (2 * len(paths) < len(cells) and not any(map(names_media, paths))):

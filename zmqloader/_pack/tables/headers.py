@@ -15,11 +15,11 @@ def column_name(text: str) -> str:
     return re.sub(r"[\s_-]+", "_", canonical(text).casefold().strip("\ufeff#").strip()).strip("_")
 
 
-def find_header(sample: list[Line]) -> Line | None:
+def find_header(first_lines: list[Line]) -> Line | None:
     """In doubt the earlier row: a header taken for data is reported, and the reverse is not."""
-    width = usual_width(sample)
+    width = usual_width(first_lines)
     above = []
-    for line in sample[:_LONGEST_TITLE]:
+    for line in first_lines[:_LONGEST_TITLE]:
         if any(names_media(cell.partition("#")[0]) for cell in line.cells):
             break
         above.append(line)
@@ -27,22 +27,22 @@ def find_header(sample: list[Line]) -> Line | None:
     for line in above:
         is_known = any(_KNOWN_NAMES.fullmatch(column_name(cell)) for cell in line.cells)
         # Below a full row, only where a blank row or the first file sets it apart.
-        stands_out = not full or line.number <= full[0].number or _follows_a_gap(line, above)
-        is_last = line is above[-1] and len(above) < min(len(sample), _LONGEST_TITLE)
+        stands_out = not full or line.number <= full[0].number or _follows_a_blank_row(line, above)
+        is_last = line is above[-1] and len(above) < min(len(first_lines), _LONGEST_TITLE)
         if is_known and (stands_out or is_last) and len(line.cells) >= min(2, width):
             return line
-    if len(full) > 1 and _follows_a_gap(full[1], above) and len(full[1].cells) >= width:
-        is_titled = full[-1] is full[1] and len(above) < min(len(sample), _LONGEST_TITLE)
+    if len(full) > 1 and _follows_a_blank_row(full[1], above) and len(full[1].cells) >= width:
+        is_titled = full[-1] is full[1] and len(above) < min(len(first_lines), _LONGEST_TITLE)
         full = full[1:] if is_titled else full
     if not full or all(_NUMBER.fullmatch(cell) for cell in full[0].cells):
         return None
     return full[0]
 
 
-def usual_width(sample: list[Line]) -> int:
+def usual_width(first_lines: list[Line]) -> int:
     """The commonest, among the rows that name a file if any do. A tie goes to the wider."""
-    naming = [line for line in sample if any(map(names_media, line.cells))]
-    widths = Counter(len(line.cells) for line in naming or sample)
+    naming = [line for line in first_lines if any(map(names_media, line.cells))]
+    widths = Counter(len(line.cells) for line in naming or first_lines)
     return max(widths, key=lambda width: (widths[width], width))
 
 
@@ -63,5 +63,5 @@ def _is_full(line: Line, width: int) -> bool:
     return len(line.cells) >= width and (2 * filled > width or not line.cells[0])
 
 
-def _follows_a_gap(line: Line, lines: list[Line]) -> bool:
+def _follows_a_blank_row(line: Line, lines: list[Line]) -> bool:
     return all(other.number != line.number - 1 for other in lines)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from zmqloader._base.errors import StoreError
-from zmqloader._pack.files.text import LEGACY, detect_encoding
+from zmqloader._pack.files.text import WESTERN_ENCODING, detect_encoding
 from zmqloader._pack.files.tree import suffix_of
 from zmqloader._pack.source import PackOptions
 from zmqloader._pack.tables.dialects import LINES_SAMPLED, Dialect
@@ -24,24 +24,24 @@ class Row(NamedTuple):
     fault: str = ""
 
 
-def open_table(path: Path, choices: PackOptions) -> "JsonLines | Delimited":
-    detected = detect_encoding(path, choices.encoding)
+def open_table(path: Path, options: PackOptions) -> "JsonLinesTable | DelimitedTable":
+    detected = detect_encoding(path, options.encoding)
     with path.open(encoding=detected) as file:
         start = file.read(4096).lstrip("\ufeff \t\r\n")
     if "\0" in start:
         raise StoreError(f"{path} is not a text file. Save it as CSV.")
     is_json = suffix_of(path.name) in ("jsonl", "ndjson") or re.match(r'\[?\s*\{\s*"', start)
     table = (
-        JsonLines(path, detected, start[:1] == "[")
+        JsonLinesTable(path, detected, start[:1] == "[")
         if is_json
-        else Delimited(path, detected, choices)
+        else DelimitedTable(path, detected, options)
     )
-    if detected == LEGACY and not choices.encoding:
+    if detected == WESTERN_ENCODING and not options.encoding:
         table.notes.append("Reading it as Windows-1252. If that is wrong, pass --encoding")
     return table
 
 
-class JsonLines:
+class JsonLinesTable:
     typed = True
     usual_decimal: str | None = "."
 
@@ -67,26 +67,28 @@ class JsonLines:
                         yield Row(line + number, {}, "it is not a JSON object")
 
 
-class Delimited:
+class DelimitedTable:
     typed = False
 
-    def __init__(self, path: Path, encoding: str, choices: PackOptions) -> None:
-        self._dialect = dialect = Dialect(path, encoding, choices.delimiter)
+    def __init__(self, path: Path, encoding: str, options: PackOptions) -> None:
+        self._dialect = dialect = Dialect(path, encoding, options.delimiter)
         self.usual_decimal = None if dialect.delimiter == ";" else "."
         self.notes = [] if dialect.quotes else ["Taking its quotation marks for plain characters"]
-        lines = (line for line in dialect.lines() if line.number >= (choices.header or 0))
-        sample = list(itertools.islice(lines, LINES_SAMPLED))
-        if not sample:
+        lines = (line for line in dialect.lines() if line.number >= (options.header or 0))
+        first_lines = list(itertools.islice(lines, LINES_SAMPLED))
+        if not first_lines:
             raise StoreError(f"{path} is empty")
-        if choices.header is not None:
-            self._header = sample[0] if choices.header else None
+        if options.header is not None:
+            self._header = first_lines[0] if options.header else None
         else:
-            self._header = find_header(sample)
-            if self._header is not sample[0]:
+            self._header = find_header(first_lines)
+            if self._header is not first_lines[0]:
                 found = f"line {self._header.number} for its" if self._header else "it to have no"
                 self.notes.append(f"Taking {found} header. If that is wrong, pass --header")
         self._start = self._header.number + 1 if self._header else 0
-        self._names = name_columns(self._header, [x for x in sample if x.number >= self._start])
+        self._names = name_columns(
+            self._header, [x for x in first_lines if x.number >= self._start]
+        )
         if twice := [name for name, count in Counter(self._names).items() if name and count > 1]:
             raise StoreError(f"{path} has two columns named {twice[0]!r}. Rename one.")
 
