@@ -49,7 +49,11 @@ def _parse_delimiter(_ctx: object, _option: object, text: str | None) -> str | N
 @click.command()
 @click.argument("src", type=click.Path(path_type=Path))
 @click.argument("store", type=click.Path(path_type=Path))
-@click.option("--layout", type=click.Choice(list(LAYOUTS)), help="What SRC is.  [default: detect]")
+@click.option(
+    "--layout",
+    type=click.Choice(list(LAYOUTS)),
+    help="What SRC is. For a table, give manifest.  [default: detect]",
+)
 @click.option("--split", metavar="NAME", help="Pack only this split, such as train.")
 @click.option(
     "--keys",
@@ -82,14 +86,19 @@ def _parse_delimiter(_ctx: object, _option: object, text: str | None) -> str | N
 @click.option(
     "--root",
     type=click.Path(exists=True, file_okay=False, path_type=Path),
-    help="The folder that a manifest's paths count from.  [default: its own]",
+    help="The folder that a table's paths count from.  [default: its own]",
 )
-@click.option("--encoding", metavar="NAME", callback=_parse_encoding, help="A manifest's encoding.")
+@click.option("--encoding", metavar="NAME", callback=_parse_encoding, help="A table's encoding.")
 @click.option("--text", metavar="COLUMN", multiple=True, help="Keep this column as text.")
-@click.option("--decimal", type=click.Choice([".", ","]), help="A manifest's decimal mark.")
-@click.option("--delimiter", callback=_parse_delimiter, help="A manifest's: a character, or tab.")
+@click.option("--decimal", type=click.Choice([".", ","]), help="A table's decimal mark.")
 @click.option(
-    "--header", type=click.IntRange(min=0), metavar="LINE", help="A manifest's header; 0 for none."
+    "--delimiter", callback=_parse_delimiter, help="A table's delimiter: a character, or tab."
+)
+@click.option(
+    "--header",
+    type=click.IntRange(min=0),
+    metavar="LINE",
+    help="A table's header line; 0 for none.",
 )
 @click.option("--skip-bad", is_flag=True, help="Leave out bad files and rows instead of failing.")
 @click.option("--overwrite", is_flag=True, help="Replace STORE once the new store is complete.")
@@ -106,7 +115,7 @@ def pack(
     """Convert a dataset to a store.
 
     SRC is a folder of images (by class, flat, with masks, or YOLO), npz or npy files, a CSV, TSV
-    or JSON Lines manifest, or WebDataset shards.
+    or JSON Lines table, or WebDataset shards.
     """
     if src.resolve() in store.resolve().parents:
         raise click.ClickException(

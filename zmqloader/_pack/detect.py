@@ -79,7 +79,7 @@ def _folder_source(folder: Folder, layout: str) -> PackSource:
     if layout == "manifest":
         naming = folder.tables_that_name_files() or folder.tables
         if len(naming) != 1:
-            raise StoreError(f"give the manifest itself as the source, and not {folder.root}")
+            raise StoreError(f"give the table itself as the source, and not {folder.root}")
         in_split = dataclasses.replace(options, split=None) if tree.split else options
         source = table_source(folder.root / naming[0], in_split)
     elif layout == "webdataset":

@@ -25,7 +25,7 @@ from zmqloader._pack.sources.arrays import are_fields
 from zmqloader._pack.sources.masks import without_tag
 from zmqloader._pack.tables import reader as tables
 
-_SOURCES = "a folder of images, npz or npy files, a CSV, TSV or JSON Lines manifest, or tar shards"
+_SOURCES = "a folder of images, npz or npy files, a CSV, TSV or JSON Lines table, or tar shards"
 _FIELD_NAMES = set("x y data image images img label labels mask masks input target".split())
 _MASKS_HINT = re.compile(r"mask|seg|annot|ground.?truth|label|(?<![a-z])gt", re.I)
 
@@ -57,9 +57,7 @@ def guess_folder(folder: Folder) -> str:
         if len(folder.tables) == 1:
             return "manifest"
         if folder.tables:
-            raise StoreError(
-                f"{folder.root} has several manifests. Pack one: {some(folder.tables)}"
-            )
+            raise StoreError(f"{folder.root} has several tables. Pack one: {some(folder.tables)}")
         raise StoreError(f"found nothing to pack in {folder.root}: the source must be {_SOURCES}")
     if paired := _guess_paired(folder):
         if not any(map(split_in_name, (folder.options.keys or {}).values())):
@@ -122,7 +120,7 @@ def _guess_images(folder: Folder) -> str:
     tree, folders = folder.tree, folder.folders_of(folder.images)
     naming = folder.tables_that_name_files()
     if len(naming) > 1:
-        raise StoreError(f"{folder.root} has several manifests. Pack one: {some(naming)}")
+        raise StoreError(f"{folder.root} has several tables. Pack one: {some(naming)}")
     if naming and len(folders) > 1:
         raise _unclear(folder, f"has folders, and also {naming[0]}", "manifest", "class-folders")
     if naming:

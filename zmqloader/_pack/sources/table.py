@@ -32,9 +32,7 @@ def table_source(path: Path, options: PackOptions) -> PackSource:
 
     notes = [*plan.table.notes, f"Fields: {plan.describe()}"]
     threaded = bool(plan.files)
-    return PackSource(
-        f"the manifest {path.name}", plan.count, samples, plan.classes, notes, threaded
-    )
+    return PackSource(f"the table {path.name}", plan.count, samples, plan.classes, notes, threaded)
 
 
 class TablePlan:
