@@ -10,8 +10,10 @@ from zmqloader._pack.files.tree import Tree
 from zmqloader._pack.folder import Folder
 from zmqloader._pack.guess import guess_file, guess_folder
 from zmqloader._pack.source import PackOptions, PackSource, note_ignored, some
-from zmqloader._pack.sources.arrays import array_files, array_rows
-from zmqloader._pack.sources.class_folders import class_folders, flat
+from zmqloader._pack.sources.array_files import array_files
+from zmqloader._pack.sources.array_rows import array_rows
+from zmqloader._pack.sources.class_folders import class_folders
+from zmqloader._pack.sources.flat import flat
 from zmqloader._pack.sources.masks import masks
 from zmqloader._pack.sources.table import table_source
 from zmqloader._pack.sources.webdataset import webdataset

@@ -11,18 +11,18 @@ from zmqloader._base.errors import StoreError
 from zmqloader._pack.files.arrays import is_arrays, open_arrays
 from zmqloader._pack.files.images import IMAGE_NAMES
 from zmqloader._pack.files.names import (
+    are_fields,
     files_in,
     refuse_splits,
     split_folders,
     split_in_name,
     stem_in_folder,
+    without_tag,
 )
 from zmqloader._pack.files.tar import is_tar
 from zmqloader._pack.files.tree import suffix_of
 from zmqloader._pack.folder import Folder
 from zmqloader._pack.source import BadFile, some
-from zmqloader._pack.sources.arrays import are_fields
-from zmqloader._pack.sources.masks import without_tag
 from zmqloader._pack.tables import reader as tables
 
 _SOURCES = "a folder of images, npz or npy files, a CSV, TSV or JSON Lines table, or tar shards"

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from zmqloader._base.errors import StoreError
 from zmqloader._pack.files.text import read_lines
-from zmqloader._pack.files.tree import Tree, is_hidden
+from zmqloader._pack.files.tree import Tree, is_hidden, suffix_of
 from zmqloader._pack.source import some
 from zmqloader._store.reader import DATA_FILE, StoreReader
 
@@ -19,6 +19,11 @@ _SPLIT_FOLDER = re.compile(
     rf"(?:seg[-_]|images?[-_])?({_SPLIT_WORD})[-_ ]?(\d*|set|data|images?|imgs|dir)", re.I
 )
 _SPLIT_IN_NAME = re.compile(rf"(?<![a-z])({_SPLIT_WORD})(?![a-z])", re.I)
+_TAG = re.compile(
+    r"[-_.](mask|seg|segmentation|gt|label|image|img|leftImg8bit|gtFine_labelIds)$"
+    r"|(?<![^/])(mask|seg|gt|label|image|img)[-_]?(?=\d)",
+    re.I,
+)
 
 
 def read_classes(path: Path) -> list[str]:
@@ -107,3 +112,14 @@ def stem_in_folder(tree: Tree, name: str) -> str:
 
 def files_in(tree: Tree, names: list[str], folder: str) -> list[str]:
     return [name for name in names if len(parts := tree.parts(name)) > 1 and parts[0] == folder]
+
+
+def are_fields(names: list[str]) -> bool:
+    """As x.npy and y.npy are, and the files of a numbered series are not."""
+    series = {"".join(c for c in name if not c.isdigit()) for name in names}
+    flat = all(suffix_of(name) == "npy" and "/" not in name for name in names)
+    return flat and len(series) == len(names) <= 32
+
+
+def without_tag(stem: str) -> str:
+    return _TAG.sub("", stem)

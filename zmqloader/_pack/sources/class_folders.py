@@ -12,13 +12,6 @@ from zmqloader._pack.files.tree import Tree, read_file
 from zmqloader._pack.source import BadFile, PackOptions, PackSource, PendingSample, some
 
 
-def flat(tree: Tree, names: list[str], options: PackOptions) -> PackSource:
-    def samples(_scratch: object) -> Iterator[PendingSample]:
-        return (PendingSample(name, partial(_load, tree.path(name), options)) for name in names)
-
-    return PackSource("images without labels", len(names), samples)
-
-
 def class_folders(tree: Tree, names: list[str], options: PackOptions) -> PackSource:
     """All of `names` lie in folders."""
     if not names:
@@ -56,11 +49,11 @@ def _compare_with_training(tree: Tree, classes: list[str]) -> list[str]:
     ]
 
 
-def _load(path: str, options: PackOptions, label: int | None = None) -> dict[str, Any]:
+def _load(path: str, options: PackOptions, label: int) -> dict[str, Any]:
     if is_arrays(path):
         sample = load_arrays(path, options.keys, options)
         if "label" in sample:
             raise BadFile("it has a `label` of its own. Rename or drop that with --keys.")
     else:
         sample = {"image": checked_image(read_file(path), options)}
-    return sample if label is None else {**sample, "label": label}
+    return {**sample, "label": label}

@@ -1,6 +1,5 @@
 """A folder of images and a folder of masks, paired by stem."""
 
-import re
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -8,19 +7,9 @@ from typing import Any
 from zmqloader._base.errors import StoreError
 from zmqloader._pack.files.arrays import is_arrays, load_array
 from zmqloader._pack.files.images import check_alignment, checked_image
-from zmqloader._pack.files.names import files_in, stem_in_folder
+from zmqloader._pack.files.names import files_in, stem_in_folder, without_tag
 from zmqloader._pack.files.tree import Tree, read_file
 from zmqloader._pack.source import BadFile, PackOptions, PackSource, PendingSample, some
-
-_TAG = re.compile(
-    r"[-_.](mask|seg|segmentation|gt|label|image|img|leftImg8bit|gtFine_labelIds)$"
-    r"|(?<![^/])(mask|seg|gt|label|image|img)[-_]?(?=\d)",
-    re.I,
-)
-
-
-def without_tag(stem: str) -> str:
-    return _TAG.sub("", stem)
 
 
 def masks(

@@ -1,14 +1,12 @@
 """Arrays that share a leading sample axis. They are streamed, never loaded whole."""
 
-import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from pathlib import Path, PurePath
 
 from zmqloader._base.errors import StoreError
-from zmqloader._pack.files.arrays import ArrayReader, check_arrays, load_arrays, open_arrays
-from zmqloader._pack.files.tree import suffix_of
+from zmqloader._pack.files.arrays import ArrayReader, check_arrays, open_arrays
+from zmqloader._pack.files.names import are_fields
 from zmqloader._pack.source import (
     BadFile,
     PackOptions,
@@ -17,16 +15,6 @@ from zmqloader._pack.source import (
     select_keys,
     some,
 )
-
-
-def array_files(root: Path, names: list[str], options: PackOptions) -> PackSource:
-    def samples(_scratch: object) -> Iterator[PendingSample]:
-        for name in names:
-            yield PendingSample(
-                name, partial(load_arrays, os.path.join(root, name), options.keys, options)
-            )
-
-    return PackSource("one npz or npy file per sample", len(names), samples)
 
 
 def array_rows(root: Path, names: list[str], options: PackOptions) -> PackSource:
@@ -49,13 +37,6 @@ def array_rows(root: Path, names: list[str], options: PackOptions) -> PackSource
                     )
 
     return PackSource(f"the rows of {some(names)}", count, samples, threaded=False)
-
-
-def are_fields(names: list[str]) -> bool:
-    """As x.npy and y.npy are, and the files of a numbered series are not."""
-    series = {"".join(c for c in name if not c.isdigit()) for name in names}
-    flat = all(suffix_of(name) == "npy" and "/" not in name for name in names)
-    return flat and len(series) == len(names) <= 32
 
 
 @contextmanager

@@ -1,0 +1,231 @@
+"""What becomes of each column."""
+
+import itertools
+import math
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from zmqloader._base.errors import StoreError
+from zmqloader._pack.files.images import MASK_WORD, check_alignment, checked_image
+from zmqloader._pack.files.names import canonical, label_map
+from zmqloader._pack.files.tree import read_file
+from zmqloader._pack.source import BadFile, PackOptions, PendingSample
+from zmqloader._pack.tables.columns import MISSING, Column, decimal_mark_of
+from zmqloader._pack.tables.dialects import names_media
+from zmqloader._pack.tables.file_columns import CellSampler, FileColumn, find_file_columns
+from zmqloader._pack.tables.headers import column_name
+from zmqloader._pack.tables.reader import Row, open_table
+
+_IMAGE_WORD = re.compile(r"(image|img)_?(path|name|file)?|(file_?)?(path|name)|file")
+
+
+class TablePlan:
+    """What becomes of each column. The table is read several times, and never held."""
+
+    def __init__(self, path: Path, options: PackOptions) -> None:
+        self.table = open_table(path, options)
+        self.count = 0
+        self._missing_labels: set[str] = set()  # such as "NA" among numbers
+        self.classes: list[str] = []
+        self._path, self._options = path, options
+        samplers: dict[str, CellSampler] = defaultdict(CellSampler)
+        for row in self.table.rows():
+            for name, cell in row.cells.items():
+                samplers[name].observe(cell)
+        self._names = list(samplers)
+        self._split_column = self._column("split") if options.split else None
+        self._text_columns = set(map(self._column, options.text))
+        chosen = {field: self._column(key) for field, key in (options.keys or {}).items()}
+        kept = (name for name in chosen.values() or self._names if name not in self._text_columns)
+        sampled = {name: samplers[name].cells for name in kept}
+        self.files = find_file_columns(path, sampled, options.root, chosen.get("image"))
+        self._fields = chosen or self._name_fields()  # the column of each
+        self._masks = {f for f, name in self._fields.items() if self._is_mask(f, name)}
+        images = (n for f, n in self._fields.items() if n in self.files and f not in self._masks)
+        self._main_column = (
+            self._fields["image"] if self._fields.get("image") in self.files else None
+        )
+        self._main_column = self._main_column or next(images, None)
+        self._converters: dict[str, tuple[str, Callable[[Any], Any]]] = {}  # by field
+        self._choose_types()
+
+    def rows(self) -> Iterator[Row]:
+        return filter(self._is_chosen, self.table.rows())
+
+    def describe(self) -> str:
+        def describe_field(field: str, name: str) -> str:
+            kind = self._converters[field][0] if field in self._converters else "as it is"
+            if column := self.files.get(name):
+                what = (
+                    "masks" if field in self._masks else "images" if column.has_images else "files"
+                )
+                kind = f"{what} in {column}"
+            return f"{field} ({kind})" if field == name else f"{field} (from {name}, {kind})"
+
+        return ", ".join(itertools.starmap(describe_field, self._fields.items()))
+
+    def pending_sample(self, number: int, row: Row) -> PendingSample:
+        where = f"{self._path.name}, line {row.line}"
+        found = (
+            self.files[self._main_column].find(row.cells.get(self._main_column))
+            if self._main_column
+            else None
+        )
+        return PendingSample(
+            found[0] if found else f"row {number}", partial(self._load, row), where
+        )
+
+    def _is_chosen(self, row: Row) -> bool:
+        if self._split_column is None or row.fault:
+            return True
+        return str(row.cells.get(self._split_column)).lower() == str(self._options.split).lower()
+
+    def _column(self, given: str) -> str:
+        matches = [n for n in self._names if n == given]
+        matches += [n for n in self._names if column_name(n) == column_name(given)]
+        if not matches:
+            raise StoreError(
+                f"{self._path} has no column {given!r}; it has {', '.join(self._names)}"
+            )
+        return matches[0]
+
+    def _name_fields(self) -> dict[str, str]:
+        images = [name for name, column in self.files.items() if column.has_images]
+        masks = [name for name in images if len(images) > 1 and MASK_WORD.search(name.lower())]
+        images = [name for name in images if name not in masks]
+        labels = [name for name in self._names if column_name(name) == "label"]
+        if len(images) > 1:
+            images = [name for name in images if _IMAGE_WORD.fullmatch(column_name(name))]
+        renamed = {
+            names[0]: field
+            for field, names in {"label": labels, "image": images, "mask": masks}.items()
+            if len(names) == 1
+        }
+        fields = {renamed.get(name, name): name for name in self._names}
+        if len(fields) < len(self._names):
+            name, field = next(p for p in renamed.items() if p[0] != p[1] and p[1] in self._names)
+            raise StoreError(
+                f"the column {name!r} of {self._path} would become {field!r}, which is another "
+                f"column's name. Name the fields with --keys, such as --keys {field}={name},..."
+            )
+        return fields
+
+    def _is_mask(self, field: str, name: str) -> bool:
+        return name in self.files and self.files[name].has_images and bool(MASK_WORD.search(field))
+
+    def _choose_types(self) -> None:
+        plain = {field: name for field, name in self._fields.items() if name not in self.files}
+        columns = {} if self.table.typed else {field: Column(n) for field, n in plain.items()}
+        labels: set[Any] = set()
+        for row in self.table.rows():  # of all splits, so that they agree on labels and types
+            self.count += self._is_chosen(row)
+            if self._is_a_sample(row):
+                if "label" in plain and not _is_empty(label := row.cells.get(plain["label"])):
+                    labels.add(label if isinstance(label, str) else type(label))
+                for field, column in columns.items():
+                    cell = row.cells[column.name]
+                    if field == "label" and ("," in cell or cell.lower() == "none"):
+                        self._text_columns |= set() if self._options.decimal else {column.name}
+                    if field != "label" or cell.lower() not in MISSING:
+                        column.observe(cell, row.line)
+        typed = {field: c for field, c in columns.items() if c.name not in self._text_columns}
+        decimal = self._options.decimal or decimal_mark_of(typed.values())
+        self._converters = dict.fromkeys(columns, ("text", str))
+        for field, column in typed.items():
+            self._converters[field] = column.converter(decimal, self.table.usual_decimal)
+            self.table.notes += filter(None, [column.warning()])
+        self._choose_classes(labels)
+
+    def _is_a_sample(self, row: Row) -> bool:
+        """A footer must not turn a column of numbers into text, or add a class."""
+        if row.fault or self._main_column is None:
+            return not row.fault
+        cell, column = row.cells.get(self._main_column), self.files[self._main_column]
+        return (not column.implied and names_media(cell)) or column.find(cell) is not None
+
+    def _choose_classes(self, labels: set[Any]) -> None:
+        given = list(self._options.classes or ())
+        names = {label for label in labels if isinstance(label, str)}
+        if names and len(names) < len(labels):
+            raise StoreError(f"some labels in {self._path} are text and some are not")
+        kind = self._converters.get("label", ("text",))[0]
+        if kind != "text":
+            self._missing_labels = {name for name in names if name.lower() in MISSING}
+            names -= self._missing_labels
+        if not names or (kind != "text" and not names.issubset(given)):
+            if given and not labels:
+                raise StoreError(f"--classes needs a `label`, and {self._path} has none")
+            self.classes = given
+            return
+        self.classes = given or sorted(set(map(canonical, names)))
+        if not given:
+            _refuse_similar_labels(self._path, self.classes)
+        self._converters["label"] = (
+            f"{len(self.classes):,} classes",
+            label_map(names, self.classes).get,
+        )
+
+    def _load(self, row: Row) -> dict[str, Any]:
+        if row.fault:
+            raise BadFile(row.fault)
+        sample = {}
+        main_first = sorted(self._fields.items(), key=lambda pair: pair[1] != self._main_column)
+        for (
+            field,
+            name,
+        ) in main_first:  # the main file first, as other cells count only if it is there
+            cell = row.cells.get(name)
+            if name in self.files:
+                sample[field] = self._load_file(field, self.files[name], cell)
+            elif field == "label" and (_is_empty(cell) or str(cell) in self._missing_labels):
+                raise BadFile("it has no label")
+            elif name in row.cells:
+                sample[field] = (
+                    self._converters[field][1](cell) if field in self._converters else cell
+                )
+        if self._fields.get("image") in self.files and "mask" in self._masks:
+            names = self._fields["image"], self._fields["mask"]
+            if len({self.files[name].find(row.cells.get(name)) for name in names}) == 1:
+                raise BadFile("its image and its mask are the same file")
+        check_alignment(sample.get("image"), sample.get("mask"))
+        return {field: sample[field] for field in self._fields if field in sample}
+
+    def _load_file(self, field: str, column: FileColumn, cell: Any) -> Any:
+        if cell in (None, ""):
+            if self._fields[field] == self._main_column:
+                raise BadFile(f"it names no {field}")
+            return None
+        if (found := column.find(cell)) is None:
+            raise BadFile(f"{cell} is not a file in {column}")
+        name, path = found
+        try:
+            data = read_file(path)
+            if column.has_images:
+                return checked_image(data, self._options, mask=field in self._masks)
+        except BadFile as error:
+            raise BadFile(f"{name}: {error}") from None
+        return data
+
+
+def _is_empty(cell: Any) -> bool:
+    return cell in (None, "") or (isinstance(cell, float) and math.isnan(cell))
+
+
+def _refuse_similar_labels(path: Path, classes: list[str]) -> None:
+    seen: dict[str, str] = {}
+    for name in classes:
+        other = seen.setdefault(_simplified(name), name)
+        if other != name and len(name) > 1:  # single letters are likely to be meant
+            raise StoreError(
+                f"{path} has the labels {other!r} and {name!r}. Correct one. If they are two "
+                "classes, list all the classes in a file, and pass it as --classes."
+            )
+
+
+def _simplified(label: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", label).casefold().split()).rstrip(".")
