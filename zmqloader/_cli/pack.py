@@ -17,6 +17,13 @@ from zmqloader._pack.recode import DEFAULT_QUALITY, LONGEST_JPEG_SIDE, Recoder
 from zmqloader._pack.source import PackOptions
 from zmqloader._store.writer import check_destination
 
+# The order in which --help and the manual list the layouts. Any other layout follows these.
+_LISTED_FIRST = "class-folders flat masks yolo array-files array-rows manifest".split()
+
+
+def _layout_names() -> list[str]:
+    return _LISTED_FIRST + [layout.name for layout in LAYOUTS if layout.name not in _LISTED_FIRST]
+
 
 def _parse_keys(_ctx: object, _option: object, texts: tuple[str, ...]) -> dict[str, str] | None:
     if not texts:
@@ -51,7 +58,7 @@ def _parse_delimiter(_ctx: object, _option: object, text: str | None) -> str | N
 @click.argument("store", type=click.Path(path_type=Path))
 @click.option(
     "--layout",
-    type=click.Choice(list(LAYOUTS)),
+    type=click.Choice(_layout_names()),
     help="What SRC is. For a table, give manifest.  [default: detect]",
 )
 @click.option("--split", metavar="NAME", help="Pack only this split, such as train.")

@@ -22,7 +22,7 @@ from zmqloader._pack.files.names import (
 from zmqloader._pack.files.tar import is_tar
 from zmqloader._pack.files.tree import suffix_of
 from zmqloader._pack.folder import Folder
-from zmqloader._pack.source import BadFile, some
+from zmqloader._pack.source import BadFile, PackOptions, some
 from zmqloader._pack.tables import reader as tables
 
 _SOURCES = "a folder of images, npz or npy files, a CSV, TSV or JSON Lines table, or tar shards"
@@ -30,7 +30,7 @@ _FIELD_NAMES = set("x y data image images img label labels mask masks input targ
 _MASKS_HINT = re.compile(r"mask|seg|annot|ground.?truth|label|(?<![a-z])gt", re.I)
 
 
-def guess_file(path: Path) -> str:
+def guess_file(path: Path, options: PackOptions) -> str:
     if not path.is_file():
         raise StoreError(f"{path} is not an ordinary file")
     with path.open("rb") as file:

@@ -60,6 +60,7 @@ class PackSource:
     classes: Sequence[str] = ()
     notes: list[str] = field(default_factory=list)  # for the user, before packing starts
     threaded: bool = True  # whether loading an entry is enough work to be worth a thread
+    files_used: Sequence[str] | None = None  # if given, a folder's other files are reported
 
 
 def refuse_if_large(size: int, subject: str = "it") -> None:
@@ -71,10 +72,6 @@ def refuse_if_large(size: int, subject: str = "it") -> None:
 
 def some(names: Sequence[str], most: int = 3) -> str:
     return ", ".join(names[:most]) + (", ..." if len(names) > most else "")
-
-
-def note_ignored(names: Sequence[str]) -> list[str]:
-    return [f"Ignoring {len(names):,} other file(s): {some(names)}"] if names else []
 
 
 def select_keys(fields: Mapping[str, Any], keys: Keys | None, what: str) -> dict[str, Any]:

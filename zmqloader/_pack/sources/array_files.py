@@ -5,7 +5,9 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from zmqloader._pack.files.arrays import load_arrays
+from zmqloader._pack.files.arrays import is_arrays, load_arrays
+from zmqloader._pack.folder import Folder
+from zmqloader._pack.layout import ARRAY_OPTIONS, need_files
 from zmqloader._pack.source import (
     PackOptions,
     PackSource,
@@ -13,11 +15,22 @@ from zmqloader._pack.source import (
 )
 
 
-def array_files(root: Path, names: list[str], options: PackOptions) -> PackSource:
-    def samples(_scratch: object) -> Iterator[PendingSample]:
-        for name in names:
-            yield PendingSample(
-                name, partial(load_arrays, os.path.join(root, name), options.keys, options)
-            )
+class ArrayFilesLayout:
+    """The input is a folder of npz or npy files, or one such file, and each file is a sample."""
 
-    return PackSource("one npz or npy file per sample", len(names), samples)
+    name = "array-files"
+    options = ARRAY_OPTIONS
+
+    def open(self, found: Folder | Path, options: PackOptions) -> PackSource:
+        root, names = need_files(found, options, is_arrays, "npz or npy files")
+
+        def samples(_scratch: object) -> Iterator[PendingSample]:
+            for name in names:
+                yield PendingSample(
+                    name, partial(load_arrays, os.path.join(root, name), options.keys, options)
+                )
+
+        source = PackSource("one npz or npy file per sample", len(names), samples, files_used=names)
+        if isinstance(found, Folder) and len(found.folders_of(names)) > 1:
+            source.notes.append("To label each by its folder, pass --layout class-folders")
+        return source

@@ -5,8 +5,10 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path, PurePath
 
 from zmqloader._base.errors import StoreError
-from zmqloader._pack.files.arrays import ArrayReader, check_arrays, open_arrays
+from zmqloader._pack.files.arrays import ArrayReader, check_arrays, is_arrays, open_arrays
 from zmqloader._pack.files.names import are_fields
+from zmqloader._pack.folder import Folder
+from zmqloader._pack.layout import ARRAY_OPTIONS, need_files
 from zmqloader._pack.source import (
     BadFile,
     PackOptions,
@@ -17,7 +19,18 @@ from zmqloader._pack.source import (
 )
 
 
-def array_rows(root: Path, names: list[str], options: PackOptions) -> PackSource:
+class ArrayRowsLayout:
+    """The input is one npz or npy file, or a folder of them, and each row is a sample."""
+
+    name = "array-rows"
+    options = ARRAY_OPTIONS
+
+    def open(self, found: Folder | Path, options: PackOptions) -> PackSource:
+        root, names = need_files(found, options, is_arrays, "npz or npy files")
+        return _open_rows(root, names, options)
+
+
+def _open_rows(root: Path, names: list[str], options: PackOptions) -> PackSource:
     """A few npy files with names of their own are fields. Other files follow one another."""
     groups = [names] if are_fields(names) else [[name] for name in names]
     count = 0
@@ -36,7 +49,9 @@ def array_rows(root: Path, names: list[str], options: PackOptions) -> PackSource
                         f"{name}[{index}]", dict(zip(arrays, row, strict=True)).copy
                     )
 
-    return PackSource(f"the rows of {some(names)}", count, samples, threaded=False)
+    return PackSource(
+        f"the rows of {some(names)}", count, samples, threaded=False, files_used=names
+    )
 
 
 @contextmanager

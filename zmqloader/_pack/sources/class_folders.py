@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from zmqloader._base.errors import StoreError
@@ -9,10 +10,29 @@ from zmqloader._pack.files.arrays import is_arrays, load_arrays
 from zmqloader._pack.files.images import checked_image
 from zmqloader._pack.files.names import folders_in, is_split, is_training, label_map
 from zmqloader._pack.files.tree import Tree, read_file
+from zmqloader._pack.folder import Folder
+from zmqloader._pack.layout import ARRAY_OPTIONS, IMAGE_OPTIONS, need_folder
 from zmqloader._pack.source import BadFile, PackOptions, PackSource, PendingSample, some
 
 
-def class_folders(tree: Tree, names: list[str], options: PackOptions) -> PackSource:
+class ClassFoldersLayout:
+    """The input is a folder with one sub-folder of images, or of npz or npy files, per class."""
+
+    name = "class-folders"
+    options = IMAGE_OPTIONS | ARRAY_OPTIONS | {"classes"}
+
+    def open(self, found: Folder | Path, options: PackOptions) -> PackSource:
+        folder = need_folder(found, options, self.name)
+        names = folder.arrays if len(folder.arrays) > len(folder.images) else folder.images
+        if options.keys and names is folder.images:
+            raise StoreError(
+                f"--keys chooses arrays, columns or folders, and {folder.root} holds none"
+            )
+        in_folders = [name for name in names if len(folder.tree.parts(name)) > 1]
+        return _open_classes(folder.tree, in_folders, options)
+
+
+def _open_classes(tree: Tree, names: list[str], options: PackOptions) -> PackSource:
     """All of `names` lie in folders."""
     if not names:
         raise StoreError(f"{tree.root} has no class folders. For no labels, pass --layout flat.")
@@ -29,6 +49,7 @@ def class_folders(tree: Tree, names: list[str], options: PackOptions) -> PackSou
 
     what = "arrays" if is_arrays(names[0]) else "images"
     source = PackSource(f"{what} in {len(used):,} class folders", len(names), samples, classes)
+    source.files_used = names
     in_use = set(labels.values())
     if empty := [name for label, name in enumerate(classes) if label not in in_use]:
         source.notes.append(f"{len(empty):,} class(es) have a label but no sample: {some(empty)}")

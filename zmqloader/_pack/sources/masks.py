@@ -2,17 +2,50 @@
 
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from zmqloader._base.errors import StoreError
 from zmqloader._pack.files.arrays import is_arrays, load_array
-from zmqloader._pack.files.images import check_alignment, checked_image
+from zmqloader._pack.files.images import IMAGE_NAMES, check_alignment, checked_image
 from zmqloader._pack.files.names import files_in, stem_in_folder, without_tag
 from zmqloader._pack.files.tree import Tree, read_file
+from zmqloader._pack.folder import Folder
+from zmqloader._pack.layout import ARRAY_OPTIONS, IMAGE_OPTIONS, need_folder
 from zmqloader._pack.source import BadFile, PackOptions, PackSource, PendingSample, some
 
 
-def masks(
+class MasksLayout:
+    """The input is a folder with one sub-folder of images, and one or more of masks."""
+
+    name = "masks"
+    options = IMAGE_OPTIONS | ARRAY_OPTIONS | {"classes"}
+
+    def open(self, found: Folder | Path, options: PackOptions) -> PackSource:
+        folder = need_folder(found, options, self.name)
+        tree, names = folder.tree, folder.images + folder.arrays
+        folders = _folders_by_field(folder, options)
+        source = _open_pairs(tree, names, folders, options)
+        source.files_used = [n for top in folders.values() for n in files_in(tree, names, top)]
+        return source
+
+
+def _folders_by_field(folder: Folder, options: PackOptions) -> dict[str, str]:
+    """Return each field's sub-folder, the images' first, from --keys or else from their names."""
+    folders, masks = dict(options.keys or {}), folder.mask_folders()
+    if not folders and len(masks) == 1:
+        images = folder.folders_named(IMAGE_NAMES)
+        images = images or [f for f in folder.folders_of(folder.images) if f not in masks]
+        folders = {"image": images[0], "mask": masks[0]} if len(images) == 1 else {}
+    if len(folders) < 2 or not set(folders.values()) <= set(folder.top_folders):
+        raise StoreError(
+            f"say which of the folders in {folder.root} to pair ({some(folder.top_folders, 9)}), "
+            "with --keys image=FOLDER,mask=FOLDER"
+        )
+    return dict(sorted(folders.items(), key=lambda pair: pair[0] != "image"))
+
+
+def _open_pairs(
     tree: Tree, names: list[str], folders: dict[str, str], options: PackOptions
 ) -> PackSource:
     """`folders` has the folder of each field, that of the images first."""

@@ -18,8 +18,10 @@ from zmqloader._pack.files.images import (
     checked_image,
     looks_like_image,
 )
-from zmqloader._pack.files.tar import Shard, open_shard
+from zmqloader._pack.files.tar import Shard, is_tar, open_shard
 from zmqloader._pack.files.tree import is_hidden
+from zmqloader._pack.folder import Folder
+from zmqloader._pack.layout import ARRAY_OPTIONS, IMAGE_OPTIONS, need_files
 from zmqloader._pack.source import (
     BadFile,
     PackOptions,
@@ -35,7 +37,18 @@ _MOST_FRAMES = 1
 _LABELS = "cls", "cls2", "class", "label"
 
 
-def webdataset(root: Path, names: list[str], options: PackOptions) -> PackSource:
+class WebDatasetLayout:
+    """The input is one tar shard, or a folder of them."""
+
+    name = "webdataset"
+    options = IMAGE_OPTIONS | ARRAY_OPTIONS | {"classes"}
+
+    def open(self, found: Folder | Path, options: PackOptions) -> PackSource:
+        root, names = need_files(found, options, is_tar, "tar files")
+        return _open_shards(root, names, options)
+
+
+def _open_shards(root: Path, names: list[str], options: PackOptions) -> PackSource:
     def samples(scratch: Path) -> Iterator[PendingSample]:
         count, hidden, labelled = 0, 0, False
         for done, name in enumerate(names, 1):
@@ -57,6 +70,7 @@ def webdataset(root: Path, names: list[str], options: PackOptions) -> PackSource
             source.notes.append(f"Skipped {hidden:,} hidden or system file(s) in the shards")
 
     source = PackSource(f"{len(names):,} WebDataset shard(s)", None, samples, options.classes or ())
+    source.files_used = names
     return source
 
 

@@ -12,10 +12,12 @@ import numpy as np
 import yaml
 
 from zmqloader._base.errors import StoreError
-from zmqloader._pack.files.images import checked_image
+from zmqloader._pack.files.images import IMAGE_NAMES, checked_image
 from zmqloader._pack.files.names import files_in, is_split, stem_in_folder
 from zmqloader._pack.files.text import detect_encoding, read_lines
 from zmqloader._pack.files.tree import Tree, read_file, suffix_of
+from zmqloader._pack.folder import Folder
+from zmqloader._pack.layout import IMAGE_OPTIONS, need_folder
 from zmqloader._pack.source import BadFile, PackOptions, PackSource, PendingSample, some
 
 _NAME_FILES = "classes.txt", "obj.names", "classes.names"
@@ -29,7 +31,25 @@ class _Schema(NamedTuple):
     polygons: bool = False
 
 
-def yolo(
+class YoloLayout:
+    """The input is a folder with `images/`, and with text files in `labels/`."""
+
+    name = "yolo"
+    options = IMAGE_OPTIONS | {"classes"}
+
+    def open(self, found: Folder | Path, options: PackOptions) -> PackSource:
+        folder = need_folder(found, options, self.name)
+        tree, images = folder.tree, folder.folders_named(IMAGE_NAMES)
+        labels = [name for name in folder.top_folders if name.lower() == "labels"]
+        if len(images) != 1 or not labels:
+            raise StoreError(f"the layout yolo needs images/ and labels/ in {folder.root}")
+        source = _open_pairs(tree, folder.images, (images[0], labels[0]), options)
+        image_files = files_in(tree, folder.images, images[0])
+        source.files_used = image_files + files_in(tree, tree.files, labels[0])
+        return source
+
+
+def _open_pairs(
     tree: Tree, names: list[str], folders: tuple[str, str], options: PackOptions
 ) -> PackSource:
     images = files_in(tree, names, folders[0])
