@@ -1,7 +1,6 @@
 """Tells which layout a path holds. Where it could be two, the error names the flag that decides."""
 
 import os
-import random
 import re
 import shlex
 from contextlib import suppress
@@ -13,8 +12,6 @@ from zmqloader._pack.files.images import IMAGE_NAMES
 from zmqloader._pack.files.names import (
     are_fields,
     files_in,
-    refuse_splits,
-    split_folders,
     split_in_name,
     stem_in_folder,
     without_tag,
@@ -22,6 +19,12 @@ from zmqloader._pack.files.names import (
 from zmqloader._pack.files.tar import is_tar
 from zmqloader._pack.files.tree import suffix_of
 from zmqloader._pack.folder import Folder
+from zmqloader._pack.refusals import (
+    ambiguity_error,
+    refuse_labels_among_images,
+    refuse_splits,
+    refuse_splits_of_pairs,
+)
 from zmqloader._pack.source import BadFile, PackOptions, some
 from zmqloader._pack.tables import reader as tables
 
@@ -51,7 +54,7 @@ def guess_folder(folder: Folder) -> str:
     images, arrays, shards = map(len, (folder.images, folder.arrays, folder.shards))
     if shards > max(images, arrays):
         found = sorted(set(filter(None, map(split_in_name, folder.shards))))
-        _refuse_splits(folder, folder.shards, "webdataset", found if len(found) > 1 else [])
+        refuse_splits(folder, folder.shards, "webdataset", found if len(found) > 1 else [])
         return "webdataset"
     if not images and not arrays:
         if len(folder.tables) == 1:
@@ -60,14 +63,15 @@ def guess_folder(folder: Folder) -> str:
             raise StoreError(f"{folder.root} has several tables. Pack one: {some(folder.tables)}")
         raise StoreError(f"found nothing to pack in {folder.root}: the source must be {_SOURCES}")
     if paired := _guess_paired(folder):
-        if not any(map(split_in_name, (folder.options.keys or {}).values())):
-            _refuse_splits(folder, folder.images or folder.arrays, paired)
+        refuse_splits_of_pairs(folder)
         return paired
     if arrays > images or (arrays and folder.options.keys):
-        _refuse_splits(folder, folder.arrays, "array-files")
+        refuse_splits(folder, folder.arrays, "array-files")
         return _guess_arrays(folder)
     if arrays == images:
-        raise _unclear(folder, "has as many images as npz files", "array-files", _by_depth(folder))
+        raise ambiguity_error(
+            folder, "has as many images as npz files", "array-files", _by_depth(folder)
+        )
     return _guess_images(folder)
 
 
@@ -88,7 +92,7 @@ def _guess_paired(folder: Folder) -> str | None:
 def _guess_arrays(folder: Folder) -> str:
     names, keys = folder.arrays, folder.options.keys
     if len(names) == 1:
-        raise _unclear(folder, f"has only {names[0]}", "array-rows", "array-files")
+        raise ambiguity_error(folder, f"has only {names[0]}", "array-rows", "array-files")
     if not are_fields(names):
         if len(set(filter(None, map(split_in_name, names)))) > 1:
             raise StoreError(
@@ -112,7 +116,9 @@ def _guess_arrays(folder: Folder) -> str:
             with open_arrays(folder.tree.path(name), None) as members:
                 kinds |= {(member.dtype, member.shape) for member in members.values()}
         if len(kinds) == 1:
-            raise _unclear(folder, "has arrays that are all alike", "array-rows", "array-files")
+            raise ambiguity_error(
+                folder, "has arrays that are all alike", "array-rows", "array-files"
+            )
     return "array-rows"
 
 
@@ -122,16 +128,20 @@ def _guess_images(folder: Folder) -> str:
     if len(naming) > 1:
         raise StoreError(f"{folder.root} has several tables. Pack one: {some(naming)}")
     if naming and len(folders) > 1:
-        raise _unclear(folder, f"has folders, and also {naming[0]}", "manifest", "class-folders")
+        raise ambiguity_error(
+            folder, f"has folders, and also {naming[0]}", "manifest", "class-folders"
+        )
     if naming:
         return "manifest"
     _refuse_mask_folders(folder, folders)
-    _refuse_splits(folder, folder.images, "class-folders")
+    refuse_splits(folder, folder.images, "class-folders")
     if not folders:
         return _guess_flat(folder)
     loose = sum(len(tree.parts(name)) == 1 for name in folder.images)
     if loose > max(2, len(folder.images) // 100) or 2 * loose >= len(folder.images):
-        raise _unclear(folder, f"has {loose:,} images outside its folders", "flat", "class-folders")
+        raise ambiguity_error(
+            folder, f"has {loose:,} images outside its folders", "flat", "class-folders"
+        )
     if len(folders) == 1 and all(len(tree.parts(name)) != 2 for name in folder.images):
         raise StoreError(
             f"all the images in {folder.root} lie deeper within one folder. Pack that, "
@@ -140,8 +150,8 @@ def _guess_images(folder: Folder) -> str:
     if folder.folders_named(IMAGE_NAMES):
         if len(folders) == 1:
             return _guess_flat(folder)
-        raise _unclear(folder, f"has the folders {some(folders)}", "masks", "class-folders")
-    _refuse_labels_among_images(folder, "class-folders")
+        raise ambiguity_error(folder, f"has the folders {some(folders)}", "masks", "class-folders")
+    refuse_labels_among_images(folder, "class-folders")
     return "class-folders"
 
 
@@ -158,25 +168,8 @@ def _guess_flat(folder: Folder) -> str:
                 f"{folder.root} has labels beside it. For those, pack {images.parent}{split}. "
                 "For the images alone, pass --layout flat."
             )
-    _refuse_labels_among_images(folder, "flat")
+    refuse_labels_among_images(folder, "flat")
     return "flat"
-
-
-def _refuse_labels_among_images(folder: Folder, layout: str) -> None:
-    """Masks among the images would pass for samples, and label files would be lost."""
-    # At random, as a fixed stride could land on only the images, or only their masks.
-    checked = random.Random(0).sample(folder.images, min(1000, len(folder.images)))
-    masks = [
-        n for n in checked if re.search(r"(?<!with)(?<!no)(?<!out)[-_](mask|seg|gt)\.|./masks/", n)
-    ]
-    stems = {os.path.splitext(name)[0] for name in checked}
-    texts = [name for name in folder.tree.files if name.endswith(".txt") and name[:-4] in stems]
-    for labels in masks if len(masks) < len(checked) else [], texts:
-        if 4 * len(labels) > len(checked):
-            raise StoreError(
-                f"{folder.root} has masks or labels among its images, such as {labels[0]}. "
-                f"Move them to masks/ or labels/, beside images/. If not, pass --layout {layout}."
-            )
 
 
 def _refuse_mask_folders(folder: Folder, folders: list[str]) -> None:
@@ -196,17 +189,3 @@ def _refuse_mask_folders(folder: Folder, folders: list[str]) -> None:
 
 def _by_depth(folder: Folder) -> str:
     return "class-folders" if folder.folders_of(folder.images) else "flat"
-
-
-def _refuse_splits(
-    folder: Folder, names: list[str], layout: str, found: list[str] | None = None
-) -> None:
-    if not folder.options.split:
-        refuse_splits(folder.tree, found or split_folders(folder.tree, names), layout)
-
-
-def _unclear(folder: Folder, why: str, *layouts: str) -> StoreError:
-    return StoreError(
-        f"{folder.root} {why}. Say what it holds, with "
-        + " or ".join(f"--layout {layout}" for layout in layouts)
-    )

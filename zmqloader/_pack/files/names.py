@@ -2,7 +2,6 @@
 
 import os
 import re
-import shlex
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -91,18 +90,6 @@ def split_folders(tree: Tree, names: list[str]) -> list[str]:
         return tagged
     below = sorted({n.partition("/")[2] for n in tree.folders if is_split(n.partition("/")[2])})
     return below if len(below) > 1 else []
-
-
-def refuse_splits(tree: Tree, splits: list[str], layout: str) -> None:
-    if splits:
-        first = next(filter(is_training, splits), splits[0])
-        otherwise = (
-            "" if layout in ("yolo", "masks") else f" If they are not, pass --layout {layout}."
-        )
-        raise StoreError(
-            f"{tree.root} holds splits ({', '.join(splits)}), not classes. Pack each to a store of "
-            f"its own, starting with --split {shlex.quote(first)}.{otherwise}"
-        )
 
 
 def stem_in_folder(tree: Tree, name: str) -> str:
