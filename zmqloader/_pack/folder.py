@@ -22,7 +22,6 @@ class Folder:
             self._keep_split(options.split)
         self.images = [name for name in tree.files if is_image(tree.path(name))]
         self.arrays = list(filter(is_arrays, tree.files))
-        self.shards = list(filter(is_tar, tree.files))
         self.tables = [
             n for n in tree.files if suffix_of(n) in tables.SUFFIXES and len(tree.parts(n)) == 1
         ]

@@ -5,6 +5,7 @@ import re
 import shlex
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from zmqloader._base.errors import StoreError
 from zmqloader._pack.files.arrays import is_arrays, open_arrays
@@ -16,7 +17,6 @@ from zmqloader._pack.files.names import (
     stem_in_folder,
     without_tag,
 )
-from zmqloader._pack.files.tar import is_tar
 from zmqloader._pack.files.tree import suffix_of
 from zmqloader._pack.folder import Folder
 from zmqloader._pack.refusals import (
@@ -26,9 +26,11 @@ from zmqloader._pack.refusals import (
     refuse_splits_of_pairs,
 )
 from zmqloader._pack.source import BadFile, PackOptions, some
+from zmqloader._pack.sources.webdataset import WebDatasetLayout
 from zmqloader._pack.tables import reader as tables
 
 _SOURCES = "a folder of images, npz or npy files, a CSV, TSV or JSON Lines table, or tar shards"
+_PROBED: list[Any] = [WebDatasetLayout()]
 _FIELD_NAMES = set("x y data image images img label labels mask masks input target".split())
 _MASKS_HINT = re.compile(r"mask|seg|annot|ground.?truth|label|(?<![a-z])gt", re.I)
 
@@ -36,12 +38,13 @@ _MASKS_HINT = re.compile(r"mask|seg|annot|ground.?truth|label|(?<![a-z])gt", re.
 def guess_file(path: Path, options: PackOptions) -> str:
     if not path.is_file():
         raise StoreError(f"{path} is not an ordinary file")
+    for layout in _PROBED:
+        if layout.probe(path, options):
+            return str(layout.name)
     with path.open("rb") as file:
         start = file.read(512)
     if is_arrays(path.name) or start.startswith(b"\x93NUMPY"):
         return "array-rows"
-    if is_tar(path.name) or start[257:262] == b"ustar":
-        return "webdataset"
     if suffix_of(path.name) in (*tables.SUFFIXES, "txt", "json", "tab"):
         return "manifest"
     remedy = {"xlsx": "Save it as CSV", "xls": "Save it as CSV", "zip": "Extract it"}.get(
@@ -51,11 +54,10 @@ def guess_file(path: Path, options: PackOptions) -> str:
 
 
 def guess_folder(folder: Folder) -> str:
-    images, arrays, shards = map(len, (folder.images, folder.arrays, folder.shards))
-    if shards > max(images, arrays):
-        found = sorted(set(filter(None, map(split_in_name, folder.shards))))
-        refuse_splits(folder, folder.shards, "webdataset", found if len(found) > 1 else [])
-        return "webdataset"
+    for layout in _PROBED:
+        if layout.probe(folder, folder.options):
+            return str(layout.name)
+    images, arrays = len(folder.images), len(folder.arrays)
     if not images and not arrays:
         if len(folder.tables) == 1:
             return "manifest"

@@ -140,6 +140,12 @@ def is_arrays(name: str) -> bool:
     return suffix_of(name) in SUFFIXES
 
 
+def is_array_file(path: Path) -> bool:
+    """Return True if the file has the name of an npz or npy file, or starts like an npy file."""
+    with path.open("rb") as file:
+        return is_arrays(path.name) or file.read(6) == b"\x93NUMPY"
+
+
 @contextmanager
 def open_arrays(
     file: str | IO[bytes], keys: Keys | None, lone_key: str = "data"

@@ -27,6 +27,12 @@ def is_tar(name: str) -> bool:
     return name.lower().endswith(_ENDINGS)
 
 
+def is_tar_file(path: Path) -> bool:
+    """Return True if the file has the name of a tar file, or starts like an uncompressed one."""
+    with path.open("rb") as file:
+        return is_tar(path.name) or file.read(512)[257:262] == b"ustar"
+
+
 class Shard:
     def __init__(self, file: IO[bytes]) -> None:
         self.names: list[str] = []

@@ -11,17 +11,23 @@ from typing import Any
 
 from zmqloader._base.errors import StoreError
 from zmqloader._pack.files import images as image_files
-from zmqloader._pack.files.arrays import load_array
+from zmqloader._pack.files.arrays import is_array_file, load_array
 from zmqloader._pack.files.images import (
     MASK_NAMES,
     check_alignment,
     checked_image,
     looks_like_image,
 )
-from zmqloader._pack.files.tar import Shard, is_tar, open_shard
+from zmqloader._pack.files.names import (
+    split_in_name,
+)
+from zmqloader._pack.files.tar import Shard, is_tar, is_tar_file, open_shard
 from zmqloader._pack.files.tree import is_hidden
 from zmqloader._pack.folder import Folder
 from zmqloader._pack.layout import ARRAY_OPTIONS, IMAGE_OPTIONS, need_files
+from zmqloader._pack.refusals import (
+    refuse_splits,
+)
 from zmqloader._pack.source import (
     BadFile,
     PackOptions,
@@ -42,6 +48,17 @@ class WebDatasetLayout:
 
     name = "webdataset"
     options = IMAGE_OPTIONS | ARRAY_OPTIONS | {"classes"}
+
+    def probe(self, found: Folder | Path, options: PackOptions) -> bool:
+        if isinstance(found, Path):
+            # An array's data can happen to look like a tar header.
+            return is_tar_file(found) and not is_array_file(found)
+        shards = list(filter(is_tar, found.tree.files))
+        if len(shards) <= max(len(found.images), len(found.arrays)):
+            return False
+        splits = sorted(set(filter(None, map(split_in_name, shards))))
+        refuse_splits(found, shards, self.name, splits if len(splits) > 1 else [])
+        return True
 
     def open(self, found: Folder | Path, options: PackOptions) -> PackSource:
         root, names = need_files(found, options, is_tar, "tar files")
