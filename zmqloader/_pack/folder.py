@@ -35,6 +35,11 @@ class Folder:
         filled = self.folders_of(self.images + self.arrays) if named else []
         return [name for name in named if name in filled]
 
+    def keys_name_folders(self) -> bool:
+        """Return True if --keys lists two or more sub-folders, whose files are to be paired."""
+        keys = self.options.keys or {}
+        return len(keys) > 1 and set(keys.values()) <= set(self.top_folders)
+
     def folders_of(self, names: list[str]) -> list[str]:
         return sorted({parts[0] for parts in map(self.tree.parts, names) if len(parts) > 1})
 

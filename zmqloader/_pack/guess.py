@@ -27,10 +27,11 @@ from zmqloader._pack.refusals import (
 )
 from zmqloader._pack.source import BadFile, PackOptions, some
 from zmqloader._pack.sources.webdataset import WebDatasetLayout
+from zmqloader._pack.sources.yolo import YoloLayout
 from zmqloader._pack.tables import reader as tables
 
 _SOURCES = "a folder of images, npz or npy files, a CSV, TSV or JSON Lines table, or tar shards"
-_PROBED: list[Any] = [WebDatasetLayout()]
+_PROBED: list[Any] = [WebDatasetLayout(), YoloLayout()]
 _FIELD_NAMES = set("x y data image images img label labels mask masks input target".split())
 _MASKS_HINT = re.compile(r"mask|seg|annot|ground.?truth|label|(?<![a-z])gt", re.I)
 
@@ -84,10 +85,6 @@ def _guess_paired(folder: Folder) -> str | None:
     images = folder.folders_named(IMAGE_NAMES)
     if not images:
         return None
-    for labels in folder.folders_named(re.compile("labels", re.I)):
-        files = files_in(folder.tree, folder.tree.files, labels)
-        if 2 * sum(name.endswith(".txt") for name in files) >= len(files):
-            return "yolo"
     return "masks" if folder.mask_folders() else None
 
 

@@ -13,11 +13,18 @@ import yaml
 
 from zmqloader._base.errors import StoreError
 from zmqloader._pack.files.images import IMAGE_NAMES, checked_image
-from zmqloader._pack.files.names import files_in, is_split, stem_in_folder
+from zmqloader._pack.files.names import (
+    files_in,
+    is_split,
+    stem_in_folder,
+)
 from zmqloader._pack.files.text import detect_encoding, read_lines
 from zmqloader._pack.files.tree import Tree, read_file, suffix_of
 from zmqloader._pack.folder import Folder
 from zmqloader._pack.layout import IMAGE_OPTIONS, need_folder
+from zmqloader._pack.refusals import (
+    refuse_splits_of_pairs,
+)
 from zmqloader._pack.source import BadFile, PackOptions, PackSource, PendingSample, some
 
 _NAME_FILES = "classes.txt", "obj.names", "classes.names"
@@ -36,6 +43,19 @@ class YoloLayout:
 
     name = "yolo"
     options = IMAGE_OPTIONS | {"classes"}
+
+    def probe(self, found: Folder | Path, options: PackOptions) -> bool:
+        if isinstance(found, Path) or not (found.images or found.arrays):
+            return False
+        if found.keys_name_folders() or not found.folders_named(IMAGE_NAMES):
+            return False
+        for labels in found.folders_named(re.compile("labels", re.I)):
+            files = files_in(found.tree, found.tree.files, labels)
+            # A labels/ that holds mostly other files may be a folder of masks.
+            if 2 * sum(name.endswith(".txt") for name in files) >= len(files):
+                refuse_splits_of_pairs(found)
+                return True
+        return False
 
     def open(self, found: Folder | Path, options: PackOptions) -> PackSource:
         folder = need_folder(found, options, self.name)
