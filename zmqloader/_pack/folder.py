@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from zmqloader._base.errors import StoreError
 from zmqloader._pack.files.arrays import is_arrays
-from zmqloader._pack.files.images import MASK_NAMES, is_image
+from zmqloader._pack.files.images import is_image
 from zmqloader._pack.files.names import split_in_name
 from zmqloader._pack.files.tar import is_tar
 from zmqloader._pack.files.tree import Tree, suffix_of
@@ -29,11 +29,6 @@ class Folder:
 
     def folders_named(self, pattern: re.Pattern[str]) -> list[str]:
         return [name for name in self.top_folders if pattern.fullmatch(name)]
-
-    def mask_folders(self) -> list[str]:
-        named = self.folders_named(MASK_NAMES)
-        filled = self.folders_of(self.images + self.arrays) if named else []
-        return [name for name in named if name in filled]
 
     def keys_name_folders(self) -> bool:
         """Return True if --keys lists two or more sub-folders, whose files are to be paired."""

@@ -23,15 +23,15 @@ from zmqloader._pack.refusals import (
     ambiguity_error,
     refuse_labels_among_images,
     refuse_splits,
-    refuse_splits_of_pairs,
 )
 from zmqloader._pack.source import BadFile, PackOptions, some
+from zmqloader._pack.sources.masks import MasksLayout
 from zmqloader._pack.sources.webdataset import WebDatasetLayout
 from zmqloader._pack.sources.yolo import YoloLayout
 from zmqloader._pack.tables import reader as tables
 
 _SOURCES = "a folder of images, npz or npy files, a CSV, TSV or JSON Lines table, or tar shards"
-_PROBED: list[Any] = [WebDatasetLayout(), YoloLayout()]
+_PROBED: list[Any] = [WebDatasetLayout(), YoloLayout(), MasksLayout()]
 _FIELD_NAMES = set("x y data image images img label labels mask masks input target".split())
 _MASKS_HINT = re.compile(r"mask|seg|annot|ground.?truth|label|(?<![a-z])gt", re.I)
 
@@ -65,9 +65,6 @@ def guess_folder(folder: Folder) -> str:
         if folder.tables:
             raise StoreError(f"{folder.root} has several tables. Pack one: {some(folder.tables)}")
         raise StoreError(f"found nothing to pack in {folder.root}: the source must be {_SOURCES}")
-    if paired := _guess_paired(folder):
-        refuse_splits_of_pairs(folder)
-        return paired
     if arrays > images or (arrays and folder.options.keys):
         refuse_splits(folder, folder.arrays, "array-files")
         return _guess_arrays(folder)
@@ -76,16 +73,6 @@ def guess_folder(folder: Folder) -> str:
             folder, "has as many images as npz files", "array-files", _by_depth(folder)
         )
     return _guess_images(folder)
-
-
-def _guess_paired(folder: Folder) -> str | None:
-    keys = folder.options.keys
-    if keys and len(keys) > 1 and set(keys.values()) <= set(folder.top_folders):
-        return "masks"
-    images = folder.folders_named(IMAGE_NAMES)
-    if not images:
-        return None
-    return "masks" if folder.mask_folders() else None
 
 
 def _guess_arrays(folder: Folder) -> str:

@@ -7,11 +7,18 @@ from typing import Any
 
 from zmqloader._base.errors import StoreError
 from zmqloader._pack.files.arrays import is_arrays, load_array
-from zmqloader._pack.files.images import IMAGE_NAMES, check_alignment, checked_image
-from zmqloader._pack.files.names import files_in, stem_in_folder, without_tag
+from zmqloader._pack.files.images import IMAGE_NAMES, MASK_NAMES, check_alignment, checked_image
+from zmqloader._pack.files.names import (
+    files_in,
+    stem_in_folder,
+    without_tag,
+)
 from zmqloader._pack.files.tree import Tree, read_file
 from zmqloader._pack.folder import Folder
 from zmqloader._pack.layout import ARRAY_OPTIONS, IMAGE_OPTIONS, need_folder
+from zmqloader._pack.refusals import (
+    refuse_splits_of_pairs,
+)
 from zmqloader._pack.source import BadFile, PackOptions, PackSource, PendingSample, some
 
 
@@ -20,6 +27,14 @@ class MasksLayout:
 
     name = "masks"
     options = IMAGE_OPTIONS | ARRAY_OPTIONS | {"classes"}
+
+    def probe(self, found: Folder | Path, options: PackOptions) -> bool:
+        if isinstance(found, Path) or not (found.images or found.arrays):
+            return False
+        if found.keys_name_folders() or (found.folders_named(IMAGE_NAMES) and _mask_folders(found)):
+            refuse_splits_of_pairs(found)
+            return True
+        return False
 
     def open(self, found: Folder | Path, options: PackOptions) -> PackSource:
         folder = need_folder(found, options, self.name)
@@ -30,9 +45,16 @@ class MasksLayout:
         return source
 
 
+def _mask_folders(folder: Folder) -> list[str]:
+    """Return the sub-folders that are named like masks and that hold images or arrays."""
+    named = folder.folders_named(MASK_NAMES)
+    filled = folder.folders_of(folder.images + folder.arrays) if named else []
+    return [name for name in named if name in filled]
+
+
 def _folders_by_field(folder: Folder, options: PackOptions) -> dict[str, str]:
     """Return each field's sub-folder, the images' first, from --keys or else from their names."""
-    folders, masks = dict(options.keys or {}), folder.mask_folders()
+    folders, masks = dict(options.keys or {}), _mask_folders(folder)
     if not folders and len(masks) == 1:
         images = folder.folders_named(IMAGE_NAMES)
         images = images or [f for f in folder.folders_of(folder.images) if f not in masks]
