@@ -35,6 +35,10 @@ class Folder:
         keys = self.options.keys or {}
         return len(keys) > 1 and set(keys.values()) <= set(self.top_folders)
 
+    def arrays_are_the_data(self) -> bool:
+        """Return True if npz and npy files outnumber the images, or --keys can refer to some."""
+        return len(self.arrays) > len(self.images) or bool(self.arrays and self.options.keys)
+
     def folders_of(self, names: list[str]) -> list[str]:
         return sorted({parts[0] for parts in map(self.tree.parts, names) if len(parts) > 1})
 

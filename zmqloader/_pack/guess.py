@@ -1,6 +1,5 @@
 """Tells which layout a path holds. Where it could be two, the error names the flag that decides."""
 
-import os
 import re
 import shlex
 from contextlib import suppress
@@ -11,9 +10,7 @@ from zmqloader._base.errors import StoreError
 from zmqloader._pack.files.arrays import is_arrays, open_arrays
 from zmqloader._pack.files.images import IMAGE_NAMES
 from zmqloader._pack.files.names import (
-    are_fields,
     files_in,
-    split_in_name,
     stem_in_folder,
     without_tag,
 )
@@ -25,14 +22,14 @@ from zmqloader._pack.refusals import (
     refuse_splits,
 )
 from zmqloader._pack.source import BadFile, PackOptions, some
+from zmqloader._pack.sources.array_files import ArrayFilesLayout
 from zmqloader._pack.sources.masks import MasksLayout
 from zmqloader._pack.sources.webdataset import WebDatasetLayout
 from zmqloader._pack.sources.yolo import YoloLayout
 from zmqloader._pack.tables import reader as tables
 
 _SOURCES = "a folder of images, npz or npy files, a CSV, TSV or JSON Lines table, or tar shards"
-_PROBED: list[Any] = [WebDatasetLayout(), YoloLayout(), MasksLayout()]
-_FIELD_NAMES = set("x y data image images img label labels mask masks input target".split())
+_PROBED: list[Any] = [WebDatasetLayout(), YoloLayout(), MasksLayout(), ArrayFilesLayout()]
 _MASKS_HINT = re.compile(r"mask|seg|annot|ground.?truth|label|(?<![a-z])gt", re.I)
 
 
@@ -66,36 +63,14 @@ def guess_folder(folder: Folder) -> str:
             raise StoreError(f"{folder.root} has several tables. Pack one: {some(folder.tables)}")
         raise StoreError(f"found nothing to pack in {folder.root}: the source must be {_SOURCES}")
     if arrays > images or (arrays and folder.options.keys):
-        refuse_splits(folder, folder.arrays, "array-files")
         return _guess_arrays(folder)
-    if arrays == images:
-        raise ambiguity_error(
-            folder, "has as many images as npz files", "array-files", _by_depth(folder)
-        )
     return _guess_images(folder)
 
 
 def _guess_arrays(folder: Folder) -> str:
     names, keys = folder.arrays, folder.options.keys
-    if len(names) == 1:
-        raise ambiguity_error(folder, f"has only {names[0]}", "array-rows", "array-files")
-    if not are_fields(names):
-        if len(set(filter(None, map(split_in_name, names)))) > 1:
-            raise StoreError(
-                f"{folder.root} has a file for each split ({some(names)}). Pack each to a store of "
-                "its own. If each file is one sample, pass --layout array-files."
-            )
-        stems = {os.path.splitext(name.rpartition("/")[2])[0] for name in names[:1000]}
-        series = {re.sub(r"[\W_]*\d+", "", stem).lower() for stem in stems}
-        if len(series & _FIELD_NAMES) > 1:
-            raise StoreError(
-                f"the files in {folder.root} look like fields ({some(sorted(series))}), and not "
-                "samples. Pair them by stem in images/ and masks/, or use zmqloader.pack. If each "
-                "file is one sample, pass --layout array-files."
-            )
-        return "array-files"
     if keys:
-        return "array-files" if list(keys.values()) == ["data"] else "array-rows"
+        return "array-rows"
     with suppress(BadFile):
         kinds = set()
         for name in names:
@@ -171,7 +146,3 @@ def _refuse_mask_folders(folder: Folder, folders: list[str]) -> None:
                     f"--keys {shlex.quote(f'image={images},mask={masks}')}. If they are classes, "
                     "pass --layout class-folders."
                 )
-
-
-def _by_depth(folder: Folder) -> str:
-    return "class-folders" if folder.folders_of(folder.images) else "flat"
