@@ -2,12 +2,10 @@
 
 import re
 import shlex
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from zmqloader._base.errors import StoreError
-from zmqloader._pack.files.arrays import is_arrays, open_arrays
 from zmqloader._pack.files.images import IMAGE_NAMES
 from zmqloader._pack.files.names import (
     files_in,
@@ -21,15 +19,22 @@ from zmqloader._pack.refusals import (
     refuse_labels_among_images,
     refuse_splits,
 )
-from zmqloader._pack.source import BadFile, PackOptions, some
+from zmqloader._pack.source import PackOptions, some
 from zmqloader._pack.sources.array_files import ArrayFilesLayout
+from zmqloader._pack.sources.array_rows import ArrayRowsLayout
 from zmqloader._pack.sources.masks import MasksLayout
 from zmqloader._pack.sources.webdataset import WebDatasetLayout
 from zmqloader._pack.sources.yolo import YoloLayout
 from zmqloader._pack.tables import reader as tables
 
 _SOURCES = "a folder of images, npz or npy files, a CSV, TSV or JSON Lines table, or tar shards"
-_PROBED: list[Any] = [WebDatasetLayout(), YoloLayout(), MasksLayout(), ArrayFilesLayout()]
+_PROBED: list[Any] = [
+    WebDatasetLayout(),
+    YoloLayout(),
+    MasksLayout(),
+    ArrayFilesLayout(),
+    ArrayRowsLayout(),
+]
 _MASKS_HINT = re.compile(r"mask|seg|annot|ground.?truth|label|(?<![a-z])gt", re.I)
 
 
@@ -39,10 +44,6 @@ def guess_file(path: Path, options: PackOptions) -> str:
     for layout in _PROBED:
         if layout.probe(path, options):
             return str(layout.name)
-    with path.open("rb") as file:
-        start = file.read(512)
-    if is_arrays(path.name) or start.startswith(b"\x93NUMPY"):
-        return "array-rows"
     if suffix_of(path.name) in (*tables.SUFFIXES, "txt", "json", "tab"):
         return "manifest"
     remedy = {"xlsx": "Save it as CSV", "xls": "Save it as CSV", "zip": "Extract it"}.get(
@@ -62,25 +63,7 @@ def guess_folder(folder: Folder) -> str:
         if folder.tables:
             raise StoreError(f"{folder.root} has several tables. Pack one: {some(folder.tables)}")
         raise StoreError(f"found nothing to pack in {folder.root}: the source must be {_SOURCES}")
-    if arrays > images or (arrays and folder.options.keys):
-        return _guess_arrays(folder)
     return _guess_images(folder)
-
-
-def _guess_arrays(folder: Folder) -> str:
-    names, keys = folder.arrays, folder.options.keys
-    if keys:
-        return "array-rows"
-    with suppress(BadFile):
-        kinds = set()
-        for name in names:
-            with open_arrays(folder.tree.path(name), None) as members:
-                kinds |= {(member.dtype, member.shape) for member in members.values()}
-        if len(kinds) == 1:
-            raise ambiguity_error(
-                folder, "has arrays that are all alike", "array-rows", "array-files"
-            )
-    return "array-rows"
 
 
 def _guess_images(folder: Folder) -> str:

@@ -1,14 +1,25 @@
 """Arrays that share a leading sample axis. They are streamed, never loaded whole."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path, PurePath
 
 from zmqloader._base.errors import StoreError
-from zmqloader._pack.files.arrays import ArrayReader, check_arrays, is_arrays, open_arrays
-from zmqloader._pack.files.names import are_fields
+from zmqloader._pack.files.arrays import (
+    ArrayReader,
+    check_arrays,
+    is_array_file,
+    is_arrays,
+    open_arrays,
+)
+from zmqloader._pack.files.names import (
+    are_fields,
+)
 from zmqloader._pack.folder import Folder
 from zmqloader._pack.layout import ARRAY_OPTIONS, need_files
+from zmqloader._pack.refusals import (
+    ambiguity_error,
+)
 from zmqloader._pack.source import (
     BadFile,
     PackOptions,
@@ -25,9 +36,29 @@ class ArrayRowsLayout:
     name = "array-rows"
     options = ARRAY_OPTIONS
 
+    def probe(self, found: Folder | Path, options: PackOptions) -> bool:
+        if isinstance(found, Path):
+            return is_array_file(found)
+        if not found.arrays_are_the_data():
+            return False
+        if not options.keys and _are_all_alike(found):
+            raise ambiguity_error(found, "has arrays that are all alike", self.name, "array-files")
+        return True
+
     def open(self, found: Folder | Path, options: PackOptions) -> PackSource:
         root, names = need_files(found, options, is_arrays, "npz or npy files")
         return _open_rows(root, names, options)
+
+
+def _are_all_alike(folder: Folder) -> bool:
+    """Return True if the arrays have one dtype and shape, so that each could also be a sample."""
+    with suppress(BadFile):  # `open` reports it
+        kinds = set()
+        for name in folder.arrays:
+            with open_arrays(folder.tree.path(name), None) as arrays:
+                kinds |= {(array.dtype, array.shape) for array in arrays.values()}
+        return len(kinds) == 1
+    return False
 
 
 def _open_rows(root: Path, names: list[str], options: PackOptions) -> PackSource:
