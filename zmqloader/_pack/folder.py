@@ -1,8 +1,6 @@
 """What a source folder holds, sorted by kind of file."""
 
-import os
 import re
-from contextlib import suppress
 
 from zmqloader._base.errors import StoreError
 from zmqloader._pack.files.arrays import is_arrays
@@ -22,9 +20,6 @@ class Folder:
             self._keep_split(options.split)
         self.images = [name for name in tree.files if is_image(tree.path(name))]
         self.arrays = list(filter(is_arrays, tree.files))
-        self.tables = [
-            n for n in tree.files if suffix_of(n) in tables.SUFFIXES and len(tree.parts(n)) == 1
-        ]
         self.top_folders = tree.top_folders()
 
     def folders_named(self, pattern: re.Pattern[str]) -> list[str]:
@@ -41,16 +36,6 @@ class Folder:
 
     def folders_of(self, names: list[str]) -> list[str]:
         return sorted({parts[0] for parts in map(self.tree.parts, names) if len(parts) > 1})
-
-    def tables_that_name_files(self) -> list[str]:
-        def names_files(table: str) -> bool:
-            with suppress(OSError), open(self.tree.path(table), "rb") as file:
-                text = file.read(1 << 16).replace(b"\0", b"").decode(errors="replace")
-                words = {os.path.splitext(w.strip())[0] for w in re.split(r'[,;|"/\\\t\r\n]', text)}
-                return any(os.path.splitext(n.rpartition("/")[2])[0] in words for n in self.images)
-            return False
-
-        return [n for n in self.tables if os.path.isfile(self.tree.path(n)) and names_files(n)]
 
     def _keep_split(self, split: str) -> None:
         tree = self.tree

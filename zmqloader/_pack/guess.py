@@ -23,9 +23,9 @@ from zmqloader._pack.source import PackOptions, some
 from zmqloader._pack.sources.array_files import ArrayFilesLayout
 from zmqloader._pack.sources.array_rows import ArrayRowsLayout
 from zmqloader._pack.sources.masks import MasksLayout
+from zmqloader._pack.sources.table import TableLayout
 from zmqloader._pack.sources.webdataset import WebDatasetLayout
 from zmqloader._pack.sources.yolo import YoloLayout
-from zmqloader._pack.tables import reader as tables
 
 _SOURCES = "a folder of images, npz or npy files, a CSV, TSV or JSON Lines table, or tar shards"
 _PROBED: list[Any] = [
@@ -34,6 +34,7 @@ _PROBED: list[Any] = [
     MasksLayout(),
     ArrayFilesLayout(),
     ArrayRowsLayout(),
+    TableLayout(),
 ]
 _MASKS_HINT = re.compile(r"mask|seg|annot|ground.?truth|label|(?<![a-z])gt", re.I)
 
@@ -44,8 +45,6 @@ def guess_file(path: Path, options: PackOptions) -> str:
     for layout in _PROBED:
         if layout.probe(path, options):
             return str(layout.name)
-    if suffix_of(path.name) in (*tables.SUFFIXES, "txt", "json", "tab"):
-        return "manifest"
     remedy = {"xlsx": "Save it as CSV", "xls": "Save it as CSV", "zip": "Extract it"}.get(
         suffix_of(path.name), f"The source must be {_SOURCES}"
     )
@@ -58,25 +57,12 @@ def guess_folder(folder: Folder) -> str:
             return str(layout.name)
     images, arrays = len(folder.images), len(folder.arrays)
     if not images and not arrays:
-        if len(folder.tables) == 1:
-            return "manifest"
-        if folder.tables:
-            raise StoreError(f"{folder.root} has several tables. Pack one: {some(folder.tables)}")
         raise StoreError(f"found nothing to pack in {folder.root}: the source must be {_SOURCES}")
     return _guess_images(folder)
 
 
 def _guess_images(folder: Folder) -> str:
     tree, folders = folder.tree, folder.folders_of(folder.images)
-    naming = folder.tables_that_name_files()
-    if len(naming) > 1:
-        raise StoreError(f"{folder.root} has several tables. Pack one: {some(naming)}")
-    if naming and len(folders) > 1:
-        raise ambiguity_error(
-            folder, f"has folders, and also {naming[0]}", "manifest", "class-folders"
-        )
-    if naming:
-        return "manifest"
     _refuse_mask_folders(folder, folders)
     refuse_splits(folder, folder.images, "class-folders")
     if not folders:
