@@ -1,5 +1,7 @@
 """Images in one folder, or in one per class, labelled as torchvision's ImageFolder labels them."""
 
+import re
+import shlex
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -7,12 +9,27 @@ from typing import Any
 
 from zmqloader._base.errors import StoreError
 from zmqloader._pack.files.arrays import is_arrays, load_arrays
-from zmqloader._pack.files.images import checked_image
-from zmqloader._pack.files.names import folders_in, is_split, is_training, label_map
+from zmqloader._pack.files.images import IMAGE_NAMES, checked_image
+from zmqloader._pack.files.names import (
+    files_in,
+    folders_in,
+    is_split,
+    is_training,
+    label_map,
+    stem_in_folder,
+    without_tag,
+)
 from zmqloader._pack.files.tree import Tree, read_file
 from zmqloader._pack.folder import Folder
 from zmqloader._pack.layout import ARRAY_OPTIONS, IMAGE_OPTIONS, need_folder
+from zmqloader._pack.refusals import (
+    ambiguity_error,
+    refuse_labels_among_images,
+    refuse_splits,
+)
 from zmqloader._pack.source import BadFile, PackOptions, PackSource, PendingSample, some
+
+_MASKS_HINT = re.compile(r"mask|seg|annot|ground.?truth|label|(?<![a-z])gt", re.I)
 
 
 class ClassFoldersLayout:
@@ -20,6 +37,30 @@ class ClassFoldersLayout:
 
     name = "class-folders"
     options = IMAGE_OPTIONS | ARRAY_OPTIONS | {"classes"}
+
+    def probe(self, found: Folder | Path, options: PackOptions) -> bool:
+        if isinstance(found, Path) or not found.images:
+            return False
+        tree, images, folders = found.tree, found.images, found.folders_of(found.images)
+        _refuse_mask_folders(found, folders)
+        refuse_splits(found, images, self.name)
+        if not folders:
+            return False
+        loose = sum(len(tree.parts(name)) == 1 for name in images)
+        if loose > max(2, len(images) // 100) or 2 * loose >= len(images):
+            why = f"has {loose:,} images outside its folders"
+            raise ambiguity_error(found, why, "flat", self.name)
+        if len(folders) == 1 and all(len(tree.parts(name)) != 2 for name in images):
+            raise StoreError(
+                f"all the images in {found.root} lie deeper within one folder. Pack that, "
+                f"{found.root / (tree.split or '') / folders[0]}, or pass --layout class-folders."
+            )
+        if found.folders_named(IMAGE_NAMES):  # a folder such as images/ is not a class
+            if len(folders) == 1:
+                return False
+            raise ambiguity_error(found, f"has the folders {some(folders)}", "masks", self.name)
+        refuse_labels_among_images(found, self.name)
+        return True
 
     def open(self, found: Folder | Path, options: PackOptions) -> PackSource:
         folder = need_folder(found, options, self.name)
@@ -30,6 +71,23 @@ class ClassFoldersLayout:
             )
         in_folders = [name for name in names if len(folder.tree.parts(name)) > 1]
         return _open_classes(folder.tree, in_folders, options)
+
+
+def _refuse_mask_folders(folder: Folder, folders: list[str]) -> None:
+    """Refuse a folder named like masks whose files have the stems of another folder's."""
+
+    def stems(top: str) -> set[str]:
+        names = files_in(folder.tree, folder.images, top)
+        return {without_tag(stem_in_folder(folder.tree, name)) for name in names}
+
+    for masks in filter(_MASKS_HINT.search, folders if len(folders) <= 6 else ()):
+        for images in (other for other in folders if not _MASKS_HINT.search(other)):
+            if 2 * len(stems(masks) & stems(images)) > len(stems(masks)):
+                raise StoreError(
+                    f"{folder.root} has like names in {images} and {masks}. To pair them, pass "
+                    f"--keys {shlex.quote(f'image={images},mask={masks}')}. If they are classes, "
+                    "pass --layout class-folders."
+                )
 
 
 def _open_classes(tree: Tree, names: list[str], options: PackOptions) -> PackSource:
