@@ -1,15 +1,16 @@
 """Chooses the layout of the input, and opens the input with that layout.
 
-`--layout` names the layout outright. Without it, `guess.py` decides.
+`--layout` names the layout outright. Without it, each layout in `LAYOUTS` probes the input in
+turn, and the first that recognises it wins. A probe that finds the input ambiguous raises an error
+that names the flag that decides, and no later layout is asked.
 """
 
 import dataclasses
 from pathlib import Path
 
 from zmqloader._base.errors import StoreError
-from zmqloader._pack.files.tree import Tree
+from zmqloader._pack.files.tree import Tree, suffix_of
 from zmqloader._pack.folder import Folder
-from zmqloader._pack.guess import guess_file, guess_folder
 from zmqloader._pack.layout import Layout
 from zmqloader._pack.source import PackOptions, PackSource, some
 from zmqloader._pack.sources.array_files import ArrayFilesLayout
@@ -22,6 +23,7 @@ from zmqloader._pack.sources.webdataset import WebDatasetLayout
 from zmqloader._pack.sources.yolo import YoloLayout
 from zmqloader._store.reader import DATA_FILE
 
+# The order matters: a layout comes before any other that would also take or refuse its input.
 LAYOUTS: list[Layout] = [
     WebDatasetLayout(),  # a tar file, or a folder with more of those than of images or arrays
     YoloLayout(),  # images/ beside a labels/ of text files
@@ -32,6 +34,9 @@ LAYOUTS: list[Layout] = [
     ClassFoldersLayout(),  # images in sub-folders
     FlatLayout(),  # any other folder of images
 ]
+
+_SOURCES = "a folder of images, npz or npy files, a CSV, TSV or JSON Lines table, or tar shards"
+_REMEDIES = {"xlsx": "Save it as CSV", "xls": "Save it as CSV", "zip": "Extract it"}
 
 
 def detect_source(path: Path, options: PackOptions) -> tuple[str, PackSource]:
@@ -52,10 +57,17 @@ def detect_source(path: Path, options: PackOptions) -> tuple[str, PackSource]:
 
 
 def _choose_layout(found: Folder | Path, options: PackOptions) -> Layout:
-    name = options.layout or (
-        guess_file(found, options) if isinstance(found, Path) else guess_folder(found)
-    )
-    return {layout.name: layout for layout in LAYOUTS}[name]
+    if options.layout:
+        return {layout.name: layout for layout in LAYOUTS}[options.layout]
+    if isinstance(found, Path) and not found.is_file():  # reading a pipe would never end
+        raise StoreError(f"{found} is not an ordinary file")
+    for layout in LAYOUTS:
+        if layout.probe(found, options):
+            return layout
+    if isinstance(found, Folder):
+        raise StoreError(f"found nothing to pack in {found.root}: the source must be {_SOURCES}")
+    remedy = _REMEDIES.get(suffix_of(found.name), f"The source must be {_SOURCES}")
+    raise StoreError(f"cannot pack {found}. {remedy}, or name its layout with --layout.")
 
 
 def _check_options(layout: Layout, options: PackOptions) -> None:

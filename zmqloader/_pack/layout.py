@@ -22,6 +22,13 @@ class Layout(Protocol):
     name: str  # the value of --layout
     options: frozenset[str]  # the fields of PackOptions that apply; any other is refused
 
+    def probe(self, found: Folder | Path, options: PackOptions) -> bool:
+        """Return True if the input has this layout, and False to let the next layout try.
+
+        It is asked only about inputs that the layouts before it in `detect.LAYOUTS` declined.
+        If the input could be misread, it raises `StoreError` and names the flag that decides.
+        """
+
     def open(self, found: Folder | Path, options: PackOptions) -> PackSource:
         """Return the samples to pack, or raise `StoreError` if the input does not fit.
 

@@ -10,6 +10,9 @@ from zmqloader._pack.files.images import checked_image
 from zmqloader._pack.files.tree import read_file
 from zmqloader._pack.folder import Folder
 from zmqloader._pack.layout import IMAGE_OPTIONS, need_folder
+from zmqloader._pack.refusals import (
+    refuse_labels_among_images,
+)
 from zmqloader._pack.source import PackOptions, PackSource, PendingSample
 
 
@@ -18,6 +21,13 @@ class FlatLayout:
 
     name = "flat"
     options = IMAGE_OPTIONS
+
+    def probe(self, found: Folder | Path, options: PackOptions) -> bool:
+        if isinstance(found, Path) or not found.images:
+            return False
+        _refuse_labels_beside(found)
+        refuse_labels_among_images(found, self.name)
+        return True
 
     def open(self, found: Folder | Path, options: PackOptions) -> PackSource:
         folder = need_folder(found, options, self.name)
@@ -29,6 +39,21 @@ class FlatLayout:
             return (PendingSample(name, partial(_load, tree.path(name), options)) for name in names)
 
         return PackSource("images without labels", len(names), samples, files_used=names)
+
+
+def _refuse_labels_beside(folder: Folder) -> None:
+    """Refuse images/ or images/train/ if labels/ mirrors it, as the labels would be lost."""
+    here = folder.root.absolute()
+    for images in here, here.parent:
+        if (
+            images.name == "images"
+            and (images.parent / "labels" / here.relative_to(images)).is_dir()
+        ):
+            split = f" --split {here.name}" if here != images else ""
+            raise StoreError(
+                f"{folder.root} has labels beside it. For those, pack {images.parent}{split}. "
+                "For the images alone, pass --layout flat."
+            )
 
 
 def _load(path: str, options: PackOptions) -> dict[str, Any]:
