@@ -1,4 +1,4 @@
-"""The commands themselves: pack, info and verify."""
+"""These tests cover the commands themselves: pack, info and verify."""
 
 import json
 import os
@@ -58,7 +58,7 @@ def test_a_killed_pack_leaves_the_old_store_and_nothing_that_opens(tmp_path, sto
             (partial,) = wait_until(lambda: list(tmp_path.glob(".*/data.mdb")), "packing starts")
             os.utime(partial.parent, (0, 0))
             pack(["old"], store, overwrite=True)
-            assert partial.exists()  # while its pack lives
+            assert partial.exists()  # it stays while the process that writes it is running
         finally:
             packer.send_signal(ending)
             packer.wait(DEADLINE)

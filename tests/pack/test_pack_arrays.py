@@ -1,4 +1,4 @@
-"""npz and npy files."""
+"""These tests pack npz and npy files."""
 
 import io
 import os

@@ -1,4 +1,4 @@
-"""Folders of images: by class, flat, with masks, and YOLO."""
+"""These tests pack folders of images: by class, flat, with masks, and YOLO."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""`zmqloader.pack` and `StoreWriter`."""
+"""These tests cover `zmqloader.pack` and `StoreWriter`."""
 
 import collections
 import os
@@ -90,7 +90,7 @@ def test_indices_beyond_a_short_palette_are_kept():
     "make", [lambda i: (torch.ones(i), i), lambda i: {"x": i}, lambda i: [i, i], np.ones, str]
 )
 def test_a_dataset_comes_back_sample_for_sample(tmp_path, make, workers):
-    dataset = Computed(9, make)  # which never raises IndexError
+    dataset = Computed(9, make)  # this dataset never raises IndexError
     dataset.classes = ["a", "b"]
     pack(dataset, tmp_path / "store", workers=workers)
     store = StoreDataset(tmp_path / "store")
@@ -164,5 +164,5 @@ def test_mistakes_are_named_and_leave_nothing(tmp_path):
         pack([(1, 2)], path, fields=["x"])
     with pytest.raises(StoreError, match="over 4,096 different field names"):
         pack(({str(i): i} for i in range(5000)), path)
-    StoreWriter(path).write(1)  # and is dropped
+    StoreWriter(path).write(1)  # the writer is dropped without being closed
     assert not os.listdir(tmp_path)

@@ -1,4 +1,4 @@
-"""WebDataset's tar shards."""
+"""These tests pack WebDataset's tar shards."""
 
 import io
 import tarfile

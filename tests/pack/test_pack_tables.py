@@ -1,4 +1,4 @@
-"""CSV, TSV and JSON Lines, as people and spreadsheets save them."""
+"""These tests pack CSV, TSV and JSON Lines tables, as people and spreadsheets save them."""
 
 import json
 import math

@@ -1,4 +1,4 @@
-"""--tile, --max-side and --quality."""
+"""These tests cover --tile, --max-side and --quality."""
 
 import io
 import random

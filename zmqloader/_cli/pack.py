@@ -1,4 +1,4 @@
-"""zmqloader pack"""
+"""This module has the command `zmqloader pack`, which converts files into a store."""
 
 import codecs
 import warnings
@@ -26,6 +26,7 @@ def _layout_names() -> list[str]:
 
 
 def _parse_keys(_ctx: object, _option: object, texts: tuple[str, ...]) -> dict[str, str] | None:
+    """Turn each --keys item, KEY or FIELD=KEY, into a mapping from field to key."""
     if not texts:
         return None
     keys: dict[str, str] = {}
@@ -133,7 +134,8 @@ def pack(
     check_destination(store, overwrite)
     recoder = Recoder(options["tile"], options["max_side"], options["quality"])
     warnings.simplefilter("ignore", Image.DecompressionBombWarning)
-    warnings.filterwarnings("ignore", module="PIL")  # about metadata, and without a file's name
+    # Pillow's other warnings are about metadata, and do not say which file they mean.
+    warnings.filterwarnings("ignore", module="PIL")
     layout, source = detect_source(
         src, PackOptions(classes=read_classes(classes) if classes else None, **options)
     )

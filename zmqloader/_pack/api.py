@@ -1,4 +1,4 @@
-"""Packs samples that Python code provides."""
+"""This module has `pack` and `StoreWriter`, which store samples that Python code provides."""
 
 import os
 from collections import deque
@@ -64,7 +64,7 @@ class StoreWriter:
     def write(self, sample: Any, source: str | os.PathLike[str] | None = None) -> None:
         """Add a dict, a tuple or one value. If it is refused, you can go on with the next.
 
-        `source` is what `StoreDataset.source` is to say of it; by default, its index.
+        `StoreDataset.source` will return `source` for this sample. The default is its index.
         """
         if self._writer.closed:
             raise StoreError("this StoreWriter is closed")
@@ -96,6 +96,7 @@ class StoreWriter:
             self._writer.abort()
 
     def _split_into_fields(self, sample: Any) -> tuple[dict[str, Any], Form]:
+        """Return the sample's values by field name, and the form in which to read it back."""
         if isinstance(sample, Mapping):
             if self._fields:
                 raise Unstorable("it is a dict, and fields= names the items of a tuple")
@@ -120,6 +121,7 @@ def _is_list_of_names(names: Any) -> bool:
 
 
 def _checked_file(field: str, fields: dict[str, Any], is_mask: bool) -> Any:
+    """Return the image that the field gives as bytes or as a path, after checking it."""
     value = fields.get(field)
     if not isinstance(value, bytes | str | os.PathLike):
         raise Unstorable(f"it has no field {field!r} with an image file's bytes or path")
@@ -172,7 +174,10 @@ def pack(
 
 
 def _length_if_indexed(data: Any) -> int | None:
-    """torch's IterableDataset inherits a `__getitem__` that only raises."""
+    """Return the length of a map-style dataset, or None for an iterable.
+
+    It checks for torch's IterableDataset, because that inherits a `__getitem__` that only raises.
+    """
     kinds = {kind.__name__ for kind in type(data).__mro__}
     if isinstance(data, Sized) and hasattr(data, "__getitem__") and "IterableDataset" not in kinds:
         return len(data)
@@ -182,6 +187,7 @@ def _length_if_indexed(data: Any) -> int | None:
 
 
 def _read_ahead(dataset: Any, total: int, workers: int) -> Iterator[Any]:
+    """Yield the dataset's samples in order, while `workers` threads read ahead."""
     if workers <= 1:
         for index in range(total):
             yield dataset[index]

@@ -1,8 +1,8 @@
-"""Chooses the layout of the input, and opens the input with that layout.
+"""This module chooses the layout of the input, and opens the input with that layout.
 
-`--layout` names the layout outright. Without it, each layout in `LAYOUTS` probes the input in
-turn, and the first that recognises it wins. A probe that finds the input ambiguous raises an error
-that names the flag that decides, and no later layout is asked.
+`--layout` names the layout outright. Without it, each layout in `LAYOUTS` probes the input in turn,
+and the first that recognises it wins. A probe that finds the input ambiguous raises an error that
+names the flag that decides, and no later layout is asked.
 """
 
 import dataclasses
@@ -71,6 +71,7 @@ def _choose_layout(found: Folder | Path, options: PackOptions) -> Layout:
 
 
 def _check_options(layout: Layout, options: PackOptions) -> None:
+    """Refuse an option that the layout would silently ignore."""
     for option in dataclasses.fields(options):
         if getattr(options, option.name) and option.name not in {"layout", *layout.options}:
             flag = option.name.replace("_", "-")

@@ -1,4 +1,4 @@
-"""Loads a source's entries in parallel and writes them in order."""
+"""This module loads a source's samples on several threads, and writes them in order."""
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
@@ -16,7 +16,7 @@ from zmqloader._store.records import Encoded, encode_sample
 from zmqloader._store.values import Unstorable
 from zmqloader._store.writer import Writer
 
-Loaded: TypeAlias = Encoded | str  # or what is wrong with it
+Loaded: TypeAlias = Encoded | str  # a sample, or a message that says why it is bad
 
 _GROUP_BYTES = 1 << 20
 _LARGEST_GROUP = 32
@@ -32,7 +32,11 @@ def pack_source(
     overwrite: bool,
     advance: Callable[[], object],
 ) -> tuple[Manifest, list[str]]:
-    """Return the manifest, and a line for each bad file that was skipped."""
+    """Write the store. Return its manifest, and a line for each bad sample that was skipped.
+
+    Without `skip_bad`, it stops writing at the first bad sample but reads on, so that the error can
+    list them all. It calls `advance` once for each sample.
+    """
     bad: list[str] = []
     count = 0
     writer = Writer(path, source.classes, overwrite)
@@ -66,13 +70,15 @@ def _load(recode: Recoder, sample: PendingSample) -> Loaded:
 def _load_ahead(
     load: Callable[[PendingSample], Loaded], samples: Iterable[PendingSample], workers: int
 ) -> Generator[Loaded, None, None]:
+    """Yield the loaded samples in order, while threads load a limited number ahead."""
     if workers == 1:
         yield from map(load, samples)
         return
-    # Threads, as process pools need /dev/shm. Image codecs and zlib release the GIL.
+    # Use threads, because multiprocessing needs /dev/shm. Image codecs and zlib release the GIL.
     threads = ThreadPoolExecutor(workers)
     loading: deque[Future[list[Loaded]]] = deque()
-    group: list[PendingSample] = []  # handing over a small sample costs more than loading it
+    # Submit small samples in groups, because submitting one costs more than loading it.
+    group: list[PendingSample] = []
     recent_size = _GROUP_BYTES
     try:
         for sample in samples:

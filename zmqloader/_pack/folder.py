@@ -1,4 +1,4 @@
-"""What a source folder holds, sorted by kind of file."""
+"""This module describes an input folder, so that it is listed only once for all the layouts."""
 
 import re
 
@@ -13,6 +13,12 @@ from zmqloader._pack.tables import reader as tables
 
 
 class Folder:
+    """A Folder holds the files of an input folder, or of the split that --split chooses.
+
+    `images` and `arrays` are paths relative to `root`. `top_folders` are the sub-folders that
+    remain when the split's own folder is left out of the paths.
+    """
+
     def __init__(self, tree: Tree, options: PackOptions) -> None:
         self.tree, self.options, self.root = tree, options, tree.root
         self.left_out: list[str] = []  # folders such as train_masks beside the split train
@@ -23,6 +29,7 @@ class Folder:
         self.top_folders = tree.top_folders()
 
     def folders_named(self, pattern: re.Pattern[str]) -> list[str]:
+        """Return the top folders whose whole name matches the pattern."""
         return [name for name in self.top_folders if pattern.fullmatch(name)]
 
     def keys_name_folders(self) -> bool:
@@ -35,9 +42,14 @@ class Folder:
         return len(self.arrays) > len(self.images) or bool(self.arrays and self.options.keys)
 
     def folders_of(self, names: list[str]) -> list[str]:
+        """Return the top folders in which these files lie."""
         return sorted({parts[0] for parts in map(self.tree.parts, names) if len(parts) > 1})
 
     def _keep_split(self, split: str) -> None:
+        """Keep only the split's folder, or else the shards that have the split in their names.
+
+        If there is neither, a table may still have the split in its `split` column.
+        """
         tree = self.tree
         if any(split in name.split("/") for name in tree.folders):
             self.left_out = [n for n in tree.folders if re.fullmatch(re.escape(split) + "[^/]+", n)]

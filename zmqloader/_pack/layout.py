@@ -1,4 +1,4 @@
-"""Defines `Layout`, which each module of `sources/` implements, and helpers for its `open`."""
+"""This module defines `Layout`, which every layout implements, and helpers for its `open`."""
 
 from collections.abc import Callable
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""A progress bar with the rate and the time left."""
+"""This module draws a progress bar that shows the rate and the time left."""
 
 import sys
 import threading
@@ -10,6 +10,8 @@ _LOG_SECONDS = 5
 
 
 class _Bar(tqdm):  # type: ignore[type-arg]
+    """This is tqdm's bar without its monitor thread."""
+
     monitor_interval = 0
 
 
@@ -17,6 +19,6 @@ _Bar.set_lock(threading.RLock())  # tqdm's own lock is a semaphore in /dev/shm
 
 
 def progress_bar(total: int | None) -> "tqdm[NoReturn]":
-    """In a log it is written now and then, and not at all for a short job."""
+    """Return a bar. In a log it is written every few seconds, and a short command writes none."""
     seconds = 0.1 if sys.stderr and sys.stderr.isatty() else _LOG_SECONDS
     return _Bar(total=total, unit=" samples", leave=False, mininterval=seconds, delay=seconds)

@@ -1,4 +1,8 @@
-"""--tile, --max-side and --quality: changes a sample's images on their way into the store."""
+"""This module applies --tile, --max-side and --quality to the images of each sample.
+
+Tiling makes a JPEG a grid of tiles that can be decoded alone, by putting a restart marker after
+each tile. A crop then needs only the tiles that it touches.
+"""
 
 import io
 import logging
@@ -33,13 +37,13 @@ logger = logging.getLogger("zmqloader")
 
 DEFAULT_QUALITY = 90
 LONGEST_JPEG_SIDE = 65_500
-MOST_GROWTH = 0.029
-_NARROWEST_TILE = 24  # pixels; each marker also slows the decoder
+MOST_GROWTH = 0.029  # the fraction by which lossless tiling may enlarge a file
+_NARROWEST_TILE = 24  # in pixels; narrower tiles need more markers, which slow the decoder
 _FEWEST_MARKER_BYTES = 3
 
 
 class Recoder:
-    """Any thread may call it."""
+    """A Recoder tiles, shrinks or re-encodes a sample's images. Any thread may call it."""
 
     def __init__(self, tile: bool, max_side: int | None, quality: int | None) -> None:
         for name, value, most in (
@@ -54,7 +58,7 @@ class Recoder:
         self._quality = int(quality or DEFAULT_QUALITY) if quality or max_side else None
         self._jpegtran = find_jpegtran() if tile and not self._quality else None
         self._counts: Counter[str] = Counter()
-        self._warned_fields: set[str] = set()  # of these fields
+        self._warned_fields: set[str] = set()
         self._lock = threading.Lock()
 
     def __call__(self, sample: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -75,6 +79,7 @@ class Recoder:
         return changed
 
     def summary(self) -> list[str]:
+        """Return the lines that tell the user what was done to the images."""
         if not (self._quality or self._jpegtran):
             return []
         count, done, before, after = map(
@@ -90,7 +95,10 @@ class Recoder:
         return [f"Tiled {done:,} of {count:,} images. {growth}", *[others] * (done < count)]
 
     def _shrink_with_image(self, name: str, value: Any, shrunk: set[Size]) -> Any:
-        """Shrink a map that has one number for each pixel of an image that was shrunk."""
+        """Shrink a value that has one number for each pixel of an image that was shrunk.
+
+        `shrunk` has those images' old sizes. Any other value of such a size gets a warning.
+        """
         if isinstance(value, Image.Image) and value.size in shrunk and len(value.getbands()) == 1:
             return value.resize(self._fitted(value.size), Image.Resampling.NEAREST)
         shape = _shape_of(value)
@@ -123,6 +131,7 @@ class Recoder:
         return image._replace(data=data or image.data)
 
     def _encode(self, data: bytes) -> bytes:
+        """Return the image as a new tiled JPEG that fits --max-side."""
         with open_image(data) as original:
             is_grey, exif = Image.getmodebase(original.mode) == "L", _orientation_tag(original)
         image = Image.fromarray(decode_rgb(data, exif=False))
@@ -133,6 +142,7 @@ class Recoder:
         return encode_tiled(image, self._quality or DEFAULT_QUALITY, exif)
 
     def _shrink_mask_file(self, mask: EncodedImage) -> EncodedImage:
+        """Shrink a mask without blending its values, and save it in a lossless format."""
         with open_image(mask.data) as original:
             if self._fitted(original.size) == original.size:
                 return mask
@@ -143,7 +153,7 @@ class Recoder:
             image = Image.fromarray(values)
         except TypeError:
             raise BadFile(f"a mask of {values.dtype} colours cannot be resized") from None
-        if palette:  # a short one would have Pillow save too few bits of each index
+        if palette:  # pad it, or Pillow would save too few bits of each index
             image.putpalette(palette + [0] * (768 - len(palette)))
         as_png = values.dtype.kind == "u" and values.itemsize <= 2
         image.save(output, "PNG" if as_png else "TIFF", exif=exif)
@@ -154,12 +164,16 @@ class Recoder:
         return nearest(values, (0, 0, *size), self._fitted(size))
 
     def _fitted(self, size: Size) -> Size:
+        """Return the size scaled down, if need be, to fit --max-side."""
         scale = min(1, (self._max_side or max(size)) / max(size))
         return max(1, round(size[0] * scale)), max(1, round(size[1] * scale))
 
 
 def _orientation_tag(image: Image.Image) -> bytes:
-    """The pixels stay as they were stored, so that the orientation can still be ignored."""
+    """Return EXIF data that holds only the image's orientation.
+
+    The pixels are not turned upright, so that a reader can still ignore the orientation.
+    """
     if (orientation := orientation_of(image)) == 1:
         return b""
     exif = Image.Exif()
@@ -168,6 +182,7 @@ def _orientation_tag(image: Image.Image) -> bytes:
 
 
 def _shape_of(value: Any) -> tuple[Any, ...]:
+    """Return the shape of an array, a PIL image or nested lists, and () for anything else."""
     if isinstance(value, list | tuple) and value:
         return len(value), *_shape_of(value[0])
     return (
@@ -186,11 +201,11 @@ def find_jpegtran() -> str:
 
 
 def tile_losslessly(jpeg: Jpeg, jpegtran: str) -> bytes | None:
-    """None if that cannot be done without changing a pixel, or growing the file too much."""
+    """Return the JPEG tiled, or None if that would change a pixel or grow the file too much."""
     limit, smallest = len(jpeg.data) * (1 + MOST_GROWTH), 0.0
     for interval in _restart_intervals(jpeg.columns, jpeg.block_width):
         markers = jpeg.rows * jpeg.columns // interval
-        if smallest + markers * _FEWEST_MARKER_BYTES > limit:
+        if smallest + markers * _FEWEST_MARKER_BYTES > limit:  # it cannot fit, so do not try
             continue
         command = [jpegtran, "-copy", "all", "-optimize", "-restart", f"{interval}B"]
         try:
@@ -207,6 +222,7 @@ def tile_losslessly(jpeg: Jpeg, jpegtran: str) -> bytes | None:
 
 
 def encode_tiled(image: Image.Image, quality: int, exif: bytes) -> bytes:
+    """Encode the image as a JPEG with the tile width that is best for decoding."""
     block = 8 if image.mode == "L" else 16
     intervals = list(_restart_intervals(-(-image.width // block), block))
     output = io.BytesIO()
@@ -223,7 +239,10 @@ def encode_tiled(image: Image.Image, quality: int, exif: bytes) -> bytes:
 
 
 def _restart_intervals(columns: int, block_width: int) -> Iterator[int]:
-    """The numbers of blocks that a tile can have, the best for decoding first."""
+    """Yield the numbers of blocks that a tile can have, the best for decoding first.
+
+    Each divides the number of columns, so that the tiles line up from row to row.
+    """
     divisors = [blocks for blocks in range(1, columns + 1) if columns % blocks == 0]
     # Narrow tiles have more markers, and wide ones more pixels outside the crop.
     yield from sorted(

@@ -1,4 +1,4 @@
-"""Holds the errors that several layouts' probes raise when a folder could be misread.
+"""This module has the errors that several probes raise when a folder could be misread.
 
 A wrong guess would give a store that looks right, so `pack` stops and names the flag that decides.
 """
@@ -46,8 +46,11 @@ def refuse_splits_of_pairs(folder: Folder) -> None:
 
 
 def refuse_labels_among_images(folder: Folder, layout: str) -> None:
-    """Masks among the images would pass for samples, and label files would be lost."""
-    # At random, as a fixed stride could land on only the images, or only their masks.
+    """Refuse a folder in which many images are masks, or have a text file of the same stem.
+
+    The masks would be taken for samples, and the label files would be lost.
+    """
+    # Pick at random, because a fixed stride could land on only the images, or only their masks.
     checked = random.Random(0).sample(folder.images, min(1000, len(folder.images)))
     masks = [
         n for n in checked if re.search(r"(?<!with)(?<!no)(?<!out)[-_](mask|seg|gt)\.|./masks/", n)

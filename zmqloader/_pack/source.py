@@ -1,4 +1,4 @@
-"""What every source layout is given, and what it provides to the driver."""
+"""This module has what every layout is given, and what every layout hands to the driver."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from zmqloader._store.values import Unstorable, check_size
 
-Keys = Mapping[str, str]  # a field's name -> its name in the source
+Keys = Mapping[str, str]  # maps a field's name to its name in the input
 
 
 class BadFile(Exception):
@@ -16,7 +16,7 @@ class BadFile(Exception):
 
 @dataclass(frozen=True)
 class PackOptions:
-    """The command's options. Each is named as its flag is."""
+    """These are the command's options that a layout sees. Each is named after its flag."""
 
     layout: str | None = None
     split: str | None = None
@@ -37,15 +37,21 @@ class PackOptions:
 
 
 class PendingSample(NamedTuple):
-    """One sample that is yet to be read. Entries may be loaded on any thread, in any order."""
+    """A PendingSample is one sample that has not been read yet.
 
-    source: str
+    The driver may call `load` on any thread, and in any order. `load` returns the sample's fields,
+    or raises `BadFile`.
+    """
+
+    source: str  # what StoreDataset.source will return, such as the file's name
     load: Callable[[], Mapping[str, Any]]
-    where: str = ""  # for messages, if `source` does not say it
-    size: int = 0  # of what it holds already
+    where: str = ""  # the place to name in messages, if it is not `source`
+    size: int = 0  # the bytes that have already been read into memory for it
 
     @classmethod
     def bad(cls, source: str, reason: str) -> "PendingSample":
+        """Return a sample that is already known to be bad, so that it is listed with the others."""
+
         def refuse() -> NoReturn:
             raise BadFile(reason)
 
@@ -54,16 +60,19 @@ class PendingSample(NamedTuple):
 
 @dataclass
 class PackSource:
-    description: str
-    count: int | None  # an estimate, which may be improved as the entries are read
+    """A PackSource is an opened input: its samples, its classes, and what to tell the user."""
+
+    description: str  # completes the line "Packing SRC as ..."
+    count: int | None  # an estimate, which `samples` may improve while it runs
     samples: Callable[[Path], Iterable[PendingSample]]  # takes a folder for temporary files
     classes: Sequence[str] = ()
-    notes: list[str] = field(default_factory=list)  # for the user, before packing starts
-    threaded: bool = True  # whether loading an entry is enough work to be worth a thread
+    notes: list[str] = field(default_factory=list)  # printed before packing, or after if added late
+    threaded: bool = True  # whether loading a sample takes long enough to be worth a thread
     files_used: Sequence[str] | None = None  # if given, a folder's other files are reported
 
 
 def refuse_if_large(size: int, subject: str = "it") -> None:
+    """Raise `BadFile` if this many bytes are too many for one sample."""
     try:
         check_size(size)
     except Unstorable as error:
@@ -71,11 +80,15 @@ def refuse_if_large(size: int, subject: str = "it") -> None:
 
 
 def some(names: Sequence[str], most: int = 3) -> str:
+    """Return the first few names, for use in a message."""
     return ", ".join(names[:most]) + (", ..." if len(names) > most else "")
 
 
 def select_keys(fields: Mapping[str, Any], keys: Keys | None, what: str) -> dict[str, Any]:
-    """Apply --keys."""
+    """Apply --keys: keep the listed items, under their new names. Without --keys, keep all.
+
+    `what` is the word for an item in the error, such as "array".
+    """
     for key in (keys or {}).values():
         if key not in fields:
             raise BadFile(f"it has no {what} {key!r}; it has {', '.join(fields)}")

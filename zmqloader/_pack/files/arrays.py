@@ -1,4 +1,8 @@
-"""Reads the arrays in npy and npz files."""
+"""This module opens npz and npy files, and reads their arrays.
+
+It reads the npy format from a stream, so that an array can be checked from its header, and then
+read either whole as part of one sample, or a row at a time.
+"""
 
 import ast
 import errno
@@ -25,7 +29,7 @@ from zmqloader._store.values import DEEPEST_NESTING
 
 _LONGEST_HEADER = 1 << 20
 _BLOCK_BYTES = 1 << 20
-_LARGEST_HELD = 32 << 20
+_LARGEST_HELD = 32 << 20  # the most bytes of a Fortran-order array to hold in memory
 SUFFIXES = "npz", "npy"
 _READ_ERRORS = (
     OSError, EOFError, ValueError, KeyError, SyntaxError, TypeError, RuntimeError,
@@ -35,7 +39,7 @@ _READ_ERRORS = (
 
 @dataclass(frozen=True)
 class ArrayReader:
-    """One array, whose header has been read and whose data comes next in `stream`."""
+    """An ArrayReader reads one array. The header has been read, so `stream` is at the data."""
 
     key: str
     shape: tuple[int, ...]
@@ -56,7 +60,7 @@ class ArrayReader:
         return cls(key, header["shape"], header["fortran_order"], dtype, stream)
 
     def size(self, axis: int = 0) -> int:
-        """In bytes: of the array, or with 1 of a row."""
+        """Return the bytes in the whole array, or with `axis=1` in one row."""
         return math.prod(self.shape[axis:]) * self.dtype.itemsize
 
     def read(self) -> Any:
@@ -67,6 +71,7 @@ class ArrayReader:
         )
 
     def rows(self, scratch: Path) -> Iterator[Any]:
+        """Yield the rows, reading a block at a time. `scratch` is a folder for temporary files."""
         step = max(1, _BLOCK_BYTES // max(1, self.size(1)))
         if self.dtype.hasobject:
             yield from map(_without_object_arrays, self._unpickle())
@@ -75,7 +80,7 @@ class ArrayReader:
                 yield from self._read_next((min(step, self.shape[0] - start), *self.shape[1:]))
         elif self.size() <= _LARGEST_HELD:
             yield from self._read_next(self.shape)
-        else:  # a row is scattered over the whole array, so that goes to disk first
+        else:  # each row is scattered over the whole array, so copy the array to disk first
             with tempfile.TemporaryFile(dir=scratch) as copy:
                 shutil.copyfileobj(self.stream, copy)
                 if copy.tell() < self.size():
@@ -95,13 +100,16 @@ class ArrayReader:
 
     def _unpickle(self) -> Any:
         try:
-            return pickle.load(self.stream, encoding="latin1")  # which reads Python 2's too
+            return pickle.load(self.stream, encoding="latin1")  # also reads Python 2's pickles
         except Exception as error:
             raise BadFile(f"the array {self.key!r} cannot be unpickled ({error!r})") from None
 
 
 def check_arrays(readers: list[ArrayReader], allow_pickle: bool, axis: int) -> None:
-    """Before any data is read."""
+    """Refuse pickled or oversized arrays before any data is read.
+
+    `axis` is 0 if the whole arrays make one sample, and 1 if each row does.
+    """
     pickled = [repr(reader.key) for reader in readers if reader.dtype.hasobject]
     if pickled and not allow_pickle:
         raise BadFile(
@@ -113,9 +121,9 @@ def check_arrays(readers: list[ArrayReader], allow_pickle: bool, axis: int) -> N
 
 
 def _without_object_arrays(value: Any, depth: int = 0) -> Any:
-    """An array of objects as an ordinary one where that changes no value, and else as a list."""
+    """Turn each array of objects into an ordinary one if no value changes, or else a list."""
     if depth > DEEPEST_NESTING:
-        return value  # to be refused
+        return value  # the store's encoder will refuse it
     if isinstance(value, dict):
         return {key: _without_object_arrays(item, depth + 1) for key, item in value.items()}
     if isinstance(value, np.ndarray) and value.dtype == object:
@@ -137,6 +145,7 @@ def _without_object_arrays(value: Any, depth: int = 0) -> Any:
 
 
 def is_arrays(name: str) -> bool:
+    """Return True if the name is that of an npz or npy file."""
     return suffix_of(name) in SUFFIXES
 
 
@@ -150,7 +159,10 @@ def is_array_file(path: Path) -> bool:
 def open_arrays(
     file: str | IO[bytes], keys: Keys | None, lone_key: str = "data"
 ) -> Iterator[dict[str, ArrayReader]]:
-    """The chosen arrays by field name. Any fault of the file, within the block too, is BadFile."""
+    """Yield the arrays that `keys` chooses, by field name. An npy file's is called `lone_key`.
+
+    Any error in reading the file becomes `BadFile`, even one inside the `with` block.
+    """
     try:
         with ExitStack() as opened:
             if isinstance(file, str):
@@ -183,6 +195,6 @@ def load_arrays(file: str | IO[bytes], keys: Keys | None, options: PackOptions) 
 
 
 def load_array(file: str | IO[bytes], options: PackOptions) -> Any:
-    """The only array, or a dict of several."""
+    """Return the file's only array, or a dict if it has several."""
     arrays = load_arrays(file, None, options)
     return arrays.popitem()[1] if len(arrays) == 1 else arrays

@@ -1,4 +1,4 @@
-"""Tells image files from others, and checks them."""
+"""This module tells image files from other files, and checks that they can be decoded."""
 
 import functools
 import logging
@@ -22,11 +22,12 @@ from zmqloader._store.values import EncodedImage
 from zmqloader.vision._geometry import have_one_shape
 from zmqloader.vision._jpeg import Jpeg
 
-# With some that Pillow cannot read, so that they are reported and not passed over.
+# These include formats that Pillow cannot read, so that such files are reported and not ignored.
 SUFFIXES = frozenset(
     "avif bmp gif heic heif jfif jp2 jpe jpeg jpg jxl mpo pbm pgm png pnm ppm tif tiff webp".split()
 )
-# Not worth opening; or copies, unfinished downloads and cameras' raw files, which look like images.
+# Files with these extensions are never images. The first few are not worth opening. The others are
+# backups, unfinished downloads and cameras' raw files, whose content looks like an image.
 _OTHER_SUFFIXES = frozenset(
     "csv json jsonl npy npz tar tsv txt xml yaml bak crdownload orig part tmp "
     "arw cr2 dng nef pef".split()
@@ -36,23 +37,26 @@ _SIGNATURE = re.compile(
     rb"|....ftyp(avif|heic)|\0\0\0\x0cjP  |P[1-6]\s+(#|\d+\s+\d)",
     re.DOTALL,
 )
+# These two match the whole name of a folder of images, and of a folder of masks.
 IMAGE_NAMES = re.compile(r"(jpeg|input|original)?[-_ ]?(image|img)s?([-_ ]?dir)?|leftimg8bit", re.I)
 MASK_NAMES = re.compile(
     r"(seg[-_ ]?)?(mask|label)s?|annotations?|ann_dir|gt(fine)?|ground[-_ ]?truth|segs?"
     r"|segmentations?|segmentation(class|[-_ ]masks?)|trimaps?|targets?",
     re.I,
 )
+# This finds a word that suggests masks in the name of a column or a field.
 MASK_WORD = re.compile(
     r"(?<![a-z])(mask|seg|segmentation|label|annotation|gt|trimap)s?(?![a-z])", re.I
 )
 
 
 def looks_like_image(data: bytes) -> bool:
+    """Return True if the data starts with the signature of an image format."""
     return _SIGNATURE.match(data) is not None
 
 
 def is_image(path: str) -> bool:
-    """By its content, or by a name that promises an image."""
+    """Return True if the file has an image's extension, or else starts like an image."""
     if (suffix := suffix_of(path)) in SUFFIXES:
         return True
     if suffix not in _OTHER_SUFFIXES and not path.endswith("~") and os.path.isfile(path):
@@ -62,6 +66,7 @@ def is_image(path: str) -> bool:
 
 
 def checked_image(data: bytes, options: PackOptions, mask: bool = False) -> EncodedImage:
+    """Decode the image once to check it, and return its bytes with how they are to be read."""
     kind: ImageKind = "mask" if mask else "native" if options.native else "image"
     try:
         with open_image(data) as image:
@@ -84,7 +89,7 @@ def checked_image(data: bytes, options: PackOptions, mask: bool = False) -> Enco
 
 
 def check_alignment(image: object, mask: object) -> None:
-    """A mask may have another scale than its image, but not another shape."""
+    """Refuse a mask whose aspect ratio differs from its image's. Its scale may differ."""
     if isinstance(image, EncodedImage) and isinstance(mask, EncodedImage):
         sizes, mask_sizes = sizes_of(image.data), sizes_of(mask.data)
         (width, height), (mask_width, mask_height) = sizes[image.exif], mask_sizes[image.exif]
@@ -107,7 +112,7 @@ def _orientation(data: bytes) -> int:
         return orientation_of(image)
 
 
-@functools.cache
+@functools.cache  # so that it warns only once
 def _warn_of_different_orientations() -> None:
     logging.getLogger("zmqloader").warning(
         "Warning: some images have another EXIF orientation than their masks. If the masks were "

@@ -1,4 +1,9 @@
-"""Reads meaning from the names of files and folders: classes, splits and stems."""
+"""This module finds classes, splits and stems in the names of files and folders.
+
+It reads class names and gives each its label. It recognises splits, to keep training and validation
+data from ending up in one store, or being taken for classes. Stems pair an image with its mask or
+label file.
+"""
 
 import os
 import re
@@ -26,7 +31,7 @@ _TAG = re.compile(
 
 
 def read_classes(path: Path) -> list[str]:
-    """From a store, a folder of class folders, or a file with a name on each line."""
+    """Read --classes: a store, a folder of class folders, or a file with a name on each line."""
     if (path / DATA_FILE).exists():
         classes = StoreReader(str(path)).manifest.classes
     else:
@@ -37,17 +42,19 @@ def read_classes(path: Path) -> list[str]:
 
 
 def folders_in(path: Path) -> list[str]:
+    """Return the sorted names of the sub-folders that are not hidden."""
     return sorted(
         name for name in os.listdir(path) if not is_hidden(name) and (path / name).is_dir()
     )
 
 
 def canonical(name: str) -> str:
-    """macOS spells an accented letter as two characters."""
+    """Return the name in Unicode's NFC form, as macOS spells an accented letter with two codes."""
     return unicodedata.normalize("NFC", name)
 
 
 def label_map(found: Iterable[str], classes: Sequence[str]) -> dict[str, int]:
+    """Return the label of each name in `found`, which is its position in `classes`."""
     labels = {canonical(name): label for label, name in enumerate(classes)}
     labels |= {name: label for label, name in enumerate(classes)}
     unknown = sorted(name for name in found if canonical(name) not in labels)
@@ -63,21 +70,26 @@ def label_map(found: Iterable[str], classes: Sequence[str]) -> dict[str, int]:
 
 
 def is_split(name: str) -> bool:
+    """Return True if the whole name is that of a split's folder, such as val or train2017."""
     return _SPLIT_FOLDER.fullmatch(name) is not None
 
 
 def is_training(name: str) -> bool:
+    """Return True if the name is, or mentions, that of a training split."""
     return "train" in name.lower() and (is_split(name) or split_in_name(name) is not None)
 
 
 def split_in_name(name: str) -> str | None:
-    """Such as "train" for train-0001.tar."""
+    """Return the split that a name mentions, such as "train" for train-0001.tar."""
     match = _SPLIT_IN_NAME.search(name.rpartition("/")[2])
     return match[1] if match else None
 
 
 def split_folders(tree: Tree, names: list[str]) -> list[str]:
-    """`names` are the files that would be samples."""
+    """Return the folders on the top two levels that look like splits.
+
+    `names` are the files that would be samples.
+    """
     top = [name for name in tree.folders if "/" not in name]
     splits = list(filter(is_split, top))
     # "train" alone may be a class of vehicle, so that name needs folders beneath it to count.
@@ -93,20 +105,22 @@ def split_folders(tree: Tree, names: list[str]) -> list[str]:
 
 
 def stem_in_folder(tree: Tree, name: str) -> str:
-    """The path below its top folder, without the extension."""
+    """Return the file's path below its top folder, without the extension."""
     return canonical(os.path.splitext("/".join(tree.parts(name)[1:]))[0])
 
 
 def files_in(tree: Tree, names: list[str], folder: str) -> list[str]:
+    """Return those of `names` that lie in the top folder `folder`, at any depth."""
     return [name for name in names if len(parts := tree.parts(name)) > 1 and parts[0] == folder]
 
 
 def are_fields(names: list[str]) -> bool:
-    """As x.npy and y.npy are, and the files of a numbered series are not."""
+    """Return True for a few npy files like x.npy and y.npy, and False for a numbered series."""
     series = {"".join(c for c in name if not c.isdigit()) for name in names}
     flat = all(suffix_of(name) == "npy" and "/" not in name for name in names)
     return flat and len(series) == len(names) <= 32
 
 
 def without_tag(stem: str) -> str:
+    """Remove a tag such as _mask or img_ from a stem, so that an image and its mask match."""
     return _TAG.sub("", stem)

@@ -1,4 +1,4 @@
-"""Opens a tar file so that its members can be read in any order, and tells if it is damaged."""
+"""This module opens a tar file so that its files can be read in any order, and detects damage."""
 
 import bz2
 import errno
@@ -34,6 +34,8 @@ def is_tar_file(path: Path) -> bool:
 
 
 class Shard:
+    """A Shard is an uncompressed tar file with an index of where each of its files lies."""
+
     def __init__(self, file: IO[bytes]) -> None:
         self.names: list[str] = []
         self._file = file
@@ -49,12 +51,13 @@ class Shard:
                     self.names.append(member.name)
                     self._places.append(by_name[member.name])
             file.seek(archive.offset)
-        # tarfile takes a damaged or missing header for the end.
+        # tarfile takes a damaged or missing header for the end. A real end is a block of zeros.
         ending = file.read(1 << 20)
         if not ending or any(ending):
             raise tarfile.ReadError(f"it is cut short or damaged after {len(self.names):,} files")
 
     def read(self, positions: list[int]) -> list[bytes]:
+        """Return the contents of the files at these positions in `names`."""
         places = [place for position in positions if (place := self._places[position])]
         if len(places) < len(positions):
             raise BadFile(
@@ -70,6 +73,7 @@ class Shard:
 
 @contextmanager
 def open_shard(path: Path, scratch: Path) -> Iterator[Shard]:
+    """Yield the shard. A compressed one is first unpacked into `scratch`, to allow seeking."""
     with ExitStack() as opened:
         try:
             if path.exists() and not path.is_file():
@@ -77,6 +81,7 @@ def open_shard(path: Path, scratch: Path) -> Iterator[Shard]:
             file: IO[bytes] = opened.enter_context(path.open("rb"))
             start = file.read(8)
             file.seek(0)
+            # The fourth byte of a bzip2 file is its block size, which may be any digit.
             start = b"BZh9" + start[4:] if start.startswith(b"BZh") else start
             for signature, decompress in _DECOMPRESSORS.items():
                 if start.startswith(signature):
@@ -88,7 +93,7 @@ def open_shard(path: Path, scratch: Path) -> Iterator[Shard]:
                     file.seek(0)
             shard = Shard(file)
         except (OSError, EOFError, tarfile.TarError, zlib.error, lzma.LZMAError) as error:
-            if getattr(error, "errno", None) == errno.ENOSPC:  # no fault of the shard's
+            if getattr(error, "errno", None) == errno.ENOSPC:  # the disk is full; the shard is fine
                 raise
             raise BadFile(f"not a readable tar file ({error})") from None
         yield shard

@@ -1,4 +1,4 @@
-"""Works out a text file's encoding."""
+"""This module detects a text file's encoding."""
 
 import codecs
 import re
@@ -15,7 +15,7 @@ _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
-# What Western text in Windows-1252 does not have: whole words beyond ASCII, or odd signs in a word.
+# Western text in Windows-1252 has no whole words beyond ASCII, and no odd signs inside a word.
 _NOT_WESTERN = re.compile(
     rb"[\x80-\x9f\xa1-\xff]{3}|[\x81\x8d\x8f\x90\x9d]|[\xc2-\xdf][\x80-\x91\xa1-\xba]"
     rb"|[a-z][\x82\x83\x86-\x8c\x8e\x98\x9f]"
@@ -24,6 +24,11 @@ _NOT_WESTERN = re.compile(
 
 
 def detect_encoding(path: Path, stated: str | None = None) -> str:
+    """Return an encoding in which the whole file can be read, or raise `StoreError`.
+
+    A byte order mark overrides `stated`. With neither, it tries UTF-16 if the file has many zero
+    bytes. Otherwise it tries UTF-8, and then Windows-1252 if the text looks Western European.
+    """
     with path.open("rb") as file:
         start = file.read(4096)
     encoding = next((name for mark, name in _BYTE_ORDER_MARKS if start.startswith(mark)), stated)
@@ -59,6 +64,6 @@ def _is_western(path: Path) -> bool:
 
 
 def read_lines(path: Path) -> list[str]:
-    """Stripped, without the blank ones."""
+    """Return the file's lines that are not blank, stripped of spaces."""
     text = path.read_text(detect_encoding(path))
     return [line.strip() for line in text.splitlines() if line.strip()]

@@ -1,4 +1,4 @@
-"""Lists a folder's files, in an order that is the same on every machine, and reads them."""
+"""This module lists a folder's files in the same order on every machine, and reads them."""
 
 import os
 import stat
@@ -15,24 +15,28 @@ _SYSTEM_ENDINGS = ":zone.identifier", "\uf03azone.identifier", ":encryptable"
 
 
 def is_hidden(name: str) -> bool:
+    """Return True for a hidden file or folder, or one that an operating system leaves behind."""
     lower = name.lower()
     return name.startswith((".", "~$")) or lower in _SYSTEM_NAMES or lower.endswith(_SYSTEM_ENDINGS)
 
 
 def suffix_of(name: str) -> str:
-    """In lower case, without the dot."""
+    """Return the extension in lower case, without the dot."""
     return os.path.splitext(name)[1][1:].lower()
 
 
 class Tree:
-    """The visible files under a folder, relative to it, by folder and then by name."""
+    """A Tree lists the visible files under a folder, as paths relative to it.
+
+    They are sorted by folder and then by name. Symbolic links are followed.
+    """
 
     def __init__(self, root: Path) -> None:
         self.root = root
         self.files: list[str] = []
-        self.folders: list[str] = []  # of the two top levels
-        self.hidden = 0
-        self.loops = 0
+        self.folders: list[str] = []  # only those on the top two levels
+        self.hidden = 0  # the number of hidden files and folders that were skipped
+        self.loops = 0  # the number of skipped links to a folder that contains the link
         self.split: str | None = None
         self._split_level = 0
         real = root.resolve()
@@ -42,13 +46,16 @@ class Tree:
         return os.path.join(self.root, name)
 
     def keep_split(self, split: str) -> None:
-        """On one level only, as a class may have the split's name too."""
+        """Keep only what lies in the split's folder.
+
+        It looks on one level only, because a class may have the same name as the split.
+        """
         self.split, self._split_level = split, 0 if split in self.folders else 1
         self.files = [name for name in self.files if self._is_in_split(name.split("/")[:-1])]
         self.folders = [name for name in self.folders if self._is_in_split(name.split("/"))]
 
     def parts(self, name: str) -> list[str]:
-        """Without the split's folder."""
+        """Return the parts of a path, without the split's folder."""
         parts = name.split("/")
         if self.split is not None:
             del parts[self._split_level]
@@ -85,6 +92,7 @@ class Tree:
 
 
 def read_file(path: str | os.PathLike[str]) -> bytes:
+    """Return the file's bytes, or raise `BadFile` if it is unreadable or too large."""
     try:
         status = os.stat(path)
         if not stat.S_ISREG(status.st_mode):  # reading a pipe would never end

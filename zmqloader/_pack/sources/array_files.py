@@ -1,4 +1,4 @@
-"""One npz or npy file for each sample."""
+"""This module has the layout `array-files`, in which each npz or npy file is one sample."""
 
 import os
 import re
@@ -8,22 +8,11 @@ from pathlib import Path
 
 from zmqloader._base.errors import StoreError
 from zmqloader._pack.files.arrays import is_arrays, load_arrays
-from zmqloader._pack.files.names import (
-    are_fields,
-    split_in_name,
-)
+from zmqloader._pack.files.names import are_fields, split_in_name
 from zmqloader._pack.folder import Folder
 from zmqloader._pack.layout import ARRAY_OPTIONS, need_files
-from zmqloader._pack.refusals import (
-    ambiguity_error,
-    refuse_splits,
-)
-from zmqloader._pack.source import (
-    PackOptions,
-    PackSource,
-    PendingSample,
-    some,
-)
+from zmqloader._pack.refusals import ambiguity_error, refuse_splits
+from zmqloader._pack.source import PackOptions, PackSource, PendingSample, some
 
 _FIELD_NAMES = set("x y data image images img label labels mask masks input target".split())
 

@@ -1,4 +1,7 @@
-"""Arrays that share a leading sample axis. They are streamed, never loaded whole."""
+"""This module has the layout `array-rows`, in which sample i is row i of each array.
+
+The arrays are read a piece at a time, so they may be larger than memory.
+"""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -12,14 +15,10 @@ from zmqloader._pack.files.arrays import (
     is_arrays,
     open_arrays,
 )
-from zmqloader._pack.files.names import (
-    are_fields,
-)
+from zmqloader._pack.files.names import are_fields
 from zmqloader._pack.folder import Folder
 from zmqloader._pack.layout import ARRAY_OPTIONS, need_files
-from zmqloader._pack.refusals import (
-    ambiguity_error,
-)
+from zmqloader._pack.refusals import ambiguity_error
 from zmqloader._pack.source import (
     BadFile,
     PackOptions,
@@ -39,6 +38,7 @@ class ArrayRowsLayout:
     def probe(self, found: Folder | Path, options: PackOptions) -> bool:
         if isinstance(found, Path):
             return is_array_file(found)
+        # ArrayFilesLayout has taken every folder of arrays whose files are not fields.
         if not found.arrays_are_the_data():
             return False
         if not options.keys and _are_all_alike(found):
@@ -62,7 +62,7 @@ def _are_all_alike(folder: Folder) -> bool:
 
 
 def _open_rows(root: Path, names: list[str], options: PackOptions) -> PackSource:
-    """A few npy files with names of their own are fields. Other files follow one another."""
+    """Read files such as x.npy and y.npy side by side as fields, and any others end to end."""
     groups = [names] if are_fields(names) else [[name] for name in names]
     count = 0
     for group in groups:
@@ -89,7 +89,11 @@ def _open_rows(root: Path, names: list[str], options: PackOptions) -> PackSource
 def _open_group(
     root: Path, group: list[str], options: PackOptions, alone: bool
 ) -> Iterator[dict[str, ArrayReader]]:
-    """These files are the whole source, so there is no skipping one."""
+    """Open the files whose rows belong to the same samples, and yield their arrays by field.
+
+    A bad file raises `StoreError`, because these files are the whole input, so none can be skipped.
+    `alone` says that this is the only group, so that a lone npy file can name its field.
+    """
     name = group[0]
     try:
         with ExitStack() as opened:
@@ -111,6 +115,7 @@ def _open_group(
 
 
 def _shared_length(root: Path, group: list[str], arrays: list[ArrayReader]) -> int:
+    """Return the number of rows, which all the arrays must agree on."""
     lengths = {array.shape[:1] for array in arrays}
     if len(lengths) == 1 and () not in lengths:
         return arrays[0].shape[0]

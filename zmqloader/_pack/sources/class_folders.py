@@ -1,4 +1,4 @@
-"""Images in one folder, or in one per class, labelled as torchvision's ImageFolder labels them."""
+"""This module has the layout `class-folders`, which labels files as ImageFolder does."""
 
 import re
 import shlex
@@ -22,11 +22,7 @@ from zmqloader._pack.files.names import (
 from zmqloader._pack.files.tree import Tree, read_file
 from zmqloader._pack.folder import Folder
 from zmqloader._pack.layout import ARRAY_OPTIONS, IMAGE_OPTIONS, need_folder
-from zmqloader._pack.refusals import (
-    ambiguity_error,
-    refuse_labels_among_images,
-    refuse_splits,
-)
+from zmqloader._pack.refusals import ambiguity_error, refuse_labels_among_images, refuse_splits
 from zmqloader._pack.source import BadFile, PackOptions, PackSource, PendingSample, some
 
 _MASKS_HINT = re.compile(r"mask|seg|annot|ground.?truth|label|(?<![a-z])gt", re.I)
@@ -91,7 +87,7 @@ def _refuse_mask_folders(folder: Folder, folders: list[str]) -> None:
 
 
 def _open_classes(tree: Tree, names: list[str], options: PackOptions) -> PackSource:
-    """All of `names` lie in folders."""
+    """Label each file by its top folder. Every one of `names` must lie in a folder."""
     if not names:
         raise StoreError(f"{tree.root} has no class folders. For no labels, pass --layout flat.")
     used = {tree.parts(name)[0] for name in names}
@@ -117,6 +113,7 @@ def _open_classes(tree: Tree, names: list[str], options: PackOptions) -> PackSou
 
 
 def _compare_with_training(tree: Tree, classes: list[str]) -> list[str]:
+    """Warn if the training split beside this split has other classes, and so other labels."""
     here = (tree.root / (tree.split or "")).absolute()
     if not here.is_dir() or not is_split(here.name) or is_training(here.name):
         return []

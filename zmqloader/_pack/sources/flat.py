@@ -1,4 +1,4 @@
-"""Images without labels."""
+"""This module has the layout `flat`, in which each image is a sample without a label."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -10,9 +10,7 @@ from zmqloader._pack.files.images import checked_image
 from zmqloader._pack.files.tree import read_file
 from zmqloader._pack.folder import Folder
 from zmqloader._pack.layout import IMAGE_OPTIONS, need_folder
-from zmqloader._pack.refusals import (
-    refuse_labels_among_images,
-)
+from zmqloader._pack.refusals import refuse_labels_among_images
 from zmqloader._pack.source import PackOptions, PackSource, PendingSample
 
 

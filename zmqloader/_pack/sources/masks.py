@@ -1,4 +1,4 @@
-"""A folder of images and a folder of masks, paired by stem."""
+"""This module has the layout `masks`, which pairs each image with the masks of the same stem."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -8,17 +8,11 @@ from typing import Any
 from zmqloader._base.errors import StoreError
 from zmqloader._pack.files.arrays import is_arrays, load_array
 from zmqloader._pack.files.images import IMAGE_NAMES, MASK_NAMES, check_alignment, checked_image
-from zmqloader._pack.files.names import (
-    files_in,
-    stem_in_folder,
-    without_tag,
-)
+from zmqloader._pack.files.names import files_in, stem_in_folder, without_tag
 from zmqloader._pack.files.tree import Tree, read_file
 from zmqloader._pack.folder import Folder
 from zmqloader._pack.layout import ARRAY_OPTIONS, IMAGE_OPTIONS, need_folder
-from zmqloader._pack.refusals import (
-    refuse_splits_of_pairs,
-)
+from zmqloader._pack.refusals import refuse_splits_of_pairs
 from zmqloader._pack.source import BadFile, PackOptions, PackSource, PendingSample, some
 
 
@@ -70,7 +64,7 @@ def _folders_by_field(folder: Folder, options: PackOptions) -> dict[str, str]:
 def _open_pairs(
     tree: Tree, names: list[str], folders: dict[str, str], options: PackOptions
 ) -> PackSource:
-    """`folders` has the folder of each field, that of the images first."""
+    """Pair the files. `folders` maps each field to its folder, with the images' folder first."""
     (image_field, image_folder), *others = folders.items()
     images = files_in(tree, names, image_folder)
     if not images:
@@ -80,7 +74,7 @@ def _open_pairs(
     for field, folder in others:
         candidates = files_in(tree, names, folder)
         found[field] = _pair(stems, {name: stem_in_folder(tree, name) for name in candidates})
-        if not any(found[field]):  # they may lie in folders of other names
+        if not any(found[field]):  # the sub-folders may differ, so compare only the file names
             bare = {name: stem_in_folder(tree, name).rpartition("/")[2] for name in candidates}
             found[field] = _pair([stem.rpartition("/")[2] for stem in stems], bare)
         paired = {name for matches in found[field] for name in matches}
@@ -116,7 +110,10 @@ def _open_pairs(
 
 
 def _pair(stems: list[str], candidates: dict[str, str]) -> list[tuple[str, ...]]:
-    """For each stem the masks that have it, or else that have it but for a tag such as _mask."""
+    """Return the masks for each image's stem. `candidates` maps each mask's name to its stem.
+
+    If no mask has exactly the stem, one that differs only by a tag such as _mask is taken.
+    """
     by_stem: dict[str, tuple[str, ...]] = {}
     for name, stem in candidates.items():
         by_stem[stem] = (*by_stem.get(stem, ()), name)

@@ -1,4 +1,7 @@
-"""A table with a row per sample, whose cells may name files."""
+"""This module has the layout for a table, which has one row for each sample.
+
+Its cells may name files. `tables/` reads the table and decides what each column becomes.
+"""
 
 import dataclasses
 import itertools
@@ -12,9 +15,7 @@ from zmqloader._base.errors import StoreError
 from zmqloader._pack.files.tree import suffix_of
 from zmqloader._pack.folder import Folder
 from zmqloader._pack.layout import IMAGE_OPTIONS
-from zmqloader._pack.refusals import (
-    ambiguity_error,
-)
+from zmqloader._pack.refusals import ambiguity_error
 from zmqloader._pack.source import PackOptions, PackSource, PendingSample, some
 from zmqloader._pack.tables.plan import TablePlan
 from zmqloader._pack.tables.reader import SUFFIXES

@@ -1,4 +1,8 @@
-"""Tar shards as WebDataset has them: the files of a sample share their name up to the first dot."""
+"""This module has the layout `webdataset`, which reads tar shards.
+
+The files of one sample have the same name up to the first dot. The rest, here called the suffix,
+gives the field's name and says how to decode the file.
+"""
 
 import io
 import json
@@ -18,16 +22,12 @@ from zmqloader._pack.files.images import (
     checked_image,
     looks_like_image,
 )
-from zmqloader._pack.files.names import (
-    split_in_name,
-)
+from zmqloader._pack.files.names import split_in_name
 from zmqloader._pack.files.tar import Shard, is_tar, is_tar_file, open_shard
 from zmqloader._pack.files.tree import is_hidden
 from zmqloader._pack.folder import Folder
 from zmqloader._pack.layout import ARRAY_OPTIONS, IMAGE_OPTIONS, need_files
-from zmqloader._pack.refusals import (
-    refuse_splits,
-)
+from zmqloader._pack.refusals import refuse_splits
 from zmqloader._pack.source import (
     BadFile,
     PackOptions,
@@ -39,7 +39,7 @@ from zmqloader._pack.source import (
 from zmqloader._store.images import open_image
 
 _EXACT_VALUE_NAMES = re.compile("depth|instance|panoptic|semantic")
-_MOST_FRAMES = 1
+_MOST_FRAMES = 1  # more numbered files than this, such as cat.1.jpg, are not one sample
 _LABELS = "cls", "cls2", "class", "label"
 
 
@@ -66,6 +66,8 @@ class WebDatasetLayout:
 
 
 def _open_shards(root: Path, names: list[str], options: PackOptions) -> PackSource:
+    """Read the shards in turn. The count is estimated from the shards that were read so far."""
+
     def samples(scratch: Path) -> Iterator[PendingSample]:
         count, hidden, labelled = 0, 0, False
         for done, name in enumerate(names, 1):
@@ -92,7 +94,10 @@ def _open_shards(root: Path, names: list[str], options: PackOptions) -> PackSour
 
 
 def _group_by_sample(shard: Shard) -> tuple[dict[str, list[tuple[str, int]]], int]:
-    """Wherever in the shard a sample's files lie, as `tar` itself does not sort them."""
+    """Return each sample's files as (suffix, position), and the number of hidden files.
+
+    A sample's files may lie anywhere in the shard, because `tar` does not sort them.
+    """
     groups: dict[str, list[tuple[str, int]]] = {}
     hidden = 0
     for position, name in enumerate(shard.names):
@@ -106,6 +111,7 @@ def _group_by_sample(shard: Shard) -> tuple[dict[str, list[tuple[str, int]]], in
 
 
 def _refuse_folders(path: Path, groups: dict[str, list[tuple[str, int]]]) -> None:
+    """Refuse a tar file that looks like an ordinary archive, and not like a shard."""
     for key, files in groups.items():
         if sum(bool(re.match(r"\d+\.", suffix)) for suffix, _ in files) > _MOST_FRAMES:
             raise StoreError(
@@ -123,6 +129,7 @@ def _refuse_folders(path: Path, groups: dict[str, list[tuple[str, int]]]) -> Non
 def _pending_sample(
     source: str, shard: Shard, files: list[tuple[str, int]], options: PackOptions
 ) -> PendingSample:
+    """Read the sample's bytes now, while the shard is open, and leave decoding for later."""
     try:
         positions = dict(files)
         if len(positions) < len(files):
@@ -137,6 +144,7 @@ def _pending_sample(
 
 
 def _load(parts: list[tuple[str, str, bytes]], options: PackOptions) -> dict[str, Any]:
+    """Decode a sample's files. Each item of `parts` is a name from --keys, a suffix and data."""
     sample: dict[str, Any] = {}
     for name, suffix, data in parts:
         prefix, _, kind = suffix.rpartition(".")
@@ -163,7 +171,7 @@ def _load(parts: list[tuple[str, str, bytes]], options: PackOptions) -> dict[str
 
 
 def _holds_exact_values(field: str, data: bytes) -> bool:
-    """Of classes or of depth, say, whose values RGB would lose."""
+    """Return True for an image of classes or depths, say, whose values RGB would lose."""
     if field != "image":
         with suppress(Exception), open_image(data) as image:
             return bool(
@@ -175,6 +183,7 @@ def _holds_exact_values(field: str, data: bytes) -> bool:
 
 
 def _decode(kind: str, data: bytes, options: PackOptions) -> Any:
+    """Decode a file that is not an image by its extension. An unknown type stays as bytes."""
     if kind in _LABELS:
         text = data.decode("utf-8-sig").strip()
         if not text.removeprefix("-").isdecimal():

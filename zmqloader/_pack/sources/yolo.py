@@ -1,4 +1,4 @@
-"""YOLO's layout: images/, and in labels/ a text file for each with a line per object."""
+"""This module has the layout `yolo`: a text file for each image, with a line for each object."""
 
 import codecs
 import re
@@ -13,26 +13,22 @@ import yaml
 
 from zmqloader._base.errors import StoreError
 from zmqloader._pack.files.images import IMAGE_NAMES, checked_image
-from zmqloader._pack.files.names import (
-    files_in,
-    is_split,
-    stem_in_folder,
-)
+from zmqloader._pack.files.names import files_in, is_split, stem_in_folder
 from zmqloader._pack.files.text import detect_encoding, read_lines
 from zmqloader._pack.files.tree import Tree, read_file, suffix_of
 from zmqloader._pack.folder import Folder
 from zmqloader._pack.layout import IMAGE_OPTIONS, need_folder
-from zmqloader._pack.refusals import (
-    refuse_splits_of_pairs,
-)
+from zmqloader._pack.refusals import refuse_splits_of_pairs
 from zmqloader._pack.source import BadFile, PackOptions, PackSource, PendingSample, some
 
 _NAME_FILES = "classes.txt", "obj.names", "classes.names"
-_OVERHANG = 0.1  # tools let a box stick out a little, but pixels would be far more
-_FILES_SAMPLED = 200
+_OVERHANG = 0.1  # a box may stick out this far; coordinates in pixels would be far larger
+_FILES_SAMPLED = 200  # the number of label files that are searched for polygons
 
 
 class _Schema(NamedTuple):
+    """A _Schema says how to read the label files. `keypoints` is the YAML's `kpt_shape`."""
+
     classes: list[str]
     keypoints: tuple[int, ...] | None
     polygons: bool = False
@@ -72,6 +68,7 @@ class YoloLayout:
 def _open_pairs(
     tree: Tree, names: list[str], folders: tuple[str, str], options: PackOptions
 ) -> PackSource:
+    """Pair images with label files by stem. `folders` names the images' and the labels' folder."""
     images = files_in(tree, names, folders[0])
     texts = {
         stem_in_folder(tree, name): name
@@ -107,7 +104,7 @@ def _open_pairs(
 
 
 def _read_schema(tree: Tree, labels: str, options: PackOptions) -> _Schema:
-    """From beside the images, or from the folder above a split."""
+    """Read the class names and `kpt_shape` from beside the images, or from above a split."""
     split, above = tree.split or "", tree.root.absolute().parent
     places = [tree.root, tree.root / split, tree.root / labels / split, tree.root / split / labels]
     places += [above] * is_split(tree.root.absolute().name)
@@ -122,10 +119,11 @@ def _read_schema(tree: Tree, labels: str, options: PackOptions) -> _Schema:
 
 
 def _read_yaml(path: Path) -> _Schema | None:
+    """Return the schema in a YAML file, or None if the file does not list class names."""
     if not re.search(rb"(?m)^\W*names\b", path.read_bytes().replace(b"\0", b"")):
         return None
     try:
-        # As text throughout, or the classes "no" and "07" would be False and 7.
+        # Load every value as text, or the classes "no" and "07" would become False and 7.
         settings = yaml.load(path.read_text(detect_encoding(path)), yaml.BaseLoader)
         if not isinstance(settings, dict) or not isinstance(settings.get("names"), list | dict):
             return None
@@ -140,6 +138,7 @@ def _read_yaml(path: Path) -> _Schema | None:
 
 
 def _read_objects(tree: Tree, name: str | None, schema: _Schema) -> dict[str, Any]:
+    """Return a label file's boxes, labels, and any keypoints or polygons. None has no objects."""
     objects = []
     try:
         data = read_file(tree.path(name)) if name else b""

@@ -1,4 +1,4 @@
-"""Gives a column of text one type, from all its cells."""
+"""This module chooses one type for a column of text, by looking at all its cells."""
 
 import re
 import unicodedata
@@ -21,25 +21,29 @@ _GROUPED = {
     for mark, other in (".,", ",.")
 }
 _EXACT_IN_A_FLOAT = 2**53
-_SURELY_TEXT = 1000  # cells
+_SURELY_TEXT = 1000  # stop checking a column once it has this many more texts than numbers
 
 
 class Column:
+    """A Column is shown each cell in turn, and keeps track of the types that fit them all."""
+
     def __init__(self, name: str) -> None:
         self.name = name
-        self._kinds = {"bool", "int", ".", ","}  # that every cell so far fits
-        self._has_missing = self._is_huge = False
+        # These are the types that every cell so far fits. "." and "," are floats with that mark.
+        self._kinds = {"bool", "int", ".", ","}
+        self._has_missing = self._is_huge = False  # a huge integer is not exact as a float
         self._has_fraction = {".": False, ",": False}
-        self._first_mark: tuple[str, str] | None = None  # a mark that a cell has, and that cell
+        self._first_mark: tuple[str, str] | None = None  # the first mark seen, and its place
         self._numbers = self._others = 0
         self._first_other = ""
 
     @property
     def marks(self) -> list[str]:
-        """The decimal marks with which it would be a column of numbers."""
+        """These are the decimal marks with which every cell would be a number."""
         return [mark for mark in ".," if mark in self._kinds]
 
     def observe(self, cell: str, line: int) -> None:
+        """Rule out the types that this cell does not fit."""
         if not self._kinds and self._others > self._numbers + _SURELY_TEXT:
             return
         cell = _normalized(cell)
@@ -61,10 +65,11 @@ class Column:
         else:
             self._others += 1
             self._kinds &= {"bool"} if cell.lower() in _BOOLEANS else set()
-            if not cell.isdecimal():  # an id with a leading zero is no surprise
+            if not cell.isdecimal():  # an id with a leading zero needs no warning
                 self._first_other = self._first_other or f"line {line} has {cell[:40]!r}"
 
     def warning(self) -> str | None:
+        """Return a warning if a few other cells keep a column of numbers from being numeric."""
         if self._first_other and self._numbers > self._others:
             return f"Warning: the column {self.name!r} is not numbers, as {self._first_other}"
         return None
@@ -72,7 +77,8 @@ class Column:
     def converter(self, decimal: str | None, usual: str | None) -> tuple[str, Callable[[str], Any]]:
         """Return the type's name, and the function that converts a cell.
 
-        `decimal` is the table's decimal mark if it is known. `usual` is one that needs no asking.
+        `decimal` is the table's decimal mark, if it is known. `usual` is the mark that may be
+        assumed to be a decimal mark without asking the user.
         """
         if self._others and "bool" in self._kinds and not self._has_missing:
             return "bool", lambda cell: _BOOLEANS[_normalized(cell).lower()]
@@ -98,13 +104,17 @@ class Column:
 
 
 def decimal_mark_of(columns: Iterable[Column]) -> str | None:
-    """The one that the columns which leave no doubt agree on."""
+    """Return the decimal mark, if all the columns that allow only one agree on it."""
     marks = {column.marks[0] for column in columns if len(column.marks) == 1}
     return marks.pop() if len(marks) == 1 else None
 
 
 def _normalized(cell: str) -> str:
-    """Spreadsheets group digits with special spaces. Plain ones are more likely to part a list."""
+    """Replace Unicode digits, minus signs and digit separators with ASCII ones.
+
+    Spreadsheets group digits with special spaces, which become apostrophes. Ordinary spaces are
+    left alone, because they are more likely to separate the items of a list.
+    """
     if cell.isascii():
         return cell
     return unicodedata.normalize("NFKC", re.sub("[\xa0\u202f\u2019]", "'", cell)).replace(
@@ -113,6 +123,7 @@ def _normalized(cell: str) -> str:
 
 
 def _as_python_number(cell: str, mark: str) -> str:
+    """Return the cell as `float` or `int` can parse it, given its decimal mark."""
     if (cell := _normalized(cell)).lower() in MISSING:
         return "nan"
     return re.sub("[',]" if mark == "." else "['.]", "", cell).replace(",", ".")

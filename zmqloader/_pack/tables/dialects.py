@@ -1,4 +1,4 @@
-"""Works out how a text file's lines divide into cells."""
+"""This module works out how the lines of a CSV or TSV file divide into cells."""
 
 import csv
 import itertools
@@ -20,20 +20,25 @@ _LONGEST_CELL = 1 << 30
 
 
 class Line(NamedTuple):
+    """A Line is one row of the file, before its columns have names."""
+
     number: int
     cells: list[str]  # without the empty ones at the end
-    width: int  # with them
+    width: int  # the number of cells, including those empty ones
 
 
 class _BadQuotes(StoreError):
-    pass
+    """The csv module could not parse a row, which usually means an unmatched quotation mark."""
 
 
 def names_media(cell: object) -> bool:
+    """Return True if the cell looks like the name of an image, audio, video or array file."""
     return isinstance(cell, str) and suffix_of(cell.strip()) in _MEDIA and "\n" not in cell.strip()
 
 
 class Dialect:
+    """A Dialect finds a file's delimiter and whether it quotes cells, and splits its lines."""
+
     def __init__(self, path: Path, encoding: str, delimiter: str | None) -> None:
         csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
         self._path, self._encoding = path, encoding
@@ -42,10 +47,11 @@ class Dialect:
         self._check_quotes()
 
     def lines(self) -> Iterator[Line]:
-        """Each row that is not blank."""
+        """Yield each row that is not blank."""
         return self._parse(self._text(), self.delimiter)
 
     def _text(self) -> Iterator[str]:
+        """Yield the lines without byte order marks, and without DOS's end-of-file character."""
         with self._path.open(encoding=self._encoding, newline="") as file:
             yield from (line.lstrip("\ufeff").rstrip("\x1a") for line in file)
 
@@ -70,6 +76,11 @@ class Dialect:
             raise _BadQuotes(f"{self._path}, line {number}: {error}") from None
 
     def _choose_delimiter(self) -> str:
+        """Return the delimiter that splits the most lines and uncovers the most file names.
+
+        It is a space only for a list whose lines each have a file name and one more word.
+        """
+
         def score(delimiter: str) -> tuple[int, int]:
             first_lines = list(
                 itertools.islice(self._parse(self._text(), delimiter), LINES_SAMPLED)
@@ -87,7 +98,10 @@ class Dialect:
         return " " if is_a_list and not score(best)[1] else best
 
     def _check_quotes(self) -> None:
-        """A quotation mark that is just a character could swallow the rows after it."""
+        """Decide whether quotation marks enclose cells, or are ordinary characters.
+
+        An ordinary one that is taken to open a cell would join the following rows into that cell.
+        """
         # Spaces may follow a quoted cell.
         padding = re.compile(rf'" +(?={re.escape(self.delimiter)}|\r|$)')
         text = (padding.sub('"', line) for line in self._text())

@@ -1,4 +1,4 @@
-"""Finds the columns of a manifest that name files, and the folders that those names count from."""
+"""This module finds the columns that name files, and the folders in which those files lie."""
 
 import os
 import re
@@ -23,7 +23,9 @@ _CELLS_SAMPLED = 100
 
 
 class FileColumn(NamedTuple):
-    bases: tuple[Path, ...]
+    """A FileColumn finds the file that each cell of one column names."""
+
+    bases: tuple[Path, ...]  # the folders that the names are relative to
     implied: tuple[str, ...]  # suffixes to try, for names that have none
     has_images: bool = False
 
@@ -31,7 +33,7 @@ class FileColumn(NamedTuple):
         return some(list(map(str, self.bases)))
 
     def find(self, cell: object) -> tuple[str, str] | None:
-        """The file's name with forward slashes, and its path."""
+        """Return the file's name with forward slashes and its path, or None if it is not there."""
         if type(cell) in (str, int) and (name := str(cell).strip()):
             for spelling in _spellings(name):
                 for suffix in self.implied or ("",):
@@ -42,7 +44,7 @@ class FileColumn(NamedTuple):
 
 
 class CellSampler:
-    """Keeps cells from all along a column."""
+    """A CellSampler keeps a limited number of cells, spread evenly along a column."""
 
     def __init__(self) -> None:
         self.cells: list[str] = []
@@ -58,6 +60,7 @@ class CellSampler:
 
 
 def _spellings(name: str) -> Sequence[str]:
+    """Return the ways to spell a name on disk, with either slash and either Unicode form."""
     if name.isascii() and "\\" not in name:
         return [name]
     forward = name.replace("\\", "/")
@@ -67,7 +70,11 @@ def _spellings(name: str) -> Sequence[str]:
 def find_file_columns(
     table: Path, sampled: dict[str, list[str]], root: Path | None, image: str | None
 ) -> dict[str, FileColumn]:
-    """`sampled` has some cells of each column that may be one. `image` is one that must be."""
+    """Return the columns that name files, by paths or else by ids without an extension.
+
+    `sampled` has some cells of each column to consider. `image` is the column that --keys gives as
+    the image, which must name files.
+    """
     found = {}
     for name, cells in sampled.items():
         is_named = name in (image, "image", "file", "path")
@@ -108,11 +115,15 @@ def _is_local_media(cell: str) -> bool:
 def _locate(
     table: Path, name: str, cells: list[str], root: Path | None, implied: tuple[str, ...]
 ) -> FileColumn | None:
-    """From the root; or else from folders in it or above it, if they leave no doubt."""
+    """Find the folders that hold a column's files, or return None if there are none.
+
+    It tries --root or the table's folder first, and then the folders in it and above it. It refuses
+    a column whose names fit several of those equally.
+    """
     home = root or table.parent
     inside, above = folders_in(home)[:_MOST_FOLDERS], home.absolute().parent
     word = re.split(r"[\W_]", name.lower())[0]
-    # The masks may have their images' own names.
+    # A column of masks tries its own folder first, as masks may have the same names as images.
     first = [home / f for f in inside if MASK_WORD.search(word) and f.lower().startswith(word)]
     for base in *first, home:
         if column := _as_file_column((base,), cells, implied):
@@ -141,7 +152,7 @@ def _locate(
 
 
 def _may_hold_split(folder: str, split: str | None) -> bool:
-    """test/ is no place for the files of train.csv. Those of val.csv may well be in train/."""
+    """Return False for test/ with train.csv, and the reverse. val.csv may well use train/."""
     own = (split_in_name(folder) or "").lower()
     return not (split and own and (own[:4] == "test") != (split.lower()[:4] == "test"))
 
@@ -156,6 +167,7 @@ def _cells_found_in(base: Path, cells: list[str], implied: tuple[str, ...]) -> s
 def _as_file_column(
     bases: tuple[Path, ...], cells: list[str], implied: tuple[str, ...]
 ) -> FileColumn | None:
+    """Return the column if at least half of its cells name files there, or any names media."""
     column = FileColumn(bases, implied)
     paths = [found[1] for found in map(column.find, cells) if found]
     if not paths or (2 * len(paths) < len(cells) and not any(map(names_media, paths))):

@@ -1,4 +1,4 @@
-"""Finds a table's header below any title, and names the columns."""
+"""This module finds a table's header, which may lie below a title, and names the columns."""
 
 import re
 from collections import Counter
@@ -12,11 +12,16 @@ _LONGEST_TITLE = 12  # rows
 
 
 def column_name(text: str) -> str:
+    """Return a header's cell in lower case, with underscores between the words."""
     return re.sub(r"[\s_-]+", "_", canonical(text).casefold().strip("\ufeff#").strip()).strip("_")
 
 
 def find_header(first_lines: list[Line]) -> Line | None:
-    """In doubt the earlier row: a header taken for data is reported, and the reverse is not."""
+    """Return the line that is the header, or None if the table has none.
+
+    In doubt it chooses the earlier line. A header that is taken for data is reported as a bad row,
+    but data that is taken for a header would be lost silently.
+    """
     width = usual_width(first_lines)
     above = []
     for line in first_lines[:_LONGEST_TITLE]:
@@ -26,7 +31,8 @@ def find_header(first_lines: list[Line]) -> Line | None:
     full = [line for line in above if _is_full(line, width)]
     for line in above:
         is_known = any(_KNOWN_NAMES.fullmatch(column_name(cell)) for cell in line.cells)
-        # Below a full row, only where a blank row or the first file sets it apart.
+        # A line below a full row is the header only if it follows a blank row, or if the first
+        # row that names a file comes next.
         stands_out = not full or line.number <= full[0].number or _follows_a_blank_row(line, above)
         is_last = line is above[-1] and len(above) < min(len(first_lines), _LONGEST_TITLE)
         if is_known and (stands_out or is_last) and len(line.cells) >= min(2, width):
@@ -40,14 +46,17 @@ def find_header(first_lines: list[Line]) -> Line | None:
 
 
 def usual_width(first_lines: list[Line]) -> int:
-    """The commonest, among the rows that name a file if any do. A tie goes to the wider."""
+    """Return the commonest number of cells, counting only rows that name a file if any do.
+
+    In a tie, the larger number wins.
+    """
     naming = [line for line in first_lines if any(map(names_media, line.cells))]
     widths = Counter(len(line.cells) for line in naming or first_lines)
     return max(widths, key=lambda width: (widths[width], width))
 
 
 def name_columns(header: Line | None, data: list[Line]) -> list[str]:
-    """A column without a name or any data gets the name ""."""
+    """Return the columns' names. A column that has neither a name nor data gets the name ""."""
     if header is None and usual_width(data) == 2 and names_media(data[0].cells[0]):
         return ["column_1", "label"]
     names = [column_name(cell) for cell in header.cells] if header else []
@@ -59,6 +68,7 @@ def name_columns(header: Line | None, data: list[Line]) -> list[str]:
 
 
 def _is_full(line: Line, width: int) -> bool:
+    """Return True if the line has enough cells to be a header or data, and not a title."""
     filled = sum(map(bool, line.cells))
     return len(line.cells) >= width and (2 * filled > width or not line.cells[0])
 

@@ -1,4 +1,4 @@
-"""What becomes of each column."""
+"""This module decides which field each column of a table becomes, and loads rows as samples."""
 
 import itertools
 import math
@@ -25,12 +25,16 @@ _IMAGE_WORD = re.compile(r"(image|img)_?(path|name|file)?|(file_?)?(path|name)|f
 
 
 class TablePlan:
-    """What becomes of each column. The table is read several times, and never held."""
+    """A TablePlan holds each field's column and type, and the classes of the labels.
+
+    It reads the table several times, so that it never has to hold the rows in memory. The main
+    column is the one that names each sample's file, usually its image.
+    """
 
     def __init__(self, path: Path, options: PackOptions) -> None:
         self.table = open_table(path, options)
         self.count = 0
-        self._missing_labels: set[str] = set()  # such as "NA" among numbers
+        self._missing_labels: set[str] = set()  # texts such as "NA" among numeric labels
         self.classes: list[str] = []
         self._path, self._options = path, options
         samplers: dict[str, CellSampler] = defaultdict(CellSampler)
@@ -44,20 +48,24 @@ class TablePlan:
         kept = (name for name in chosen.values() or self._names if name not in self._text_columns)
         sampled = {name: samplers[name].cells for name in kept}
         self.files = find_file_columns(path, sampled, options.root, chosen.get("image"))
-        self._fields = chosen or self._name_fields()  # the column of each
+        self._fields = chosen or self._name_fields()  # maps each field to its column
         self._masks = {f for f, name in self._fields.items() if self._is_mask(f, name)}
         images = (n for f, n in self._fields.items() if n in self.files and f not in self._masks)
         self._main_column = (
             self._fields["image"] if self._fields.get("image") in self.files else None
         )
         self._main_column = self._main_column or next(images, None)
-        self._converters: dict[str, tuple[str, Callable[[Any], Any]]] = {}  # by field
+        # For each field, this has the name of its type and the function that converts a cell.
+        self._converters: dict[str, tuple[str, Callable[[Any], Any]]] = {}
         self._choose_types()
 
     def rows(self) -> Iterator[Row]:
+        """Return the rows to pack, which are those of the chosen split."""
         return filter(self._is_chosen, self.table.rows())
 
     def describe(self) -> str:
+        """Return a line that tells the user each field's column and type."""
+
         def describe_field(field: str, name: str) -> str:
             kind = self._converters[field][0] if field in self._converters else "as it is"
             if column := self.files.get(name):
@@ -81,11 +89,13 @@ class TablePlan:
         )
 
     def _is_chosen(self, row: Row) -> bool:
+        """Return True for a row of the chosen split, and for a bad row, which must be reported."""
         if self._split_column is None or row.fault:
             return True
         return str(row.cells.get(self._split_column)).lower() == str(self._options.split).lower()
 
     def _column(self, given: str) -> str:
+        """Return the column that the user means by `given`, whose case and spacing may differ."""
         matches = [n for n in self._names if n == given]
         matches += [n for n in self._names if column_name(n) == column_name(given)]
         if not matches:
@@ -95,6 +105,7 @@ class TablePlan:
         return matches[0]
 
     def _name_fields(self) -> dict[str, str]:
+        """Map each field to its column, renaming the obvious ones to image, mask and label."""
         images = [name for name, column in self.files.items() if column.has_images]
         masks = [name for name in images if len(images) > 1 and MASK_WORD.search(name.lower())]
         images = [name for name in images if name not in masks]
@@ -119,10 +130,12 @@ class TablePlan:
         return name in self.files and self.files[name].has_images and bool(MASK_WORD.search(field))
 
     def _choose_types(self) -> None:
+        """Read every row to count the samples, and to choose the types and the classes."""
         plain = {field: name for field, name in self._fields.items() if name not in self.files}
         columns = {} if self.table.typed else {field: Column(n) for field, n in plain.items()}
         labels: set[Any] = set()
-        for row in self.table.rows():  # of all splits, so that they agree on labels and types
+        # Read the rows of all splits, so that their stores agree on labels and types.
+        for row in self.table.rows():
             self.count += self._is_chosen(row)
             if self._is_a_sample(row):
                 if "label" in plain and not _is_empty(label := row.cells.get(plain["label"])):
@@ -142,13 +155,14 @@ class TablePlan:
         self._choose_classes(labels)
 
     def _is_a_sample(self, row: Row) -> bool:
-        """A footer must not turn a column of numbers into text, or add a class."""
+        """Return False for a row such as a footer, which must not affect types or classes."""
         if row.fault or self._main_column is None:
             return not row.fault
         cell, column = row.cells.get(self._main_column), self.files[self._main_column]
         return (not column.implied and names_media(cell)) or column.find(cell) is not None
 
     def _choose_classes(self, labels: set[Any]) -> None:
+        """Make class names of text labels. `labels` has each text, and the type of the rest."""
         given = list(self._options.classes or ())
         names = {label for label in labels if isinstance(label, str)}
         if names and len(names) < len(labels):
@@ -175,10 +189,8 @@ class TablePlan:
             raise BadFile(row.fault)
         sample = {}
         main_first = sorted(self._fields.items(), key=lambda pair: pair[1] != self._main_column)
-        for (
-            field,
-            name,
-        ) in main_first:  # the main file first, as other cells count only if it is there
+        # Load the main file first, because the other cells matter only if that file is there.
+        for field, name in main_first:
             cell = row.cells.get(name)
             if name in self.files:
                 sample[field] = self._load_file(field, self.files[name], cell)
@@ -217,10 +229,11 @@ def _is_empty(cell: Any) -> bool:
 
 
 def _refuse_similar_labels(path: Path, classes: list[str]) -> None:
+    """Refuse labels that differ only in case, spacing or a final dot, which suggests a typo."""
     seen: dict[str, str] = {}
     for name in classes:
         other = seen.setdefault(_simplified(name), name)
-        if other != name and len(name) > 1:  # single letters are likely to be meant
+        if other != name and len(name) > 1:  # "a" and "A" are likely to be two classes
             raise StoreError(
                 f"{path} has the labels {other!r} and {name!r}. Correct one. If they are two "
                 "classes, list all the classes in a file, and pass it as --classes."

@@ -1,4 +1,4 @@
-"""Reads CSV, TSV and JSON Lines as rows of named cells, however a spreadsheet saved them."""
+"""This module reads a table as rows of named cells, however a spreadsheet saved it."""
 
 import itertools
 import json
@@ -19,12 +19,15 @@ SUFFIXES = "csv", "tsv", "jsonl", "ndjson"
 
 
 class Row(NamedTuple):
+    """A Row has its line number and its cells by column. If it is bad, `fault` says why."""
+
     line: int
     cells: dict[str, Any]
     fault: str = ""
 
 
 def open_table(path: Path, options: PackOptions) -> "JsonLinesTable | DelimitedTable":
+    """Detect the table's encoding and format, and return the reader for that format."""
     detected = detect_encoding(path, options.encoding)
     with path.open(encoding=detected) as file:
         start = file.read(4096).lstrip("\ufeff \t\r\n")
@@ -42,7 +45,9 @@ def open_table(path: Path, options: PackOptions) -> "JsonLinesTable | DelimitedT
 
 
 class JsonLinesTable:
-    typed = True
+    """This reads a file with a JSON object on each line, or with one JSON array of objects."""
+
+    typed = True  # the cells have their own types
     usual_decimal: str | None = "."
 
     def __init__(self, path: Path, encoding: str, is_array: bool) -> None:
@@ -68,6 +73,8 @@ class JsonLinesTable:
 
 
 class DelimitedTable:
+    """This reads a CSV or TSV file, whose cells are all text."""
+
     typed = False
 
     def __init__(self, path: Path, encoding: str, options: PackOptions) -> None:
@@ -93,7 +100,8 @@ class DelimitedTable:
             raise StoreError(f"{path} has two columns named {twice[0]!r}. Rename one.")
 
     def rows(self) -> Iterator[Row]:
-        repeated = self._header and self._header.cells  # by files that were joined
+        # A table that was joined from several files repeats its header.
+        repeated = self._header and self._header.cells
         for number, cells, _ in self._dialect.lines():
             if number >= self._start and cells != repeated:
                 pairs = list(itertools.zip_longest(self._names, cells, fillvalue=""))
