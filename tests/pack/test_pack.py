@@ -1,5 +1,6 @@
 """These tests cover the commands themselves: pack, info and verify."""
 
+import dataclasses
 import json
 import os
 import re
@@ -15,6 +16,8 @@ from support import DEADLINE, ZMQLOADER, cli, cli_error, in_container, run, wait
 
 from zmqloader import StoreDataset, StoreError, pack
 from zmqloader._pack import progress
+from zmqloader._pack.detect import LAYOUTS
+from zmqloader._pack.source import PackOptions
 from zmqloader._store.reader import StoreReader
 
 
@@ -118,6 +121,14 @@ def test_mistakes_are_named(packer, store, monkeypatch, files, arguments, messag
     monkeypatch.chdir(packer.source)
     assert message in cli_error("pack", arguments[0], store, *arguments[1:])
     assert not store.exists()
+
+
+def test_each_layout_is_offered_once_and_declares_only_real_options():
+    offered = re.search(r"--layout \[(\S+)\]", cli("pack", "--help").stdout)[1].split("|")
+    assert sorted(offered) == sorted({layout.name for layout in LAYOUTS})
+    assert len(offered) == len(LAYOUTS)
+    for layout in LAYOUTS:
+        assert layout.options <= {option.name for option in dataclasses.fields(PackOptions)}
 
 
 def test_info_shows_fields_sizes_and_class_counts(store):
