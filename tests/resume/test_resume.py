@@ -190,6 +190,44 @@ def test_a_sampler_with_a_state_around_one_without():
     assert_resumes(lambda: ZmqLoader(DATASET, 3, sampler=Counting()), {}, {})
 
 
+class Reversed(ShardSampler):
+    """Gives other indices than those that its base class computes."""
+
+    def __iter__(self):
+        yield from reversed(list(super().__iter__()))
+
+
+class Lookalike:
+    """Has a seekable sampler's attributes, which mean something else here."""
+
+    epoch, rank, world_size = 0, 5, 7
+
+    def __iter__(self):
+        return iter(np.roll(range(LENGTH), self.epoch).tolist())
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def _indices(self, *_):
+        raise AssertionError("the loader took this for a seekable sampler")
+
+    _settings = _indices
+
+
+@pytest.mark.parametrize("make", [lambda: Reversed(DATASET), Lookalike], ids=["subclass", "other"])
+def test_a_sampler_that_only_seems_seekable_is_run_again(make):
+    assert_resumes(lambda: ZmqLoader(DATASET, 3, sampler=make()), {}, {})
+    state = midway(ZmqLoader(DATASET, 3, sampler=make()))
+    with pytest.raises(ZmqLoaderError, match="batch_size was 3 and is now 2"):
+        ZmqLoader(DATASET, 2, sampler=make()).load_state_dict(state)
+
+
+def test_a_subclass_of_shard_sampler_keeps_its_settings_checked():
+    state = midway(ZmqLoader(DATASET, 3, sampler=Reversed(DATASET)))
+    with pytest.raises(ZmqLoaderError, match="seed was 0 and is now 1"):
+        ZmqLoader(DATASET, 3, sampler=Reversed(DATASET, seed=1)).load_state_dict(state)
+
+
 def test_between_epochs_a_changed_seed_or_generator_is_noted():
     for before, after in [
         ({"sampler": ShardSampler(DATASET)}, {"sampler": ShardSampler(DATASET, seed=1)}),

@@ -154,7 +154,7 @@ class IndexStream:
         return ["" if one is None else fingerprint(one) for one in (self.first_indices, self._last)]
 
     def _jump(self, shard: Shard, number: int) -> None:
-        sampler = self.parts.shard_sampler
+        sampler = self.parts.seekable
         assert sampler is not None
         start = shard["start"] + (number - shard["number"]) * shard["stride"]
         if (stride := self._stride()) != shard["stride"]:
@@ -192,7 +192,7 @@ class IndexStream:
         return BatchIndices(self.drawn - 1, indices, None, perf_counter() - started)
 
     def _draw_first(self) -> Any:
-        if (sampler := self.parts.shard_sampler) is not None:
+        if (sampler := self.parts.seekable) is not None:
             self._shard = Shard(
                 epoch=sampler.epoch, lanes=sampler.world_size, number=0, start=0,
                 stride=self._stride(),

@@ -17,7 +17,7 @@ from zmqloader._codec.pickling import global_generators
 from zmqloader._fetch.generators import find_generators, set_states, states_of
 from zmqloader._fetch.streams import explain_unsaved, is_stateful
 from zmqloader._store.records import deserialize, serialize
-from zmqloader._trainer.sampler.shard import ShardSampler
+from zmqloader._trainer.sampler.seekable import SeekableSampler, as_seekable, can_seek
 from zmqloader._trainer.settings import unbatched
 
 _DEEPEST = 8
@@ -55,10 +55,9 @@ class SamplerParts:
         return find_generators({"generator": self._generator, "sampler": self.outer}, self._dataset)
 
     @property
-    def shard_sampler(self) -> ShardSampler | None:
+    def seekable(self) -> SeekableSampler | None:
         """If it alone decides the order, which can then be taken up at any place."""
-        plain = getattr(type(self.inner), "__iter__", None) is ShardSampler.__iter__
-        return self.inner if plain else None
+        return self.inner if can_seek(self.inner) else None
 
     @property
     def distributed(self) -> DistributedSampler[Any] | None:
@@ -91,7 +90,7 @@ class SamplerParts:
         for part, epoch in zip(self._counters, conditions["epochs"], strict=False):
             if part.epoch == epoch:
                 continue
-            if hasattr(part, "set_epoch") and not isinstance(part, ShardSampler):
+            if hasattr(part, "set_epoch") and as_seekable(part) is None:
                 part.set_epoch(epoch)
             else:
                 with suppress(AttributeError):  # a property; the indices will show if that matters

@@ -19,7 +19,7 @@ from zmqloader._trainer.resume.index_stream import SamplerRecord
 from zmqloader._trainer.resume.lightning import LoopView
 from zmqloader._trainer.resume.sampler_state import Conditions, SamplerParts
 from zmqloader._trainer.sampler.ranks import rank_and_size
-from zmqloader._trainer.sampler.shard import ShardSampler
+from zmqloader._trainer.sampler.seekable import as_seekable
 from zmqloader._trainer.settings import Options, length_of, seeding_of, unbatched
 
 STATE_VERSION = 1
@@ -47,8 +47,8 @@ def setup_of(loader: Any, options: Options) -> Setup:
     batcher = outer if isinstance(outer, BatchSampler) else loader
     is_stream, (rank, world_size) = isinstance(dataset, IterableDataset), rank_and_size()
     sampler = unbatched(outer)
-    if isinstance(sampler, ShardSampler):
-        rank, world_size = sampler.rank, sampler.world_size
+    if (seekable := as_seekable(sampler)) is not None:
+        rank, world_size = seekable.rank, seekable.world_size
     elif isinstance(sampler, DistributedSampler):
         rank, world_size = (
             getattr(sampler, "rank", rank),
@@ -67,7 +67,7 @@ def setup_of(loader: Any, options: Options) -> Setup:
         seeding=seeding_of(dataset, options),
         streams=loader.num_workers if is_stream else None,
         in_order=bool(getattr(loader, "in_order", True)),
-        sharding=sampler._settings() if isinstance(sampler, ShardSampler) else {},
+        sharding={} if seekable is None else seekable._settings(),
         rank=int(rank),
         world_size=int(world_size),
     )
