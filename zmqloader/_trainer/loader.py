@@ -18,7 +18,8 @@ from zmqloader._trainer.resources import Resources
 from zmqloader._trainer.resume.lightning import view_of_caller, withheld_state
 from zmqloader._trainer.resume.replay import replay
 from zmqloader._trainer.resume.sampler_state import SamplerParts
-from zmqloader._trainer.resume.state import State, setup_of
+from zmqloader._trainer.resume.state import setup_of
+from zmqloader._trainer.resume.state_checks import decode_and_check_state
 from zmqloader._trainer.settings import HANG_SECONDS, MAX_REPLACED, Options, read_job, seeding_of
 from zmqloader._trainer.stats.recorder import StatsRecorder
 from zmqloader._trainer.stats.result import Stats
@@ -155,7 +156,7 @@ class ZmqLoader(DataLoader[T]):
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Have the next iteration go on from that place. It also stops the workers."""
         setup, parts = setup_of(self, self._zmqloader_options), SamplerParts.of(self)
-        Resources.of(self).history.load(State.from_dict(state_dict), setup, parts)
+        Resources.of(self).history.load(decode_and_check_state(state_dict), setup, parts)
         self.close()
 
     def replay(

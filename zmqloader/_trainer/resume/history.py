@@ -22,6 +22,7 @@ from zmqloader._trainer.resume.index_stream import (
 from zmqloader._trainer.resume.lightning import LoopView
 from zmqloader._trainer.resume.sampler_state import Conditions, SamplerParts
 from zmqloader._trainer.resume.state import Setup, State, state_of
+from zmqloader._trainer.resume.state_checks import check_state_fits
 from zmqloader._trainer.sampler.ranks import rank_and_size
 from zmqloader._trainer.settings import EpochSeed, Settings
 from zmqloader._wire.messages import Report
@@ -112,7 +113,7 @@ class History:
         return state_of(current, State(setup, 0, self.passes, now), view)
 
     def load(self, state: State, setup: Setup, parts: SamplerParts) -> None:
-        state = state.fitted(setup, parts)
+        state = check_state_fits(state, setup, parts)
         if state.trail and not state.mid_epoch:  # a sampler with a state must finish as it did
             with restored(parts.shared.values()):
                 IndexStream(parts).follow({**state.trail, "fingerprints": []}, 0, lambda _: False)

@@ -1,0 +1,119 @@
+"""The checks that a saved state must pass to be loaded."""
+
+import base64
+import binascii
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from zmqloader._base.errors import ZmqLoaderError, warn
+from zmqloader._fetch.job import StreamPosition
+from zmqloader._store.records import DamagedRecord, deserialize
+from zmqloader._trainer.resume.epoch_run import Position, SeedPolicy
+from zmqloader._trainer.resume.sampler_state import SamplerParts
+from zmqloader._trainer.resume.state import STATE_VERSION, Setup, State
+
+_NAMES = {
+    "length": "the dataset's length",
+    "store": "the store's content id",
+    "sampler": "the sampler",
+    "streams": "num_workers",
+    "world_size": "the world size",
+}
+_REMEDIES = {
+    **dict.fromkeys(["world_size", "batch_size"], ", which only a ShardSampler can follow"),
+    "streams": ", and each worker has a place of its own in an IterableDataset",
+}
+
+
+def decode_and_check_state(state: Any) -> State:
+    if not isinstance(state, Mapping) or not {"version", "details"} <= state.keys():
+        raise ZmqLoaderError("this is not what a ZmqLoader's state_dict() returns")
+    if state["version"] != STATE_VERSION:
+        raise ZmqLoaderError(
+            f"the state has version {state['version']}, and this zmqloader reads version "
+            f"{STATE_VERSION}. Upgrade zmqloader."
+        )
+    try:
+        details = deserialize(base64.b64decode(state["details"]))
+    except (DamagedRecord, binascii.Error, TypeError, ValueError):
+        raise ZmqLoaderError("the loader's state is damaged") from None
+    done, ahead, bookmarks, turn = details.pop("position")
+    position = Position(done, set(ahead), False, list(map(StreamPosition._make, bookmarks)), turn)
+    if (state.get("epoch"), state.get("batches")) != (details["epoch"], done + len(ahead)):
+        raise ZmqLoaderError("the state's epoch and batches are for reading, and were changed")
+    details["habit"] = details["habit"] and SeedPolicy._make(details["habit"])
+    known = {field.name for field in dataclasses.fields(State)}
+    return State(position=position, **{k: v for k, v in details.items() if k in known})
+
+
+def check_state_fits(state: State, setup: Setup, parts: SamplerParts) -> State:
+    """Within an epoch a misfit is an error. Between two no sample can be lost, so it warns."""
+    misfit = (
+        state.obstacle
+        or _setup_mismatch(state, setup, parts)
+        or _rank_mismatch(state, setup, parts)
+    )
+    if not misfit:
+        return state if setup["rank"] == state.setup["rank"] else _for_another_rank(state, setup)
+    if state.mid_epoch:
+        raise ZmqLoaderError(
+            f"cannot resume epoch {state.epoch} exactly after {state.position.done} batches: "
+            f"{misfit}. Without this state the loader starts an epoch from its beginning."
+        )
+    warn(
+        f"the loader goes on with epoch {state.epoch}, but not with the very batches of the "
+        f"first run: {misfit}."
+    )
+    now = state.now
+    if setup["rank"] != state.setup["rank"] or setup["sampler"] != state.setup["sampler"]:
+        now = {"generators": {}, "epochs": now["epochs"]}  # or all ranks might draw alike
+    return State(setup, state.epoch, state.passes, now)
+
+
+def _setup_mismatch(state: State, setup: Setup, parts: SamplerParts) -> str:
+    shard = state.trail["shard"] if state.trail and state.mid_epoch else None
+    elastic = shard is not None and not state.position.ahead
+    free = {"rank", "in_order", "sharding"}
+    if elastic or not (state.position.bookmarks or (state.trail and state.trail["drawn"])):
+        free |= {"world_size", "batch_size", "drop_last", "streams"}
+    before: dict[str, Any] = {k: v for k, v in state.setup.items() if k not in free}
+    before |= state.setup["sharding"]
+    after = {**setup, **setup["sharding"]}
+    for key, value in before.items():
+        if after.get(key) != value:
+            name = _NAMES.get(key, key)
+            return f"{name} was {value!r} and is now {after.get(key)!r}{_REMEDIES.get(key, '')}"
+    if lost := sorted(state.now["generators"].keys() - parts.owned.keys() - parts.shared.keys()):
+        return f"the random generator {lost[0]} is no longer there"
+    return ""
+
+
+def _rank_mismatch(state: State, setup: Setup, parts: SamplerParts) -> str:
+    if state.setup["rank"] == setup["rank"]:
+        return ""
+    if state.position.bookmarks:
+        reason = "each rank's IterableDataset has a place of its own"
+    elif state.mid_epoch and not state.setup["in_order"]:
+        reason = "with in_order=False each rank has taken other batches"
+    elif parts.distributed is None and state.sampler_is_random:
+        reason = "all ranks' samplers would draw the same indices"
+    else:
+        return ""
+    return (
+        f"the state is rank {state.setup['rank']}'s, this is rank {setup['rank']}, and "
+        f"{reason}. Save and load each rank's own state"
+    )
+
+
+def _for_another_rank(state: State, setup: Setup) -> State:
+    """Without what holds for another rank's indices alone."""
+    trail = state.trail
+    if trail is not None:
+        has_indices = state.mid_epoch and not state.position.done  # in the first anchor
+        trail = {
+            **trail,
+            "fingerprints": [],
+            "anchor": None if has_indices else trail["anchor"],
+        }
+    return dataclasses.replace(state, setup=setup, trail=trail)
