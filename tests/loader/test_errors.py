@@ -181,8 +181,8 @@ def test_a_long_wait_is_logged(tmp_path, monkeypatch, caplog):
         (tmp_path / "gate").touch()
         return True
 
-    monkeypatch.setattr(engine, "UNUSUAL_SECONDS", 0.1)
-    monkeypatch.setattr(engine, "COMPLAINT_SECONDS", 0.1)
+    monkeypatch.setattr(engine, "LONG_WAIT_SECONDS", 0.1)
+    monkeypatch.setattr(engine, "LOG_INTERVAL_SECONDS", 0.1)
     monkeypatch.setattr(logging.getLogger("zmqloader"), "filters", [open_gate])
     list(ZmqLoader(Computed(1, lambda i: block_until(tmp_path / "gate") or i), num_workers=1))
     assert "for batch 0 (the samples at indices [0]) from a local worker" in caplog.text

@@ -13,7 +13,7 @@ from support import DEADLINE, cli_error, wait_until
 
 from zmqloader import ZmqLoader
 from zmqloader._trainer.engine import engine
-from zmqloader._trainer.stats.advice import Evidence, advise
+from zmqloader._trainer.stats.advice import Measurements, advise
 
 
 def stats_of(loader, step=0.0, warm_up=3):
@@ -81,7 +81,7 @@ def test_the_advice_counts_the_workers_that_are_missing():
         "transfer": 0,
         "device": 0,
     }
-    seen = Evidence(0.5, 0, 0.1, 0.1, stages, 2, 6, False, False, 1000, 0.05)
+    seen = Measurements(0.5, 0, 0.1, 0.1, stages, 2, 6, False, False, 1000, 0.05)
 
     def advice(**changes):
         return advise(seen._replace(**changes))[1]
@@ -125,7 +125,7 @@ def test_time_between_epochs_is_not_counted():
 
 
 def test_an_unusual_wait_is_logged_before_a_minute_has_passed(monkeypatch, caplog):
-    monkeypatch.setattr(engine, "UNUSUAL_SECONDS", 0.5)
+    monkeypatch.setattr(engine, "LONG_WAIT_SECONDS", 0.5)
     list(ZmqLoader(Computed(3, lambda i: time.sleep(4 * (i == 2)) or i), 1, num_workers=1))
     assert re.search(r"has waited \d s for batch 2 .* loading the sample at index 2", caplog.text)
 

@@ -20,7 +20,7 @@ from zmqloader._wire.messages import PROTOCOL_VERSION
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(engine, "GREETING_SECONDS", 0.2)
+    monkeypatch.setattr(engine, "FIRST_ANSWER_SECONDS", 0.2)
     monkeypatch.setattr(discovery, "FIRST_CONTACT_SECONDS", 0.2)
 
 

@@ -14,7 +14,7 @@ from zmqloader import ZmqLoader, ZmqLoaderError
 
 
 @pytest.mark.parametrize("name", SAMPLERS)
-def test_any_batch_of_the_run_and_the_run_goes_on_unharmed(name):
+def test_any_batch_can_be_replayed_without_affecting_the_run(name):
     def run(replaying):
         seed_all(0)
         loader, made = ZmqLoader(DATASET, num_workers=1, **SAMPLERS[name]()), {}
@@ -42,8 +42,8 @@ def test_after_a_resume(name):
 
 def test_an_error_says_how_to_make_it_again_in_any_process(workers):
     def fails_by_chance(index):
-        if (draw := random.random()) < 0.1:
-            raise ValueError(f"{index} drew {draw}.")
+        if (value := random.random()) < 0.1:
+            raise ValueError(f"{index} drew {value}.")
         return index
 
     dataset = Computed(500, fails_by_chance)
@@ -58,7 +58,7 @@ def test_an_error_says_how_to_make_it_again_in_any_process(workers):
         assert traceback.extract_tb(again.tb)[-1].name == "fails_by_chance"
 
 
-def test_so_does_a_crash():
+def test_a_crash_says_how_to_replay_its_batch():
     loader = ZmqLoader(Computed(4, lambda _: os._exit(1)), 2, num_workers=1)
     with pytest.raises(ZmqLoaderError, match=r"loader\.replay\(0, seed=.*indices=\[0, 1\]\)"):
         list(loader)

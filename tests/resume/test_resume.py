@@ -99,17 +99,17 @@ class WithCursor:
         return Cursor(self.source.sample(range(LENGTH), LENGTH))
 
 
-def own():
+def own_generator():
     return torch.Generator().manual_seed(random.getrandbits(32))
 
 
 SAMPLERS = {
     "sequential": lambda: {"batch_size": 3},
     "shuffle": lambda: {"batch_size": 3, "shuffle": True, "drop_last": True},
-    "generator": lambda: {"batch_size": 3, "shuffle": True, "generator": own()},
+    "generator": lambda: {"batch_size": 3, "shuffle": True, "generator": own_generator()},
     "replacement": lambda: {
         "batch_size": 30,
-        "sampler": data.RandomSampler(DATASET, True, 100, own()),
+        "sampler": data.RandomSampler(DATASET, True, 100, own_generator()),
     },
     "weighted": lambda: {"batch_size": 3, "sampler": data.WeightedRandomSampler(range(1, 12), 9)},
     "subset": lambda: {"batch_size": 2, "sampler": data.SubsetRandomSampler([1, 3, 5, 7, 9])},
@@ -132,7 +132,7 @@ def set_epoch(loader, epoch):
 
 @pytest.mark.parametrize("name", SAMPLERS)
 @pytest.mark.parametrize(("before", "after"), [(0, 0), (2, 0), (0, 1)])
-def test_from_every_place_the_rest_of_the_run_is_the_same(name, before, after):
+def test_from_every_position_the_rest_of_the_run_is_the_same(name, before, after):
     def make(workers):
         return ZmqLoader(DATASET, num_workers=workers, **SAMPLERS[name]())
 
@@ -153,7 +153,7 @@ def test_seeds_are_drawn_as_they_were_with_the_first_runs_workers(before, eager)
     assert_resumes(make, {"workers": before}, {"workers": 1 - before}, 3, every=4 + 5 * eager)
 
 
-def test_looks_at_the_loader_and_copies_of_it_are_no_epochs():
+def test_peeks_at_the_loader_and_copies_of_it_are_no_epochs():
     def run(state):
         loader, seen, saved = ZmqLoader(DATASET, 3, sampler=ShardSampler(DATASET)), [], None
         next(iter(loader))
@@ -231,7 +231,7 @@ def test_a_subclass_of_shard_sampler_keeps_its_settings_checked():
 def test_between_epochs_a_changed_seed_or_generator_is_noted():
     for before, after in [
         ({"sampler": ShardSampler(DATASET)}, {"sampler": ShardSampler(DATASET, seed=1)}),
-        ({"generator": own()}, {}),
+        ({"generator": own_generator()}, {}),
     ]:
         first = ZmqLoader(DATASET, **before)
         list(first)
@@ -321,7 +321,7 @@ def test_a_failed_batch_counts_only_once_the_loop_has_gone_on(workers):
     assert list(second) == [3, 4, 5]
 
 
-def test_an_unused_iterator_does_not_spend_the_state():
+def test_an_unused_iterator_does_not_use_up_the_state():
     seed_all(0)
     batches, states = train(ZmqLoader(DATASET, 3, shuffle=True), 2)
     for count, state in states[2], states[5]:
@@ -426,7 +426,7 @@ def test_a_samplers_state_that_cannot_be_saved_does_not_stop_training():
         loader.load_state_dict(state)
 
 
-def test_what_is_no_state_is_named():
+def test_an_invalid_state_is_refused_with_its_reason():
     loader = ZmqLoader(range(9))
     state = midway(loader)
     for change, message in [

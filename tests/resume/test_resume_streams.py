@@ -11,7 +11,7 @@ from zmqloader import ZmqLoader, ZmqLoaderError
 from zmqloader._fetch import streams
 
 
-def my_share():
+def my_samples():
     """Of unequal lengths: one ends on a full batch of 2, and one has only a short one."""
     info = get_worker_info()
     return range(7) if info is None else [range(4), range(10, 17), range(20, 21)][info.id]
@@ -23,7 +23,7 @@ class Rewinding(IterableDataset):
         self.own = np.random.default_rng(0)
 
     def __iter__(self):
-        for value in my_share()[self.next :]:
+        for value in my_samples()[self.next :]:
             self.next += 1
             yield value, self.rounds, random.random(), torch.rand(()), self.own.random()
         self.rounds, self.next = self.rounds + 1, 0
@@ -39,10 +39,10 @@ class Reader:
     position = 0
 
     def __next__(self):
-        if self.position == len(my_share()):
+        if self.position == len(my_samples()):
             raise StopIteration
         self.position += 1
-        return my_share()[self.position - 1], np.random.random()
+        return my_samples()[self.position - 1], np.random.random()
 
     def state_dict(self):
         return {"position": self.position}
@@ -58,7 +58,7 @@ class WithReader(IterableDataset):
 
 class Stateless(IterableDataset):
     def __iter__(self):
-        return ((value, random.random()) for value in my_share())
+        return ((value, random.random()) for value in my_samples())
 
 
 @pytest.mark.parametrize("kind", [Rewinding, WithReader])
@@ -73,7 +73,7 @@ class Stateless(IterableDataset):
     ],
     ids=str,
 )
-def test_from_every_place_the_rest_of_the_run_is_the_same(kind, arguments):
+def test_from_every_position_the_rest_of_the_run_is_the_same(kind, arguments):
     assert len(assert_resumes(lambda: ZmqLoader(kind(), 2, **arguments), {}, {})) >= 6
 
 
@@ -82,7 +82,7 @@ def midway(loader):
     return loader.state_dict()
 
 
-def test_the_workers_must_be_as_many():
+def test_num_workers_must_not_change():
     state = midway(ZmqLoader(Rewinding(), 2, num_workers=2))
     with pytest.raises(ZmqLoaderError, match="num_workers was 2 and is now 3"):
         ZmqLoader(Rewinding(), 2, num_workers=3).load_state_dict(state)

@@ -24,6 +24,6 @@ class BatchTiming(NamedTuple):
 
 class LoadedBatch(NamedTuple):
     batch: Any
-    draw: BatchIndices
+    batch_indices: BatchIndices
     report: Report
     timing: BatchTiming

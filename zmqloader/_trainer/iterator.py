@@ -69,21 +69,21 @@ class BatchIterator:
         self._history, self._recorders = resources.history, resources.recorders
         self._on_device = 0.0  # seconds, since the last batch was delivered
 
-        self._run = current = open_epoch(
+        self._epoch_run = current = open_epoch(
             loader, self._history, self._engines, self._settings, self._seed_group
         )
-        job, draws = self._job, current.draws()
-        if self._history.loaded is not None:
+        job, batch_indices = self._job, current.batch_indices()
+        if self._history.loaded_state is not None:
             job = dataclasses.replace(job, bookmarks=tuple(current.position.bookmarks))
         if self._settings.has_workers:
             can_replay = job.seeding == "batch" and hasattr(loader, "replay")
             hint = partial(how_to_replay, current.epoch, current.seed) if can_replay else None
             engine = self._engines.borrow(self._settings, pinning)
             self._epoch = WorkerEpoch(self._engines, engine, float(loader.timeout), hint)
-            engine.begin(job, current.seed, draws, current.position.turn)
+            engine.begin(job, current.seed, batch_indices, current.position.turn)
         else:
-            self._epoch = InProcessEpoch(job, current.seed, draws, current.shared_seed)
-            current.live = weakref.ref(self._epoch.stream) if job.iterable else None
+            self._epoch = InProcessEpoch(job, current.seed, batch_indices, current.shared_seed)
+            current.in_process_stream = weakref.ref(self._epoch.stream) if job.iterable else None
         self._recorders.replacements.start_epoch()
         self._recorders.recorder.start_epoch(perf_counter() - started)
         self._left_at: float | None = None  # when the loop last went off with a batch
@@ -95,9 +95,9 @@ class BatchIterator:
         return len(self._index_sampler)
 
     def __next__(self) -> Any:
-        current, recorder, asked_at = self._run, self._recorders.recorder, perf_counter()
+        current, recorder, asked_at = self._epoch_run, self._recorders.recorder, perf_counter()
         left_at, is_first = self._left_at or asked_at, self._left_at is None
-        self._history.asks(current)
+        self._history.before_batch(current)
         try:
             if torch_private.is_profiling():  # marking the span costs too much otherwise
                 with torch.profiler.record_function("enumerate(DataLoader)#ZmqLoader.__next__"):
@@ -121,9 +121,9 @@ class BatchIterator:
             recorder.add_time(asked_at - left_at, self._left_at - asked_at, is_first)
         recorder.add_batch(loaded, self._on_device, is_first)
         self._on_device = 0.0
-        current.last_asked, current.failed = loaded.draw.number, True
+        current.last_asked, current.failed = loaded.batch_indices.number, True
         self._recorders.replacements.add(loaded.report, self._options.max_replaced)
-        self._history.took(current, loaded.report)
+        self._history.after_batch(current, loaded.report)
         self._num_yielded += 1
         if self._num_yielded - 1 == self._reported_length:
             warn(
@@ -162,7 +162,7 @@ class BatchIterator:
             return error.with_traceback(None)
 
     def _stage(self, loaded: LoadedBatch) -> tuple[LoadedBatch, Staged]:
-        started, self._epoch.failed = perf_counter(), loaded.draw.number
+        started, self._epoch.failed = perf_counter(), loaded.batch_indices.number
         # Received tensors are pinned already and pass untouched. This is for batches made in this
         # process, and for classes with a pin_memory() method.
         batch = torch_private.pin_batch(loaded.batch) if self._pinned else loaded.batch

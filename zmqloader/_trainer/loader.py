@@ -15,7 +15,7 @@ from zmqloader._trainer.engine.device import check_device
 from zmqloader._trainer.iterator import BatchIterator
 from zmqloader._trainer.options import TaggedTimeout
 from zmqloader._trainer.resources import Resources
-from zmqloader._trainer.resume.lightning import view_of_caller, withheld_state
+from zmqloader._trainer.resume.lightning import lightning_progress, state_skipped_by_lightning
 from zmqloader._trainer.resume.replay import replay
 from zmqloader._trainer.resume.sampler_state import SamplerParts
 from zmqloader._trainer.resume.state import setup_of
@@ -89,25 +89,26 @@ class ZmqLoader(DataLoader[T]):
     ) -> None:
         if prefetch_factor is not None and prefetch_factor < 1:
             raise ValueError("prefetch_factor must be at least 1")
-        entries = parse_pools(pools)
+        specs = parse_pools(pools)
         device = None if device is None else torch.device(device)
         if device is not None:
             check_device(device)
         options = Options(
-            seeding, entries, key_file, device, check_finite, encrypt, pool_timeout, hang_timeout,
+            seeding, specs, key_file, device, check_finite, encrypt, pool_timeout, hang_timeout,
             on_error, max_replaced,
         )  # fmt: skip
-        if entries and num_workers == 0:
+        if specs and num_workers == 0:
             # DataLoader allows these two only with local workers, but they apply to pools as well.
-            model = timeout.options if isinstance(timeout, TaggedTimeout) else options  # if rebuilt
+            # if rebuilt
+            original = timeout.options if isinstance(timeout, TaggedTimeout) else options
             options = dataclasses.replace(
                 options,
-                pool_prefetch_factor=prefetch_factor or model.pool_prefetch_factor,
-                pool_persistent=persistent_workers or model.pool_persistent,
+                pool_prefetch_factor=prefetch_factor or original.pool_prefetch_factor,
+                pool_persistent=persistent_workers or original.pool_persistent,
             )
             prefetch_factor, persistent_workers = None, False
         seeding_of(dataset, options)
-        if entries:
+        if specs:
             gather_user_code()  # now, before the user edits it for their next run
         self._zmqloader_options = options
         # For frameworks to read. We do not, as a subclass may have a `device` of its own.
@@ -151,7 +152,7 @@ class ZmqLoader(DataLoader[T]):
         """
         setup, parts = setup_of(self, self._zmqloader_options), SamplerParts.of(self)
         history = Resources.of(self).history
-        return history.save(setup, parts, self.generator is None, view_of_caller()).to_dict()
+        return history.save(setup, parts, self.generator is None, lightning_progress()).to_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Have the next iteration go on from that place. It also stops the workers."""
@@ -201,6 +202,6 @@ class ZmqLoader(DataLoader[T]):
         return {**vars(self), "_iterator": None, "_zmqloader": copy.copy(Resources.of(self))}
 
     def _get_iterator(self) -> Any:
-        if (state := withheld_state(self)) is not None:
+        if (state := state_skipped_by_lightning(self)) is not None:
             self.load_state_dict(state)
         return BatchIterator(self, self._zmqloader_options)

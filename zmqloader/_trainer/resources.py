@@ -29,8 +29,8 @@ class Resources:
     def __init__(self, history: History | None = None) -> None:
         self.history = history or History()
         self.recorders = Recorders()
-        self._shared = Engines()
-        self._private: weakref.WeakSet[Engines] = weakref.WeakSet()
+        self._shared_engines = Engines()
+        self._iterator_engines: weakref.WeakSet[Engines] = weakref.WeakSet()
         self._feeds: dict[torch.device, Feed] = {}
         self._cannot_pin = False
 
@@ -49,9 +49,9 @@ class Resources:
     def engines(self, settings: Settings) -> Engines:
         """As in DataLoader, persistent local workers belong to their iterator."""
         if not (settings.persistent and settings.num_workers):
-            return self._shared
+            return self._shared_engines
         engines = Engines()
-        self._private.add(engines)
+        self._iterator_engines.add(engines)
         return engines
 
     def pinning(self, pin_memory: bool, target: torch.device | None) -> torch.device | None:
@@ -67,5 +67,5 @@ class Resources:
         return self._feeds[device]
 
     def close(self) -> None:
-        for engines in (self._shared, *self._private):
+        for engines in (self._shared_engines, *self._iterator_engines):
             engines.close()

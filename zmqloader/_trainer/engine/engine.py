@@ -23,9 +23,9 @@ from zmqloader._wire.messages import PING_SECONDS, Exhausted
 
 logger = logging.getLogger("zmqloader")
 
-GREETING_SECONDS = 2.0  # how long an epoch's start waits for a pool that has never answered
-UNUSUAL_SECONDS = 10.0  # a wait is logged after that, unless batches usually take a third as long
-COMPLAINT_SECONDS = 60.0  # and in any case this often
+FIRST_ANSWER_SECONDS = 2.0  # how long an epoch's start waits for a pool that has never answered
+LONG_WAIT_SECONDS = 10.0  # a wait is logged after that, unless batches usually take a third as long
+LOG_INTERVAL_SECONDS = 60.0  # and in any case this often
 
 T = TypeVar("T")
 Taken: TypeAlias = tuple[BatchIndices, Outcome]
@@ -44,50 +44,56 @@ class Engine:
         self._messages = MessageLoop(settings, memory, self._socket_lock)
         self._scheduler = self._messages.scheduler
         self._sampler: Iterator[BatchIndices] | None = None  # None once it is used up
-        self._draws: dict[int, BatchIndices] = {}  # those not yet taken, by the scheduler's number
-        self._fault: BaseException | None = None  # met in the background
+        self._window_indices: dict[
+            int, BatchIndices
+        ] = {}  # those not yet taken, by the scheduler's number
+        self._background_error: BaseException | None = None  # met in the background
         self._thread_is_prepared = False
         self._closing = False
         self._closed = False
 
     @property
     def usable(self) -> bool:
-        return not self._closing and self._fault is None and self._pid == os.getpid()
+        return not self._closing and self._background_error is None and self._pid == os.getpid()
 
     def begin(
         self, job: Job, seed: EpochSeed, sampler: Iterator[BatchIndices], first_worker: int
     ) -> None:
-        self._in_turn(self._begin, job, seed, sampler, first_worker)
+        self._with_sockets(self._begin, job, seed, sampler, first_worker)
 
     def take(self, timeout: float) -> Taken | None:
         """Wait for the next outcome, without limit if `timeout` is 0. None ends the epoch."""
-        return self._in_turn(self._take, timeout)
+        return self._with_sockets(self._take, timeout)
 
     def take_if_ready(self) -> Taken | None:
-        return self._in_turn(self._take_ready)
+        return self._with_sockets(self._take_ready)
 
     def end(self) -> None:
         # In the middle of a turn, here or on another thread, there is no orderly way to stop.
-        if self._socket_lock.is_mine() or self._socket_lock.is_wanted() or not self.usable:
+        if (
+            self._socket_lock.is_held_by_this_thread()
+            or self._socket_lock.has_callers()
+            or not self.usable
+        ):
             self.close()
         else:
             self._sampler = None
-            self._in_turn(self._messages.end)
+            self._with_sockets(self._messages.end)
 
     def close(self) -> None:
         if self._pid != os.getpid():  # a forked copy, whose sockets and workers are not ours
             return
         self._closing = True
         self._socket_lock.wake()
-        if not self._socket_lock.is_mine():  # or the interrupted turn will see to it
-            self._socket_lock.take(self._tear_down)
+        if not self._socket_lock.is_held_by_this_thread():  # or the interrupted turn will see to it
+            self._socket_lock.call_locked(self._tear_down)
             self._socket_lock.join()
 
-    def _in_turn(self, action: Callable[..., T], *arguments: Any) -> T:
+    def _with_sockets(self, action: Callable[..., T], *arguments: Any) -> T:
         if self._pid != os.getpid():
             raise ZmqLoaderError("this iterator belongs to another process. Call iter() again.")
         try:
-            result: T = self._socket_lock.take(self._if_open, action, arguments)
+            result: T = self._socket_lock.call_locked(self._if_open, action, arguments)
             return result
         except TimedOut:
             raise
@@ -121,44 +127,44 @@ class Engine:
     def _begin(
         self, job: Job, seed: EpochSeed, sampler: Iterator[BatchIndices], first_worker: int
     ) -> None:
-        self._sampler, self._draws = sampler, {}
+        self._sampler, self._window_indices = sampler, {}
         self._messages.begin(job, seed, first_worker)
         self._refill()
-        self._meet_pools()
+        self._wait_for_pools()
         self._refill()
-        self._socket_lock.start(self._work_in_background)
+        self._socket_lock.start(self._step_in_background)
 
-    def _meet_pools(self) -> None:
+    def _wait_for_pools(self) -> None:
         pools, clock = self._messages.pools, self._messages.clock
-        deadline = clock.now() + (0 if pools.started else GREETING_SECONDS)
+        deadline = clock.now() + (0 if pools.started else FIRST_ANSWER_SECONDS)
         while not (pools.has_settled or self._closing) and (left := deadline - clock.now()) > 0:
             self._messages.step(left)
         pools.conclude_greeting(has_workers=bool(self._scheduler.window))
 
-    def _work_in_background(self) -> bool:
+    def _step_in_background(self) -> bool:
         try:
             if not self._thread_is_prepared:
                 self._thread_is_prepared = True
                 self.memory.prepare_thread()
-            if self._fault is None and not self._closing:
+            if self._background_error is None and not self._closing:
                 self._messages.step()
         except Exception as error:
-            self._fault = error
+            self._background_error = error
         if self._closing:
             self._tear_down()
-        return self._fault is None
+        return self._background_error is None
 
     def _take(self, timeout: float) -> Taken | None:
         clock, pools = self._messages.clock, self._messages.pools
         started = served = clock.now()
-        complain_at = None
+        log_at = None
         warned = False
         deadline = started + (timeout or math.inf)
         while (outcome := self._take_ready()) is None:
             if self._sampler is None and self._scheduler.taken == self._scheduler.added:
                 return None
-            if self._fault is not None:
-                raise self._fault
+            if self._background_error is not None:
+                raise self._background_error
             self._check_open()
             now = clock.now()
             if now >= deadline:
@@ -179,10 +185,10 @@ class Engine:
                         pools.timeout,
                         pools.describe(),
                     )
-            if complain_at is None and now - started > UNUSUAL_SECONDS:
-                complain_at = started + min(COMPLAINT_SECONDS, self._scheduler.duplicate_delay())
-            if complain_at is not None and now > complain_at:
-                complain_at = now + COMPLAINT_SECONDS
+            if log_at is None and now - started > LONG_WAIT_SECONDS:
+                log_at = started + min(LOG_INTERVAL_SECONDS, self._scheduler.duplicate_delay())
+            if log_at is not None and now > log_at:
+                log_at = now + LOG_INTERVAL_SECONDS
                 logger.warning(
                     "zmqloader has waited %.0f s for %s",
                     now - started,
@@ -199,11 +205,11 @@ class Engine:
                 outcome, number = self._scheduler.take(), self._scheduler.last_taken
             if outcome is None:
                 return None
-            draw = self._draws.pop(number)
+            batch_indices = self._window_indices.pop(number)
             if not isinstance(outcome, Exhausted):
-                return draw, self._messages.explain(outcome) if isinstance(
-                    outcome, PendingBatch
-                ) else outcome
+                if isinstance(outcome, PendingBatch):
+                    return batch_indices, self._messages.explain(outcome)
+                return batch_indices, outcome
 
     def _refill(self) -> None:
         """Only ever on the caller's thread, as the sampler may use that thread's state."""
@@ -212,15 +218,19 @@ class Engine:
         if self._sampler is None or not self._scheduler.has_room():
             return
         while self._sampler is not None and self._scheduler.has_room():
-            if (draw := next(self._sampler, None)) is None:
+            if (batch_indices := next(self._sampler, None)) is None:
                 self._sampler = None
                 break
-            self._draws[self._scheduler.added] = draw._replace(error=None) if draw.error else draw
+            self._window_indices[self._scheduler.added] = (
+                batch_indices._replace(error=None) if batch_indices.error else batch_indices
+            )
             try:
-                if draw.error is None:
-                    self._scheduler.add(self._pickle_indices(draw.indices), draw.number)
+                if batch_indices.error is None:
+                    self._scheduler.add(
+                        self._pickle_indices(batch_indices.indices), batch_indices.number
+                    )
                 else:
-                    self._scheduler.add_finished(draw.error)  # to be raised in its place
+                    self._scheduler.add_finished(batch_indices.error)  # to be raised in its place
             except Exception as error:
                 self._scheduler.add_finished(error)
         self._messages.dispatch()

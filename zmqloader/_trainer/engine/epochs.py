@@ -23,7 +23,7 @@ from zmqloader._fetch.streams import EndOfStream
 from zmqloader._trainer.batch import BatchIndices, BatchTiming, LoadedBatch
 from zmqloader._trainer.engine.decoder import decode_batch
 from zmqloader._trainer.engine.engine import Engine, Engines, Taken
-from zmqloader._trainer.engine.receiver import Arrival
+from zmqloader._trainer.engine.receiver import IncomingBatch
 from zmqloader._trainer.settings import EpochSeed
 from zmqloader._wire.messages import Failed, read_report
 
@@ -44,29 +44,33 @@ class WorkerEpoch:
         self._return_engine = weakref.finalize(self, engines.take_back, engine)
 
     def next_batch(self) -> LoadedBatch:
-        loaded = self._open(self._engine.take(self._timeout) if self._engine else None)
+        loaded = self._decode_or_raise(self._engine.take(self._timeout) if self._engine else None)
         if loaded is None:
             self.close()
             raise StopIteration
         return loaded
 
     def next_batch_if_ready(self) -> LoadedBatch | None:
-        return self._open(self._engine.take_if_ready() if self._engine else None)
+        return self._decode_or_raise(self._engine.take_if_ready() if self._engine else None)
 
     def close(self) -> None:
         self._engine = None
         self._return_engine()
 
-    def _open(self, taken: Taken | None) -> LoadedBatch | None:
+    def _decode_or_raise(self, taken: Taken | None) -> LoadedBatch | None:
         if taken is None:
             return None
-        draw, outcome = taken
-        self.failed = draw.number
-        if isinstance(outcome, Arrival):
+        batch_indices, outcome = taken
+        self.failed = batch_indices.number
+        if isinstance(outcome, IncomingBatch):
             batch = decode_batch(outcome.result.description, outcome.buffers, self._pinned)
             self.failed = None
-            return LoadedBatch(batch, draw, read_report(outcome.result), outcome.timing)
-        hint = f"\n{self._hint(draw)}" if self._hint and draw.indices is not None else ""
+            return LoadedBatch(batch, batch_indices, read_report(outcome.result), outcome.timing)
+        hint = (
+            f"\n{self._hint(batch_indices)}"
+            if self._hint and batch_indices.indices is not None
+            else ""
+        )
         try:
             if isinstance(outcome, Failed):
                 raise restore_failure(outcome._replace(report=outcome.report + hint))
@@ -84,12 +88,12 @@ class InProcessEpoch:
         self,
         job: Job,
         seed: EpochSeed,
-        draws: Iterator[BatchIndices],
+        sampler: Iterator[BatchIndices],
         shared_seed: int | None = None,
     ) -> None:
         self.failed: int | None = None
         self._seed = seed
-        self._draws = draws
+        self._sampler = sampler
         pool = BufferPool()
         self._fetcher = Fetcher(job, Collator(pool, partial(_make_tensor, pool)), Progress())
         self._owned = OwnedGenerators(job) if job.seeding == "batch" else None
@@ -101,26 +105,26 @@ class InProcessEpoch:
                 self._fetcher.start_stream(shared_seed)
 
     def next_batch(self) -> LoadedBatch:
-        draw = next(self._draws)
-        self.failed = draw.number
-        if draw.error is not None:
-            raise draw.error
-        seed = BatchSeed(*self._seed, draw.number)
+        batch_indices = next(self._sampler)
+        self.failed = batch_indices.number
+        if batch_indices.error is not None:
+            raise batch_indices.error
+        seed = BatchSeed(*self._seed, batch_indices.number)
         conditions = nullcontext() if self._owned is None else _as_in_a_worker(seed, self._owned)
         try:
-            with conditions, any_strides_accepted(), _explained(draw.number):
-                batch, report = self._fetcher.fetch(draw.indices, seed)
+            with conditions, any_strides_accepted(), _explained(batch_indices.number):
+                batch, report = self._fetcher.fetch(batch_indices.indices, seed)
         except EndOfStream:
             self.failed = None
             raise StopIteration from None
         self.failed = None
-        return LoadedBatch(batch, draw, report, BatchTiming())
+        return LoadedBatch(batch, batch_indices, report, BatchTiming())
 
     def next_batch_if_ready(self) -> LoadedBatch | None:
         return None
 
     def close(self) -> None:
-        self._draws = iter(())
+        self._sampler = iter(())
 
 
 def _make_tensor(pool: BufferPool, recipe: AsTensor | Stack) -> torch.Tensor:

@@ -18,7 +18,7 @@ from zmqloader._schedule.scheduler import CRASHES, PendingBatch, Scheduler
 from zmqloader._ship.pickled_job import PickledJob
 from zmqloader._trainer.batch import LOCAL, BatchTiming
 from zmqloader._trainer.engine.memory import Memory
-from zmqloader._trainer.engine.receiver import Arrival, Receiver
+from zmqloader._trainer.engine.receiver import IncomingBatch, Receiver
 from zmqloader._trainer.engine.socket_lock import SocketLock
 from zmqloader._trainer.sampler.ranks import rank_and_size
 from zmqloader._trainer.settings import EpochSeed, Settings
@@ -29,7 +29,7 @@ from zmqloader._workers.group import WorkerGroup
 logger = logging.getLogger("zmqloader")
 
 Source: TypeAlias = WorkerGroup | int | JobConnection  # an int is one worker of the crew
-Outcome: TypeAlias = Arrival | Failed | Exception
+Outcome: TypeAlias = IncomingBatch | Failed | Exception
 
 _LOCAL = b""  # the only client of the local crew, and the name of a job that it inherits
 
@@ -62,7 +62,7 @@ class MessageLoop:
         self._next_tick = self.clock.now() + PING_SECONDS
         self._taken_at_tick = 0
         self._active = True
-        self._watch()
+        self._update_poll_list()
 
     def begin(self, job: Job, seed: EpochSeed, first_worker: int) -> None:
         settings = self._settings
@@ -74,14 +74,14 @@ class MessageLoop:
             now = self.clock.now()
             self._group = self._group or self._start_group(job)
             if settings.stateful:
-                for turn in range(size):
-                    self.scheduler.set_source((first_worker + turn) % size, 1, 1, now)
+                for offset in range(size):
+                    self.scheduler.set_source((first_worker + offset) % size, 1, 1, now)
             else:
                 self.scheduler.set_source(self._group, size, size, now)
         if self._pickled:
             self.pools.open(self._pickled, rank_and_size()[1])
         self.pools.update()
-        self._watch()
+        self._update_poll_list()
 
     def end(self) -> None:
         # A pool keeps the job after a whole epoch, as the next is likely to have the same one.
@@ -96,7 +96,7 @@ class MessageLoop:
             if not self._settings.persistent:
                 group, self._group = self._group, None
                 group.close()
-                self._watch()
+                self._update_poll_list()
 
     def close(self) -> None:
         self.scheduler.reset()
@@ -135,7 +135,7 @@ class MessageLoop:
         """Wait for the next messages, or for a wake-up, and act on them."""
         handlers = self._handlers
         timeout = max(0, min(timeout, self._next_tick - self.clock.now()))
-        for source, _ in zmq.zmq_poll(self._watched, int(1000 * timeout) + 1):
+        for source, _ in zmq.zmq_poll(self._poll_list, int(1000 * timeout) + 1):
             if handlers is self._handlers:  # or the source may have been closed
                 handlers[source]()
         if (now := self.clock.now()) >= self._next_tick:
@@ -143,7 +143,7 @@ class MessageLoop:
             self._tick()
         elif self.pools.discovery.changed:
             self.pools.update()
-            self._watch()
+            self._update_poll_list()
 
     def describe_wait(self) -> str:
         pending = self.scheduler.oldest_in_flight()
@@ -171,8 +171,8 @@ class MessageLoop:
             self._group.tick()
         self.pools.update()
         for connection in self.pools.connections:
-            self._guard(connection, JobConnection.tick)
-        self._watch()
+            self._call_or_disconnect(connection, JobConnection.tick)
+        self._update_poll_list()
         self.dispatch()
 
     def _start_group(self, job: Job) -> WorkerGroup:
@@ -187,7 +187,7 @@ class MessageLoop:
             self._local_job = self._pickled.digest
         return group
 
-    def _watch(self) -> None:
+    def _update_poll_list(self) -> None:
         self._handlers: dict[Any, Callable[[], None]] = dict(self._wakeup_handler)
         if (group := self._group) is not None:
             self._handlers[group.socket] = partial(self._read_group, group)
@@ -195,16 +195,16 @@ class MessageLoop:
         for connection in self.pools.connections:
             if connection.state is not ConnectionState.DOWN:
                 self._handlers[connection.socket] = partial(
-                    self._guard, connection, self._read_connection
+                    self._call_or_disconnect, connection, self._read_connection
                 )
                 self._handlers[connection.events] = partial(
-                    self._guard, connection, JobConnection.read_event
+                    self._call_or_disconnect, connection, JobConnection.read_event
                 )
-        self._watched = [(source, sockets.POLLIN) for source in self._handlers]
+        self._poll_list = [(source, sockets.POLLIN) for source in self._handlers]
 
     def _read_group(self, group: WorkerGroup) -> None:
         if received := group.receive():
-            self._accept(received[1], group.socket, "")
+            self._handle_reply(received[1], group.socket, "")
 
     def _replace_worker(self, group: WorkerGroup) -> None:
         death = group.next_death()
@@ -214,12 +214,12 @@ class MessageLoop:
                 "worker can take its place."
             )
         for _, lost in group.replace(death):
-            self._accept(lost, group.socket, "")
+            self._handle_reply(lost, group.socket, "")
 
     def _read_connection(self, connection: JobConnection) -> None:
         message = connection.receive()
         if isinstance(message, Reply):
-            self._accept(message, connection.socket, connection.target.name)
+            self._handle_reply(message, connection.socket, connection.target.name)
         elif message is not None:
             connection.answer(message, self._active)
             if connection.draining:
@@ -236,16 +236,18 @@ class MessageLoop:
         ):
             raise ConnectionLost("has been stopped")
 
-    def _guard(self, connection: JobConnection, action: Callable[[JobConnection], None]) -> None:
+    def _call_or_disconnect(
+        self, connection: JobConnection, action: Callable[[JobConnection], None]
+    ) -> None:
         try:
             action(connection)
         except (ConnectionLost, ProtocolError) as error:
             self.pools.lose(connection, error, in_epoch=self._seed is not None)
-            self._watch()
+            self._update_poll_list()
             self.scheduler.remove_source(connection, f"{connection} {connection.trouble}.")
             self.dispatch()
 
-    def _accept(self, reply: Reply, socket: sockets.Socket, pool: str) -> None:
+    def _handle_reply(self, reply: Reply, socket: sockets.Socket, pool: str) -> None:
         outcome: Outcome | Exhausted | None = None
         if isinstance(reply, messages.Chunk):
             outcome = self._receiver.fill(reply, socket)
@@ -267,7 +269,10 @@ class MessageLoop:
                 self.scheduler.retire(source)
         if outcome is not None:
             now = self.clock.now()
-            if isinstance(outcome, Arrival) and self.scheduler.source_of(reply.ticket) is not None:
+            if (
+                isinstance(outcome, IncomingBatch)
+                and self.scheduler.source_of(reply.ticket) is not None
+            ):
                 outcome.timing = self._timing(reply.ticket, outcome.result.held, now)
             self.scheduler.finish(reply.ticket, outcome, now)
             self.dispatch()

@@ -15,7 +15,7 @@ _UNKNOWN = BatchTiming()
 
 
 @dataclass(slots=True)
-class Arrival:
+class IncomingBatch:
     buffers: list[Buffer]
     unfilled: list[memoryview]  # of each buffer
     missing: int  # bytes
@@ -26,9 +26,9 @@ class Arrival:
 class Receiver:
     def __init__(self, memory: Memory) -> None:
         self.memory = memory
-        self._partial: dict[int, Arrival] = {}  # by ticket
+        self._partial: dict[int, IncomingBatch] = {}  # by ticket
 
-    def begin(self, result: Result) -> Arrival | None:
+    def begin(self, result: Result) -> IncomingBatch | None:
         """Return the batch if it is complete already."""
         if result.sizes:
             _check_sizes(result.sizes)
@@ -39,32 +39,32 @@ class Receiver:
                 f"there is no memory for a batch of {sum(result.sizes):,} bytes: {error}"
             ) from None
         views = [(b.numpy() if isinstance(b, torch.Tensor) else b).data for b in buffers]
-        arrival = Arrival(buffers, views, sum(result.sizes), result)
+        incoming = IncomingBatch(buffers, views, sum(result.sizes), result)
         if not buffers:
-            return arrival
-        self._partial[result.ticket] = arrival
+            return incoming
+        self._partial[result.ticket] = incoming
         return None
 
-    def fill(self, chunk: Chunk, socket: sockets.Socket) -> Arrival | None:
+    def fill(self, chunk: Chunk, socket: sockets.Socket) -> IncomingBatch | None:
         """Read the chunk's raw frame from `socket`. Return the batch if that completes it."""
-        arrival = self._partial.get(chunk.ticket)
-        if arrival is None:  # of an abandoned epoch
+        incoming = self._partial.get(chunk.ticket)
+        if incoming is None:  # of an abandoned epoch
             sockets.skip_rest(socket)
             return None
-        if not 0 <= chunk.buffer < len(arrival.buffers):
+        if not 0 <= chunk.buffer < len(incoming.buffers):
             raise ProtocolError("a chunk is for a buffer that its batch lacks")
-        unfilled = arrival.unfilled[chunk.buffer]
-        if chunk.offset != len(arrival.buffers[chunk.buffer]) - len(unfilled) or chunk.size < 1:
+        unfilled = incoming.unfilled[chunk.buffer]
+        if chunk.offset != len(incoming.buffers[chunk.buffer]) - len(unfilled) or chunk.size < 1:
             raise ProtocolError("a chunk is out of place")
-        target, arrival.unfilled[chunk.buffer] = unfilled[: chunk.size], unfilled[chunk.size :]
+        target, incoming.unfilled[chunk.buffer] = unfilled[: chunk.size], unfilled[chunk.size :]
         # recv_into cuts a long frame short without a word, but returns its full length.
         if (
             not sockets.has_more(socket)
             or not socket.recv_into(target) == len(target) == chunk.size
         ):
             raise ProtocolError("a chunk is not of its stated size")
-        arrival.missing -= chunk.size
-        return self._partial.pop(chunk.ticket) if arrival.missing == 0 else None
+        incoming.missing -= chunk.size
+        return self._partial.pop(chunk.ticket) if incoming.missing == 0 else None
 
     def forget(self, ticket: int) -> None:
         self._partial.pop(ticket, None)

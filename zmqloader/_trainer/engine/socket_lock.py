@@ -26,22 +26,22 @@ class SocketLock:
         self.wakeup_fd = self._wakeup_reader.fileno()
         self._lock: Any = threading.RLock()  # for its _is_owned; it is never taken twice
         # Released when the loop leaves. Unlike an Event, it is safe to use from a finalizer.
-        self._nudge = threading.Lock()
+        self._caller_left = threading.Lock()
         self._thread: threading.Thread | None = None
         self._callers: set[int] = set()  # threads that have a turn or wait for one
-        self._thread_at_work = False
+        self._thread_has_lock = False
         self._stopped = False
-        self._visits = 0
+        self._calls = 0
         self._left_at = 0.0
         self._returns_quickly = False
 
-    def take(self, action: Callable[..., T], *arguments: Any) -> T:
+    def call_locked(self, action: Callable[..., T], *arguments: Any) -> T:
         caller = threading.get_ident()
         try:
             self._callers.add(caller)
-            self._visits += 1
+            self._calls += 1
             self._returns_quickly = time.monotonic() - self._left_at < _BRIEF_SECONDS
-            if self._thread_at_work:
+            if self._thread_has_lock:
                 self.wake()
             # Only a bare `with` on the lock itself cannot be split by Ctrl-C.
             with self._lock:
@@ -51,11 +51,11 @@ class SocketLock:
             self._left_at = time.monotonic()
             self._wake_thread()
 
-    def is_mine(self) -> bool:
+    def is_held_by_this_thread(self) -> bool:
         """Whether a finalizer or signal handler has interrupted the thread whose turn it is."""
         return bool(self._lock._is_owned())
 
-    def is_wanted(self) -> bool:
+    def has_callers(self) -> bool:
         return bool(self._callers)
 
     def wake(self) -> None:
@@ -66,11 +66,11 @@ class SocketLock:
         with suppress(BlockingIOError):
             self._wakeup_reader.recv(4096)
 
-    def start(self, work: Callable[[], bool]) -> None:
+    def start(self, step: Callable[[], bool]) -> None:
         """Call `work` in the background for as long as it returns True. It may block in a poll."""
         if self._thread is None:
             self._thread = threading.Thread(
-                target=self._run, args=(work,), name="zmqloader", daemon=True
+                target=self._run, args=(step,), name="zmqloader", daemon=True
             )
             self._thread.start()
 
@@ -87,24 +87,24 @@ class SocketLock:
             self._thread.join()
 
     def _wake_thread(self) -> None:
-        if self._nudge.locked():
+        if self._caller_left.locked():
             with suppress(RuntimeError):
-                self._nudge.release()
+                self._caller_left.release()
 
-    def _run(self, work: Callable[[], bool]) -> None:
+    def _run(self, step: Callable[[], bool]) -> None:
         while not self._stopped:
-            self._nudge.acquire()
+            self._caller_left.acquire()
             if self._returns_quickly:
-                visits = self._visits
+                calls = self._calls
                 time.sleep(_BRIEF_SECONDS)
-                if self._visits != visits:
+                if self._calls != calls:
                     continue
             if self._lock.acquire(blocking=False):
                 # Set before `_callers` is read, so that a caller either is seen or rings.
-                self._thread_at_work = True
+                self._thread_has_lock = True
                 try:
-                    while not (self._callers or self._stopped) and work():
+                    while not (self._callers or self._stopped) and step():
                         pass
                 finally:
-                    self._thread_at_work = False
+                    self._thread_has_lock = False
                     self._lock.release()

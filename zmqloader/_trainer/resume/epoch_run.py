@@ -29,38 +29,40 @@ class Position:
         self._last_number: int | None = None
         self._last_stream: tuple[int, StreamPosition, int] | None = None
 
-    def lacks(self, number: int) -> bool:
+    def is_untaken(self, number: int) -> bool:
         return number >= self.done and number not in self.ahead
 
-    def take(self, number: int, report: Report | None) -> None:
+    def mark_taken(self, number: int, report: Report | None) -> None:
         """A batch that failed has no report."""
         if self.bookmarks:
             number = self.done
-            self._mark(report)
+            self._advance_stream(report)
         self._last_number = number
         self.ahead.add(number)
         while self.done in self.ahead:
             self.ahead.remove(self.done)
             self.done += 1
 
-    def before_last(self) -> "Position":
+    def without_last_batch(self) -> "Position":
         if (number := self._last_number) is None:
             return self
         earlier = copy.deepcopy(self)
         earlier.ahead = (self.ahead | set(range(number, self.done))) - {number}
         earlier.done, earlier.finished = min(number, self.done), False
         if self._last_stream:
-            worker, bookmark, earlier.turn = self._last_stream
-            earlier.bookmarks[worker] = bookmark
+            worker, stream_position, earlier.turn = self._last_stream
+            earlier.bookmarks[worker] = stream_position
         return earlier
 
     def next_stream_positions(self) -> list[StreamPosition]:
         """For streams that live on into the next epoch. One left midway starts afresh."""
         if not self.finished or self.obstacle:
             return [StreamPosition()] * len(self.bookmarks)
-        return [StreamPosition(b.state, b.ends_since + (not b.is_over)) for b in self.bookmarks]
+        return [
+            StreamPosition(one.state, one.ends_since + (not one.is_over)) for one in self.bookmarks
+        ]
 
-    def _mark(self, report: Report | None) -> None:
+    def _advance_stream(self, report: Report | None) -> None:
         if report is None:
             self.obstacle = "the IterableDataset raised an error earlier in the epoch"
             return
@@ -92,20 +94,22 @@ class EpochRun:
     epoch: int  # as the user counts. The seed counts every iter()
     seed: EpochSeed
     shared_seed: int | None
-    stream: IndexStream
+    index_stream: IndexStream
     position: Position
-    habit: SeedPolicy
-    loads: int  # how often the loader had loaded a state
+    seed_policy: SeedPolicy
+    load_count: int  # how often the loader had loaded a state
     last_asked: int | None = None  # the batch that the loop last got, or its error
     failed: bool = False  # that one. It counts as taken only if the loop goes on
-    live: weakref.ref[Stream] | None = None  # an iterable dataset that is read in this process
+    in_process_stream: weakref.ref[Stream] | None = (
+        None  # an iterable dataset that is read in this process
+    )
 
     @property
     def is_peek(self) -> bool:
         """`next(iter(loader))` is no epoch."""
         return self.position.done + len(self.position.ahead) <= 1 and not self.position.finished
 
-    def draws(self) -> Iterator[BatchIndices]:
+    def batch_indices(self) -> Iterator[BatchIndices]:
         if self.position.bookmarks:  # in place of indices, a stream's tasks hold the shared seed
             return map(BatchIndices, count(self.position.done), repeat(self.shared_seed))
-        return self.stream
+        return self.index_stream

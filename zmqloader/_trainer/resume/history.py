@@ -19,115 +19,130 @@ from zmqloader._trainer.resume.index_stream import (
     SamplerRecord,
     fingerprint,
 )
-from zmqloader._trainer.resume.lightning import LoopView
-from zmqloader._trainer.resume.sampler_state import Conditions, SamplerParts
-from zmqloader._trainer.resume.state import Setup, State, state_of
+from zmqloader._trainer.resume.lightning import LightningProgress
+from zmqloader._trainer.resume.sampler_state import SamplerConditions, SamplerParts
+from zmqloader._trainer.resume.state import LoaderSetup, State, state_of
 from zmqloader._trainer.resume.state_checks import check_state_fits
 from zmqloader._trainer.sampler.ranks import rank_and_size
 from zmqloader._trainer.settings import EpochSeed, Settings
 from zmqloader._wire.messages import Report
 
-_MOST_KEPT = 64 << 20  # bytes, about past epochs
-_USUAL_SIZE = 8 << 10  # of one, without any state of the sampler's own
+_MAX_PAST_BYTES = 64 << 20  # bytes, about past epochs
+_USUAL_EPOCH_BYTES = 8 << 10  # of one, without any state of the sampler's own
 
 
-class Past(NamedTuple):
+class PastEpoch(NamedTuple):
     seed: EpochSeed
-    trail: SamplerRecord
+    sampler_record: SamplerRecord
 
     @property
     def size(self) -> int:
-        return _USUAL_SIZE + len(self.trail["anchor"][1] if self.trail["anchor"] else b"")
+        snapshot = self.sampler_record["anchor"]
+        return _USUAL_EPOCH_BYTES + len(snapshot[1] if snapshot else b"")
 
 
 class History:
-    def __init__(self, passes: int = 0, loaded: State | None = None) -> None:
-        self.passes = passes
+    def __init__(self, iter_calls: int = 0, loaded_state: State | None = None) -> None:
+        self.iter_calls = iter_calls
         # Kept until a batch is asked for, as Lightning may drop its first iterator unused.
-        self.loaded = loaded
-        self.loads = 0
-        self.habit: SeedPolicy | None = None  # of the run that is resumed
+        self.loaded_state = loaded_state
+        self.load_count = 0
+        self.seed_policy: SeedPolicy | None = None  # of the run that is resumed
         self.current: EpochRun | None = None
-        self._past: dict[int, Past] = {}
-        self._kept = 0
-        self._shared: set[str] = set()  # the global generators that the sampler is known to use
+        self._past_epochs: dict[int, PastEpoch] = {}
+        self._past_bytes = 0
+        self._globals_used: set[str] = (
+            set()
+        )  # the global generators that the sampler is known to use
         self._last_order: str | None = None
         self._has_warned = False
 
     def __reduce__(self) -> tuple[type, tuple[int, State | None]]:
-        return History, (self.passes, self.loaded)
+        return History, (self.iter_calls, self.loaded_state)
 
     @property
     def next_epoch(self) -> int:
         if self.current is None:
-            return self.loaded.epoch if self.loaded else 0
+            return self.loaded_state.epoch if self.loaded_state else 0
         return self.current.epoch + (not self.current.is_peek)
 
     def begin(self, current: EpochRun) -> None:
         if (last := self.current) is not None:
-            self._shared |= _shared_in(last.stream)
+            self._globals_used |= _globals_used_by(last.index_stream)
             if last.is_peek:
                 self._last_order = None
             else:
                 self._remember(last)
-        self.current, self.passes = current, max(self.passes, current.seed.epoch + 1)
+        self.current, self.iter_calls = current, max(self.iter_calls, current.seed.epoch + 1)
 
-    def asks(self, asking: EpochRun) -> None:
-        if asking is not self.current:
-            if self.current and self.current.is_peek and asking.loads == self.loads:
-                self.current = asking  # the look was taken inside the loop
-        elif self.loaded and not (self.loaded.looks_ahead and asking.last_asked is None):
-            self.loaded = None
-        if asking.failed and asking.last_asked is not None:
-            asking.failed = False
-            asking.position.take(asking.last_asked, None)
+    def before_batch(self, epoch_run: EpochRun) -> None:
+        if epoch_run is not self.current:
+            if self.current and self.current.is_peek and epoch_run.load_count == self.load_count:
+                self.current = epoch_run  # the look was taken inside the loop
+        elif self.loaded_state and not (
+            self.loaded_state.looks_ahead and epoch_run.last_asked is None
+        ):
+            self.loaded_state = None
+        if epoch_run.failed and epoch_run.last_asked is not None:
+            epoch_run.failed = False
+            epoch_run.position.mark_taken(epoch_run.last_asked, None)
 
-    def took(self, asking: EpochRun, report: Report) -> None:
+    def after_batch(self, epoch_run: EpochRun, report: Report) -> None:
         """The batch that was last asked for."""
-        number, asking.failed = asking.last_asked or 0, False
-        asking.position.take(number, report)
-        asking.stream.snapshots.release(asking.position.done)
+        number, epoch_run.failed = epoch_run.last_asked or 0, False
+        epoch_run.position.mark_taken(number, report)
+        epoch_run.index_stream.snapshots.release(epoch_run.position.done)
         if number == 0 and not self._has_warned:
-            self._check_reshuffled(asking.stream)
+            self._warn_if_not_reshuffled(epoch_run.index_stream)
 
-    def past(self, epoch: int) -> Past | None:
+    def past_epoch(self, epoch: int) -> PastEpoch | None:
         if self.current is not None and self.current.epoch == epoch:
-            return Past(self.current.seed, self.current.stream.trail(None))
-        return self._past.get(epoch)
+            return PastEpoch(self.current.seed, self.current.index_stream.sampler_record(None))
+        return self._past_epochs.get(epoch)
 
-    def save(self, setup: Setup, parts: SamplerParts, draws_seed: bool, view: LoopView) -> State:
+    def save(
+        self,
+        setup: LoaderSetup,
+        parts: SamplerParts,
+        draws_seed: bool,
+        lightning: LightningProgress,
+    ) -> State:
         """`draws_seed`: the loader takes its base seeds from torch's global generator."""
-        if self.loaded is not None:
-            return self.loaded
-        shared = set(parts.shared)
+        if self.loaded_state is not None:
+            return self.loaded_state
+        globals_used = set(parts.global_generators)
         if (current := self.current) is None:
-            return State(setup, 0, self.passes, parts.conditions(shared))
-        current.stream.ensure_snapshot()
-        if setup["streams"] or (setup["streams"] is None and "first" in current.stream.origin):
-            shared = (
-                self._shared | _shared_in(current.stream) | ({"torch"} if draws_seed else set())
+            return State(setup, 0, self.iter_calls, parts.conditions(globals_used))
+        current.index_stream.ensure_snapshot()
+        if setup["streams"] or (
+            setup["streams"] is None and "first" in current.index_stream.origin
+        ):
+            globals_used = (
+                self._globals_used
+                | _globals_used_by(current.index_stream)
+                | ({"torch"} if draws_seed else set())
             )
-        now = parts.conditions(shared)
-        if view.epoch_is_over:  # Lightning calls set_epoch only after its first iter()
+        now = parts.conditions(globals_used)
+        if lightning.epoch_is_over:  # Lightning calls set_epoch only after its first iter()
             now["epochs"] = parts.next_epochs()
-        return state_of(current, State(setup, 0, self.passes, now), view)
+        return state_of(current, State(setup, 0, self.iter_calls, now), lightning)
 
-    def load(self, state: State, setup: Setup, parts: SamplerParts) -> None:
+    def load(self, state: State, setup: LoaderSetup, parts: SamplerParts) -> None:
         state = check_state_fits(state, setup, parts)
         if state.trail and not state.mid_epoch:  # a sampler with a state must finish as it did
-            with restored(parts.shared.values()):
-                IndexStream(parts).follow({**state.trail, "fingerprints": []}, 0, lambda _: False)
+            with restored(parts.global_generators.values()):
+                IndexStream(parts).resume({**state.trail, "fingerprints": []}, 0, lambda _: False)
         # Within an epoch the generators wait for iter(), as building the model may come between.
-        parts.apply({**state.now, "generators": {}} if state.mid_epoch else state.now)
-        self._shared = state.now["generators"].keys() & parts.shared.keys()
-        self.loaded, self.current, self._last_order = state, None, None
-        self.loads += 1
+        parts.restore({**state.now, "generators": {}} if state.mid_epoch else state.now)
+        self._globals_used = state.now["generators"].keys() & parts.global_generators.keys()
+        self.loaded_state, self.current, self._last_order = state, None, None
+        self.load_count += 1
 
-    def state_to_follow(self, parts: SamplerParts) -> State | None:
+    def state_to_resume(self, parts: SamplerParts) -> State | None:
         """Call at each iter()."""
-        if (state := self.loaded) is None:
+        if (state := self.loaded_state) is None:
             return None
-        generators: Conditions = {**state.now, "epochs": []}
+        generators: SamplerConditions = {**state.now, "epochs": []}
         if state.mid_epoch and state.trail:
             saved = [state.now, *state.trail["origin"].values()]
             if parts.epochs() not in [conditions["epochs"] for conditions in saved]:
@@ -137,26 +152,29 @@ class History:
                     "skipped. To finish it, start the loop at state['epoch']."
                 )
                 state = State(state.setup, state.epoch + 1, state.passes, generators)
-                parts.apply(generators)
+                parts.restore(generators)
         elif self.current is None:
-            state = dataclasses.replace(state, now=parts.conditions(self._shared))
+            state = dataclasses.replace(state, now=parts.conditions(self._globals_used))
         else:
-            parts.apply(generators)
-        self.passes, self.habit = state.passes, state.habit
-        self.loaded, self.current = state, None
+            parts.restore(generators)
+        self.iter_calls, self.seed_policy = state.passes, state.habit
+        self.loaded_state, self.current = state, None
         return state
 
     def _remember(self, last: EpochRun) -> None:
-        self._past[last.epoch] = past = Past(last.seed, last.stream.trail(None))
-        self._kept += past.size
-        while self._kept > _MOST_KEPT and len(self._past) > 1:
-            self._kept -= self._past.pop(next(iter(self._past))).size
+        past = PastEpoch(last.seed, last.index_stream.sampler_record(None))
+        self._past_epochs[last.epoch] = past
+        self._past_bytes += past.size
+        while self._past_bytes > _MAX_PAST_BYTES and len(self._past_epochs) > 1:
+            self._past_bytes -= self._past_epochs.pop(next(iter(self._past_epochs))).size
 
-    def _check_reshuffled(self, stream: IndexStream) -> None:
-        sampler: Any = stream.parts.distributed
-        if not getattr(sampler, "shuffle", False) or stream.first_indices is None:
+    def _warn_if_not_reshuffled(self, index_stream: IndexStream) -> None:
+        sampler: Any = index_stream.parts.distributed
+        if not getattr(sampler, "shuffle", False) or index_stream.first_indices is None:
             return
-        order = f"{stream.origin['first']['epochs']} {fingerprint(stream.first_indices)}"
+        order = (
+            f"{index_stream.origin['first']['epochs']} {fingerprint(index_stream.first_indices)}"
+        )
         if order == self._last_order:
             self._has_warned = True
             warn(
@@ -167,61 +185,79 @@ class History:
         self._last_order = order
 
 
-def _shared_in(stream: IndexStream) -> set[str]:
-    names = {name for conditions in stream.origin.values() for name in conditions["generators"]}
-    return names & stream.parts.shared.keys()
+def _globals_used_by(index_stream: IndexStream) -> set[str]:
+    names = {
+        name for conditions in index_stream.origin.values() for name in conditions["generators"]
+    }
+    return names & index_stream.parts.global_generators.keys()
 
 
 def open_epoch(
     loader: Any, history: History, engines: Engines, settings: Settings, seed_group: Any
 ) -> EpochRun:
     parts = SamplerParts.of(loader)
-    state = history.state_to_follow(parts)
-    habit = SeedPolicy(settings.persistent, settings.has_workers)
-    base_seed, serial, last = engines.kept_seed(settings), history.passes, history.current
-    if history.habit and not settings.stateful:  # so that other workers draw the same seeds
-        habit = history.habit
-        base_seed = last.seed.base_seed if last and habit.keeps_seed else None
+    state = history.state_to_resume(parts)
+    seed_policy = SeedPolicy(settings.persistent, settings.has_workers)
+    base_seed, iter_number, last = engines.kept_seed(settings), history.iter_calls, history.current
+    if history.seed_policy and not settings.stateful:  # so that other workers draw the same seeds
+        seed_policy = history.seed_policy
+        base_seed = last.seed.base_seed if last and seed_policy.keeps_seed else None
     if state is not None:
-        base_seed = state.seed[0] if state.seed and habit.keeps_seed else None
+        base_seed = state.seed[0] if state.seed and seed_policy.keeps_seed else None
     if state is not None and state.mid_epoch and state.seed:
-        (base_seed, serial), shared_seed = state.seed, state.shared_seed
-        stream, position = _stream_at(state, parts), copy.deepcopy(state.position)
+        (base_seed, iter_number), shared_seed = state.seed, state.shared_seed
+        index_stream, position = _resume_index_stream(state, parts), copy.deepcopy(state.position)
     else:
-        bookmarks = state.position.bookmarks if state else []
+        stream_positions = state.position.bookmarks if state else []
         if last and (base_seed is not None or not settings.has_workers):
-            bookmarks = last.position.next_stream_positions()
+            stream_positions = last.position.next_stream_positions()
         copies = max(1, settings.num_workers) * isinstance(loader.dataset, IterableDataset)
-        bookmarks = list(bookmarks) if len(bookmarks) == copies else [StreamPosition()] * copies
-        stream, position = IndexStream(parts), Position(bookmarks=bookmarks)
-        base_seed, shared_seed = _draw(loader, stream, base_seed, habit, seed_group)
+        stream_positions = (
+            list(stream_positions)
+            if len(stream_positions) == copies
+            else [StreamPosition()] * copies
+        )
+        index_stream, position = IndexStream(parts), Position(bookmarks=stream_positions)
+        base_seed, shared_seed = _open_and_draw_seeds(
+            loader, index_stream, base_seed, seed_policy, seed_group
+        )
     engines.base_seed = base_seed
-    seed = EpochSeed(base_seed, serial, rank_and_size()[0])
+    seed = EpochSeed(base_seed, iter_number, rank_and_size()[0])
     current = EpochRun(
-        history.next_epoch, seed, shared_seed, stream, position, habit, history.loads
+        history.next_epoch,
+        seed,
+        shared_seed,
+        index_stream,
+        position,
+        seed_policy,
+        history.load_count,
     )
     history.begin(current)
     return current
 
 
-def _stream_at(state: State, parts: SamplerParts) -> IndexStream:
+def _resume_index_stream(state: State, parts: SamplerParts) -> IndexStream:
     """The batches that were still to come. Generators are left as they were at the save."""
     assert state.trail is not None
-    stream, position = IndexStream(parts), copy.deepcopy(state.position)
+    index_stream, position = IndexStream(parts), copy.deepcopy(state.position)
     try:
-        with restored(parts.shared.values()):
-            stream.follow(state.trail, position.done, position.lacks)
+        with restored(parts.global_generators.values()):
+            index_stream.resume(state.trail, position.done, position.is_untaken)
     except NotRepeatable:
         if not state.trail["anchor"]:
             raise
         warn("the sampler has been given its state, but goes on otherwise than in the first run.")
-    parts.apply(state.now)
+    parts.restore(state.now)
     parts.is_random = state.sampler_is_random
-    return stream
+    return index_stream
 
 
-def _draw(
-    loader: Any, stream: IndexStream, base_seed: int | None, habit: SeedPolicy, seed_group: Any
+def _open_and_draw_seeds(
+    loader: Any,
+    index_stream: IndexStream,
+    base_seed: int | None,
+    seed_policy: SeedPolicy,
+    seed_group: Any,
 ) -> tuple[int, int | None]:
     """Open the stream, and return the base seed and the shared seed.
 
@@ -229,11 +265,11 @@ def _draw(
     the same samples and leaves the same random state behind.
     """
     shared_seed = _draw_shared_seed(loader, seed_group)
-    stream.open()
+    index_stream.open()
     if base_seed is None:
         base_seed = int(torch.empty((), dtype=torch.int64).random_(generator=loader.generator))
-        if habit.opens_twice:
-            stream.open()
+        if seed_policy.opens_twice:
+            index_stream.open()
             _draw_shared_seed(loader, seed_group)
     return base_seed, shared_seed
 

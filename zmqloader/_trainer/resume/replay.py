@@ -36,7 +36,7 @@ def replay(
             "all that its worker did before."
         )
     if seed is not None and indices is not None and number is not None:
-        return _make(job, EpochSeed(*seed), BatchIndices(number, indices))
+        return _make_batch(job, EpochSeed(*seed), BatchIndices(number, indices))
     if seed is not None or indices is not None:
         raise TypeError("replay() takes a batch, seed and indices together, as an error gives them")
     if history.current is not None and epoch is None:
@@ -44,35 +44,42 @@ def replay(
         number = history.current.last_asked if number is None else number
     if number is None or epoch is None:
         raise ZmqLoaderError("there is no batch to replay yet. Say which: replay(batch, epoch=...)")
-    if (past := history.past(epoch)) is None:
+    if (past := history.past_epoch(epoch)) is None:
         raise ZmqLoaderError(f"this loader has not run epoch {epoch}, or no longer knows of it")
-    return _make(job, past.seed, _draw_again(loader, past.trail, number, epoch))
+    return _make_batch(job, past.seed, _find_indices(loader, past.sampler_record, number, epoch))
 
 
-def how_to_replay(epoch: int, seed: EpochSeed, draw: BatchIndices) -> str:
-    where, text = f"epoch={epoch}", ascii(as_literal(draw.indices))
+def how_to_replay(epoch: int, seed: EpochSeed, batch_indices: BatchIndices) -> str:
+    where, text = f"epoch={epoch}", ascii(as_literal(batch_indices.indices))
     with suppress(ValueError, SyntaxError):  # an index of an unknown type prints as Ellipsis
         if len(text) <= _LONGEST_INDICES and ast.literal_eval(text) is not None:
             where = f"seed={tuple(seed)}, indices={text}"
-    return f"To make this batch again under a debugger: loader.replay({draw.number}, {where})"
+    return (
+        f"To make this batch again under a debugger: loader.replay({batch_indices.number}, {where})"
+    )
 
 
-def _make(job: Job, seed: EpochSeed, draw: BatchIndices) -> Any:
-    return InProcessEpoch(job, seed, iter([draw])).next_batch().batch
+def _make_batch(job: Job, seed: EpochSeed, batch_indices: BatchIndices) -> Any:
+    return InProcessEpoch(job, seed, iter([batch_indices])).next_batch().batch
 
 
-def _draw_again(loader: Any, trail: SamplerRecord, number: int, epoch: int) -> BatchIndices:
+def _find_indices(
+    loader: Any, sampler_record: SamplerRecord, number: int, epoch: int
+) -> BatchIndices:
     """With a copy of the sampler, as the original may be in the middle of an epoch."""
-    shared = global_generators().values()
-    untouched = {id(value): value for value in (loader.dataset, *shared, *sys.modules.values())}
+    generators = global_generators().values()
+    not_copied = {
+        id(value): value for value in (loader.dataset, *generators, *sys.modules.values())
+    }
     try:
         sampler, generator = copy.deepcopy(
-            (torch_private.index_sampler_of(loader), loader.generator), untouched
+            (torch_private.index_sampler_of(loader), loader.generator), not_copied
         )
     except Exception as error:
         raise ZmqLoaderError(f"replay() needs a copy of the sampler, and {error!r}") from error
-    with restored(shared):
-        draw = IndexStream(SamplerParts(sampler, loader.dataset, generator)).find(trail, number)
-    if draw is None:
+    with restored(generators):
+        parts = SamplerParts(sampler, loader.dataset, generator)
+        batch_indices = IndexStream(parts).find_batch(sampler_record, number)
+    if batch_indices is None:
         raise ZmqLoaderError(f"epoch {epoch} had no batch {number}, or not since it was resumed")
-    return draw
+    return batch_indices

@@ -20,11 +20,11 @@ from zmqloader._store.records import deserialize, serialize
 from zmqloader._trainer.sampler.seekable import SeekableSampler, as_seekable, can_seek
 from zmqloader._trainer.settings import unbatched
 
-_DEEPEST = 8
+_MAX_WRAPPERS = 8
 _SECONDS_PER_BATCH = 200e-6  # a state that takes longer to save is saved less often
 
 
-class Conditions(TypedDict):
+class SamplerConditions(TypedDict):
     generators: dict[str, Any]
     epochs: list[int]
 
@@ -35,12 +35,14 @@ class SamplerParts:
         self.inner = unbatched(index_sampler)
         self.batcher = None if self.inner is index_sampler else index_sampler
         self.chain = [index_sampler]  # each wraps the next
-        while len(self.chain) < _DEEPEST and (wrapped := _wrapped_by(self.chain[-1])) is not None:
+        while (
+            len(self.chain) < _MAX_WRAPPERS and (wrapped := _wrapped_by(self.chain[-1])) is not None
+        ):
             self.chain.append(wrapped)
         self.is_random = False  # as far as has been seen
-        self.shared = global_generators()
+        self.global_generators = global_generators()
         self._generator, self._dataset = generator, dataset
-        self._counters = [
+        self._with_epoch = [
             part
             for part in self.chain
             if isinstance(getattr(part, "epoch", None), int | np.integer)
@@ -51,7 +53,7 @@ class SamplerParts:
         return cls(torch_private.index_sampler_of(loader), loader.dataset, loader.generator)
 
     @cached_property
-    def owned(self) -> dict[str, Any]:
+    def own_generators(self) -> dict[str, Any]:
         return find_generators({"generator": self._generator, "sampler": self.outer}, self._dataset)
 
     @property
@@ -71,23 +73,23 @@ class SamplerParts:
         return iter(BatchSampler(once, self.batcher.batch_size, self.batcher.drop_last))
 
     def epochs(self) -> list[int]:
-        return [int(part.epoch) for part in self._counters]
+        return [int(part.epoch) for part in self._with_epoch]
 
     def next_epochs(self) -> list[int]:
         """If the loop calls set_epoch with the next number."""
         return [
             int(part.epoch) + (hasattr(part, "set_epoch") and not getattr(part, "_advances", False))
-            for part in self._counters
+            for part in self._with_epoch
         ]
 
-    def conditions(self, shared: set[str]) -> Conditions:
+    def conditions(self, global_names: set[str]) -> SamplerConditions:
         """With those of the global generators that are named."""
-        chosen = self.owned | {name: self.shared[name] for name in shared}
+        chosen = self.own_generators | {name: self.global_generators[name] for name in global_names}
         return {"generators": states_of(chosen), "epochs": self.epochs()}
 
-    def apply(self, conditions: Conditions) -> None:
-        set_states(self.owned | self.shared, conditions["generators"])
-        for part, epoch in zip(self._counters, conditions["epochs"], strict=False):
+    def restore(self, conditions: SamplerConditions) -> None:
+        set_states(self.own_generators | self.global_generators, conditions["generators"])
+        for part, epoch in zip(self._with_epoch, conditions["epochs"], strict=False):
             if part.epoch == epoch:
                 continue
             if hasattr(part, "set_epoch") and as_seekable(part) is None:
@@ -97,16 +99,16 @@ class SamplerParts:
                     part.epoch = epoch
 
     @contextmanager
-    def watch(self, keep_owned: bool) -> Iterator[Conditions]:
+    def record_conditions(self, keep_own: bool) -> Iterator[SamplerConditions]:
         """The conditions at the start. By the end they lack the generators left unused."""
-        conditions = self.conditions(set(self.shared))
+        conditions = self.conditions(set(self.global_generators))
         try:
             yield conditions
         finally:
-            for name, state in states_of(self.owned | self.shared).items():
+            for name, state in states_of(self.own_generators | self.global_generators).items():
                 if pickle.dumps(state) != pickle.dumps(conditions["generators"][name]):
                     self.is_random = True
-                elif name in self.shared or not keep_owned:
+                elif name in self.global_generators or not keep_own:
                     del conditions["generators"][name]
 
 
@@ -158,17 +160,17 @@ class SamplerSnapshots:
         else:
             self._due = drawn + max(1, int((perf_counter() - started) / _SECONDS_PER_BATCH))
 
-    def release(self, consumed: int) -> None:
+    def release(self, taken: int) -> None:
         """One more is kept than is needed, for a framework that holds a batch back."""
-        while len(self._recent) > 1 and self._recent[1].drawn < consumed:
+        while len(self._recent) > 1 and self._recent[1].drawn < taken:
             self._recent.popleft()
 
-    def latest(self, consumed: int) -> SamplerSnapshot | None:
-        return next((a for a in reversed(self._recent) if a.drawn <= consumed), self.first)
+    def latest(self, taken: int) -> SamplerSnapshot | None:
+        return next((one for one in reversed(self._recent) if one.drawn <= taken), self.first)
 
-    def load(self, anchor: SamplerSnapshot) -> tuple[Iterator[Any], Any]:
+    def load(self, snapshot: SamplerSnapshot) -> tuple[Iterator[Any], Any]:
         """Return the batches that follow, and for the epoch's first anchor the one before."""
-        state = deserialize(anchor.state)
+        state = deserialize(snapshot.state)
         sampler = self._parts.outer if state["outer"] else self._parts.inner
         if state["sampler"] is not None:
             sampler.load_state_dict(state["sampler"])
@@ -176,12 +178,12 @@ class SamplerSnapshots:
         if state["iterator"] is not None:
             iterator.load_state_dict(state["iterator"])
         self._holders = sampler, iterator
-        self._keep(anchor)
+        self._keep(snapshot)
         return iterator if state["outer"] else self._parts.in_batches(iterator), state["indices"]
 
-    def _keep(self, anchor: SamplerSnapshot) -> None:
-        self.first = self.first or anchor
-        self._recent.append(anchor)
+    def _keep(self, snapshot: SamplerSnapshot) -> None:
+        self.first = self.first or snapshot
+        self._recent.append(snapshot)
 
     def _find_holders(self, iterator: Any) -> tuple[Any, Any]:
         if self._parts.batcher is None:

@@ -14,17 +14,19 @@ from zmqloader._fetch.job import StreamPosition
 from zmqloader._store.records import deserialize, serialize
 from zmqloader._trainer.resume.epoch_run import EpochRun, Position, SeedPolicy
 from zmqloader._trainer.resume.index_stream import SamplerRecord
-from zmqloader._trainer.resume.lightning import LoopView
-from zmqloader._trainer.resume.sampler_state import Conditions
+from zmqloader._trainer.resume.lightning import LightningProgress
+from zmqloader._trainer.resume.sampler_state import SamplerConditions
 from zmqloader._trainer.sampler.ranks import rank_and_size
 from zmqloader._trainer.sampler.seekable import as_seekable
 from zmqloader._trainer.settings import Options, length_of, seeding_of, unbatched
 
 STATE_VERSION = 1
-_OWN_SEEDS = "under seeding='worker' each worker has random states of its own, which are not saved"
+_WORKER_SEEDING = (
+    "under seeding='worker' each worker has random states of its own, which are not saved"
+)
 
 
-class Setup(TypedDict):
+class LoaderSetup(TypedDict):
     """How the loader was made. The keys appear in errors."""
 
     length: int | None
@@ -40,7 +42,7 @@ class Setup(TypedDict):
     world_size: int
 
 
-def setup_of(loader: Any, options: Options) -> Setup:
+def setup_of(loader: Any, options: Options) -> LoaderSetup:
     dataset, outer = loader.dataset, torch_private.index_sampler_of(loader)
     batcher = outer if isinstance(outer, BatchSampler) else loader
     is_stream, (rank, world_size) = isinstance(dataset, IterableDataset), rank_and_size()
@@ -56,7 +58,7 @@ def setup_of(loader: Any, options: Options) -> Setup:
         getattr(dataset, "_manifest", None) if hasattr(type(dataset), "_zmqloader_batch") else None
     )
     size = getattr(batcher, "batch_size", None)
-    return Setup(
+    return LoaderSetup(
         length=None if is_stream else length_of(dataset),
         store=manifest and manifest.content_id,
         sampler=type(sampler).__name__,
@@ -73,10 +75,10 @@ def setup_of(loader: Any, options: Options) -> Setup:
 
 @dataclass(frozen=True)
 class State:
-    setup: Setup
+    setup: LoaderSetup
     epoch: int  # that the next iter() goes on with, or starts
     passes: int  # calls of iter() so far
-    now: Conditions
+    now: SamplerConditions
     mid_epoch: bool = False
     position: Position = dataclasses.field(default_factory=Position)
     trail: SamplerRecord | None = (
@@ -107,53 +109,63 @@ class State:
         }
 
 
-def state_of(current: EpochRun, start: State, view: LoopView) -> State:
+def state_of(current: EpochRun, start: State, lightning: LightningProgress) -> State:
     """`start` has what does not depend on the pass."""
-    stream, position, setup = current.stream, current.position, start.setup
-    live = current.live() if current.live else None
-    if view.looks_ahead and not view.epoch_is_over:
-        position = position.before_last()
-    elif live and position.bookmarks[0].batches_since and not (live.has_run_out or current.failed):
-        position.bookmarks[0] = StreamPosition(live.save())
-    states = [deserialize(bookmark.state) for bookmark in position.bookmarks if bookmark.state]
-    unsaved = next((state for state in states if isinstance(state, str)), stream.snapshots.obstacle)
+    index_stream, position, setup = current.index_stream, current.position, start.setup
+    stream = current.in_process_stream() if current.in_process_stream else None
+    if lightning.looks_ahead and not lightning.epoch_is_over:
+        position = position.without_last_batch()
+    elif (
+        stream
+        and position.bookmarks[0].batches_since
+        and not (stream.has_run_out or current.failed)
+    ):
+        position.bookmarks[0] = StreamPosition(stream.save())
+    states = [deserialize(one.state) for one in position.bookmarks if one.state]
+    unsaved = next(
+        (state for state in states if isinstance(state, str)), index_stream.snapshots.obstacle
+    )
     if unsaved:
         warn(f"this state cannot be resumed exactly: {unsaved}.")
-    trail = stream.trail(position.done)
+    sampler_record = index_stream.sampler_record(position.done)
     state = replace(
         start,
         epoch=current.epoch,
         mid_epoch=True,
         position=position,
-        trail=trail,
+        trail=sampler_record,
         seed=current.seed[:2],
         shared_seed=current.shared_seed,
-        habit=current.habit,
-        sampler_is_random=stream.parts.is_random or trail["anchor"] is not None,
+        habit=current.seed_policy,
+        sampler_is_random=index_stream.parts.is_random or sampler_record["anchor"] is not None,
         obstacle=unsaved or position.obstacle,
-        looks_ahead=view.looks_ahead,
+        looks_ahead=lightning.looks_ahead,
     )
-    if position.finished or view.epoch_is_over:
-        return _between_epochs(state, current.habit.keeps_seed, stream.snapshots.obstacle)
+    if position.finished or lightning.epoch_is_over:
+        return _between_epochs(
+            state, current.seed_policy.keeps_seed, index_stream.snapshots.obstacle
+        )
     if setup["seeding"] == "worker" and not position.bookmarks:
-        return replace(state, obstacle=_OWN_SEEDS)
+        return replace(state, obstacle=_WORKER_SEEDING)
     if not setup["in_order"] and (setup["streams"] or 0) > 1:
         return replace(state, obstacle="with in_order=False the order is by chance")
     return state
 
 
 def _between_epochs(state: State, persistent: bool, obstacle: str) -> State:
-    bookmarks = []
+    stream_positions = []
     if persistent or state.setup["streams"] == 0:
-        bookmarks = state.position.next_stream_positions()
-    if state.obstacle or not any(map(any, bookmarks)):
-        bookmarks = []
-        obstacle = _OWN_SEEDS if persistent and state.setup["seeding"] == "worker" else obstacle
+        stream_positions = state.position.next_stream_positions()
+    if state.obstacle or not any(map(any, stream_positions)):
+        stream_positions = []
+        obstacle = (
+            _WORKER_SEEDING if persistent and state.setup["seeding"] == "worker" else obstacle
+        )
     return replace(
         state,
         epoch=state.epoch + 1,
         mid_epoch=False,
-        position=Position(bookmarks=bookmarks),
+        position=Position(bookmarks=stream_positions),
         trail=state.trail if state.trail and state.trail["anchor"] else None,
         seed=state.seed if persistent else None,
         obstacle=obstacle,

@@ -11,7 +11,7 @@ from zmqloader._fetch.job import StreamPosition
 from zmqloader._store.records import DamagedRecord, deserialize
 from zmqloader._trainer.resume.epoch_run import Position, SeedPolicy
 from zmqloader._trainer.resume.sampler_state import SamplerParts
-from zmqloader._trainer.resume.state import STATE_VERSION, Setup, State
+from zmqloader._trainer.resume.state import STATE_VERSION, LoaderSetup, State
 
 _NAMES = {
     "length": "the dataset's length",
@@ -38,8 +38,10 @@ def decode_and_check_state(state: Any) -> State:
         details = deserialize(base64.b64decode(state["details"]))
     except (DamagedRecord, binascii.Error, TypeError, ValueError):
         raise ZmqLoaderError("the loader's state is damaged") from None
-    done, ahead, bookmarks, turn = details.pop("position")
-    position = Position(done, set(ahead), False, list(map(StreamPosition._make, bookmarks)), turn)
+    done, ahead, stream_positions, next_worker = details.pop("position")
+    position = Position(
+        done, set(ahead), False, list(map(StreamPosition._make, stream_positions)), next_worker
+    )
     if (state.get("epoch"), state.get("batches")) != (details["epoch"], done + len(ahead)):
         raise ZmqLoaderError("the state's epoch and batches are for reading, and were changed")
     details["habit"] = details["habit"] and SeedPolicy._make(details["habit"])
@@ -47,23 +49,23 @@ def decode_and_check_state(state: Any) -> State:
     return State(position=position, **{k: v for k, v in details.items() if k in known})
 
 
-def check_state_fits(state: State, setup: Setup, parts: SamplerParts) -> State:
+def check_state_fits(state: State, setup: LoaderSetup, parts: SamplerParts) -> State:
     """Within an epoch a misfit is an error. Between two no sample can be lost, so it warns."""
-    misfit = (
+    mismatch = (
         state.obstacle
         or _setup_mismatch(state, setup, parts)
         or _rank_mismatch(state, setup, parts)
     )
-    if not misfit:
+    if not mismatch:
         return state if setup["rank"] == state.setup["rank"] else _for_another_rank(state, setup)
     if state.mid_epoch:
         raise ZmqLoaderError(
             f"cannot resume epoch {state.epoch} exactly after {state.position.done} batches: "
-            f"{misfit}. Without this state the loader starts an epoch from its beginning."
+            f"{mismatch}. Without this state the loader starts an epoch from its beginning."
         )
     warn(
         f"the loader goes on with epoch {state.epoch}, but not with the very batches of the "
-        f"first run: {misfit}."
+        f"first run: {mismatch}."
     )
     now = state.now
     if setup["rank"] != state.setup["rank"] or setup["sampler"] != state.setup["sampler"]:
@@ -71,25 +73,29 @@ def check_state_fits(state: State, setup: Setup, parts: SamplerParts) -> State:
     return State(setup, state.epoch, state.passes, now)
 
 
-def _setup_mismatch(state: State, setup: Setup, parts: SamplerParts) -> str:
-    shard = state.trail["shard"] if state.trail and state.mid_epoch else None
-    elastic = shard is not None and not state.position.ahead
-    free = {"rank", "in_order", "sharding"}
-    if elastic or not (state.position.bookmarks or (state.trail and state.trail["drawn"])):
-        free |= {"world_size", "batch_size", "drop_last", "streams"}
-    before: dict[str, Any] = {k: v for k, v in state.setup.items() if k not in free}
+def _setup_mismatch(state: State, setup: LoaderSetup, parts: SamplerParts) -> str:
+    seek_point = state.trail["shard"] if state.trail and state.mid_epoch else None
+    can_redivide = seek_point is not None and not state.position.ahead
+    may_differ = {"rank", "in_order", "sharding"}
+    if can_redivide or not (state.position.bookmarks or (state.trail and state.trail["drawn"])):
+        may_differ |= {"world_size", "batch_size", "drop_last", "streams"}
+    before: dict[str, Any] = {k: v for k, v in state.setup.items() if k not in may_differ}
     before |= state.setup["sharding"]
     after = {**setup, **setup["sharding"]}
     for key, value in before.items():
         if after.get(key) != value:
             name = _NAMES.get(key, key)
             return f"{name} was {value!r} and is now {after.get(key)!r}{_REMEDIES.get(key, '')}"
-    if lost := sorted(state.now["generators"].keys() - parts.owned.keys() - parts.shared.keys()):
+    if lost := sorted(
+        state.now["generators"].keys()
+        - parts.own_generators.keys()
+        - parts.global_generators.keys()
+    ):
         return f"the random generator {lost[0]} is no longer there"
     return ""
 
 
-def _rank_mismatch(state: State, setup: Setup, parts: SamplerParts) -> str:
+def _rank_mismatch(state: State, setup: LoaderSetup, parts: SamplerParts) -> str:
     if state.setup["rank"] == setup["rank"]:
         return ""
     if state.position.bookmarks:
@@ -106,14 +112,14 @@ def _rank_mismatch(state: State, setup: Setup, parts: SamplerParts) -> str:
     )
 
 
-def _for_another_rank(state: State, setup: Setup) -> State:
+def _for_another_rank(state: State, setup: LoaderSetup) -> State:
     """Without what holds for another rank's indices alone."""
-    trail = state.trail
-    if trail is not None:
+    sampler_record = state.trail
+    if sampler_record is not None:
         has_indices = state.mid_epoch and not state.position.done  # in the first anchor
-        trail = {
-            **trail,
+        sampler_record = {
+            **sampler_record,
             "fingerprints": [],
-            "anchor": None if has_indices else trail["anchor"],
+            "anchor": None if has_indices else sampler_record["anchor"],
         }
-    return dataclasses.replace(state, setup=setup, trail=trail)
+    return dataclasses.replace(state, setup=setup, trail=sampler_record)

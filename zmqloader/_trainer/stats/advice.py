@@ -11,7 +11,7 @@ _MOSTLY_BUSY = 0.7
 _MOST_WORKERS_ADVISED = 1024
 
 
-class Evidence(NamedTuple):
+class Measurements(NamedTuple):
     """Times are in seconds."""
 
     waiting: float  # share of the whole time
@@ -27,64 +27,68 @@ class Evidence(NamedTuple):
     slowest: float  # sample
 
 
-def advise(seen: Evidence) -> tuple[Bottleneck, str]:
-    stages = seen.stages
-    work = stages["dataset"] + stages["collate"]
-    if seen.waiting < _LITTLE_WAITING:
+def advise(measured: Measurements) -> tuple[Bottleneck, str]:
+    stages = measured.stages
+    making = stages["dataset"] + stages["collate"]
+    if measured.waiting < _LITTLE_WAITING:
         return (
             "model",
             "The model sets the pace. The loader keeps up, and more workers will not help.",
         )
-    if seen.workers and seen.wait <= _LITTLE_WAITING * (seen.step + seen.wait):
-        return "start", f"The loop waits only as an epoch starts. {_about_starts(seen)}"
-    if stages["sampler"] > seen.wait / 2:
+    if measured.workers and measured.wait <= _LITTLE_WAITING * (measured.step + measured.wait):
+        return "start", f"The loop waits only as an epoch starts. {_about_starts(measured)}"
+    if stages["sampler"] > measured.wait / 2:
         return "sampler", (
             "The loop waits for the sampler, which runs in the loop's own thread, so more workers "
             "will not help. Move its work into the dataset."
         )
-    if stages["device"] > max(seen.wait / 2, work / max(1, seen.workers)):
+    if stages["device"] > max(measured.wait / 2, making / max(1, measured.workers)):
         return "device", (
             "The loop waits for copies to the device. Send smaller types, such as uint8, and "
             "convert them there."
         )
     # The window is fixed, so batches pile up in front of whatever is slowest.
-    if stages["transfer"] > max(work, stages["queue"]):
-        link = ", or use a faster link, or workers closer by" if seen.is_remote else ""
+    if stages["transfer"] > max(making, stages["queue"]):
+        remote_advice = ", or use a faster link, or workers closer by" if measured.is_remote else ""
         return "transfer", (
             "The loop waits for the transfer of batches, so more workers will not help. Send "
-            f"fewer bytes, such as uint8 in place of floats{link}."
+            f"fewer bytes, such as uint8 in place of floats{remote_advice}."
         )
     stage: Bottleneck = "collate" if stages["collate"] > stages["dataset"] else "dataset"
     text = f"The loop waits for {'collation' if stage == 'collate' else 'the dataset'}."
-    if seen.workers and seen.starting > seen.waiting / 2:
-        text += f" Most of that is as an epoch starts. {_about_starts(seen)}"
-    return stage, f"{text} {_about_workers(seen, work)}"
+    if measured.workers and measured.starting > measured.waiting / 2:
+        text += f" Most of that is as an epoch starts. {_about_starts(measured)}"
+    return stage, f"{text} {_about_workers(measured, making)}"
 
 
-def _about_starts(seen: Evidence) -> str:
-    if seen.could_persist:
+def _about_starts(measured: Measurements) -> str:
+    if measured.could_persist:
         return "persistent_workers=True would shorten that."
     return "That weighs less in longer epochs."
 
 
-def _about_workers(seen: Evidence, work: float) -> str:
-    busy = work / (seen.step + seen.wait)
-    workers = max(seen.workers, math.floor(busy + 0.5)) if seen.workers else 0  # a share is no cap
-    step = max(seen.step, 1e-9)
-    if busy < _MOSTLY_BUSY * workers and seen.slowest > 3 * work:
-        depth = math.ceil(seen.slowest / (max(step, work / workers) * workers))
+def _about_workers(measured: Measurements, making: float) -> str:
+    busy = making / (measured.step + measured.wait)
+    workers = (
+        max(measured.workers, math.floor(busy + 0.5)) if measured.workers else 0
+    )  # a share is no cap
+    step = max(measured.step, 1e-9)
+    if busy < _MOSTLY_BUSY * workers and measured.slowest > 3 * making:
+        depth = math.ceil(measured.slowest / (max(step, making / workers) * workers))
         return (
             "Workers stand idle while slow samples hold up the batches behind them. Mend the "
             f"slowest, or pass in_order=False, or prefetch_factor={depth}."
         )
-    needed = math.ceil(_HEADROOM * work / step)
+    needed = math.ceil(_HEADROOM * making / step)
     if needed > _MOST_WORKERS_ADVISED:
         return "It does next to nothing else, so each further worker on a CPU of its own will help."
-    effect = "end" if needed <= seen.epoch_batches / 4 else "shorten"  # the first batch stays slow
-    needed = math.ceil(min(needed, seen.epoch_batches))
+    effect = (
+        "end" if needed <= measured.epoch_batches / 4 else "shorten"
+    )  # the first batch stays slow
+    needed = math.ceil(min(needed, measured.epoch_batches))
     if (more := math.ceil(needed - workers)) < 1:
         return "More workers will not help, but quicker samples or a higher prefetch_factor may."
     text = f"About {more} more worker{'s' * (more > 1)} for this loader would {effect} the waiting."
-    if more > seen.spare_cpus:
+    if more > measured.spare_cpus:
         text += " This machine lacks the CPUs for that, so unless they wait for I/O, use pools."
     return text

@@ -9,7 +9,7 @@ from typing import Any
 
 from zmqloader._base.cpus import usable_cpus
 from zmqloader._trainer.batch import IN_PROCESS, LOCAL, LoadedBatch
-from zmqloader._trainer.stats.advice import Evidence, advise
+from zmqloader._trainer.stats.advice import Measurements, advise
 from zmqloader._trainer.stats.result import STAGES, Bottleneck, SourceStats, Stats
 
 _SLOWEST_KEPT = 5
@@ -32,7 +32,7 @@ class StatsRecorder:
     def __init__(self) -> None:
         self._sources: defaultdict[str, _Source] = defaultdict(_Source)
         self._batches = self._samples = self._replaced = self._epochs = self._firsts = 0
-        self._away = self._waited = self._starting = 0.0
+        self._in_loop = self._waited = self._starting = 0.0
         self._slowest: list[tuple[Any, float]] = []
         self._threshold = 0.0  # that a sample must pass to be among them
 
@@ -40,14 +40,14 @@ class StatsRecorder:
         self._epochs += 1
         self.add_time(0, waited, True)
 
-    def add_time(self, away: float, waited: float, is_first: bool) -> None:
-        self._away += away
+    def add_time(self, in_loop: float, waited: float, is_first: bool) -> None:
+        self._in_loop += in_loop
         self._waited += waited
         if is_first:
             self._starting += waited
 
     def add_batch(self, loaded: LoadedBatch, on_device: float, is_first: bool) -> None:
-        _, draw, report, timing = loaded
+        _, batch_indices, report, timing = loaded
         self._batches += 1
         self._firsts += is_first
         self._samples += report.samples
@@ -58,7 +58,7 @@ class StatsRecorder:
         source.last_seen = self._epochs
         seconds = source.seconds
         if not is_first:  # which waits for the shuffle, and for the workers to start
-            seconds[0] += draw.seconds
+            seconds[0] += batch_indices.seconds
             seconds[1] += max(0, timing.held - report.loading - report.collating)
         seconds[2] += report.loading
         seconds[3] += report.collating
@@ -68,7 +68,9 @@ class StatsRecorder:
             self._sources[name].retries += 1
         if report.slowest > self._threshold:
             with suppress(TypeError, StopIteration):
-                indices = [draw.indices] if report.slowest_at < 0 else draw.indices
+                indices = (
+                    [batch_indices.indices] if report.slowest_at < 0 else batch_indices.indices
+                )
                 self._add_slow(
                     next(islice(indices, max(0, report.slowest_at), None)), report.slowest
                 )
@@ -79,30 +81,32 @@ class StatsRecorder:
             for name, s in self._sources.items()
         }
         totals = [sum(s.seconds[n] for s in self._sources.values()) for n in range(len(STAGES))]
-        stages, seconds = _means(totals, self._batches), self._away + self._waited
+        stages, seconds = _means(totals, self._batches), self._in_loop + self._waited
         waiting = self._waited / seconds if seconds else 0.0
-        verdict: tuple[Bottleneck, str] = "none", "No batch has been taken yet."
+        conclusion: tuple[Bottleneck, str] = "none", "No batch has been taken yet."
         if self._batches:
-            verdict = advise(self._evidence(stages, waiting, persistent))
+            conclusion = advise(self._measurements(stages, waiting, persistent))
         return Stats(
             self._batches, self._samples, seconds, self._samples / seconds if seconds else 0.0,
             waiting, stages, sources, sum(source.retries for source in sources.values()),
-            self._replaced, self._slowest.copy(), *verdict,
+            self._replaced, self._slowest.copy(), *conclusion,
         )  # fmt: skip
 
-    def _evidence(self, stages: dict[str, float], waiting: float, persistent: bool) -> Evidence:
+    def _measurements(
+        self, stages: dict[str, float], waiting: float, persistent: bool
+    ) -> Measurements:
         latest = max(source.last_seen for source in self._sources.values())
         active = {n: s.mean_workers for n, s in self._sources.items() if s.last_seen == latest}
-        slowest_link = max(self._sources, key=lambda name: self._sources[name].seconds[4])
-        return Evidence(
+        slowest_source = max(self._sources, key=lambda name: self._sources[name].seconds[4])
+        return Measurements(
             waiting=waiting,
-            starting=self._starting / (self._away + self._waited),
-            step=self._away / self._batches,
+            starting=self._starting / (self._in_loop + self._waited),
+            step=self._in_loop / self._batches,
             wait=(self._waited - self._starting) / max(1, self._batches - self._firsts),
             stages=stages,
             workers=sum(active.values()),
             spare_cpus=usable_cpus() - active.get(LOCAL, 0),
-            is_remote=slowest_link not in (LOCAL, IN_PROCESS),
+            is_remote=slowest_source not in (LOCAL, IN_PROCESS),
             could_persist=LOCAL in active and self._epochs > 1 and not persistent,
             epoch_batches=self._batches / self._firsts if self._firsts else math.inf,
             slowest=self._slowest[0][1] if self._slowest else 0,

@@ -18,7 +18,7 @@ class Replacements:
     def start_epoch(self) -> None:
         self._samples = self._replaced = 0
 
-    def add(self, report: Report, largest_share: float) -> None:
+    def add(self, report: Report, max_replaced: float) -> None:
         self._samples += report.samples
         if not report.replaced:
             return
@@ -27,9 +27,9 @@ class Replacements:
             if name not in self._logged:
                 self._logged.add(name)
                 logger.warning("zmqloader replaced %s, which raised %s", name, error)
-        if self._replaced > largest_share * max(self._samples, _FEWEST_SAMPLES):
+        if self._replaced > max_replaced * max(self._samples, _FEWEST_SAMPLES):
             raise ZmqLoaderError(
                 f"{self._replaced:,} of this epoch's {self._samples:,} samples so far have failed, "
-                f"which is more than max_replaced={largest_share:g} allows. The last was {name}, "
+                f"which is more than max_replaced={max_replaced:g} allows. The last was {name}, "
                 f"which raised {error}"
             )
