@@ -1,3 +1,5 @@
+"""`ZmqLoader.replay` makes an earlier batch again, without affecting the run."""
+
 import itertools
 import os
 import random

@@ -1,3 +1,5 @@
+"""A loader that is given a saved state yields the batches that the first run would have."""
+
 import copy
 import itertools
 import json
@@ -29,6 +31,8 @@ class Eager:
 
 
 class Lazy:
+    """Draws each index from Python's global generator only when it is asked for."""
+
     def __iter__(self):
         return (random.randrange(LENGTH) for _ in range(LENGTH))
 
@@ -53,7 +57,7 @@ class Rewinding:
 
 
 class Remembering(data.DistributedSampler):
-    """Has a state that, once loaded, applies to its next pass alone."""
+    """Has a state that, once loaded, applies only to its next iteration."""
 
     given = start = 0
 
@@ -71,6 +75,8 @@ class Remembering(data.DistributedSampler):
 
 
 class Cursor:
+    """An iterator whose state is the indices that it has yet to give."""
+
     def __init__(self, order):
         self.order = order
 
@@ -123,6 +129,7 @@ SAMPLERS = {
 
 
 def set_epoch(loader, epoch):
+    """Call set_epoch on the samplers that do not count epochs by themselves."""
     if (
         isinstance(loader.sampler, data.DistributedSampler)
         and type(loader.sampler) is not ShardSampler
@@ -332,6 +339,7 @@ def test_an_unused_iterator_does_not_use_up_the_state():
 
 
 def midway(loader):
+    """Take two batches, and return the loader's state."""
     list(itertools.islice(loader, 2))
     return loader.state_dict()
 
@@ -382,7 +390,7 @@ def test_a_sampler_that_shares_a_generator_with_the_model_cannot_be_exact():
         random.random()
     second = ZmqLoader(range(LENGTH), 2, sampler=Lazy())
     second.load_state_dict(first.state_dict())
-    for _ in range(2):  # and it never starts afresh in silence
+    for _ in range(2):  # a second try must not silently start the epoch afresh
         with pytest.raises(ZmqLoaderError, match="nothing else uses"):
             iter(second)
 
@@ -441,7 +449,7 @@ def test_an_invalid_state_is_refused_with_its_reason():
 
 
 def saved_loaders():
-    """Those whose states are in the fixture."""
+    """Return the loaders whose states are in fixtures/state-v1.json."""
     names = "shuffle", "generator", "distributed", "shard", "lazy", "rewinding", "cursor"
     return {name: ZmqLoader(DATASET, **SAMPLERS[name]()) for name in names}
 

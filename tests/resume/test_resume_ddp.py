@@ -1,3 +1,5 @@
+"""A distributed run that is killed resumes from its checkpoint, even on another world size."""
+
 import json
 import signal
 import subprocess
@@ -23,6 +25,7 @@ def store(tmp_path):
 
 
 def launch(folder, world_size, kill_at=None, **arguments):
+    """Run the ranks until they finish or reach step `kill_at`, and return their checkpoint."""
     folder.mkdir(exist_ok=True)
     program, env = PROGRAMS / "resumable_rank.py", environment(GLOO_SOCKET_IFNAME="lo")
     ranks = [

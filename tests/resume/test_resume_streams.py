@@ -1,3 +1,5 @@
+"""An IterableDataset resumes where each worker's copy of it had got to."""
+
 import itertools
 import random
 
@@ -12,12 +14,17 @@ from zmqloader._fetch import streams
 
 
 def my_samples():
-    """Of unequal lengths: one ends on a full batch of 2, and one has only a short one."""
+    """Return this worker's samples.
+
+    The workers' lengths differ: one ends on a full batch of 2, and one has only a short batch.
+    """
     info = get_worker_info()
     return range(7) if info is None else [range(4), range(10, 17), range(20, 21)][info.id]
 
 
 class Rewinding(IterableDataset):
+    """Has a state, and goes on to its next epoch by itself as it runs out."""
+
     def __init__(self):
         self.rounds = self.next = 0
         self.own = np.random.default_rng(0)
@@ -36,6 +43,8 @@ class Rewinding(IterableDataset):
 
 
 class Reader:
+    """An iterator that has a state."""
+
     position = 0
 
     def __next__(self):
@@ -52,11 +61,15 @@ class Reader:
 
 
 class WithReader(IterableDataset):
+    """Only its iterator has a state."""
+
     def __iter__(self):
         return Reader()
 
 
 class Stateless(IterableDataset):
+    """Neither it nor its iterator has a state."""
+
     def __iter__(self):
         return ((value, random.random()) for value in my_samples())
 
@@ -78,6 +91,7 @@ def test_from_every_position_the_rest_of_the_run_is_the_same(kind, arguments):
 
 
 def midway(loader):
+    """Take two batches, and return the loader's state."""
     list(itertools.islice(loader, 2))
     return loader.state_dict()
 

@@ -1,4 +1,4 @@
-"""Makes plain DataLoaders use this backend: all of them, or those rebuilt from a ZmqLoader."""
+"""Makes plain DataLoaders use zmqloader: all of them, or only those rebuilt from a ZmqLoader."""
 
 import os
 import warnings
@@ -27,7 +27,7 @@ def install(*, seeding: Literal["batch", "worker"] = "worker") -> None:
 
 
 def child_environment(seeding: str) -> dict[str, str]:
-    """The variables that make a new interpreter call `install` as it starts."""
+    """Return the environment variables that make a new interpreter call `install` as it starts."""
     check_seeding(seeding)
     path = os.environ.get("PYTHONPATH", "")
     if STARTUP_FOLDER not in path.split(os.pathsep):
@@ -36,7 +36,10 @@ def child_environment(seeding: str) -> dict[str, str]:
 
 
 def patch_dataloader() -> None:
-    """Until `install` is called, this changes nothing for a loader without a TaggedTimeout."""
+    """Make DataLoader ask `_make_iterator` for its iterators.
+
+    Until `install` is called, this changes nothing for a loader without a TaggedTimeout.
+    """
     global _patched
     if _patched:
         return
@@ -46,10 +49,10 @@ def patch_dataloader() -> None:
 
 
 def _make_iterator(loader: Any) -> Any:
-    """Return None to leave the loader to torch."""
+    """Return our iterator for a loader, or None to leave the loader to torch."""
     if not _is_ours(loader):
         return None
-    # Imported late, as the patch may be applied in the middle of importing them.
+    # These are imported late, as the patch may be applied while they are being imported.
     from zmqloader._trainer.iterator import BatchIterator
     from zmqloader._trainer.settings import Options
 
@@ -58,6 +61,7 @@ def _make_iterator(loader: Any) -> Any:
 
 
 def _warn_of_own_workers(loader: Any) -> None:
+    """Warn if a loader that should use zmqloader makes one of torch's iterators itself."""
     if loader.num_workers and _is_ours(loader):
         warnings.warn(
             f"{type(loader).__name__} starts workers of its own, which zmqloader cannot "
@@ -67,6 +71,7 @@ def _warn_of_own_workers(loader: Any) -> None:
 
 
 def _is_ours(loader: Any) -> bool:
+    """Return True if zmqloader should make this loader's batches."""
     if hasattr(loader.timeout, "options") or _seeding == "batch":
         return True
     return _seeding == "worker" and loader.num_workers > 0

@@ -1,4 +1,4 @@
-"""The iterator that a training loop holds."""
+"""Defines the iterator that the loop holds, which ties the other parts of the trainer together."""
 
 import dataclasses
 import weakref
@@ -22,9 +22,11 @@ from zmqloader._trainer.settings import Options, read_job, read_settings
 
 
 class BatchIterator:
-    """Holds no reference to its loader, which may hold one to it.
+    """Starts an epoch, hands its batches to the loop, and records each for states and stats.
 
-    The underscored methods and `_workers` are those of DataLoader's iterators that frameworks use.
+    It holds no reference to its loader, because the loader may hold one to it. `_reset`,
+    `_shutdown_workers`, `_workers` and `_num_yielded` have the names that DataLoader's iterators
+    use, because torch and frameworks rely on them.
     """
 
     _epoch: WorkerEpoch | InProcessEpoch
@@ -57,17 +59,19 @@ class BatchIterator:
             self._engines.close()
 
     def _start(self, loader: DataLoader[Any]) -> None:
+        """Begin an epoch, on workers if the loader has any and otherwise in this process."""
         started = perf_counter()
         resources, device = Resources.of(loader), self._options.device
         pinning = resources.pinning(loader.pin_memory, device)
         self._pinned = loader.pin_memory and pinning is not None
         self._feed = None if device is None else resources.feed(device)
+        # The next batch, whose copy to the device has started, or the error to raise in its place.
         self._ahead: tuple[LoadedBatch, Staged] | Exception | None = None
         self._num_yielded = 0
         self._is_shut = False
         self._reported_length = torch_private.reported_length_of(loader)
         self._history, self._recorders = resources.history, resources.recorders
-        self._on_device = 0.0  # seconds, since the last batch was delivered
+        self._on_device = 0.0  # seconds spent on pinning and copying since the last batch
 
         self._epoch_run = current = open_epoch(
             loader, self._history, self._engines, self._settings, self._seed_group
@@ -86,7 +90,7 @@ class BatchIterator:
             current.in_process_stream = weakref.ref(self._epoch.stream) if job.iterable else None
         self._recorders.replacements.start_epoch()
         self._recorders.recorder.start_epoch(perf_counter() - started)
-        self._left_at: float | None = None  # when the loop last went off with a batch
+        self._left_at: float | None = None  # when __next__ last returned to the loop
 
     def __iter__(self) -> "BatchIterator":
         return self
@@ -99,14 +103,14 @@ class BatchIterator:
         left_at, is_first = self._left_at or asked_at, self._left_at is None
         self._history.before_batch(current)
         try:
-            if torch_private.is_profiling():  # marking the span costs too much otherwise
+            if torch_private.is_profiling():  # the span is too costly to mark at other times
                 with torch.profiler.record_function("enumerate(DataLoader)#ZmqLoader.__next__"):
                     loaded = self._next_batch()
             else:
                 loaded = self._next_batch()
         except StopIteration:
             current.position.finished |= not self._is_shut
-            is_first = True  # stopping the workers counts with starting them
+            is_first = True  # the time to stop the workers counts as start-up time
             raise
         except Exception:
             if self._epoch.failed is not None:
@@ -121,6 +125,7 @@ class BatchIterator:
             recorder.add_time(asked_at - left_at, self._left_at - asked_at, is_first)
         recorder.add_batch(loaded, self._on_device, is_first)
         self._on_device = 0.0
+        # The batch counts as failed until `after_batch`, because `replacements.add` may raise.
         current.last_asked, current.failed = loaded.batch_indices.number, True
         self._recorders.replacements.add(loaded.report, self._options.max_replaced)
         self._history.after_batch(current, loaded.report)
@@ -136,6 +141,7 @@ class BatchIterator:
         raise NotImplementedError("a ZmqLoader's iterator cannot be pickled")
 
     def _next_batch(self) -> LoadedBatch:
+        """Return the next batch, pinned or on the device if the loader asks for that."""
         if self._feed is None and not self._pinned:
             return self._epoch.next_batch()
         ahead, self._ahead = self._ahead, None
@@ -162,6 +168,7 @@ class BatchIterator:
             return error.with_traceback(None)
 
     def _stage(self, loaded: LoadedBatch) -> tuple[LoadedBatch, Staged]:
+        """Pin a batch and start its copy to the device. An error here is that batch's error."""
         started, self._epoch.failed = perf_counter(), loaded.batch_indices.number
         # Received tensors are pinned already and pass untouched. This is for batches made in this
         # process, and for classes with a pin_memory() method.

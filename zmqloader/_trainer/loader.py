@@ -1,4 +1,7 @@
-"""ZmqLoader: DataLoader's arguments, and ours."""
+"""Defines ZmqLoader, which checks its arguments and has the public methods.
+
+The loading itself starts in iterator.py, which plain DataLoaders use too after `install()`.
+"""
 
 import copy
 import dataclasses
@@ -24,6 +27,7 @@ from zmqloader._trainer.settings import HANG_SECONDS, MAX_REPLACED, Options, rea
 from zmqloader._trainer.stats.recorder import StatsRecorder
 from zmqloader._trainer.stats.result import Stats
 
+# The options that also become attributes of the loader.
 _KEYWORDS = (
     "pools key_file device seeding check_finite encrypt pool_timeout hang_timeout on_error "
     "max_replaced"
@@ -40,7 +44,7 @@ class ZmqLoader(DataLoader[T]):
 
     Args:
         pools: running `zmqloader serve` pools, which work beside the `num_workers` local workers.
-            Each entry is "tcp://HOST:PORT", where HOST may have several addresses; or a folder that
+            Each one is "tcp://HOST:PORT", where HOST may have several addresses; or a folder that
             pools announce themselves in; or what `zmqloader.ray.start_pools` returns.
         key_file: the key shared with the pools. By default $ZMQLOADER_KEY_FILE, or else the user's
             default key file.
@@ -53,7 +57,7 @@ class ZmqLoader(DataLoader[T]):
             addresses that have never answered.
         hang_timeout: a worker that spends this many seconds on one sample is killed and replaced.
         on_error: "replace" puts another sample in the place of one that raises, and logs it.
-        max_replaced: raise after all, once more than this share of an epoch's samples has failed.
+        max_replaced: raise after all, once over this fraction of an epoch's samples has failed.
     """
 
     def __init__(
@@ -99,7 +103,7 @@ class ZmqLoader(DataLoader[T]):
         )  # fmt: skip
         if specs and num_workers == 0:
             # DataLoader allows these two only with local workers, but they apply to pools as well.
-            # if rebuilt
+            # A loader that is rebuilt from another's attributes gets them through `timeout`.
             original = timeout.options if isinstance(timeout, TaggedTimeout) else options
             options = dataclasses.replace(
                 options,
@@ -107,11 +111,12 @@ class ZmqLoader(DataLoader[T]):
                 pool_persistent=persistent_workers or original.pool_persistent,
             )
             prefetch_factor, persistent_workers = None, False
-        seeding_of(dataset, options)
+        seeding_of(dataset, options)  # raises if the options do not suit the dataset
         if specs:
-            gather_user_code()  # now, before the user edits it for their next run
+            gather_user_code()  # read the files now, before the user edits them for another run
         self._zmqloader_options = options
-        # For frameworks to read. We do not, as a subclass may have a `device` of its own.
+        # These attributes are for frameworks to read. The loader itself never reads them, because a
+        # subclass may have a `device` of its own.
         for name in _KEYWORDS.split():
             if not hasattr(self, name):
                 setattr(self, name, getattr(options, name))
@@ -141,21 +146,21 @@ class ZmqLoader(DataLoader[T]):
         super().__setattr__(attr, val)
 
     def close(self) -> None:
-        """Stop the workers and leave the pools now. Iterating again starts afresh."""
+        """Stop the workers and disconnect from the pools now. Iterating again starts afresh."""
         self._iterator = None
         Resources.of(self).close()
 
     def state_dict(self) -> dict[str, Any]:
-        """The place after the last batch that the loop took, in a few numbers and a string.
+        """Return the position after the last batch that the loop took, as numbers and a string.
 
-        `state["epoch"]` is the epoch that a loader with this state goes on with.
+        `state["epoch"]` is the epoch that a loader with this state continues or starts.
         """
         setup, parts = setup_of(self, self._zmqloader_options), SamplerParts.of(self)
         history = Resources.of(self).history
         return history.save(setup, parts, self.generator is None, lightning_progress()).to_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Have the next iteration go on from that place. It also stops the workers."""
+        """Make the next iteration resume from a saved state. This also stops the workers."""
         setup, parts = setup_of(self, self._zmqloader_options), SamplerParts.of(self)
         Resources.of(self).history.load(decode_and_check_state(state_dict), setup, parts)
         self.close()
@@ -184,7 +189,10 @@ class ZmqLoader(DataLoader[T]):
         return feed.deliver(feed.stage(loaded))
 
     def stats(self, *, reset: bool = False) -> Stats:
-        """Where the time has gone. Print it for advice. With `reset`, counting starts afresh."""
+        """Return where the loop's time has gone. Print the result for a table and advice.
+
+        With `reset`, the counting then starts afresh.
+        """
         resources = Resources.of(self)
         persistent = self.persistent_workers or self._zmqloader_options.pool_persistent
         stats = resources.recorders.recorder.summarize(persistent)
@@ -202,6 +210,7 @@ class ZmqLoader(DataLoader[T]):
         return {**vars(self), "_iterator": None, "_zmqloader": copy.copy(Resources.of(self))}
 
     def _get_iterator(self) -> Any:
+        """DataLoader.__iter__ calls this when it needs a new iterator."""
         if (state := state_skipped_by_lightning(self)) is not None:
             self.load_state_dict(state)
         return BatchIterator(self, self._zmqloader_options)

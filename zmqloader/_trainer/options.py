@@ -1,4 +1,4 @@
-"""The arguments that ZmqLoader has and DataLoader lacks, and how they follow a loader around."""
+"""Carries ZmqLoader's own options over to a DataLoader that a framework rebuilds from it."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""What a loader keeps from one epoch to the next."""
+"""Holds what a loader keeps from one epoch to the next."""
 
 import copy
 import weakref
@@ -19,13 +19,21 @@ from zmqloader._trainer.stats.replacements import Replacements
 
 @dataclass
 class Recorders:
-    """Shared with the iterators."""
+    """What a loader and its iterators record batches in.
+
+    They share this object, so that `stats(reset=True)` also reaches an iterator that is in use.
+    """
 
     recorder: StatsRecorder = field(default_factory=StatsRecorder)
     replacements: Replacements = field(default_factory=Replacements)
 
 
 class Resources:
+    """A loader's history, recorders, engines and device feeds.
+
+    Old pickles hold this class's path and its one argument, so neither may change.
+    """
+
     def __init__(self, history: History | None = None) -> None:
         self.history = history or History()
         self.recorders = Recorders()
@@ -36,7 +44,7 @@ class Resources:
 
     @classmethod
     def of(cls, loader: Any) -> "Resources":
-        """Made on first use, as the loader may be a plain DataLoader."""
+        """Return a loader's resources. They are made on first use, as it may be a DataLoader."""
         if "_zmqloader" not in vars(loader):
             vars(loader)["_zmqloader"] = cls()
         resources: Resources = vars(loader)["_zmqloader"]
@@ -47,7 +55,11 @@ class Resources:
         return Resources, (copy.copy(self.history),)
 
     def engines(self, settings: Settings) -> Engines:
-        """As in DataLoader, persistent local workers belong to their iterator."""
+        """Return the engines for a new iterator.
+
+        As in DataLoader, persistent local workers belong to their iterator. All other engines are
+        shared.
+        """
         if not (settings.persistent and settings.num_workers):
             return self._shared_engines
         engines = Engines()
@@ -55,13 +67,18 @@ class Resources:
         return engines
 
     def pinning(self, pin_memory: bool, target: torch.device | None) -> torch.device | None:
+        """Return the accelerator to pin memory for, or None to use ordinary memory."""
         device = pinning_device(pin_memory and not self._cannot_pin, target)
         if pin_memory and device is None:
             self._cannot_pin = True  # so that the warning is given once
         return device
 
     def feed(self, device: torch.device) -> Feed:
-        """One side stream for all epochs, as torch caches device memory by stream."""
+        """Return what copies batches to `device`.
+
+        All epochs use the same feed and so the same CUDA stream, as torch caches device memory by
+        stream.
+        """
         if device not in self._feeds:
             self._feeds[device] = make_feed(device)
         return self._feeds[device]

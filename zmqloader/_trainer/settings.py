@@ -1,4 +1,7 @@
-"""Reads a loader's attributes: where its batches are made, and what the workers are to do."""
+"""Defines the loader's own options, and reads a loader's attributes into settings and a job.
+
+The `Settings` say where batches are made. The `Job` says what a worker does to make one.
+"""
 
 import multiprocessing
 import os
@@ -33,6 +36,11 @@ MAX_REPLACED = 0.05
 
 @dataclass(frozen=True)
 class Options:
+    """The arguments that ZmqLoader has and DataLoader lacks. ZmqLoader describes each.
+
+    Pickled loaders hold the field names, so no field may be renamed.
+    """
+
     seeding: Seeding
     pools: tuple[PoolSpec, ...] = ()
     key_file: str | os.PathLike[str] | None = None
@@ -43,7 +51,8 @@ class Options:
     hang_timeout: float = HANG_SECONDS
     on_error: Literal["raise", "replace"] = "raise"
     max_replaced: float = MAX_REPLACED
-    # For a loader with pools alone, on which DataLoader would refuse its own two arguments.
+    # These hold prefetch_factor and persistent_workers for a loader that has only pools, because
+    # DataLoader refuses both arguments without local workers.
     pool_prefetch_factor: int | None = None
     pool_persistent: bool = False
 
@@ -60,8 +69,10 @@ class Options:
 
 
 class Settings(NamedTuple):
+    """Which workers and pools a loader uses, and how. An engine is reused while these are equal."""
+
     num_workers: int
-    fork: bool
+    fork: bool  # local workers are forked, not spawned
     pools: tuple[PoolSpec, ...]
     key: Key | None
     encrypt: bool
@@ -78,12 +89,15 @@ class Settings(NamedTuple):
 
 
 class EpochSeed(NamedTuple):
+    """The numbers that, with a batch's own number, decide that batch's seed."""
+
     base_seed: int
-    epoch: int
+    epoch: int  # counts every iter(), including a peek
     rank: int
 
 
 def seeding_of(dataset: Any, options: Options) -> Seeding:
+    """Return the seeding that applies to a dataset. Raise if the options do not suit it."""
     seeding = "worker" if isinstance(dataset, IterableDataset) else options.seeding
     if seeding == "worker" and options.pools:
         raise ValueError(
@@ -99,6 +113,7 @@ def seeding_of(dataset: Any, options: Options) -> Seeding:
 
 
 def unbatched(index_sampler: Any) -> Any:
+    """Return the sampler inside torch's own BatchSampler, or any other sampler as it is."""
     return index_sampler.sampler if type(index_sampler) is BatchSampler else index_sampler
 
 
@@ -161,7 +176,10 @@ def read_job(loader: Any, options: Options) -> Job:
 
 
 def _covered_length(sampler: Any, dataset: Any) -> int:
-    """The dataset's length if the sampler is known to draw from all of it, or else 0."""
+    """Return the dataset's length if the sampler is known to draw from all of it, or else 0.
+
+    Only then may on_error="replace" choose a substitute from the whole dataset.
+    """
     source = None
     if type(sampler) in (SequentialSampler, RandomSampler):
         source = sampler.data_source

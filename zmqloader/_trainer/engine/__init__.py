@@ -1,1 +1,10 @@
-"""Sends an epoch's tasks, receives its batches, and copies them to the device."""
+"""Sends an epoch's tasks, receives its batches, and copies them to the device.
+
+- epochs.py is what the iterator calls. It gets batches from an engine, or makes them itself.
+- engine.py keeps the window full, waits for each batch, and enforces the timeouts.
+- message_loop.py sends tasks to the local workers and the pools, and acts on their replies.
+- socket_lock.py shares the sockets between the loop's thread and a background thread.
+- receiver.py reads a batch's bytes into buffers, which memory.py allocates.
+- decoder.py rebuilds the batch around those buffers. It has nothing to do with a store's decoders.
+- device.py copies batches to the device.
+"""

@@ -1,4 +1,7 @@
-"""Puts a received batch together again, around the buffers that it was received into."""
+"""Rebuilds a received batch around the buffers that it was received into.
+
+This reverses `_codec/encoder.py`. Arrays use those buffers as their memory wherever that is safe.
+"""
 
 import ctypes
 import io
@@ -44,6 +47,7 @@ def decode_arrays(
 def _array(
     buffers: list[Buffer], pinned: bool, kind: str, name: str, shape: list[int], data: bytes | int
 ) -> Any:
+    """Check one array's description, and build it. `data` is its bytes or its buffer's number."""
     if kind != "tensor" and not _NUMPY_DTYPE.fullmatch(name):  # objects would be raw pointers
         raise ValueError(f"{name!r} is not a plain dtype")
     dtype: Any = _DTYPES[name] if kind == "tensor" else np.dtype(name)
@@ -63,7 +67,7 @@ def _array(
 
 
 def _is_modest(empty_shape: list[int]) -> bool:
-    """Even without elements, an array's strides must fit in 64 bits."""
+    """Return True if an array's strides fit in 64 bits, as they must even if it is empty."""
     return math.prod(filter(None, empty_shape)) < 1 << 56
 
 
@@ -78,6 +82,8 @@ def _tensor(
 
 
 class _Unpickler(pickle.Unpickler):
+    """Loads a batch's structure, and puts the decoded arrays in the places marked for them."""
+
     arrays: list[Any]
 
     def find_class(self, module: str, name: str) -> Any:

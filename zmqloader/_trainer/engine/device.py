@@ -13,11 +13,11 @@ from zmqloader._trainer.engine.memory import with_index
 
 
 class Staged(NamedTuple):
-    """A batch whose tensors may still be on their way."""
+    """A batch whose copy to the device may not have finished yet."""
 
     batch: Any
     tensors: list[torch.Tensor]
-    copied: Any  # a CUDA event
+    copied: Any  # the CUDA event that marks the end of the copy, or None
 
 
 def check_device(device: torch.device) -> None:
@@ -29,7 +29,7 @@ def check_device(device: torch.device) -> None:
 
 
 class PlainFeed:
-    """For devices other than CUDA: copies each batch when the loop asks for it."""
+    """Copies each batch to a device other than CUDA, at the time when the loop asks for it."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -42,11 +42,14 @@ class PlainFeed:
 
 
 class CudaFeed:
+    """Copies batches to a GPU on its own CUDA stream, so that the copy overlaps with the step."""
+
     def __init__(self, device: torch.device) -> None:
         self._device = with_index(device)
         self._stream = torch.cuda.Stream(self._device)
 
     def stage(self, batch: Any) -> Staged:
+        """Start copying a batch's tensors, and return without waiting for them."""
         tensors = []
 
         def start_copy(value: Any) -> Any:
@@ -61,12 +64,14 @@ class CudaFeed:
         return Staged(batch, tensors, self._stream.record_event())
 
     def deliver(self, staged: Staged) -> Any:
+        """Make the current stream wait for the copy, and return the batch on the device."""
         consumer = torch.cuda.current_stream(self._device)
         consumer.wait_event(staged.copied)
         for tensor in staged.tensors:
-            # Or its memory would go to a later copy while the consumer's kernels still read it.
+            # Without this, a later copy could reuse its memory while the consumer reads it.
             tensor.record_stream(consumer)
-        # What hides its tensors from record_stream is copied now, on the consumer's stream.
+        # An object that hides its tensors from record_stream is copied now, on the consumer's
+        # stream.
         return _map_movable(staged.batch, lambda value: value.to(self._device))
 
 

@@ -1,4 +1,7 @@
-"""Runs one epoch at a time: keeps the window full, and hands over each batch or error in turn."""
+"""Gets an epoch's batches from workers: keeps the window full, and waits for each batch.
+
+`Engine` does that for one epoch at a time. `Engines` keeps engines from one epoch to the next.
+"""
 
 import logging
 import math
@@ -24,18 +27,24 @@ from zmqloader._wire.messages import PING_SECONDS, Exhausted
 logger = logging.getLogger("zmqloader")
 
 FIRST_ANSWER_SECONDS = 2.0  # how long an epoch's start waits for a pool that has never answered
-LONG_WAIT_SECONDS = 10.0  # a wait is logged after that, unless batches usually take a third as long
-LOG_INTERVAL_SECONDS = 60.0  # and in any case this often
+LONG_WAIT_SECONDS = 10.0  # a longer wait is logged, unless batches usually take a third as long
+LOG_INTERVAL_SECONDS = 60.0  # a wait this long is always logged, and then again this often
 
 T = TypeVar("T")
 Taken: TypeAlias = tuple[BatchIndices, Outcome]
 
 
 class TimedOut(ZmqLoaderError):
-    """The batch may yet come, so the epoch can go on."""
+    """The loader's `timeout` has passed. The batch may yet come, so the epoch can go on."""
 
 
 class Engine:
+    """Turns the sampler's indices into tasks, and hands over each batch or error.
+
+    It owns the local workers and the connections to the pools. A background thread goes on
+    receiving batches while the loop is busy with its own code.
+    """
+
     def __init__(self, settings: Settings, memory: Memory) -> None:
         self.settings = settings
         self.memory = memory
@@ -46,8 +55,8 @@ class Engine:
         self._sampler: Iterator[BatchIndices] | None = None  # None once it is used up
         self._window_indices: dict[
             int, BatchIndices
-        ] = {}  # those not yet taken, by the scheduler's number
-        self._background_error: BaseException | None = None  # met in the background
+        ] = {}  # The indices of the batches in the window, by the scheduler's number for each.
+        self._background_error: BaseException | None = None  # raised on the background thread
         self._thread_is_prepared = False
         self._closing = False
         self._closed = False
@@ -59,17 +68,22 @@ class Engine:
     def begin(
         self, job: Job, seed: EpochSeed, sampler: Iterator[BatchIndices], first_worker: int
     ) -> None:
+        """Start an epoch. If each worker has its own state, `first_worker` goes first."""
         self._with_sockets(self._begin, job, seed, sampler, first_worker)
 
     def take(self, timeout: float) -> Taken | None:
-        """Wait for the next outcome, without limit if `timeout` is 0. None ends the epoch."""
+        """Wait for the next batch or error, or return None at the end of the epoch.
+
+        A `timeout` of 0 means no limit.
+        """
         return self._with_sockets(self._take, timeout)
 
     def take_if_ready(self) -> Taken | None:
         return self._with_sockets(self._take_ready)
 
     def end(self) -> None:
-        # In the middle of a turn, here or on another thread, there is no orderly way to stop.
+        """End the epoch, and keep the engine usable for another if that is possible."""
+        # While this or another thread is using the sockets, there is no orderly way to stop.
         if (
             self._socket_lock.is_held_by_this_thread()
             or self._socket_lock.has_callers()
@@ -81,15 +95,18 @@ class Engine:
             self._with_sockets(self._messages.end)
 
     def close(self) -> None:
+        """Stop the workers and close the sockets. A finalizer or a signal handler may call this."""
         if self._pid != os.getpid():  # a forked copy, whose sockets and workers are not ours
             return
         self._closing = True
         self._socket_lock.wake()
-        if not self._socket_lock.is_held_by_this_thread():  # or the interrupted turn will see to it
+        # If this call has interrupted the lock's holder, that holder tears the engine down.
+        if not self._socket_lock.is_held_by_this_thread():
             self._socket_lock.call_locked(self._tear_down)
             self._socket_lock.join()
 
     def _with_sockets(self, action: Callable[..., T], *arguments: Any) -> T:
+        """Call `action` while holding the sockets. Any error but a timeout closes the engine."""
         if self._pid != os.getpid():
             raise ZmqLoaderError("this iterator belongs to another process. Call iter() again.")
         try:
@@ -135,6 +152,7 @@ class Engine:
         self._socket_lock.start(self._step_in_background)
 
     def _wait_for_pools(self) -> None:
+        """At the first epoch, wait briefly for the pools, so that a refusal is reported at once."""
         pools, clock = self._messages.pools, self._messages.clock
         deadline = clock.now() + (0 if pools.started else FIRST_ANSWER_SECONDS)
         while not (pools.has_settled or self._closing) and (left := deadline - clock.now()) > 0:
@@ -142,6 +160,7 @@ class Engine:
         pools.conclude_greeting(has_workers=bool(self._scheduler.window))
 
     def _step_in_background(self) -> bool:
+        """Handle messages once on the background thread. Return False after an error."""
         try:
             if not self._thread_is_prepared:
                 self._thread_is_prepared = True
@@ -155,7 +174,9 @@ class Engine:
         return self._background_error is None
 
     def _take(self, timeout: float) -> Taken | None:
+        """Handle messages until a batch is ready. Log a long wait, and raise after a timeout."""
         clock, pools = self._messages.clock, self._messages.pools
+        # `served` is the last time at which there was a worker or a pool to wait for.
         started = served = clock.now()
         log_at = None
         warned = False
@@ -198,6 +219,7 @@ class Engine:
         return outcome
 
     def _take_ready(self) -> Taken | None:
+        """Return the next batch or error if it has arrived, and refill the window."""
         while True:
             outcome, number = self._scheduler.take(), self._scheduler.last_taken
             self._refill()
@@ -212,8 +234,13 @@ class Engine:
                 return batch_indices, outcome
 
     def _refill(self) -> None:
-        """Only ever on the caller's thread, as the sampler may use that thread's state."""
-        if self.settings.stateful and not self._scheduler.window:  # every stream has run out
+        """Add tasks until the window is full.
+
+        The background thread never calls this, because the sampler may use the state of the loop's
+        thread.
+        """
+        # Every worker's copy of the IterableDataset has run out.
+        if self.settings.stateful and not self._scheduler.window:
             self._sampler = None
         if self._sampler is None or not self._scheduler.has_room():
             return
@@ -258,11 +285,16 @@ class Engines:
         weakref.finalize(self, _close_all, self._all)
 
     def kept_seed(self, settings: Settings) -> int | None:
-        """Persistent workers keep their base seed. New ones given it would repeat old draws."""
+        """Return the base seed that persistent workers keep, or None if a new one must be drawn.
+
+        New workers with their own random states would repeat old random numbers if they got the old
+        seed.
+        """
         replaced = settings.stateful and not any(engine.usable for engine in self._idle)
         return self.base_seed if settings.persistent and not replaced else None
 
     def borrow(self, settings: Settings, pinning: torch.device | None) -> Engine:
+        """Return an idle engine that has these settings, or else a new one."""
         while self._idle:
             engine = self._idle.pop()
             pinned = pinning is not None
@@ -274,7 +306,7 @@ class Engines:
         return engine
 
     def take_back(self, engine: Engine) -> None:
-        """Keep it if it has persistent workers, or connections whose pools hold the dataset."""
+        """Keep an engine if it has persistent workers or pools that hold the job, or close it."""
         if (engine.settings.persistent or engine.settings.pools) and not self._idle:
             engine.end()
             if engine.usable:

@@ -1,4 +1,7 @@
-"""The two ways to get one epoch's batches into host memory: from workers, or in this process."""
+"""Gets one epoch's batches into host memory, either from workers or by making them here.
+
+`WorkerEpoch` and `InProcessEpoch` have the same methods, so the iterator can use either.
+"""
 
 import weakref
 from collections.abc import Callable, Iterator
@@ -29,6 +32,12 @@ from zmqloader._wire.messages import Failed, read_report
 
 
 class WorkerEpoch:
+    """An epoch whose batches come from workers, through an engine that it has borrowed.
+
+    It gives the engine back when it is closed or dropped. `hint` returns the text that tells the
+    user how to replay a batch that failed.
+    """
+
     def __init__(
         self,
         engines: Engines,
@@ -36,7 +45,7 @@ class WorkerEpoch:
         timeout: float,
         hint: Callable[[BatchIndices], str] | None,
     ) -> None:
-        self.failed: int | None = None  # the batch whose error was last raised
+        self.failed: int | None = None  # the number of the batch whose error was last raised
         self._engine: Engine | None = engine
         self._timeout = timeout
         self._hint = hint
@@ -84,6 +93,8 @@ class WorkerEpoch:
 
 
 class InProcessEpoch:
+    """An epoch without workers, which makes each batch in this process when it is asked for."""
+
     def __init__(
         self,
         job: Job,
@@ -121,6 +132,7 @@ class InProcessEpoch:
         return LoadedBatch(batch, batch_indices, report, BatchTiming())
 
     def next_batch_if_ready(self) -> LoadedBatch | None:
+        """Return None, because no batch is made ahead of time."""
         return None
 
     def close(self) -> None:
@@ -128,6 +140,7 @@ class InProcessEpoch:
 
 
 def _make_tensor(pool: BufferPool, recipe: AsTensor | Stack) -> torch.Tensor:
+    """Build the tensor that the collator describes, which a worker would have sent as bytes."""
     if isinstance(recipe, AsTensor):
         return torch.from_numpy(recipe.array)
     buffer = pool.take(recipe.size)
@@ -137,6 +150,7 @@ def _make_tensor(pool: BufferPool, recipe: AsTensor | Stack) -> torch.Tensor:
 
 @contextmanager
 def _explained(number: int) -> Iterator[None]:
+    """Raise the user's own error in place of a StepFailed, with a note on where it happened."""
     try:
         yield
     except StepFailed as failure:
@@ -146,7 +160,10 @@ def _explained(number: int) -> Iterator[None]:
 
 @contextmanager
 def _as_in_a_worker(seed: BatchSeed, owned: OwnedGenerators) -> Iterator[None]:
-    """Seeded, and on one thread, as a sum's rounding depends on how many threads share it."""
+    """Seed the generators and use one thread, as a worker does, and undo both afterwards.
+
+    The number of threads matters because it changes how a sum is rounded.
+    """
     threads = torch.get_num_threads()
     with owned.all_restored():
         seed_for_batch(seed)

@@ -1,4 +1,4 @@
-"""The host memory that batches are received into."""
+"""Allocates the host memory that batches are received into, either ordinary or pinned."""
 
 import ctypes
 import sys
@@ -9,12 +9,14 @@ import torch
 from zmqloader._base.errors import ZmqLoaderError, warn
 from zmqloader._codec.buffers import BufferPool, Bytes
 
-Buffer: TypeAlias = Bytes | torch.Tensor  # flat, of bytes
+Buffer: TypeAlias = Bytes | torch.Tensor  # a flat array of bytes
 
 _RELAXED_CAPTURE_MODE = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 
 
 class PlainMemory:
+    """Allocates ordinary memory, and reuses a buffer once its batch has been dropped."""
+
     pinned = False
 
     def __init__(self) -> None:
@@ -31,7 +33,7 @@ class PlainMemory:
 
 
 class PinnedMemory:
-    """Every buffer comes from torch's caching allocator, and none is kept.
+    """Allocates pinned memory from torch's caching allocator, and keeps no buffer itself.
 
     The user's `non_blocking` copies may still be reading a batch after they have dropped it. Only
     torch knows of those copies, and it protects a block only when the block is freed.
@@ -55,7 +57,7 @@ class PinnedMemory:
         pass
 
     def prepare_thread(self) -> None:
-        """Call on a background thread before it allocates."""
+        """Let a background thread pin memory. Call it on that thread before it allocates."""
         # Without this, every rank's thread would start a context on the first GPU.
         torch.get_device_module(self._device).set_device(self._device)
         if self._device.type == "cuda" and torch.version.cuda:
@@ -75,7 +77,7 @@ Memory: TypeAlias = PlainMemory | PinnedMemory
 
 
 def pinning_device(pin_memory: bool, target: torch.device | None) -> torch.device | None:
-    """The accelerator to pin memory for, if any. Warns if `pin_memory` cannot be honoured."""
+    """Return the accelerator to pin memory for, if any. Warn if `pin_memory` has no effect."""
     if target is not None and target.type == "cuda":
         return with_index(target)
     if not pin_memory:
@@ -93,6 +95,7 @@ def pinning_device(pin_memory: bool, target: torch.device | None) -> torch.devic
 
 
 def with_index(device: torch.device) -> torch.device:
+    """Return the device with an index, which is the current device's if it had none."""
     if device.index is not None:
         return device
     return torch.device(device.type, torch.get_device_module(device).current_device())

@@ -28,14 +28,18 @@ from zmqloader._workers.group import WorkerGroup
 
 logger = logging.getLogger("zmqloader")
 
-Source: TypeAlias = WorkerGroup | int | JobConnection  # an int is one worker of the crew
+Source: TypeAlias = WorkerGroup | int | JobConnection  # an int is one local worker
 Outcome: TypeAlias = IncomingBatch | Failed | Exception
 
-_LOCAL = b""  # the only client of the local crew, and the name of a job that it inherits
+# The name of the local worker group's only client, and of the job that forked workers inherit.
+_LOCAL = b""
 
 
 class MessageLoop:
-    """Not thread-safe: its user takes turns."""
+    """Sends the tasks that the scheduler assigns, and tells the scheduler what comes back.
+
+    It is not thread-safe, so its caller must hold the `SocketLock`.
+    """
 
     def __init__(self, settings: Settings, memory: Memory, socket_lock: SocketLock) -> None:
         self.scheduler: Scheduler[Source, Outcome | Exhausted] = Scheduler(
@@ -65,6 +69,7 @@ class MessageLoop:
         self._update_poll_list()
 
     def begin(self, job: Job, seed: EpochSeed, first_worker: int) -> None:
+        """Start an epoch: start the local workers if need be, and offer the job to the pools."""
         settings = self._settings
         self._job, self._seed, self._active = job, seed, True
         spawns = settings.num_workers and not settings.fork
@@ -84,6 +89,7 @@ class MessageLoop:
         self._update_poll_list()
 
     def end(self) -> None:
+        """Cancel the epoch's tasks, and stop the local workers unless they are persistent."""
         # A pool keeps the job after a whole epoch, as the next is likely to have the same one.
         release = self.scheduler.taken < self.scheduler.added and not self._settings.persistent
         self._job = self._seed = None
@@ -110,6 +116,7 @@ class MessageLoop:
             self._context.destroy()
 
     def dispatch(self) -> None:
+        """Withdraw the attempts that are no longer needed, and send those newly assigned."""
         if self._seed is None:
             return
         while self.scheduler.void:
@@ -136,7 +143,7 @@ class MessageLoop:
         handlers = self._handlers
         timeout = max(0, min(timeout, self._next_tick - self.clock.now()))
         for source, _ in zmq.zmq_poll(self._poll_list, int(1000 * timeout) + 1):
-            if handlers is self._handlers:  # or the source may have been closed
+            if handlers is self._handlers:  # if the list has changed, this socket may be closed
                 handlers[source]()
         if (now := self.clock.now()) >= self._next_tick:
             self._next_tick = now + PING_SECONDS
@@ -146,6 +153,7 @@ class MessageLoop:
             self._update_poll_list()
 
     def describe_wait(self) -> str:
+        """Say what the loop is waiting for, in words that follow "waiting for"."""
         pending = self.scheduler.oldest_in_flight()
         if pending is None:
             return f"a pool to take work: {self.pools.describe()}"
@@ -154,7 +162,7 @@ class MessageLoop:
         return f"{self._name(pending)} from {maker}{pending.report}"
 
     def explain(self, pending: PendingBatch) -> PoolError:
-        """For a batch that the scheduler has given up."""
+        """Return the error for a batch that the scheduler has given up."""
         name = self._name(pending)
         if pending.crashes >= CRASHES:
             return PoolError(
@@ -163,6 +171,7 @@ class MessageLoop:
         return PoolError(f"{name} was lost {pending.losses} times. The last time, {pending.cause}")
 
     def _tick(self) -> None:
+        """Do what is due every PING_SECONDS: free spare memory, and check workers and pools."""
         scheduler = self.scheduler
         self._active = scheduler.taken != self._taken_at_tick or bool(scheduler.oldest_in_flight())
         self._taken_at_tick = scheduler.taken
@@ -188,6 +197,7 @@ class MessageLoop:
         return group
 
     def _update_poll_list(self) -> None:
+        """List what `step` polls, each with its handler. Call it when a source comes or goes."""
         self._handlers: dict[Any, Callable[[], None]] = dict(self._wakeup_handler)
         if (group := self._group) is not None:
             self._handlers[group.socket] = partial(self._read_group, group)
@@ -207,6 +217,7 @@ class MessageLoop:
             self._handle_reply(received[1], group.socket, "")
 
     def _replace_worker(self, group: WorkerGroup) -> None:
+        """Replace a local worker that has exited, or raise if it had a state of its own."""
         death = group.next_death()
         if self._settings.stateful:
             raise PoolError(
@@ -239,6 +250,7 @@ class MessageLoop:
     def _call_or_disconnect(
         self, connection: JobConnection, action: Callable[[JobConnection], None]
     ) -> None:
+        """Call `action`. If the connection fails, drop it and send its tasks elsewhere."""
         try:
             action(connection)
         except (ConnectionLost, ProtocolError) as error:
@@ -248,11 +260,12 @@ class MessageLoop:
             self.dispatch()
 
     def _handle_reply(self, reply: Reply, socket: sockets.Socket, pool: str) -> None:
+        """Act on a reply to a task. `pool` is the pool's name, or "" for a local worker."""
         outcome: Outcome | Exhausted | None = None
         if isinstance(reply, messages.Chunk):
             outcome = self._receiver.fill(reply, socket)
         elif (source := self.scheduler.source_of(reply.ticket)) is None:
-            pass
+            pass  # the attempt has been withdrawn, or belongs to an earlier epoch
         elif isinstance(reply, messages.Result):
             outcome = self._receiver.begin(reply)
         elif isinstance(reply, messages.Busy):

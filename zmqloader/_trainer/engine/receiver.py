@@ -1,4 +1,4 @@
-"""Gathers each batch's chunks into its buffers."""
+"""Reads the chunks of each batch from a socket straight into that batch's buffers."""
 
 from dataclasses import dataclass
 
@@ -16,20 +16,24 @@ _UNKNOWN = BatchTiming()
 
 @dataclass(slots=True)
 class IncomingBatch:
+    """The buffers of a batch that is being received, or that has been but is not yet decoded."""
+
     buffers: list[Buffer]
-    unfilled: list[memoryview]  # of each buffer
-    missing: int  # bytes
+    unfilled: list[memoryview]  # the part of each buffer that is still to be received
+    missing: int  # how many bytes are still to be received
     result: Result
-    timing: BatchTiming = _UNKNOWN  # until it is complete
+    timing: BatchTiming = _UNKNOWN  # set once the batch is complete
 
 
 class Receiver:
+    """Keeps the batches that have partly arrived, and checks each chunk against its batch."""
+
     def __init__(self, memory: Memory) -> None:
         self.memory = memory
         self._partial: dict[int, IncomingBatch] = {}  # by ticket
 
     def begin(self, result: Result) -> IncomingBatch | None:
-        """Return the batch if it is complete already."""
+        """Allocate the buffers that `result` announces. Return the batch if it needs none."""
         if result.sizes:
             _check_sizes(result.sizes)
         try:
@@ -48,7 +52,7 @@ class Receiver:
     def fill(self, chunk: Chunk, socket: sockets.Socket) -> IncomingBatch | None:
         """Read the chunk's raw frame from `socket`. Return the batch if that completes it."""
         incoming = self._partial.get(chunk.ticket)
-        if incoming is None:  # of an abandoned epoch
+        if incoming is None:  # the attempt was withdrawn, or its epoch was abandoned
             sockets.skip_rest(socket)
             return None
         if not 0 <= chunk.buffer < len(incoming.buffers):
@@ -57,7 +61,7 @@ class Receiver:
         if chunk.offset != len(incoming.buffers[chunk.buffer]) - len(unfilled) or chunk.size < 1:
             raise ProtocolError("a chunk is out of place")
         target, incoming.unfilled[chunk.buffer] = unfilled[: chunk.size], unfilled[chunk.size :]
-        # recv_into cuts a long frame short without a word, but returns its full length.
+        # A frame that is too long is silently cut short, but recv_into returns its full length.
         if (
             not sockets.has_more(socket)
             or not socket.recv_into(target) == len(target) == chunk.size

@@ -1,7 +1,8 @@
-"""Shares the sockets between the training loop and a background thread.
+"""Shares the sockets between the loop's thread and a background thread.
 
-Handing each batch from one thread to another costs more than a small batch does. So the loop works
-the sockets itself while it waits for a batch, and the thread does so only while the loop is away.
+Handing each batch from one thread to another costs more than a small batch does. So the loop's
+thread reads the sockets itself while it waits for a batch, and the background thread reads them
+only while the loop is running its own code.
 """
 
 import socket
@@ -13,22 +14,27 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
+# While the loop keeps coming back within this time, the background thread stays idle.
 _BRIEF_SECONDS = 0.001
 
 
 class SocketLock:
-    """`take` gives the calling thread the sockets. Whoever polls them must poll `bell` too."""
+    """A lock on the sockets, with a background thread that holds it while no caller wants it.
+
+    Whoever polls the sockets must poll `wakeup_fd` too, so that `wake` can interrupt the poll.
+    """
 
     def __init__(self) -> None:
         self._wakeup_reader, self._wakeup_writer = socket.socketpair()
         self._wakeup_reader.setblocking(False)
         self._wakeup_writer.setblocking(False)
         self.wakeup_fd = self._wakeup_reader.fileno()
-        self._lock: Any = threading.RLock()  # for its _is_owned; it is never taken twice
-        # Released when the loop leaves. Unlike an Event, it is safe to use from a finalizer.
+        self._lock: Any = threading.RLock()  # an RLock for its _is_owned, never taken twice
+        # This is released when a caller leaves, to wake the background thread. Unlike an Event, it
+        # is safe to use from a finalizer.
         self._caller_left = threading.Lock()
         self._thread: threading.Thread | None = None
-        self._callers: set[int] = set()  # threads that have a turn or wait for one
+        self._callers: set[int] = set()  # the threads that hold the lock or wait for it
         self._thread_has_lock = False
         self._stopped = False
         self._calls = 0
@@ -36,6 +42,7 @@ class SocketLock:
         self._returns_quickly = False
 
     def call_locked(self, action: Callable[..., T], *arguments: Any) -> T:
+        """Take the sockets from the background thread, and call `action` while holding them."""
         caller = threading.get_ident()
         try:
             self._callers.add(caller)
@@ -52,13 +59,14 @@ class SocketLock:
             self._wake_thread()
 
     def is_held_by_this_thread(self) -> bool:
-        """Whether a finalizer or signal handler has interrupted the thread whose turn it is."""
+        """Return True if a finalizer or signal handler has interrupted the lock's holder."""
         return bool(self._lock._is_owned())
 
     def has_callers(self) -> bool:
         return bool(self._callers)
 
     def wake(self) -> None:
+        """Interrupt the poll of whichever thread holds the sockets."""
         with suppress(OSError):
             self._wakeup_writer.send(b"\0")
 
@@ -67,7 +75,7 @@ class SocketLock:
             self._wakeup_reader.recv(4096)
 
     def start(self, step: Callable[[], bool]) -> None:
-        """Call `work` in the background for as long as it returns True. It may block in a poll."""
+        """Call `step` in the background for as long as it returns True. It may block in a poll."""
         if self._thread is None:
             self._thread = threading.Thread(
                 target=self._run, args=(step,), name="zmqloader", daemon=True
@@ -75,14 +83,14 @@ class SocketLock:
             self._thread.start()
 
     def stop(self) -> None:
-        """Call during a turn."""
+        """Tell the background thread to end. Call it while holding the lock."""
         self._stopped = True
         self._wake_thread()
         self._wakeup_reader.close()
         self._wakeup_writer.close()
 
     def join(self) -> None:
-        """Call after `stop`, outside any turn."""
+        """Wait for the background thread to end. Call it after `stop`, without the lock."""
         if self._thread not in (None, threading.current_thread()):
             self._thread.join()
 
@@ -100,7 +108,8 @@ class SocketLock:
                 if self._calls != calls:
                     continue
             if self._lock.acquire(blocking=False):
-                # Set before `_callers` is read, so that a caller either is seen or rings.
+                # This is set before `_callers` is read, so that a new caller is either seen here or
+                # calls `wake`.
                 self._thread_has_lock = True
                 try:
                     while not (self._callers or self._stopped) and step():

@@ -1,4 +1,8 @@
-"""One run through a loader from `iter()` on, and which of its batches the loop has taken."""
+"""Tracks one iteration over a loader, from `iter()` on.
+
+`EpochRun` is that iteration. It holds a `Position`, which says which batches the loop has taken,
+and a `SeedPolicy`, which says how its base seed was drawn.
+"""
 
 import copy
 import weakref
@@ -17,15 +21,23 @@ from zmqloader._wire.messages import Report
 
 @dataclass
 class Position:
-    done: int = 0  # all batches before this one
-    ahead: set[int] = field(default_factory=set)  # and these, if they come out of order
+    """Which of an epoch's batches the loop has taken.
+
+    Pickled loaders hold the names of all its attributes, so none may be renamed.
+    """
+
+    done: int = 0  # every batch with a lower number has been taken
+    ahead: set[int] = field(default_factory=set)  # later batches, taken out of order
     finished: bool = False  # the loop has been told that the epoch is over
-    # For an iterable dataset.
-    bookmarks: list[StreamPosition] = field(default_factory=list)  # by worker
+    # The rest is for an IterableDataset. `bookmarks` has the position of each worker's copy of it,
+    # and is empty for a map-style dataset.
+    bookmarks: list[StreamPosition] = field(default_factory=list)
     turn: int = 0  # the worker whose batch is next
-    obstacle: str = ""
+    obstacle: str = ""  # why those positions cannot be resumed, or "" if they can
 
     def __post_init__(self) -> None:
+        # These two let `without_last_batch` undo the last batch. They hold its number, and its
+        # worker with that worker's position and `turn` from before the batch.
         self._last_number: int | None = None
         self._last_stream: tuple[int, StreamPosition, int] | None = None
 
@@ -33,8 +45,9 @@ class Position:
         return number >= self.done and number not in self.ahead
 
     def mark_taken(self, number: int, report: Report | None) -> None:
-        """A batch that failed has no report."""
+        """Count a batch as taken. `report` is None for a batch that raised an error."""
         if self.bookmarks:
+            # An IterableDataset's batches count in the order in which the loop takes them.
             number = self.done
             self._advance_stream(report)
         self._last_number = number
@@ -44,6 +57,7 @@ class Position:
             self.done += 1
 
     def without_last_batch(self) -> "Position":
+        """Return the position before the last batch, for a framework that has not used it yet."""
         if (number := self._last_number) is None:
             return self
         earlier = copy.deepcopy(self)
@@ -55,7 +69,11 @@ class Position:
         return earlier
 
     def next_stream_positions(self) -> list[StreamPosition]:
-        """For streams that live on into the next epoch. One left midway starts afresh."""
+        """Return where each copy of an IterableDataset starts, if it lives on into the next epoch.
+
+        The copies start afresh if the loop left this epoch early, or if their positions are not
+        known.
+        """
         if not self.finished or self.obstacle:
             return [StreamPosition()] * len(self.bookmarks)
         return [
@@ -63,6 +81,7 @@ class Position:
         ]
 
     def _advance_stream(self, report: Report | None) -> None:
+        """Move the position of the worker that made a batch to the end of that batch."""
         if report is None:
             self.obstacle = "the IterableDataset raised an error earlier in the epoch"
             return
@@ -83,33 +102,39 @@ class Position:
 
 
 class SeedPolicy(NamedTuple):
-    """How base seeds are drawn. That follows DataLoader, and so depends on the workers."""
+    """How a loader draws its base seeds. As in DataLoader, that depends on its workers.
 
-    keeps_seed: bool  # from one epoch to the next
-    opens_twice: bool  # the sampler, around the draw
+    Saved states hold the fields in this order.
+    """
+
+    keeps_seed: bool  # later epochs reuse the base seed, as persistent workers do
+    opens_twice: bool  # iter(sampler) is called both before and after the seed is drawn
 
 
 @dataclass
 class EpochRun:
-    epoch: int  # as the user counts. The seed counts every iter()
+    """One iteration over a loader: its seeds, its indices, and how far the loop has got."""
+
+    epoch: int  # as the user counts epochs, whereas `seed.epoch` counts every iter()
     seed: EpochSeed
-    shared_seed: int | None
+    shared_seed: int | None  # only a DataPipe has one
     index_stream: IndexStream
     position: Position
     seed_policy: SeedPolicy
-    load_count: int  # how often the loader had loaded a state
-    last_asked: int | None = None  # the batch that the loop last got, or its error
-    failed: bool = False  # that one. It counts as taken only if the loop goes on
+    load_count: int  # how often the loader had loaded a state when this began
+    last_asked: int | None = None  # the number of the last batch, delivered or failed
+    failed: bool = False  # that batch raised, and counts as taken only if the loop goes on
     in_process_stream: weakref.ref[Stream] | None = (
-        None  # an iterable dataset that is read in this process
+        None  # set for an IterableDataset without workers
     )
 
     @property
     def is_peek(self) -> bool:
-        """`next(iter(loader))` is no epoch."""
+        """Whether at most one batch was taken, as by `next(iter(loader))`. That is no epoch."""
         return self.position.done + len(self.position.ahead) <= 1 and not self.position.finished
 
     def batch_indices(self) -> Iterator[BatchIndices]:
-        if self.position.bookmarks:  # in place of indices, a stream's tasks hold the shared seed
+        """Return what goes into the task of each batch that is still to be made."""
+        if self.position.bookmarks:  # an IterableDataset's tasks hold the shared seed, not indices
             return map(BatchIndices, count(self.position.done), repeat(self.shared_seed))
         return self.index_stream

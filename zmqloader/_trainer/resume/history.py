@@ -1,4 +1,9 @@
-"""A loader's epochs so far, and how the next one starts: afresh, or from a loaded state."""
+"""Keeps track of a loader's epochs, and begins each one: afresh, or from a loaded state.
+
+`History` holds what one epoch leaves for the next, and saves and loads states. `open_epoch` uses it
+at each `iter(loader)` to choose the epoch's seed and its first batch. An iterator that gives at
+most one batch, as in `next(iter(loader))`, is called a peek, and does not count as an epoch.
+"""
 
 import copy
 import dataclasses
@@ -27,11 +32,13 @@ from zmqloader._trainer.sampler.ranks import rank_and_size
 from zmqloader._trainer.settings import EpochSeed, Settings
 from zmqloader._wire.messages import Report
 
-_MAX_PAST_BYTES = 64 << 20  # bytes, about past epochs
-_USUAL_EPOCH_BYTES = 8 << 10  # of one, without any state of the sampler's own
+_MAX_PAST_BYTES = 64 << 20  # the limit on what is remembered of past epochs, for replay()
+_USUAL_EPOCH_BYTES = 8 << 10  # the size of a PastEpoch, not counting a sampler's own state
 
 
 class PastEpoch(NamedTuple):
+    """What `replay` needs in order to make any batch of an epoch again."""
+
     seed: EpochSeed
     sampler_record: SamplerRecord
 
@@ -42,31 +49,37 @@ class PastEpoch(NamedTuple):
 
 
 class History:
+    """A loader's current and past epochs, and any loaded state that it has yet to resume.
+
+    A copy or a pickle keeps only the two arguments. Old pickles hold them, so their order is fixed.
+    """
+
     def __init__(self, iter_calls: int = 0, loaded_state: State | None = None) -> None:
         self.iter_calls = iter_calls
-        # Kept until a batch is asked for, as Lightning may drop its first iterator unused.
+        # This is kept until a batch is asked for, as Lightning may drop its first iterator unused.
         self.loaded_state = loaded_state
         self.load_count = 0
-        self.seed_policy: SeedPolicy | None = None  # of the run that is resumed
+        self.seed_policy: SeedPolicy | None = None  # that of the run that is resumed
         self.current: EpochRun | None = None
         self._past_epochs: dict[int, PastEpoch] = {}
         self._past_bytes = 0
-        self._globals_used: set[str] = (
-            set()
-        )  # the global generators that the sampler is known to use
-        self._last_order: str | None = None
-        self._has_warned = False
+        # The names of the global generators that the sampler is known to use.
+        self._globals_used: set[str] = set()
+        self._last_order: str | None = None  # identifies the last epoch's order
+        self._has_warned = False  # of a missing set_epoch()
 
     def __reduce__(self) -> tuple[type, tuple[int, State | None]]:
         return History, (self.iter_calls, self.loaded_state)
 
     @property
     def next_epoch(self) -> int:
+        """The number that the next `iter()` gives its epoch. A peek does not use up a number."""
         if self.current is None:
             return self.loaded_state.epoch if self.loaded_state else 0
         return self.current.epoch + (not self.current.is_peek)
 
     def begin(self, current: EpochRun) -> None:
+        """Make `current` the current epoch, and remember the previous one unless it was a peek."""
         if (last := self.current) is not None:
             self._globals_used |= _globals_used_by(last.index_stream)
             if last.is_peek:
@@ -76,19 +89,24 @@ class History:
         self.current, self.iter_calls = current, max(self.iter_calls, current.seed.epoch + 1)
 
     def before_batch(self, epoch_run: EpochRun) -> None:
+        """Note that the loop asks `epoch_run` for a batch.
+
+        That uses up a loaded state, and makes a batch that had raised an error count as taken.
+        """
         if epoch_run is not self.current:
             if self.current and self.current.is_peek and epoch_run.load_count == self.load_count:
-                self.current = epoch_run  # the look was taken inside the loop
+                self.current = epoch_run  # the loop goes on after a peek that was made inside it
         elif self.loaded_state and not (
             self.loaded_state.looks_ahead and epoch_run.last_asked is None
         ):
+            # A framework that fetches ahead has used a batch only once it asks for a second.
             self.loaded_state = None
         if epoch_run.failed and epoch_run.last_asked is not None:
             epoch_run.failed = False
             epoch_run.position.mark_taken(epoch_run.last_asked, None)
 
     def after_batch(self, epoch_run: EpochRun, report: Report) -> None:
-        """The batch that was last asked for."""
+        """Note that the loop has taken the batch that it last asked for."""
         number, epoch_run.failed = epoch_run.last_asked or 0, False
         epoch_run.position.mark_taken(number, report)
         epoch_run.index_stream.snapshots.release(epoch_run.position.done)
@@ -107,7 +125,10 @@ class History:
         draws_seed: bool,
         lightning: LightningProgress,
     ) -> State:
-        """`draws_seed`: the loader takes its base seeds from torch's global generator."""
+        """Return the loader's state. A loaded state that is still unused is returned as it is.
+
+        `draws_seed` says that the loader takes its base seeds from torch's global generator.
+        """
         if self.loaded_state is not None:
             return self.loaded_state
         globals_used = set(parts.global_generators)
@@ -117,6 +138,8 @@ class History:
         if setup["streams"] or (
             setup["streams"] is None and "first" in current.index_stream.origin
         ):
+            # Save only the global generators that the loader draws from. That is not possible
+            # before the sampler has started, or for an IterableDataset in this process.
             globals_used = (
                 self._globals_used
                 | _globals_used_by(current.index_stream)
@@ -128,18 +151,25 @@ class History:
         return state_of(current, State(setup, 0, self.iter_calls, now), lightning)
 
     def load(self, state: State, setup: LoaderSetup, parts: SamplerParts) -> None:
+        """Check a state, restore what can be restored now, and keep it for the next `iter()`."""
         state = check_state_fits(state, setup, parts)
-        if state.trail and not state.mid_epoch:  # a sampler with a state must finish as it did
+        # A sampler with its own state must finish the last epoch, as it did in the first run.
+        if state.trail and not state.mid_epoch:
             with restored(parts.global_generators.values()):
                 IndexStream(parts).resume({**state.trail, "fingerprints": []}, 0, lambda _: False)
-        # Within an epoch the generators wait for iter(), as building the model may come between.
+        # In the middle of an epoch the generators are restored only by iter(), because building the
+        # model may draw from them before then.
         parts.restore({**state.now, "generators": {}} if state.mid_epoch else state.now)
         self._globals_used = state.now["generators"].keys() & parts.global_generators.keys()
         self.loaded_state, self.current, self._last_order = state, None, None
         self.load_count += 1
 
     def state_to_resume(self, parts: SamplerParts) -> State | None:
-        """Call at each iter()."""
+        """Return the loaded state, if any, that a new iterator must start from.
+
+        Call it at each `iter()`. If `set_epoch` has chosen another epoch since the state was
+        loaded, this warns and skips the rest of the saved epoch.
+        """
         if (state := self.loaded_state) is None:
             return None
         generators: SamplerConditions = {**state.now, "epochs": []}
@@ -154,6 +184,8 @@ class History:
                 state = State(state.setup, state.epoch + 1, state.passes, generators)
                 parts.restore(generators)
         elif self.current is None:
+            # This is the first iter() since the load. Note the generators, in case this iterator is
+            # dropped unused and the next one has to start from the same values.
             state = dataclasses.replace(state, now=parts.conditions(self._globals_used))
         else:
             parts.restore(generators)
@@ -162,6 +194,7 @@ class History:
         return state
 
     def _remember(self, last: EpochRun) -> None:
+        """Keep an epoch for `replay`, and forget the oldest ones if they take too much memory."""
         past = PastEpoch(last.seed, last.index_stream.sampler_record(None))
         self._past_epochs[last.epoch] = past
         self._past_bytes += past.size
@@ -169,6 +202,7 @@ class History:
             self._past_bytes -= self._past_epochs.pop(next(iter(self._past_epochs))).size
 
     def _warn_if_not_reshuffled(self, index_stream: IndexStream) -> None:
+        """Warn if a shuffling DistributedSampler starts this epoch just as it did the last."""
         sampler: Any = index_stream.parts.distributed
         if not getattr(sampler, "shuffle", False) or index_stream.first_indices is None:
             return
@@ -186,6 +220,7 @@ class History:
 
 
 def _globals_used_by(index_stream: IndexStream) -> set[str]:
+    """Return the names of the global generators that the sampler used as the epoch began."""
     names = {
         name for conditions in index_stream.origin.values() for name in conditions["generators"]
     }
@@ -195,19 +230,23 @@ def _globals_used_by(index_stream: IndexStream) -> set[str]:
 def open_epoch(
     loader: Any, history: History, engines: Engines, settings: Settings, seed_group: Any
 ) -> EpochRun:
+    """Begin the epoch for a new iterator, from the loaded state if there is one."""
     parts = SamplerParts.of(loader)
     state = history.state_to_resume(parts)
     seed_policy = SeedPolicy(settings.persistent, settings.has_workers)
     base_seed, iter_number, last = engines.kept_seed(settings), history.iter_calls, history.current
-    if history.seed_policy and not settings.stateful:  # so that other workers draw the same seeds
+    # Follow the saved run's policy, so that a change of workers does not change the seeds.
+    if history.seed_policy and not settings.stateful:
         seed_policy = history.seed_policy
         base_seed = last.seed.base_seed if last and seed_policy.keeps_seed else None
     if state is not None:
         base_seed = state.seed[0] if state.seed and seed_policy.keeps_seed else None
     if state is not None and state.mid_epoch and state.seed:
+        # Continue the saved epoch.
         (base_seed, iter_number), shared_seed = state.seed, state.shared_seed
         index_stream, position = _resume_index_stream(state, parts), copy.deepcopy(state.position)
     else:
+        # Start a new epoch. Copies of an IterableDataset that outlived the last one carry on.
         stream_positions = state.position.bookmarks if state else []
         if last and (base_seed is not None or not settings.has_workers):
             stream_positions = last.position.next_stream_positions()
@@ -237,7 +276,7 @@ def open_epoch(
 
 
 def _resume_index_stream(state: State, parts: SamplerParts) -> IndexStream:
-    """The batches that were still to come. Generators are left as they were at the save."""
+    """Return the indices that were still to come, and leave the generators as at the save."""
     assert state.trail is not None
     index_stream, position = IndexStream(parts), copy.deepcopy(state.position)
     try:
@@ -259,10 +298,10 @@ def _open_and_draw_seeds(
     seed_policy: SeedPolicy,
     seed_group: Any,
 ) -> tuple[int, int | None]:
-    """Open the stream, and return the base seed and the shared seed.
+    """Start the sampler, and return the base seed and the shared seed.
 
-    The draws and the calls to iter() are DataLoader's, in its order, so that the same seed gives
-    the same samples and leaves the same random state behind.
+    This draws random numbers and calls iter() in the same order as DataLoader, so that the same
+    seed gives the same samples and leaves the generators in the same state.
     """
     shared_seed = _draw_shared_seed(loader, seed_group)
     index_stream.open()
@@ -275,7 +314,7 @@ def _open_and_draw_seeds(
 
 
 def _draw_shared_seed(loader: Any, seed_group: Any) -> int | None:
-    """A DataPipe shuffles alike on all ranks, and then shards."""
+    """Return the seed with which all ranks shuffle a DataPipe before they shard it, or None."""
     if not isinstance(loader.dataset, IterDataPipe):
         return None
     return torch_private.draw_datapipe_seed(loader.generator, seed_group)

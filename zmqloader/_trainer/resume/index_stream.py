@@ -1,10 +1,13 @@
-"""One epoch's batches of indices, numbered, and how to draw the same ones again.
+"""Runs the sampler for one epoch, and can bring it back to any batch of that epoch.
 
-There are three ways back to a place:
-- A ShardSampler's order is computed, so it starts there.
-- A sampler with a state of its own is loaded with one that was taken shortly before.
-- Any other is run from its start, under the conditions of the first time. Fingerprints of the
-  first and last batch that it had drawn tell whether that has worked.
+There are three ways back to a position:
+
+- A seekable sampler computes its order, so it starts at that position.
+- A sampler with its own state is given a snapshot from shortly before, and runs on from there.
+- Any other sampler is run from its start, with its generators and epoch counters as they were the
+  first time. Fingerprints of the first and the last batch that it had given show if that worked.
+
+Saved states hold the keys of `SeekPoint` and `SamplerRecord`, so no key may be renamed.
 """
 
 import hashlib
@@ -29,27 +32,31 @@ from zmqloader._trainer.resume.sampler_state import (
 
 
 class SeekPoint(TypedDict):
-    """Batch `number` starts at position `start` of a ShardSampler's order, on rank 0."""
+    """Ties batches to a seekable order: rank 0's batch `number` starts at position `start`."""
 
     epoch: int
-    lanes: int
+    lanes: int  # the world size with which the epoch began
     number: int
     start: int
-    stride: int  # positions that one batch on each rank takes
+    stride: int  # how many positions all ranks together take in one step
 
 
 class SamplerRecord(TypedDict):
-    """Can be frozen."""
+    """Everything needed to make a sampler repeat an epoch, in values that can be serialized."""
 
-    origin: dict[str, SamplerConditions]  # at "iter", and at the "first" draw
-    drawn: int
-    exhausted: bool
-    fingerprints: list[str]  # of the first and last batch drawn, each "" if it is not known
-    anchor: tuple[int, bytes] | None
-    shard: SeekPoint | None
+    # The conditions just before iter(sampler), under "iter", and just before the sampler's first
+    # batch, under "first". A sampler may shuffle at either moment.
+    origin: dict[str, SamplerConditions]
+    drawn: int  # how many batches the sampler has given, prefetched ones included
+    exhausted: bool  # the sampler has run out
+    fingerprints: list[str]  # of its first and last batch, each "" if it is not known
+    anchor: tuple[int, bytes] | None  # a SamplerSnapshot, if the sampler has its own state
+    shard: SeekPoint | None  # set if the sampler is seekable
 
 
 class NotRepeatable(ZmqLoaderError):
+    """The sampler was run again, and gave other indices than it had the first time."""
+
     def __init__(self) -> None:
         super().__init__(
             "the sampler does not give the indices that it gave the first time. It must be made "
@@ -59,6 +66,12 @@ class NotRepeatable(ZmqLoaderError):
 
 
 class IndexStream:
+    """Yields the numbered indices of an epoch's batches, and records how to get them again.
+
+    Start it with `open` for a new epoch, or with `resume` for a recorded one. `origin` and `drawn`
+    mean the same as in `SamplerRecord`.
+    """
+
     def __init__(self, parts: SamplerParts) -> None:
         self.parts = parts
         self.snapshots = SamplerSnapshots(parts)
@@ -66,14 +79,18 @@ class IndexStream:
         self.drawn = 0
         self.first_indices: Any = None
         self._iterator: Iterator[Any] = iter(())
-        self._backlog: deque[BatchIndices] = deque()  # drawn on the way back, and still wanted
+        # Batches that the sampler gave while it was catching up, and that are still wanted.
+        self._backlog: deque[BatchIndices] = deque()
         self._is_wanted: Callable[[int], bool] = lambda _: True
         self._exhausted = False
         self._last_indices: Any = None
         self._seek_point: SeekPoint | None = None
 
     def open(self) -> None:
-        if self.parts.batcher is not None:  # which draws nothing yet, so the workers need not wait
+        """Call iter() on the sampler, and record the conditions under which it was called."""
+        # A BatchSampler leaves its sampler alone until the first batch. So no generator has to be
+        # recorded yet, and the workers need not wait for that.
+        if self.parts.batcher is not None:
             self.origin["iter"] = {"generators": {}, "epochs": self.parts.epochs()}
             self._iterator = iter(self.parts.outer)
             return
@@ -91,12 +108,15 @@ class IndexStream:
         return batch_indices
 
     def ensure_snapshot(self) -> None:
-        """A sampler's state is in step with its iterator only once that has started."""
+        """Start a sampler that has its own state, if it has not given a batch yet.
+
+        Such a state matches the sampler's iterator only once that iterator has started.
+        """
         if not self.drawn and is_stateful(self.parts.inner):
             self._advance_to(1)
 
     def sampler_record(self, taken: int | None) -> SamplerRecord:
-        """For resuming after that many batches, or with None for any batch of the epoch."""
+        """Return a record for resuming after `taken` batches, or with None for replaying any."""
         snapshot = self.snapshots.first if taken is None else self.snapshots.latest(taken)
         return {
             "origin": self.origin,
@@ -110,7 +130,11 @@ class IndexStream:
     def resume(
         self, sampler_record: SamplerRecord, first: int, is_wanted: Callable[[int], bool]
     ) -> None:
-        """Go on with the wanted batches, of which none is before `first`. It moves generators."""
+        """Bring the sampler back to a recorded epoch, to yield the wanted batches from then on.
+
+        No wanted batch may come before number `first`. This changes generators, so the caller must
+        restore them. It raises NotRepeatable if the sampler gives other indices than were recorded.
+        """
         self._is_wanted = is_wanted
         if sampler_record["shard"]:
             self._seek(sampler_record["shard"], first)
@@ -119,11 +143,12 @@ class IndexStream:
         origin = sampler_record["origin"]
         if sampler_record["anchor"]:
             self.origin = dict(origin)
-            for step in "first", "iter":  # what it wraps may shuffle as it starts
+            for step in "first", "iter":  # a sampler inside it may shuffle as it starts
                 self.parts.restore(origin[step])
             self._load_snapshot(SamplerSnapshot(*sampler_record["anchor"]))
             if origin["first"]["generators"].keys() & self.parts.global_generators.keys():
-                self._advance_to(self.drawn + 1)  # so let it start now
+                # It shuffles with a global generator, so it must start while that is restored.
+                self._advance_to(self.drawn + 1)
         else:
             self.parts.restore(origin["iter"])
             self.open()
@@ -133,7 +158,10 @@ class IndexStream:
         self._catch_up(sampler_record)
 
     def find_batch(self, sampler_record: SamplerRecord, number: int) -> BatchIndices | None:
-        """One batch of an earlier pass. It moves generators."""
+        """Return the indices of one recorded batch, or None if the record does not reach it.
+
+        Like `resume`, this changes generators.
+        """
         seek_point, snapshot = sampler_record["shard"], sampler_record["anchor"]
         if seek_point:
             earliest = seek_point["number"]
@@ -145,7 +173,7 @@ class IndexStream:
         return next(self, None)
 
     def _catch_up(self, sampler_record: SamplerRecord) -> None:
-        """Draw as far as the first run had."""
+        """Run the sampler as far as the record says, and check that it gave the same indices."""
         self._advance_to(sampler_record["drawn"])
         pairs = zip(sampler_record["fingerprints"], self._fingerprints(), strict=False)
         differs = any(then and now and then != now for then, now in pairs)
@@ -162,6 +190,7 @@ class IndexStream:
         ]
 
     def _seek(self, seek_point: SeekPoint, number: int) -> None:
+        """Start a seekable sampler at batch `number`, perhaps with a new batch or world size."""
         sampler = self.parts.seekable
         assert sampler is not None
         start = seek_point["start"] + (number - seek_point["number"]) * seek_point["stride"]
@@ -178,12 +207,14 @@ class IndexStream:
             self._backlog.append(BatchIndices(0, indices))
 
     def _advance_to(self, count: int) -> None:
+        """Run the sampler until it has given `count` batches, and keep those that are wanted."""
         with suppress(StopIteration):
             while self.drawn < count:
                 if self._is_wanted((batch_indices := self._next_from_sampler()).number):
                     self._backlog.append(batch_indices)
 
     def _next_from_sampler(self) -> BatchIndices:
+        """Return the next batch's indices, or the sampler's error in their place."""
         if self._exhausted:  # some iterators would start over
             raise StopIteration
         started = perf_counter()
@@ -200,6 +231,7 @@ class IndexStream:
         return BatchIndices(self.drawn - 1, indices, None, perf_counter() - started)
 
     def _first_from_sampler(self) -> Any:
+        """Return the first batch's indices, and record the conditions that they came from."""
         if (sampler := self.parts.seekable) is not None:
             self._seek_point = SeekPoint(
                 epoch=sampler.epoch, lanes=sampler.world_size, number=0, start=0,
@@ -216,11 +248,15 @@ class IndexStream:
 
 
 def fingerprint(indices: Any) -> str:
+    """Return a short hash of a batch's indices, which is the same in any process."""
     return hashlib.blake2b(ascii(as_literal(indices)).encode(), digest_size=8).hexdigest()
 
 
 def as_literal(indices: Any) -> Any:
-    """In built-in types, which print alike in any process. Unknown ones become `...`."""
+    """Convert indices to built-in types, which print alike in any process.
+
+    A value of an unknown type becomes `...`.
+    """
     if isinstance(indices, np.ndarray | np.generic | torch.Tensor):
         return as_literal(indices.tolist())
     if isinstance(indices, list | tuple):

@@ -1,6 +1,7 @@
-"""What Lightning's fit loop knows, and does not tell a loader that it saves or restores.
+"""Finds out what Lightning's fit loop knows, but does not tell a loader that it saves or loads.
 
-It is read from the caller's frames. If Lightning changes, these answer as if it were not there.
+The functions here find the fit loop among the calling frames and read its private attributes. If
+Lightning changes those, they answer as if Lightning were not in use.
 """
 
 import math
@@ -8,15 +9,19 @@ import sys
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+# The fit loop is looked for only this far up the stack, so add no calls between it and here.
 _MAX_FRAMES = 12
 
 
 class LightningProgress(NamedTuple):
-    epoch_is_over: bool = False  # it counts batches, so it never reaches the iterator's end
-    looks_ahead: bool = False  # by one batch, as it does when the loader has no length
+    """What Lightning knows about the epoch that it saves. The defaults apply without Lightning."""
+
+    epoch_is_over: bool = False  # Lightning counts batches, so it never reaches the iterator's end
+    looks_ahead: bool = False  # it fetches one batch ahead, as it does if the loader has no length
 
 
 def lightning_progress() -> LightningProgress:
+    """Return the fit loop's progress, if it is Lightning that is saving the loader."""
     with suppress(AttributeError):
         loop = _lightning_caller("on_save_checkpoint")
         epochs, fetcher = loop.epoch_progress.total, loop._data_fetcher  # None after fit()
@@ -27,7 +32,11 @@ def lightning_progress() -> LightningProgress:
 
 
 def state_skipped_by_lightning(loader: Any) -> Any:
-    """Lightning loads no state from the end of an epoch, and so would repeat the first's order."""
+    """Return the loader's state from Lightning's checkpoint, if Lightning has not loaded it.
+
+    Lightning loads no state that was saved at the end of an epoch. Without that state, the loader
+    would repeat the order of the first epoch.
+    """
     with suppress(AttributeError, ValueError):
         loop = _lightning_caller("setup_data")
         if loop._last_train_dl_reload_epoch == -math.inf:  # later loaders are not the saved ones
@@ -38,6 +47,7 @@ def state_skipped_by_lightning(loader: Any) -> Any:
 
 
 def _lightning_caller(method: str) -> Any:
+    """Return `self` of the Lightning method of that name among the callers, or None."""
     frame: Any = sys._getframe(1)
     for _ in range(_MAX_FRAMES):
         if frame is None:

@@ -1,4 +1,4 @@
-"""Makes an earlier batch again, in this process."""
+"""Implements `ZmqLoader.replay`, which makes an earlier batch again in this process."""
 
 import ast
 import copy
@@ -18,7 +18,7 @@ from zmqloader._trainer.resume.index_stream import IndexStream, SamplerRecord, a
 from zmqloader._trainer.resume.sampler_state import SamplerParts
 from zmqloader._trainer.settings import EpochSeed
 
-_LONGEST_INDICES = 4000  # characters
+_LONGEST_INDICES = 4000  # an error quotes a batch's indices only up to this many characters
 
 
 def replay(
@@ -30,6 +30,7 @@ def replay(
     seed: tuple[int, int, int] | None,
     indices: Any,
 ) -> Any:
+    """Make a batch from the given seed and indices, or else from the loader's history."""
     if job.seeding != "batch":
         raise ZmqLoaderError(
             "replay() needs a map-style dataset and seeding='batch'. Otherwise a batch depends on "
@@ -50,6 +51,7 @@ def replay(
 
 
 def how_to_replay(epoch: int, seed: EpochSeed, batch_indices: BatchIndices) -> str:
+    """Return the sentence, added to a batch's error, that gives the call to make it again."""
     where, text = f"epoch={epoch}", ascii(as_literal(batch_indices.indices))
     with suppress(ValueError, SyntaxError):  # an index of an unknown type prints as Ellipsis
         if len(text) <= _LONGEST_INDICES and ast.literal_eval(text) is not None:
@@ -66,7 +68,7 @@ def _make_batch(job: Job, seed: EpochSeed, batch_indices: BatchIndices) -> Any:
 def _find_indices(
     loader: Any, sampler_record: SamplerRecord, number: int, epoch: int
 ) -> BatchIndices:
-    """With a copy of the sampler, as the original may be in the middle of an epoch."""
+    """Run a copy of the sampler up to a batch, as the original may be in the middle of an epoch."""
     generators = global_generators().values()
     not_copied = {
         id(value): value for value in (loader.dataset, *generators, *sys.modules.values())

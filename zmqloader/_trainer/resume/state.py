@@ -1,4 +1,8 @@
-"""What `state_dict` returns, how it is made, and the checks that it must pass to be loaded."""
+"""Defines what a loader's state holds, and builds a state from the current epoch.
+
+state_checks.py reads a state back. docs/resuming.md describes what users may rely on. Saved states
+hold the field names of the classes here, so no field may be renamed.
+"""
 
 import base64
 import dataclasses
@@ -21,28 +25,30 @@ from zmqloader._trainer.sampler.seekable import as_seekable
 from zmqloader._trainer.settings import Options, length_of, seeding_of, unbatched
 
 STATE_VERSION = 1
+# The obstacle to an exact resume that seeding="worker" brings.
 _WORKER_SEEDING = (
     "under seeding='worker' each worker has random states of its own, which are not saved"
 )
 
 
 class LoaderSetup(TypedDict):
-    """How the loader was made. The keys appear in errors."""
+    """How the loader was made, to be compared when a state is loaded. Errors quote the keys."""
 
-    length: int | None
-    store: str | None
-    sampler: str
+    length: int | None  # of the dataset
+    store: str | None  # the store's content id
+    sampler: str  # the name of the sampler's class
     batch_size: int | None
     drop_last: bool
     seeding: str
-    streams: int | None  # the workers, if each has a copy of an iterable dataset
+    streams: int | None  # num_workers for an IterableDataset, and None for a map-style one
     in_order: bool
-    sharding: dict[str, Any]  # a ShardSampler's settings
+    sharding: dict[str, Any]  # the settings of a seekable sampler
     rank: int
     world_size: int
 
 
 def setup_of(loader: Any, options: Options) -> LoaderSetup:
+    """Describe the loader as it is now. A sampler's own rank wins over the process's rank."""
     dataset, outer = loader.dataset, torch_private.index_sampler_of(loader)
     batcher = outer if isinstance(outer, BatchSampler) else loader
     is_stream, (rank, world_size) = isinstance(dataset, IterableDataset), rank_and_size()
@@ -75,24 +81,32 @@ def setup_of(loader: Any, options: Options) -> LoaderSetup:
 
 @dataclass(frozen=True)
 class State:
+    """Everything that a loader needs in order to resume. `to_dict` gives the form that users see.
+
+    `passes`, `trail` and `habit` are older words, kept because saved states and pickles hold them.
+    """
+
     setup: LoaderSetup
-    epoch: int  # that the next iter() goes on with, or starts
-    passes: int  # calls of iter() so far
-    now: SamplerConditions
+    epoch: int  # the epoch that the next iter() continues or starts
+    passes: int  # how often iter() has been called
+    now: SamplerConditions  # the generators and epoch counters at the time of the save
     mid_epoch: bool = False
     position: Position = dataclasses.field(default_factory=Position)
-    trail: SamplerRecord | None = (
-        None  # between epochs, that of the last, if its sampler has a state
-    )
-    # The base seed and the number of the pass. Between epochs, only if the workers keep that seed.
+    # How to bring the sampler back. Between epochs this is the last epoch's record if the sampler
+    # has its own state, and otherwise None.
+    trail: SamplerRecord | None = None
+    # The base seed, and the number of the iter() call that began the epoch. Between epochs it is
+    # saved only if the workers keep their base seed.
     seed: tuple[int, int] | None = None
-    habit: SeedPolicy | None = None
-    shared_seed: int | None = None
-    sampler_is_random: bool = False
-    obstacle: str = ""  # to an exact resume
-    looks_ahead: bool = False  # the framework, so that asking for one batch does not mean using it
+    habit: SeedPolicy | None = None  # how the saved run drew its base seeds
+    shared_seed: int | None = None  # the seed with which a DataPipe shuffles on all ranks
+    sampler_is_random: bool = False  # it has used a generator, or has its own state
+    obstacle: str = ""  # why the state cannot be resumed exactly, or "" if it can
+    # The framework fetches one batch ahead, so asking for a batch does not mean using it.
+    looks_ahead: bool = False
 
     def to_dict(self) -> dict[str, Any]:
+        """Encode the state as plain values. `state_checks.decode_and_check_state` reverses this."""
         details = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         position = self.position
         details["position"] = (
@@ -110,7 +124,11 @@ class State:
 
 
 def state_of(current: EpochRun, start: State, lightning: LightningProgress) -> State:
-    """`start` has what does not depend on the pass."""
+    """Return the state after the last batch that the loop took from `current`.
+
+    `start` supplies the fields that do not depend on the epoch. If an exact resume is impossible,
+    the state records the obstacle and nothing is raised, because the run may never be resumed.
+    """
     index_stream, position, setup = current.index_stream, current.position, start.setup
     stream = current.in_process_stream() if current.in_process_stream else None
     if lightning.looks_ahead and not lightning.epoch_is_over:
@@ -120,7 +138,10 @@ def state_of(current: EpochRun, start: State, lightning: LightningProgress) -> S
         and position.bookmarks[0].batches_since
         and not (stream.has_run_out or current.failed)
     ):
+        # The dataset's last state is some batches old. It is in this process, so ask it for a new
+        # one.
         position.bookmarks[0] = StreamPosition(stream.save())
+    # A dataset whose state could not be saved has left the reason, as a string, in its place.
     states = [deserialize(one.state) for one in position.bookmarks if one.state]
     unsaved = next(
         (state for state in states if isinstance(state, str)), index_stream.snapshots.obstacle
@@ -153,8 +174,10 @@ def state_of(current: EpochRun, start: State, lightning: LightningProgress) -> S
 
 
 def _between_epochs(state: State, persistent: bool, obstacle: str) -> State:
+    """Turn the state at the end of an epoch into the state before the next epoch."""
     stream_positions = []
     if persistent or state.setup["streams"] == 0:
+        # These copies of an IterableDataset live on into the next epoch, so their positions matter.
         stream_positions = state.position.next_stream_positions()
     if state.obstacle or not any(map(any, stream_positions)):
         stream_positions = []

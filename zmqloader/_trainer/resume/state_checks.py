@@ -1,4 +1,9 @@
-"""The checks that a saved state must pass to be loaded."""
+"""Checks a saved state before a loader accepts it.
+
+`decode_and_check_state` checks the dict itself, and `check_state_fits` compares it with the loader.
+Two more checks have to wait for the next `iter()`: `History.state_to_resume` notices a call to
+`set_epoch`, and `IndexStream.resume` notices a sampler that gives other indices than before.
+"""
 
 import base64
 import binascii
@@ -13,6 +18,7 @@ from zmqloader._trainer.resume.epoch_run import Position, SeedPolicy
 from zmqloader._trainer.resume.sampler_state import SamplerParts
 from zmqloader._trainer.resume.state import STATE_VERSION, LoaderSetup, State
 
+# What an error calls each key of a LoaderSetup, and what it adds when that key has changed.
 _NAMES = {
     "length": "the dataset's length",
     "store": "the store's content id",
@@ -27,6 +33,7 @@ _REMEDIES = {
 
 
 def decode_and_check_state(state: Any) -> State:
+    """Reverse `State.to_dict`. Raise if the dict is no state, too new, damaged or edited."""
     if not isinstance(state, Mapping) or not {"version", "details"} <= state.keys():
         raise ZmqLoaderError("this is not what a ZmqLoader's state_dict() returns")
     if state["version"] != STATE_VERSION:
@@ -45,12 +52,17 @@ def decode_and_check_state(state: Any) -> State:
     if (state.get("epoch"), state.get("batches")) != (details["epoch"], done + len(ahead)):
         raise ZmqLoaderError("the state's epoch and batches are for reading, and were changed")
     details["habit"] = details["habit"] and SeedPolicy._make(details["habit"])
+    # A later release may add fields without raising the version, so unknown ones are ignored.
     known = {field.name for field in dataclasses.fields(State)}
     return State(position=position, **{k: v for k, v in details.items() if k in known})
 
 
 def check_state_fits(state: State, setup: LoaderSetup, parts: SamplerParts) -> State:
-    """Within an epoch a misfit is an error. Between two no sample can be lost, so it warns."""
+    """Compare a state with the loader, and return as much of it as the loader can use.
+
+    In the middle of an epoch, a mismatch is an error. Between epochs no sample can be lost, so a
+    mismatch gives a warning, and only the counters and generators are kept.
+    """
     mismatch = (
         state.obstacle
         or _setup_mismatch(state, setup, parts)
@@ -69,13 +81,17 @@ def check_state_fits(state: State, setup: LoaderSetup, parts: SamplerParts) -> S
     )
     now = state.now
     if setup["rank"] != state.setup["rank"] or setup["sampler"] != state.setup["sampler"]:
-        now = {"generators": {}, "epochs": now["epochs"]}  # or all ranks might draw alike
+        # With the saved generators, all ranks might draw the same numbers.
+        now = {"generators": {}, "epochs": now["epochs"]}
     return State(setup, state.epoch, state.passes, now)
 
 
 def _setup_mismatch(state: State, setup: LoaderSetup, parts: SamplerParts) -> str:
+    """Describe the first change to the loader that prevents an exact resume, or return ""."""
     seek_point = state.trail["shard"] if state.trail and state.mid_epoch else None
+    # The rest of a seekable order can be divided anew, unless batches were taken out of order.
     can_redivide = seek_point is not None and not state.position.ahead
+    # `_rank_mismatch` checks the rank, and "sharding" is compared key by key below.
     may_differ = {"rank", "in_order", "sharding"}
     if can_redivide or not (state.position.bookmarks or (state.trail and state.trail["drawn"])):
         may_differ |= {"world_size", "batch_size", "drop_last", "streams"}
@@ -96,6 +112,7 @@ def _setup_mismatch(state: State, setup: LoaderSetup, parts: SamplerParts) -> st
 
 
 def _rank_mismatch(state: State, setup: LoaderSetup, parts: SamplerParts) -> str:
+    """Say why this rank cannot use a state that another rank saved, or return "" if it can."""
     if state.setup["rank"] == setup["rank"]:
         return ""
     if state.position.bookmarks:
@@ -113,10 +130,11 @@ def _rank_mismatch(state: State, setup: LoaderSetup, parts: SamplerParts) -> str
 
 
 def _for_another_rank(state: State, setup: LoaderSetup) -> State:
-    """Without what holds for another rank's indices alone."""
+    """Return the state without the parts that describe the indices of the rank that saved it."""
     sampler_record = state.trail
     if sampler_record is not None:
-        has_indices = state.mid_epoch and not state.position.done  # in the first anchor
+        # Until a batch is taken, the snapshot is the epoch's first, which holds batch 0's indices.
+        has_indices = state.mid_epoch and not state.position.done
         sampler_record = {
             **sampler_record,
             "fingerprints": [],

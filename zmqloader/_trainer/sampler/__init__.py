@@ -1,4 +1,10 @@
-"""ShardSampler, the order that it computes, and this process's rank."""
+"""Holds zmqloader's own sampler.
+
+- shard.py defines `ShardSampler`, which divides an epoch's order between the ranks.
+- order.py computes that order.
+- seekable.py says what the resume code needs from such a sampler.
+- ranks.py finds this process's rank and the world size.
+"""
 
 from zmqloader._trainer.sampler.shard import ShardSampler
 

@@ -1,4 +1,4 @@
-"""An epoch's order, computed for any position without a list.
+"""Computes the index at any position of an epoch's shuffled order, without building a list.
 
 Saved states count positions in this order, so it must never change.
 """
@@ -16,6 +16,12 @@ _GOLDEN = 0x9E3779B97F4A7C15
 
 
 class Order(NamedTuple):
+    """One epoch's order of a dataset's indices, which is the same on all ranks.
+
+    With a `block_size`, whole blocks of neighbouring indices are shuffled, and divided into one
+    lane for each rank. Each lane then shuffles the indices of about `open_blocks` blocks at a time.
+    """
+
     length: int
     seed: int
     epoch: int
@@ -24,12 +30,14 @@ class Order(NamedTuple):
     lanes: int  # position p is in lane p % lanes, and each lane reads blocks of its own
 
     def at(self, positions: Numbers) -> Numbers:
+        """Return the index at each of these positions."""
         if self.block_size is None:
             return permute(positions, self.length, self._key("samples"))
         lane, along = positions % self.lanes, positions // self.lanes
         shortest, longer = divmod(self.length, self.lanes)
         lane_start = lane * shortest + np.minimum(lane, longer)
-        # A lane is cut into windows of one size, so that none is left with few blocks to mix.
+        # A window here is a stretch of a lane that is shuffled within itself. A lane's windows are
+        # of equal size, so that none is left with few blocks to mix.
         windows = -(-(shortest + 1) // (self.block_size * self.open_blocks))
         window = -(-(shortest + 1) // windows)
         before = along - along % window
@@ -38,7 +46,7 @@ class Order(NamedTuple):
         return self._in_blocks(lane_start + before + permute(along - before, sizes, keys))
 
     def _in_blocks(self, places: Numbers) -> Numbers:
-        """The index at each place, when whole blocks are shuffled."""
+        """Return the index at each place, in the order in which only whole blocks are shuffled."""
         assert self.block_size is not None
         size = self.block_size
         blocks, rest = divmod(self.length, size)
@@ -52,13 +60,15 @@ class Order(NamedTuple):
         return indices
 
     def _key(self, purpose: str) -> int:
+        """Derive a key from the seed and the epoch, a different one for each purpose."""
         text = f"{self.seed} {self.epoch} {purpose}".encode()
         return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "big")
 
 
 def permute(positions: Numbers, lengths: Any, keys: Any) -> Numbers:
-    """A Feistel network over the next power of four, applied until the result is in range.
+    """Map each position to its value in a random permutation of `range(length)`.
 
+    This applies a Feistel network over the next power of four until the result is in range.
     `lengths` and `keys` are each one number, or one for each position.
     """
     values = positions.astype(np.uint64)
@@ -80,7 +90,7 @@ def permute(positions: Numbers, lengths: Any, keys: Any) -> Numbers:
 
 
 def _mix(values: NDArray[Any]) -> NDArray[Any]:
-    """SplitMix64's finalizer."""
+    """Scramble 64-bit values with SplitMix64's finalizer."""
     for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):
         values = (values ^ (values >> np.uint64(shift))) * np.uint64(factor)
     values ^= values >> np.uint64(31)

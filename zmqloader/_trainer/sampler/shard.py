@@ -1,4 +1,8 @@
-"""ShardSampler: each rank's part of an epoch."""
+"""Defines ShardSampler, which gives each rank its part of an epoch's order.
+
+ShardSampler is a `SeekableSampler`. Pickles hold the names of its attributes, and saved states hold
+the name of the class, so none of them may be renamed.
+"""
 
 import operator
 from collections.abc import Iterator, Sized
@@ -10,7 +14,7 @@ from torch.utils.data import DistributedSampler, IterableDataset
 from zmqloader._trainer.sampler.order import Order
 from zmqloader._trainer.sampler.ranks import rank_and_size
 
-_CHUNK = 8192
+_CHUNK = 8192  # how many indices are computed at a time
 
 
 class ShardSampler(DistributedSampler[int]):
@@ -51,12 +55,12 @@ class ShardSampler(DistributedSampler[int]):
         self.even = bool(even)
         self.block_size = None if block_size is None else int(block_size)
         self.open_blocks = int(open_blocks)
-        self.epoch = 0  # of the next pass
+        self.epoch = 0  # the epoch that the next iteration gives
         self.drop_last = False
         self._rank, self._world_size = rank, world_size
-        self._advances = True
+        self._advances = True  # each iteration adds 1 to `epoch`, until set_epoch is called
         if rank is not None and world_size is not None:
-            self._place()
+            self._place()  # refuses a rank that is out of range now, not on first use
 
     def set_epoch(self, epoch: int) -> None:
         """Use this epoch's order, from now until the next call."""
@@ -84,13 +88,14 @@ class ShardSampler(DistributedSampler[int]):
         return len(self._positions(0))
 
     def __iter__(self) -> Iterator[int]:
-        # A generator, because DataLoader makes an iterator that it never starts.
+        # This must be a generator function, because DataLoader makes an iterator that it never
+        # starts, and that one must not advance the epoch.
         epoch = self.epoch
         self.epoch += self._advances
         yield from self._indices(epoch, 0, self.world_size)
 
     def _indices(self, epoch: int, start: int, lanes: int) -> Iterator[int]:
-        """This rank's part of the epoch's order from position `start` on."""
+        """Yield this rank's part of the epoch's order, from position `start` on."""
         positions, length = self._positions(start), len(self.dataset)
         order = Order(length, self.seed, epoch, self.block_size, self.open_blocks, lanes)
         for first in range(0, len(positions), _CHUNK):
@@ -99,19 +104,22 @@ class ShardSampler(DistributedSampler[int]):
             yield from (order.at(chosen) if self.shuffle else chosen).tolist()
 
     def _positions(self, start: int) -> range:
-        """Those past the end are padding, and wrap around."""
+        """Return this rank's positions. Those past the end are padding, and wrap around."""
         (rank, world_size), end = self._place(), len(self.dataset)
         if self.even and start < end:
             end += (start - end) % world_size
         return range(start + rank, end, world_size)
 
     def _settings(self) -> dict[str, Any]:
-        """What the order depends on."""
+        """Return the arguments that the order depends on."""
         names = "shuffle", "seed", "even", "block_size", "open_blocks"
         return {name: getattr(self, name) for name in names}
 
     def _place(self) -> tuple[int, int]:
-        """Asked anew each time, as the sampler may be made before the process group is."""
+        """Return the rank and the world size.
+
+        They are looked up each time, because the sampler may be made before the process group is.
+        """
         rank, world_size = rank_and_size()
         rank = rank if self._rank is None else operator.index(self._rank)
         world_size = world_size if self._world_size is None else int(self._world_size)

@@ -1,4 +1,10 @@
-"""Measures where the training loop's time goes, and gives advice."""
+"""Measures where the loop's time goes, and gives advice.
+
+- recorder.py adds up the times of each batch.
+- result.py defines `Stats`, which `ZmqLoader.stats` returns, and prints it.
+- advice.py names the bottleneck, and says what would help.
+- replacements.py logs and limits the samples that on_error="replace" has replaced.
+"""
 
 from zmqloader._trainer.stats.result import SourceStats, Stats
 

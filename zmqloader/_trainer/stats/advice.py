@@ -1,33 +1,34 @@
-"""Names what a loop waits for, and what would help."""
+"""Works out what the loop waits for, and what would shorten the wait."""
 
 import math
 from typing import NamedTuple
 
 from zmqloader._trainer.stats.result import Bottleneck
 
-_LITTLE_WAITING = 0.1
-_HEADROOM = 1.15
-_MOSTLY_BUSY = 0.7
+_LITTLE_WAITING = 0.1  # a loop that waits for less of its time than this needs no advice
+_HEADROOM = 1.15  # advise this many times the workers that would just keep up
+_MOSTLY_BUSY = 0.7  # workers that are busy for less of their time than this count as idle
 _MOST_WORKERS_ADVISED = 1024
 
 
 class Measurements(NamedTuple):
-    """Times are in seconds."""
+    """What the advice is based on. Times are in seconds."""
 
-    waiting: float  # share of the whole time
-    starting: float  # share of the whole time, spent waiting for an epoch's first batch
+    waiting: float  # the fraction of the whole time that the loop spent waiting
+    starting: float  # the fraction spent waiting for an epoch's first batch
     step: float  # the loop's own time for a batch
-    wait: float  # for a batch that is not an epoch's first
-    stages: dict[str, float]
+    wait: float  # the mean wait for a batch that is not an epoch's first
+    stages: dict[str, float]  # the mean time that a batch spends in each stage
     workers: float
     spare_cpus: float  # on this machine
-    is_remote: bool  # the source that spends longest on transfers
+    is_remote: bool  # the source that spends longest on transfers is a pool
     could_persist: bool  # local workers have been started again for an epoch
-    epoch_batches: float  # that an epoch has had, on average
-    slowest: float  # sample
+    epoch_batches: float  # the mean number of batches in an epoch
+    slowest: float  # the time of the slowest sample
 
 
 def advise(measured: Measurements) -> tuple[Bottleneck, str]:
+    """Return the bottleneck, and a few sentences that say what would help."""
     stages = measured.stages
     making = stages["dataset"] + stages["collate"]
     if measured.waiting < _LITTLE_WAITING:
@@ -68,10 +69,10 @@ def _about_starts(measured: Measurements) -> str:
 
 
 def _about_workers(measured: Measurements, making: float) -> str:
+    """Say whether more workers would help, and how many. A batch takes `making` seconds to make."""
     busy = making / (measured.step + measured.wait)
-    workers = (
-        max(measured.workers, math.floor(busy + 0.5)) if measured.workers else 0
-    )  # a share is no cap
+    # A pool may have given the loader more workers than its share.
+    workers = max(measured.workers, math.floor(busy + 0.5)) if measured.workers else 0
     step = max(measured.step, 1e-9)
     if busy < _MOSTLY_BUSY * workers and measured.slowest > 3 * making:
         depth = math.ceil(measured.slowest / (max(step, making / workers) * workers))

@@ -1,4 +1,4 @@
-"""Adds up where the time goes, batch by batch."""
+"""Adds up where the loop's time goes, batch by batch."""
 
 import math
 from collections import defaultdict
@@ -17,10 +17,12 @@ _SLOWEST_KEPT = 5
 
 @dataclass(slots=True)
 class _Source:
+    """The totals for one source of batches: a pool, the local workers, or this process."""
+
     workers: float = 0  # summed over the batches
     batches: int = 0
     retries: int = 0
-    last_seen: int = 0  # the epoch, as counted here
+    last_seen: int = 0  # the last epoch in which it made a batch, as the recorder counts them
     seconds: list[float] = field(default_factory=lambda: [0.0] * len(STAGES))
 
     @property
@@ -29,18 +31,21 @@ class _Source:
 
 
 class StatsRecorder:
+    """Collects the times of a loader's batches, and sums them up as `Stats`."""
+
     def __init__(self) -> None:
         self._sources: defaultdict[str, _Source] = defaultdict(_Source)
         self._batches = self._samples = self._replaced = self._epochs = self._firsts = 0
         self._in_loop = self._waited = self._starting = 0.0
         self._slowest: list[tuple[Any, float]] = []
-        self._threshold = 0.0  # that a sample must pass to be among them
+        self._threshold = 0.0  # the seconds that a sample must exceed to join the slowest
 
     def start_epoch(self, waited: float) -> None:
         self._epochs += 1
         self.add_time(0, waited, True)
 
     def add_time(self, in_loop: float, waited: float, is_first: bool) -> None:
+        """Count the seconds that the loop spent in its own code, and then in the loader."""
         self._in_loop += in_loop
         self._waited += waited
         if is_first:
@@ -56,8 +61,8 @@ class StatsRecorder:
         source.batches += 1
         source.workers += timing.workers
         source.last_seen = self._epochs
-        seconds = source.seconds
-        if not is_first:  # which waits for the shuffle, and for the workers to start
+        seconds = source.seconds  # in the order of STAGES
+        if not is_first:  # the first batch also waits for the shuffle and the workers' start
             seconds[0] += batch_indices.seconds
             seconds[1] += max(0, timing.held - report.loading - report.collating)
         seconds[2] += report.loading
@@ -113,6 +118,7 @@ class StatsRecorder:
         )
 
     def _add_slow(self, index: Any, seconds: float) -> None:
+        """Add a sample to the slowest ones. Each index is listed once, with its longest time."""
         others = {repr(other): (other, took) for other, took in self._slowest}
         others[repr(index)] = index, max(seconds, others.get(repr(index), (0, 0))[1])
         self._slowest = sorted(others.values(), key=lambda pair: -pair[1])[:_SLOWEST_KEPT]

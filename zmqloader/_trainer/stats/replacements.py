@@ -1,4 +1,4 @@
-"""on_error="replace": logs the samples that failed, and stops the loop if they are too many."""
+"""Logs the samples that on_error="replace" has replaced, and raises if there are too many."""
 
 import logging
 
@@ -7,10 +7,14 @@ from zmqloader._wire.messages import Report
 
 logger = logging.getLogger("zmqloader")
 
-_FEWEST_SAMPLES = 400  # or a bad sample early in an epoch would be a large share
+# An epoch counts as having had at least this many samples, or else one bad sample near its start
+# would exceed the limit.
+_FEWEST_SAMPLES = 400
 
 
 class Replacements:
+    """Counts an epoch's replaced samples. It logs each sample only once, however often it fails."""
+
     def __init__(self) -> None:
         self._logged: set[str] = set()
         self._samples = self._replaced = 0
@@ -19,6 +23,7 @@ class Replacements:
         self._samples = self._replaced = 0
 
     def add(self, report: Report, max_replaced: float) -> None:
+        """Count one batch, and raise if more than the fraction `max_replaced` has now failed."""
         self._samples += report.samples
         if not report.replaced:
             return

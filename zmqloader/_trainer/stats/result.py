@@ -1,4 +1,4 @@
-"""What `ZmqLoader.stats` returns."""
+"""Defines what `ZmqLoader.stats` returns, and how it is printed."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -11,7 +11,9 @@ STAGES = "sampler", "queue", "dataset", "collate", "transfer", "device"
 
 @dataclass(frozen=True)
 class SourceStats:
-    workers: float  # that this loader could count on, on average
+    """The figures for one source of batches: a pool, the local workers, or this process."""
+
+    workers: float  # how many this loader could count on, on average
     batches: int
     retries: int  # batches that it was given, but that another attempt delivered
     stages: dict[str, float]  # seconds, for the mean batch
@@ -19,18 +21,21 @@ class SourceStats:
 
 @dataclass(frozen=True)
 class Stats:
-    """Since the loader was made, or `stats(reset=True)`. Print it for a table and advice."""
+    """The figures since the loader was made or `stats(reset=True)` was last called.
+
+    Print them for a table and advice.
+    """
 
     batches: int
     samples: int
     seconds: float  # within epochs
     samples_per_second: float
-    waiting: float  # the share of those seconds that the loop spent in the loader
+    waiting: float  # the fraction of those seconds that the loop spent in the loader
     stages: dict[str, float]  # seconds, for the mean batch
     sources: dict[str, SourceStats]  # by a pool's address, "local" or "in-process"
     retries: int
     replaced: int
-    slowest: list[tuple[Any, float]]  # samples: each one's index, and its seconds
+    slowest: list[tuple[Any, float]]  # the index and the seconds of each of the slowest samples
     bottleneck: Bottleneck
     advice: str
 
