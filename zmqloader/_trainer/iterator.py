@@ -133,7 +133,7 @@ class BatchIterator:
         if self._num_yielded - 1 == self._reported_length:
             warn(
                 f"Length of IterableDataset was reported to be {self._reported_length}, but more "
-                "has been fetched. With workers, each must read only its own share."
+                "has been fetched. With workers, each must read only its own samples."
             )
         return loaded.batch
 

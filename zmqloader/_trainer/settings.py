@@ -61,7 +61,7 @@ class Options:
         if self.on_error not in ("raise", "replace"):
             raise ValueError(f"on_error must be 'raise' or 'replace', not {self.on_error!r}")
         if not 0 <= self.max_replaced <= 1:
-            raise ValueError("max_replaced must be a share of the samples, from 0 to 1")
+            raise ValueError("max_replaced must be a fraction of the samples, from 0 to 1")
         if not (isinstance(self.hang_timeout, Real) and float(self.hang_timeout) > 0):
             raise ValueError("hang_timeout must be a positive number of seconds, or math.inf")
         if self.pool_timeout is not None and not self.pool_timeout >= 0:

@@ -156,7 +156,7 @@ class MessageLoop:
         """Say what the loop is waiting for, in words that follow "waiting for"."""
         pending = self.scheduler.oldest_in_flight()
         if pending is None:
-            return f"a pool to take work: {self.pools.describe()}"
+            return f"a pool to accept tasks: {self.pools.describe()}"
         source = self.scheduler.source_of(pending.tickets[0])
         maker = source if isinstance(source, JobConnection) else "a local worker"
         return f"{self._name(pending)} from {maker}{pending.report}"

@@ -285,7 +285,7 @@ def _resume_index_stream(state: State, parts: SamplerParts) -> IndexStream:
     except NotRepeatable:
         if not state.trail["anchor"]:
             raise
-        warn("the sampler has been given its state, but goes on otherwise than in the first run.")
+        warn("the sampler was given its state, but gives other indices than in the first run.")
     parts.restore(state.now)
     parts.is_random = state.sampler_is_random
     return index_stream

@@ -28,7 +28,7 @@ _NAMES = {
 }
 _REMEDIES = {
     **dict.fromkeys(["world_size", "batch_size"], ", which only a ShardSampler can follow"),
-    "streams": ", and each worker has a place of its own in an IterableDataset",
+    "streams": ", and each worker has its own position in an IterableDataset",
 }
 
 
@@ -50,7 +50,7 @@ def decode_and_check_state(state: Any) -> State:
         done, set(ahead), False, list(map(StreamPosition._make, stream_positions)), next_worker
     )
     if (state.get("epoch"), state.get("batches")) != (details["epoch"], done + len(ahead)):
-        raise ZmqLoaderError("the state's epoch and batches are for reading, and were changed")
+        raise ZmqLoaderError("the state's epoch or batches were changed, but they are read-only")
     details["habit"] = details["habit"] and SeedPolicy._make(details["habit"])
     # A later release may add fields without raising the version, so unknown ones are ignored.
     known = {field.name for field in dataclasses.fields(State)}
@@ -76,7 +76,7 @@ def check_state_fits(state: State, setup: LoaderSetup, parts: SamplerParts) -> S
             f"{mismatch}. Without this state the loader starts an epoch from its beginning."
         )
     warn(
-        f"the loader goes on with epoch {state.epoch}, but not with the very batches of the "
+        f"the loader goes on with epoch {state.epoch}, but not with the same batches as the "
         f"first run: {mismatch}."
     )
     now = state.now
@@ -116,7 +116,7 @@ def _rank_mismatch(state: State, setup: LoaderSetup, parts: SamplerParts) -> str
     if state.setup["rank"] == setup["rank"]:
         return ""
     if state.position.bookmarks:
-        reason = "each rank's IterableDataset has a place of its own"
+        reason = "each rank's IterableDataset has its own position"
     elif state.mid_epoch and not state.setup["in_order"]:
         reason = "with in_order=False each rank has taken other batches"
     elif parts.distributed is None and state.sampler_is_random:
