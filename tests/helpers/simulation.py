@@ -1,4 +1,4 @@
-"""The real Scheduler, Dispatcher and Shares, joined by a make-believe network, workers and clock.
+"""The real Scheduler, Dispatcher and Shares, joined by a simulated network, workers and clock.
 
 The little that is around them here does what the message loop, worker group and server do.
 """
@@ -129,10 +129,10 @@ class Pool:
 
     def crash(self, worker, crashed=False):
         del self.workers[worker.name]
-        for order in self.dispatcher.remove_worker(worker.name):
-            if order.wanted:
-                link = self.links[order.client]
-                self._reply(link, link.rank.hear_lost, order.task.ticket, crashed)
+        for held in self.dispatcher.remove_worker(worker.name):
+            if held.wanted:
+                link = self.links[held.client]
+                self._reply(link, link.rank.hear_lost, held.task.ticket, crashed)
         self._add_worker()
         self._dispatch()
 
@@ -172,8 +172,8 @@ class Pool:
             self.shares.tick()
             for link in self.links.values():
                 link.send(link.rank, link.rank.hear_ping, self.shares.of(link.name))
-            for name, verdict in self.dispatcher.stuck_workers(self.world.now):
-                self.crash(self.workers[name], crashed=verdict.startswith("hung"))
+            for name, reason in self.dispatcher.stuck_workers(self.world.now):
+                self.crash(self.workers[name], crashed=reason.startswith("hung"))
 
     def _dispatch(self):
         for name, task in self.dispatcher.assign(self.world.now):
@@ -201,11 +201,11 @@ class Pool:
         del worker.tasks[0]
         self.made[rank] += 1
         self.busy_seconds[rank] += cost
-        order = self.dispatcher.hear(worker.name, task.ticket, self.world.now)
+        held = self.dispatcher.hear(worker.name, task.ticket, self.world.now)
         self.dispatcher.finish(worker.name, task.ticket, self.world.now)
-        if order.wanted:
+        if held.wanted:
             batch = task.rank, int(task.indices)
-            self._reply(self.links[order.client], rank.hear_result, order.task.ticket, batch)
+            self._reply(self.links[held.client], rank.hear_result, held.task.ticket, batch)
         if worker.tasks:
             self._begin(worker)
         self._dispatch()
@@ -293,15 +293,24 @@ class Rank:
                 self._consume(outcome)
             while scheduler.added < self.batches and scheduler.has_room():
                 scheduler.add(b"%d" % scheduler.added)
-        while scheduler.void:
-            link, ticket = scheduler.void.pop()
+        while scheduler.withdrawn:
+            link, ticket = scheduler.withdrawn.pop()
             self._open_tickets.remove(ticket)
             link.send(link.pool, link.pool.hear_drop, ticket)
-        for link, ticket, work in scheduler.assign(world.now):
+        for link, ticket, pending in scheduler.assign(world.now):
             self.sent += 1
-            world.counts["duplicates"] += len(work.tickets) > 1
+            world.counts["duplicates"] += len(pending.tickets) > 1
             self._open_tickets.add(ticket)
-            fields = work.attempt, b"", 0, 0, self.number, work.number, work.indices, HANG_SECONDS
+            fields = (
+                pending.attempt,
+                b"",
+                0,
+                0,
+                self.number,
+                pending.number,
+                pending.indices,
+                HANG_SECONDS,
+            )
             link.send(link.pool, link.pool.hear_task, Task(ticket, *fields))
         self.widest_window = max(self.widest_window, scheduler.window)
         self.most_held = max(self.most_held, len(self._open_tickets) + self._complete)

@@ -6,7 +6,7 @@ import pytest
 
 from zmqloader._base import clock
 from zmqloader._schedule.dispatcher import ABANDONED_SECONDS, Dispatcher
-from zmqloader._schedule.scheduler import CRASHES, LOSSES, PendingBatch, Scheduler
+from zmqloader._schedule.scheduler import MAX_CRASHES, MAX_LOSSES, PendingBatch, Scheduler
 from zmqloader._wire.messages import Task
 
 
@@ -29,7 +29,7 @@ def test_workers_get_one_batch_each_until_the_first_is_back():
 
 
 @pytest.mark.parametrize(
-    ("ending", "tries"), [("crash", CRASHES), ("kill", LOSSES), ("disconnect", LOSSES)]
+    ("ending", "tries"), [("crash", MAX_CRASHES), ("kill", MAX_LOSSES), ("disconnect", MAX_LOSSES)]
 )
 def test_attempts_run_out(ending, tries):
     scheduler = Scheduler(prefetch_factor=1, in_order=True)

@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 from simulation import FAULTS, HANG_SECONDS, PREFETCH, World, strike
 
-from zmqloader._schedule.scheduler import CRASHES, PendingBatch
+from zmqloader._schedule.scheduler import MAX_CRASHES, PendingBatch
 
 SCHEDULES = 1200
 
@@ -150,9 +150,9 @@ def test_a_batch_that_hangs_every_worker_is_given_up(workers):
     rank = world.add_rank(30, cost=lambda number: 1e9 if number == 9 else 0.05)
     world.run()
     assert [(b.number, b.crashes) for b in rank.taken if isinstance(b, PendingBatch)] == [
-        (9, CRASHES)
+        (9, MAX_CRASHES)
     ]
-    assert rank.ended < CRASHES * (HANG_SECONDS + 3)
+    assert rank.ended < MAX_CRASHES * (HANG_SECONDS + 3)
 
 
 def test_a_schedule_depends_on_its_seed_alone():

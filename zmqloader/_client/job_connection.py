@@ -36,7 +36,7 @@ class JobConnection(Connection):
             self._unanswered_opens += 1
             self.send(messages.Open(job.digest, world_size))
 
-    def tell(self, message: messages.Cancel | messages.Drop) -> None:
+    def send_if_joined(self, message: messages.Cancel | messages.Drop) -> None:
         """Send the message if the pool is connected. Otherwise the pool has no task to drop."""
         if self.state is ConnectionState.JOINED:
             self.send(message)

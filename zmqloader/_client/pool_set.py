@@ -111,7 +111,7 @@ class PoolSet:
         elif connection.refused and not was_refused and self.started:
             logger.warning("zmqloader: %s %s", connection, connection.trouble)
 
-    def conclude_greeting(self, has_workers: bool) -> None:
+    def check_first_answers(self, has_workers: bool) -> None:
         """End the wait for pools at the start of an epoch, and warn about the absent ones.
 
         At the first epoch, a refusal is an error if the user named that pool or if all pools
@@ -154,7 +154,7 @@ class PoolSet:
         names = [connection.target.name for connection in self.connections[:_MOST_EXPLAINED]]
         return ", ".join(names or map(str, self._pools))
 
-    def outage(self) -> PoolError:
+    def outage_error(self) -> PoolError:
         """Return the error to raise when no pool has served for `timeout` seconds."""
         causes = [connection.diagnose() for connection in self.connections[:_MOST_EXPLAINED]]
         causes += self.discovery.troubles()[:_MOST_EXPLAINED]

@@ -52,7 +52,7 @@ class Job:
     substitutes: int | None
     block_size: int  # how many neighbouring samples this host will read soon after each other
     saves_streams: bool  # whether an iterable dataset's state is sent along with its batches
-    bookmarks: tuple[StreamPosition, ...] = ()  # where each worker resumes an iterable dataset
+    stream_positions: tuple[StreamPosition, ...] = ()  # where each worker resumes its stream
 
     def name_samples(self, indices: Any) -> str:
         """Return the words for a batch's samples in a message."""

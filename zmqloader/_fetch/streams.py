@@ -15,7 +15,7 @@ from zmqloader._fetch.progress import Progress
 from zmqloader._store.records import deserialize, serialize
 from zmqloader._store.values import Unstorable
 
-SKIPPED = b"-"  # sent in place of a state that was not saved, to save time
+STATE_SKIPPED = b"-"  # sent in place of a state that was not saved, to save time
 # A state is saved after every batch if that takes at most _CHEAP_SECONDS. A slower one is saved
 # less often, so that saving takes about _MAX_TIME_FRACTION of the time.
 _CHEAP_SECONDS = 0.002
@@ -43,7 +43,9 @@ class Stream:
         self._job = job
         self._progress = progress
         self._in_trainer = worker_id is None
-        self._resume_from = job.bookmarks[worker_id or 0] if job.bookmarks else StreamPosition()
+        self._resume_from = (
+            job.stream_positions[worker_id or 0] if job.stream_positions else StreamPosition()
+        )
         self._iterator: Any = iter(())
         self._samples_read = 0
         self._next_save = 0.0  # no state is saved before this time
@@ -98,11 +100,11 @@ class Stream:
         return samples
 
     def save_if_due(self) -> bytes:
-        """Return the state to send with a batch, SKIPPED if it is too soon, or b"" if none."""
+        """Return the state to send with a batch, STATE_SKIPPED if too soon, or b"" if none."""
         if self.has_run_out or not (self._job.saves_streams and any(self._stateful())):
             return b""
         if perf_counter() < self._next_save:
-            return SKIPPED
+            return STATE_SKIPPED
         started, state = thread_time(), self.save()
         if (took := thread_time() - started) > _CHEAP_SECONDS:
             self._next_save = perf_counter() + took / _MAX_TIME_FRACTION

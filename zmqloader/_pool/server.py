@@ -87,7 +87,7 @@ class Server:
             self._socket: self._read_trainer,
             self._authenticator.requests: self._authenticate,
             self._group.socket: self._relay_reply,
-            self._group.exits: self._replace_worker,
+            self._group.exit_fd: self._replace_worker,
             self._wakeup_reader.fileno(): self._begin_drain,
         }
         watched = [(source, sockets.POLLIN) for source in handlers]

@@ -13,9 +13,9 @@ attempt is open until it finishes, is lost or is withdrawn. These are the rules:
   that is not open is ignored, so a batch is delivered once and attempts never mix.
 - An overdue batch is also given to another worker if a batch that was sent after it has come back.
   If none has, everything may be slow, so only one batch at a time is duplicated.
-- A lost batch is tried again until it has crashed CRASHES workers or been lost LOSSES times. As
-  long as there is another source to try, it avoids a source where it has crashed, and a crash at a
-  source that has never delivered a batch does not count.
+- A lost batch is tried again until it has crashed MAX_CRASHES workers or been lost MAX_LOSSES
+  times. As long as there is another source to try, it avoids a source where it has crashed, and a
+  crash at a source that has never delivered a batch does not count.
 
 Workers are stateful under `seeding="worker"` or with an IterableDataset. Each worker is then a
 source of its own, it gets its whole part of the window at once, and nothing is duplicated. If order
@@ -31,8 +31,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from zmqloader._schedule.estimates import DuplicateDelay, SpeedEstimate
 
-CRASHES = 3
-LOSSES = 10
+MAX_CRASHES = 3
+MAX_LOSSES = 10
 _MOST_ATTEMPTS_AT_ONCE = 3  # for one batch
 # A source that has proved fast may hold this many times its part of the window.
 _FAST_SOURCE_FACTOR = 4
@@ -84,7 +84,7 @@ class Scheduler(Generic[Source, Outcome]):
         stateful: bool = False,
         rng: random.Random | None = None,
     ) -> None:
-        self.void: list[tuple[Source, int]] = []  # attempts that the caller must withdraw
+        self.withdrawn: list[tuple[Source, int]] = []  # attempts that the caller must withdraw
         self._prefetch_factor = prefetch_factor
         self._in_order = in_order
         self._stateful = stateful
@@ -99,7 +99,7 @@ class Scheduler(Generic[Source, Outcome]):
         """
         # `added` and `taken` count batches. `last_taken` is the `number` of the last one taken.
         self.window = self.added = self.taken = self.last_taken = 0
-        self.void.clear()
+        self.withdrawn.clear()
         # These sources take new tasks. In round-robin use, the first gets the next one.
         self._sources: deque[Source] = deque()
         self._estimates: dict[Source, SpeedEstimate] = {}
@@ -218,7 +218,7 @@ class Scheduler(Generic[Source, Outcome]):
                 pending.crashes += estimate.has_delivered or not self._sources_to_try(pending)
             self._lose_attempt(ticket, cause)
 
-    def annotate(self, ticket: int, report: str) -> None:
+    def record_progress(self, ticket: int, report: str) -> None:
         """Keep a worker's description of a slow attempt, if that is the batch's oldest open one."""
         if (pending := self._attempts[ticket].pending).tickets[0] == ticket:
             pending.report = report
@@ -346,7 +346,7 @@ class Scheduler(Generic[Source, Outcome]):
     def _end_batch(self, pending: PendingBatch, outcome: Outcome | PendingBatch) -> list[Attempt]:
         """Store the batch's outcome. Withdraw its open attempts, and return them."""
         self._finished[pending.number] = outcome
-        self.void += [(self._attempts[ticket].source, ticket) for ticket in pending.tickets]
+        self.withdrawn += [(self._attempts[ticket].source, ticket) for ticket in pending.tickets]
         return [self._end_attempt(ticket) for ticket in pending.tickets.copy()]
 
     def _lose_attempt(self, ticket: int, cause: str) -> None:
@@ -354,10 +354,10 @@ class Scheduler(Generic[Source, Outcome]):
         if ticket not in self._attempts:  # Its batch has just been given up.
             return
         source, _, pending, _, _ = self._end_attempt(ticket)
-        self.void.append((source, ticket))
+        self.withdrawn.append((source, ticket))
         pending.losses += 1
         pending.cause, pending.report = cause, ""
-        if pending.crashes >= CRASHES or pending.losses >= LOSSES:
+        if pending.crashes >= MAX_CRASHES or pending.losses >= MAX_LOSSES:
             self._end_batch(pending, pending)
         elif not pending.tickets:
             self._waiting = deque(sorted([pending, *self._waiting], key=lambda batch: batch.number))

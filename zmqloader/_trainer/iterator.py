@@ -78,7 +78,7 @@ class BatchIterator:
         )
         job, batch_indices = self._job, current.batch_indices()
         if self._history.loaded_state is not None:
-            job = dataclasses.replace(job, bookmarks=tuple(current.position.bookmarks))
+            job = dataclasses.replace(job, stream_positions=tuple(current.position.bookmarks))
         if self._settings.has_workers:
             can_replay = job.seeding == "batch" and hasattr(loader, "replay")
             hint = partial(how_to_replay, current.epoch, current.seed) if can_replay else None

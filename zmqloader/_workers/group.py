@@ -1,12 +1,12 @@
 """A worker group is a set of worker processes on this machine, and the socket that reaches them.
 
 A loader's local workers are one group, and each pool has one. The group's owner, which is the
-trainer or the pool, polls `socket` and `exits`, and calls `tick` once a second.
+trainer or the pool, polls `socket` and `exit_fd`, and calls `tick` once a second.
 
 What happens when a worker dies:
 
 1. The launcher (template.py or spawner.py) reaps the process, reads its last step and stack from
-   its crash log (crash_log.py), and makes `exits` readable.
+   its crash log (crash_log.py), and makes `exit_fd` readable.
 2. The owner calls `next_death`, which says how the worker ended and whether that counts as a crash.
    A hang is a crash. SIGKILL and SIGTERM are not, as the batch may be blameless (`Exit.is_crash` in
    processes.py).
@@ -17,8 +17,8 @@ What happens when a worker dies:
    workers, the message loop is the owner and has it already. A pool relays it to the trainer that
    sent the task (_pool/server.py and _pool/trainers.py).
 5. The message loop calls `Scheduler.retry` (_schedule/scheduler.py), which has the retry rules. The
-   task gets another attempt, on any local worker or pool, until it has crashed CRASHES workers or
-   been lost LOSSES times. Then the training loop gets a PoolError in place of the batch.
+   task gets another attempt, on any local worker or pool, until it has crashed MAX_CRASHES workers
+   or been lost MAX_LOSSES times. Then the training loop gets a PoolError in place of the batch.
 6. The new attempt makes the same batch, because its seed does not depend on the worker
    (_fetch/seeding.py). It gets a worker to itself (_schedule/dispatcher.py), which writes each step
    to the crash log (worker.py), so that another crash names the sample.
@@ -147,7 +147,7 @@ class WorkerGroup:
         except BaseException:
             self.socket.close()
             raise
-        self.exits = self._launcher.fileno()
+        self.exit_fd = self._launcher.fileno()
 
     def add_job(self, digest: bytes, pickled: bytes) -> None:
         """Keep a pickled job. Each worker is sent it along with its first task of that job."""
@@ -235,7 +235,7 @@ class WorkerGroup:
         return None
 
     def next_death(self) -> Death:
-        """Describe one worker that has died. Call this when `exits` is readable."""
+        """Describe one worker that has died. Call this when `exit_fd` is readable."""
         exit = self._launcher.next_exit()
         worker = self._workers[exit.name]
         step, stack = exit.step, exit.stack
@@ -331,7 +331,7 @@ class WorkerGroup:
         worker = self._workers[name]
         envelope = worker.session.sign(message)
         if worker.outbox is None:
-            sockets.send_to(self.socket, name, envelope, raw)  # `exits` reports a dead worker
+            sockets.send_to(self.socket, name, envelope, raw)  # `exit_fd` reports a dead worker
         else:
             worker.outbox.append((envelope, raw))
 

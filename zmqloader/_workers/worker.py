@@ -86,7 +86,7 @@ class Worker:
 
     def _load(self, digest: bytes, pickled: bytes) -> None:
         if hashlib.sha256(pickled).digest() != digest:
-            raise ProtocolError("a dataset does not match its digest")
+            raise ProtocolError("a job does not match its digest")
         self._maker.load(digest, pickled)
 
     def _run_task(self, task: Task) -> None:

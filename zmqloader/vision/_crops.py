@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from zmqloader.vision._geometry import Size, have_one_shape, scaled
+from zmqloader.vision._geometry import Size, have_same_aspect_ratio, scaled
 from zmqloader.vision._pictures import open_picture
 from zmqloader.vision._resize import KERNELS, Filter, Interpolation
 from zmqloader.vision._window import Window, cut
@@ -235,7 +235,7 @@ def _window_at(corner: Sequence[int], size: Size, resized: Size, whole: Size) ->
 
 
 def _check_same_shape(first: Size, other: Size) -> None:
-    if not have_one_shape(first, other):
+    if not have_same_aspect_ratio(first, other):
         raise ValueError(
             "fields that share a crop must have one shape, at any scale. The first is "
             f"{first[1]} high and {first[0]} wide, and another {other[1]} and {other[0]}."

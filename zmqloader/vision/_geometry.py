@@ -55,6 +55,6 @@ def scaled(box: Box, x_factor: float, y_factor: float) -> Box:
     return box[0] * x_factor, box[1] * y_factor, box[2] * x_factor, box[3] * y_factor
 
 
-def have_one_shape(size: Size, other: Size) -> bool:
+def have_same_aspect_ratio(size: Size, other: Size) -> bool:
     """Return True if the two sizes have nearly the same aspect ratio."""
     return abs(size[0] * other[1] / (size[1] * other[0]) - 1) < _MOST_STRETCH

@@ -19,7 +19,7 @@ from zmqloader._store.images import (
     sizes_of,
 )
 from zmqloader._store.values import EncodedImage
-from zmqloader.vision._geometry import have_one_shape
+from zmqloader.vision._geometry import have_same_aspect_ratio
 from zmqloader.vision._jpeg import Jpeg
 
 # These include formats that Pillow cannot read, so that such files are reported and not ignored.
@@ -93,7 +93,7 @@ def check_alignment(image: object, mask: object) -> None:
     if isinstance(image, EncodedImage) and isinstance(mask, EncodedImage):
         sizes, mask_sizes = sizes_of(image.data), sizes_of(mask.data)
         (width, height), (mask_width, mask_height) = sizes[image.exif], mask_sizes[image.exif]
-        if have_one_shape((width, height), (mask_width, mask_height)):
+        if have_same_aspect_ratio((width, height), (mask_width, mask_height)):
             if image.exif and _orientation(image.data) != _orientation(mask.data):
                 _warn_of_different_orientations()
             return

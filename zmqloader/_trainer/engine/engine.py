@@ -157,7 +157,7 @@ class Engine:
         deadline = clock.now() + (0 if pools.started else FIRST_ANSWER_SECONDS)
         while not (pools.has_settled or self._closing) and (left := deadline - clock.now()) > 0:
             self._messages.step(left)
-        pools.conclude_greeting(has_workers=bool(self._scheduler.window))
+        pools.check_first_answers(has_workers=bool(self._scheduler.window))
 
     def _step_in_background(self) -> bool:
         """Handle messages once on the background thread. Return False after an error."""
@@ -198,7 +198,7 @@ class Engine:
             else:
                 pools.check_refusals(now - served)
                 if now - served > pools.timeout:
-                    raise pools.outage()
+                    raise pools.outage_error()
                 if not warned:
                     warned = True
                     logger.warning(

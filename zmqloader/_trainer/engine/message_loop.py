@@ -14,7 +14,7 @@ from zmqloader._client.connection import ConnectionLost, ConnectionState
 from zmqloader._client.job_connection import JobConnection
 from zmqloader._client.pool_set import PoolSet
 from zmqloader._fetch.job import Job
-from zmqloader._schedule.scheduler import CRASHES, PendingBatch, Scheduler
+from zmqloader._schedule.scheduler import MAX_CRASHES, PendingBatch, Scheduler
 from zmqloader._ship.pickled_job import PickledJob
 from zmqloader._trainer.batch import LOCAL, BatchTiming
 from zmqloader._trainer.engine.memory import Memory
@@ -96,7 +96,7 @@ class MessageLoop:
         self.scheduler.reset()
         self._receiver.reset()
         for connection in self.pools.connections:
-            connection.tell(messages.Cancel(release))
+            connection.send_if_joined(messages.Cancel(release))
         if self._group is not None:
             self._group.cancel(_LOCAL)
             if not self._settings.persistent:
@@ -119,11 +119,11 @@ class MessageLoop:
         """Withdraw the attempts that are no longer needed, and send those newly assigned."""
         if self._seed is None:
             return
-        while self.scheduler.void:
-            source, ticket = self.scheduler.void.pop()
+        while self.scheduler.withdrawn:
+            source, ticket = self.scheduler.withdrawn.pop()
             self._receiver.forget(ticket)
             if isinstance(source, JobConnection):
-                source.tell(messages.Drop(ticket))
+                source.send_if_joined(messages.Drop(ticket))
             elif isinstance(source, WorkerGroup):
                 source.drop(_LOCAL, ticket)
         for source, ticket, pending in self.scheduler.assign(self.clock.now()):
@@ -164,7 +164,7 @@ class MessageLoop:
     def explain(self, pending: PendingBatch) -> PoolError:
         """Return the error for a batch that the scheduler has given up."""
         name = self._name(pending)
-        if pending.crashes >= CRASHES:
+        if pending.crashes >= MAX_CRASHES:
             return PoolError(
                 f"{pending.crashes} workers died making {name}. The last time, {pending.cause}"
             )
@@ -201,7 +201,7 @@ class MessageLoop:
         self._handlers: dict[Any, Callable[[], None]] = dict(self._wakeup_handler)
         if (group := self._group) is not None:
             self._handlers[group.socket] = partial(self._read_group, group)
-            self._handlers[group.exits] = partial(self._replace_worker, group)
+            self._handlers[group.exit_fd] = partial(self._replace_worker, group)
         for connection in self.pools.connections:
             if connection.state is not ConnectionState.DOWN:
                 self._handlers[connection.socket] = partial(
@@ -269,7 +269,7 @@ class MessageLoop:
         elif isinstance(reply, messages.Result):
             outcome = self._receiver.begin(reply)
         elif isinstance(reply, messages.Busy):
-            self.scheduler.annotate(reply.ticket, f", which is {reply.step}:\n{reply.stack}")
+            self.scheduler.record_progress(reply.ticket, f", which is {reply.step}:\n{reply.stack}")
         elif isinstance(reply, messages.Lost):
             where = f"in the pool at {pool}, " if pool else ""
             if pool and reply.crashed:
