@@ -178,6 +178,13 @@ def test_a_splits_own_table_gives_its_labels(packer):
     assert packer(files, "--split=train").classes == ["a"]
 
 
+@pytest.mark.parametrize("layout", [[], ["--layout=class-folders"], ["--layout=flat"]])
+def test_a_mistyped_split_is_refused_beside_an_unrelated_table(packer, layout):
+    files = {f"{split}/{name}/0.png": png() for split in ("train", "val") for name in "ab"}
+    files["notes.csv"] = "day,note\n1,rain"
+    assert "has no split 'trian'" in packer.error(files, "--split=trian", *layout)
+
+
 def test_mask_folders_can_be_named_and_split(packer):
     files = [f"{top}/{split}/0.png" for top in ("rgb", "a", "b") for split in ("train", "val")]
     dataset = packer(files, "--keys=image=rgb,mask=b", "--split=val")

@@ -50,6 +50,8 @@ def detect_source(path: Path, options: PackOptions) -> tuple[str, PackSource]:
     found = Folder(Tree(path), options) if path.is_dir() else path
     layout = _choose_layout(found, options)
     _check_options(layout, options)
+    if isinstance(found, Folder) and found.lacks_split and not isinstance(layout, TableLayout):
+        raise found.no_split_error()
     source = layout.open(found, options)
     if isinstance(found, Folder):
         source.notes += _notes_on_unused_files(found, source)

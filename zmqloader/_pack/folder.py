@@ -22,6 +22,7 @@ class Folder:
     def __init__(self, tree: Tree, options: PackOptions) -> None:
         self.tree, self.options, self.root = tree, options, tree.root
         self.left_out: list[str] = []  # folders such as train_masks beside the split train
+        self.lacks_split = False  # True if only a table's rows could hold the split of --split
         if options.split:
             self._keep_split(options.split)
         self.images = [name for name in tree.files if is_image(tree.path(name))]
@@ -45,6 +46,11 @@ class Folder:
         """Return the top folders in which these files lie."""
         return sorted({parts[0] for parts in map(self.tree.parts, names) if len(parts) > 1})
 
+    def no_split_error(self) -> StoreError:
+        return StoreError(
+            f"{self.root} has no split {self.options.split!r}; it has {some(self.tree.folders, 9)}"
+        )
+
     def _keep_split(self, split: str) -> None:
         """Keep only the split's folder, or else the shards that have the split in their names.
 
@@ -56,5 +62,7 @@ class Folder:
             tree.keep_split(split)
         elif shards := [n for n in tree.files if is_tar(n) and split_in_name(n) == split]:
             tree.files = shards
-        elif not any(suffix_of(name) in tables.SUFFIXES for name in tree.files):
-            raise StoreError(f"{self.root} has no split {split!r}; it has {some(tree.folders, 9)}")
+        elif any(suffix_of(name) in tables.SUFFIXES for name in tree.files):
+            self.lacks_split = True
+        else:
+            raise self.no_split_error()
