@@ -76,12 +76,12 @@ def test_normalize_on_the_device():
 
 @pytest.mark.parametrize("arguments", [{"device": "cuda"}, {"pin_memory": True}])
 def test_a_slow_copy_of_a_numpy_array_reads_uncorrupted_bytes(workers, arguments):
-    """Torch cannot protect pinned memory that it reaches through `from_numpy`."""
+    """Torch cannot protect pinned memory that it reaches through a slice of a numpy array."""
     arrays, copies = filled(24, 700_000), []
     for batch in ZmqLoader(arrays, 2, collate_fn=np.stack, **arguments, **workers):
         torch.cuda._sleep(SLOW_CYCLES)
-        copies.append([torch.from_numpy(batch).to("cuda", non_blocking=True)])
-    assert_same(on_host(copies), [[batch] for batch in DataLoader(arrays, 2)])
+        copies.append([torch.from_numpy(batch[1]).to("cuda", non_blocking=True)])
+    assert_same(on_host(copies), [[batch[1]] for batch in DataLoader(arrays, 2)])
 
 
 @pytest.mark.parametrize("arguments", [{"device": "cuda"}, {"pin_memory": True}])
