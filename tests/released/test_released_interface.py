@@ -2,11 +2,11 @@
 
 import json
 import sys
+from pathlib import Path
 
 import pytest
 from released_datasets import Draws
 from released_interface import (
-    describe_commands,
     describe_python,
     keeps_signature,
     key_paths,
@@ -49,9 +49,16 @@ def test_only_optional_parameters_may_be_added(function, is_kept):
     )
 
 
+@pytest.fixture(scope="module")
+def commands():
+    """From a new process: click keeps the help flags of a command's first use, by any test."""
+    code = "import json, released_interface as r; print(json.dumps(r.describe_commands()))"
+    return json.loads(run_command([sys.executable, "-c", code], cwd=Path(__file__).parent).stdout)
+
+
 @pytest.mark.parametrize("command", COMMANDS)
-def test_commands_keep_their_arguments_and_flags(command):
-    released, now = COMMANDS[command], describe_commands()[command]
+def test_commands_keep_their_arguments_and_flags(commands, command):
+    released, now = COMMANDS[command], commands[command]
     assert sorted(released.keys() - now.keys()) == []
     for name, old in released.items():
         new = now[name]
