@@ -9,7 +9,7 @@ INSTALLED := $(VENV)/.installed
 FRAMEWORKS_TORCH ?= torch==2.14.1
 FRAMEWORKS_VENV ?= .venv-integration
 
-.PHONY: demo test test-integration lint bench gpu-report
+.PHONY: demo test test-quick test-integration lint bench gpu-report
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
@@ -17,6 +17,11 @@ demo: $(INSTALLED)
 # More processes than cores, as many tests wait for a timeout.
 test: $(INSTALLED)
 	$(BIN)/python -m pytest --numprocesses 3
+
+# The parts that start few processes or none: scheduling, encoding, stores, packing and images.
+test-quick: $(INSTALLED)
+	$(BIN)/python -m pytest --numprocesses 2 tests/schedule tests/wire tests/store tests/pack \
+		tests/vision --ignore tests/pack/test_pack.py
 
 test-integration: $(FRAMEWORKS_VENV)/.installed
 	$(FRAMEWORKS_VENV)/bin/python -m pytest tests/integration

@@ -42,7 +42,7 @@ def make_step(batch_size: int) -> Callable[[torch.Tensor], None]:
 
 
 def main() -> None:
-    options = parse_options(__doc__, seconds=3)
+    options = parse_options(__doc__, seconds=2)
     size, step = options.batch_size, make_step(options.batch_size)
     synchronize = torch.get_device_module(DEVICE).synchronize
 

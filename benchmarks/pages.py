@@ -62,7 +62,7 @@ GPU = Page(
     intro="[Performance](performance.md) has the benchmarks that need neither.",
     output=ROOT / "docs/performance-gpu.md",
     commands=[
-        Command("gpu.py", quick="--runs 1 --seconds 0.5"),
+        Command("gpu.py", "--seconds 1", quick="--runs 1 --seconds 0.5"),
         Command("gpu_training.py", "--photos {photos}", quick="--runs 1 --seconds 1"),
         Command("scaling.py", "--photos {photos}", quick="--runs 1 --seconds 0.5"),
     ],

@@ -23,7 +23,7 @@ from zmqloader._base.cpus import usable_cpus
 def parse_options(description: str, seconds: float) -> argparse.Namespace:
     # Two cores are left for the trainer.
     most = max(2, usable_cpus() - 2)
-    counts = sorted({min(count, most) for count in (2, 4, 8, 16)})
+    counts = sorted({min(count, most) for count in (4, 8, 16)})
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--photos", type=photo_folder, required=True, help="a folder of JPEG files")
     parser.add_argument("--workers", type=int, nargs="+", default=counts)

@@ -61,7 +61,7 @@ def _array(
     if isinstance(data, bytes):
         return np.ndarray(shape, dtype, data).copy()
     array = np.asarray(buffers[data]).view(dtype).reshape(shape)
-    # Torch does not track copies that start from a numpy array, so it would reuse a pinned block
+    # Torch does not track a copy from a slice of a numpy array, so it would reuse a pinned block
     # while the GPU still reads it.
     return array.copy() if pinned else array
 
