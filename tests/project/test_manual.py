@@ -209,7 +209,7 @@ def test_the_ddp_example_goes_on_from_its_checkpoint(tmp_path):
         assert re.findall(r"epoch (\d)  loss", output) == [str(epoch)]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text())
     for name, anchor in links:
