@@ -14,8 +14,9 @@ attempt is open until it finishes, is lost or is withdrawn. These are the rules:
 - An overdue batch is also given to another worker if a batch that was sent after it has come back.
   If none has, everything may be slow, so only one batch at a time is duplicated.
 - A lost batch is tried again until it has crashed MAX_CRASHES workers or been lost MAX_LOSSES
-  times. As long as there is another source to try, it avoids a source where it has crashed, and a
-  crash at a source that has never delivered a batch does not count.
+  times. It is not sent again to a source where it has crashed, unless no other is left.
+- A source that has never delivered a batch may itself be broken. A crash there does not count
+  against the batch while there is another source to try.
 
 Workers are stateful under `seeding="worker"` or with an IterableDataset. Each worker is then a
 source of its own, it gets its whole part of the window at once, and nothing is duplicated. If order
@@ -66,7 +67,7 @@ class Attempt(NamedTuple):
     estimate: SpeedEstimate
     pending: PendingBatch
     sent_at: float
-    queue_factor: float  # the source's, when the task was sent
+    queue_factor: float  # what `estimate.queue_factor()` gave when the task was sent
 
 
 class Scheduler(Generic[Source, Outcome]):
@@ -105,7 +106,8 @@ class Scheduler(Generic[Source, Outcome]):
         self._estimates: dict[Source, SpeedEstimate] = {}
         self._waiting: deque[PendingBatch] = deque()  # the batches that have no open attempt
         self._attempts: dict[int, Attempt] = {}  # the open ones, by ticket, oldest first
-        self._finished: dict[int, Outcome | PendingBatch] = {}  # by batch number, oldest first
+        # By `PendingBatch.number`, oldest first.
+        self._finished: dict[int, Outcome | PendingBatch] = {}
         self._duplicate_delay = DuplicateDelay()
         self._usual_seconds: float | None = None  # `batch_seconds` of the last source to deliver
         self._newest_finished_ticket = -1

@@ -25,7 +25,9 @@ class CodeSpace(importlib.abc.MetaPathFinder):
         self._program = program
         self._sources: dict[str, ModuleSource] = {}
         self._side_effect_modules: dict[str, list[str]] = {}  # that are yet to be imported
-        self._set_aside: dict[str, ModuleType] = {}  # ours while inactive, else what ours displace
+        # While the space is inactive, this holds its imported modules. While it is active, this
+        # holds the modules of the same names that were in `sys.modules` before.
+        self._set_aside: dict[str, ModuleType] = {}
 
     def suits(self, code: UserCode) -> bool:
         return code.program == self._program and all(
@@ -34,14 +36,17 @@ class CodeSpace(importlib.abc.MetaPathFinder):
         )
 
     def extend(self, code: UserCode) -> None:
-        """Call while it is inactive."""
+        """Add another job's modules. Call this only while the space is inactive."""
         self._side_effect_modules |= {
             name: on for name, on in code.side_effect_modules.items() if name not in self._sources
         }
         self._sources.update(code.modules)
 
     def import_side_effect_modules(self) -> Iterator[tuple[str, BaseException]]:
-        """Import those that act on a module in use. Yield any that fail, as few are needed."""
+        """Import each module that changes an imported one, as by filling its registry.
+
+        A failed import is yielded and not raised, because the job may not need that module.
+        """
         while due := [
             n
             for n, on in self._side_effect_modules.items()
@@ -55,7 +60,7 @@ class CodeSpace(importlib.abc.MetaPathFinder):
                     yield name, error
 
     def has_run(self) -> bool:
-        """Call while it is inactive."""
+        """Return True if any of its modules was imported. Call this only while it is inactive."""
         return bool(self._set_aside)
 
     def toggle(self) -> None:
@@ -109,7 +114,7 @@ class _Loader(importlib.machinery.SourceFileLoader):
             vars(module).setdefault("__getattr__", self._import_child)
 
     def _import_child(self, child: str) -> ModuleType:
-        """On the trainer, some other module may have imported it."""
+        """Import a submodule on first use, as the trainer may have had it imported already."""
         if child not in self._children:
             raise AttributeError(f"module {self.name!r} has no attribute {child!r}")
         return importlib.import_module(f"{self.name}.{child}")
@@ -132,7 +137,7 @@ class _AbsentFolder:
 
 
 def _prefer_local_copy(name: str, path: Sequence[str] | None, source: ModuleSource) -> ModuleSource:
-    """Where this host has the same file, data files beside `__file__` are likely to be there."""
+    """Use this host's path for an identical file, as its data files probably lie beside it."""
     others = (finder for finder in sys.meta_path if not isinstance(finder, CodeSpace))
     with suppress(AttributeError, ImportError, OSError):
         local = next(filter(None, (finder.find_spec(name, path) for finder in others)), None)

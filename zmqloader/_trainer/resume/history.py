@@ -138,8 +138,8 @@ class History:
         if setup["streams"] or (
             setup["streams"] is None and "first" in current.index_stream.origin
         ):
-            # Save only the global generators that the loader draws from. That is not possible
-            # before the sampler has started, or for an IterableDataset in this process.
+            # Either workers read an IterableDataset, or a map-style dataset's sampler has started.
+            # In both cases we know which global generators the loader uses, and save only those.
             globals_used = (
                 self._globals_used
                 | _globals_used_by(current.index_stream)

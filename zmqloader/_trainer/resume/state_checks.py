@@ -33,7 +33,7 @@ _REMEDIES = {
 
 
 def decode_and_check_state(state: Any) -> State:
-    """Reverse `State.to_dict`. Raise if the dict is no state, too new, damaged or edited."""
+    """Reverse `State.to_dict`. Raise if the dict is no state of our version, damaged or edited."""
     if not isinstance(state, Mapping) or not {"version", "details"} <= state.keys():
         raise ZmqLoaderError("this is not what a ZmqLoader's state_dict() returns")
     if state["version"] != STATE_VERSION:
@@ -133,7 +133,8 @@ def _for_another_rank(state: State, setup: LoaderSetup) -> State:
     """Return the state without the parts that describe the indices of the rank that saved it."""
     sampler_record = state.trail
     if sampler_record is not None:
-        # Until a batch is taken, the snapshot is the epoch's first, which holds batch 0's indices.
+        # The key "anchor" holds a snapshot of the sampler. If the loop has taken no batch yet, that
+        # snapshot includes the indices of the saving rank's first batch, so it must be dropped.
         has_indices = state.mid_epoch and not state.position.done
         sampler_record = {
             **sampler_record,
