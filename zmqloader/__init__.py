@@ -7,6 +7,7 @@
 - `zmqloader.ray` runs pools as Ray actors.
 """
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +17,7 @@ from zmqloader._trainer.install import install
 
 if TYPE_CHECKING:
     from zmqloader._dataset import StoreDataset
-    from zmqloader._pack.api import StoreWriter, pack
+    from zmqloader._pack.from_python import StoreWriter, pack
     from zmqloader._trainer.loader import ZmqLoader
     from zmqloader._trainer.sampler.shard import ShardSampler
 
@@ -25,13 +26,16 @@ __all__ = [
     "ZmqLoaderError", "install", "pack",
 ]  # fmt: skip
 
+# A pickle from release 0.1.0 that refers to `install` looks for it in this module.
+sys.modules["zmqloader._install"] = sys.modules[install.__module__]
+
 # These names are imported on first use, so that pools and the command line start without torch.
 _LAZY = {
     "ShardSampler": "zmqloader._trainer.sampler.shard",
     "StoreDataset": "zmqloader._dataset",
-    "StoreWriter": "zmqloader._pack.api",
+    "StoreWriter": "zmqloader._pack.from_python",
     "ZmqLoader": "zmqloader._trainer.loader",
-    "pack": "zmqloader._pack.api",
+    "pack": "zmqloader._pack.from_python",
 }
 
 

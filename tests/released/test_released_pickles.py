@@ -2,10 +2,12 @@
 
 import dataclasses
 import pickle
+import sys
 
 import pytest
 from released_pickles import OBJECTS, PICKLES, Reader, output_of, unpickle
 from released_scenarios import plain, recorded
+from support import run
 
 from zmqloader import vision
 
@@ -31,6 +33,17 @@ def test_a_pickle_gives_the_same_batches(name):
 @pytest.mark.parametrize("name", RUNNABLE)
 def test_a_pickle_can_be_pickled_again(name):
     assert output_of(name, pickle.loads(pickle.dumps(unpickle(name)))) == OUTPUTS[name]
+
+
+@pytest.mark.parametrize(
+    "path",
+    ["_install.install", "_pack.from_python.pack", "_pack.from_python.StoreWriter"],
+)
+def test_a_pickled_reference_to_a_public_name_loads_in_a_new_process(path):
+    module, _, name = f"zmqloader.{path}".rpartition(".")
+    reference = f"c{module}\n{name}\n.".encode()
+    code = f"import pickle; found = pickle.loads({reference}); import zmqloader as z; "
+    assert run([sys.executable, "-c", f"{code}print(found is z.{name})"]).stdout == "True\n"
 
 
 def test_a_pickled_dataset_knows_its_store():
