@@ -6,6 +6,6 @@
 - `source.py` has the types that connect the command, the layouts and the driver.
 - `driver.py` loads a layout's samples and writes the store.
 - `recode.py` tiles, shrinks and re-encodes images.
-- `api.py` packs samples that come from Python code, and needs no layout.
+- `from_python.py` packs samples that come from Python code, and needs no layout.
 - `files/` reads the input files, and `tables/` reads CSV, TSV and JSON Lines.
 """
