@@ -1,10 +1,12 @@
 """This module turns a job into the bytes that are sent to a pool or a spawned worker."""
 
 import hashlib
+import io
 from typing import Any, NamedTuple
 
 from zmqloader._base.errors import PoolError
 from zmqloader._codec import pickling
+from zmqloader._ship.job_pickler import dump_job
 from zmqloader._ship.user_code import gather_user_code
 
 
@@ -21,7 +23,7 @@ class PickledJob(NamedTuple):
         A spawned worker needs no source, because it can import the same files as the trainer.
         """
         try:
-            pickled = pickling.dumps_with_code(job)
+            dump_job(job, output := io.BytesIO(), lambda _: True)
         except Exception as error:
             raise PoolError(
                 f"the dataset, collate_fn or worker_init_fn cannot be pickled for a pool or a "
@@ -29,5 +31,5 @@ class PickledJob(NamedTuple):
                 "not in __init__."
             ) from error
         # There are two pickles, because a worker needs the modules before it can load the job.
-        data = pickling.dumps(gather_user_code() if for_pools else None) + pickled
+        data = pickling.dumps(gather_user_code() if for_pools else None) + output.getvalue()
         return cls(hashlib.sha256(data).digest(), data)
