@@ -38,7 +38,7 @@ def quiet_hashes(dataset, batch_size=2):
 
 
 def workers_under(pid, count=2):
-    """The children of the newest template that the process has forked."""
+    """The children of the newest template that the trainer has forked."""
 
     def find():
         parent = psutil.Process(pid)
@@ -48,6 +48,20 @@ def workers_under(pid, count=2):
             return len(workers) == count and workers
 
     return wait_until(find, "the workers have started")
+
+
+def pool_processes(pool, kind, count):
+    """Wait until the pool has `count` processes of one kind, and return them."""
+
+    def find():
+        found = [psutil.Process(pool.process.pid)]
+        with suppress(psutil.NoSuchProcess):
+            for _ in range(1 + ["blank", "program", "template", "worker"].index(kind)):
+                found = [child for parent in found for child in parent.children()]
+            found = list(filter(is_alive, found))
+            return len(found) == count and (found or True)
+
+    return wait_until(find, f"the pool has {count} {kind} processes")
 
 
 class Cable:

@@ -112,9 +112,8 @@ class Pool:
 
     def start(self):
         self.up, self.draining, self.workers = True, False, {}
-        self.dispatcher, self.shares = Dispatcher(depth=2), Shares(self.size)
-        for _ in range(self.size):
-            self._add_worker()
+        self.dispatcher = Dispatcher(self.size, 2, lambda: b"%d" % next(self.world.numbers))
+        self.shares = Shares(self.size)
 
     def kill(self):
         self.up, self.workers = False, {}
@@ -129,11 +128,14 @@ class Pool:
 
     def crash(self, worker, crashed=False):
         del self.workers[worker.name]
-        for held in self.dispatcher.remove_worker(worker.name):
-            if held.wanted:
-                link = self.links[held.client]
-                self._reply(link, link.rank.hear_lost, held.task.ticket, crashed)
-        self._add_worker()
+        dead = self.dispatcher.workers[worker.name]
+        for task in self.dispatcher.remove_worker(worker.name):
+            link = self.links[dead.client]
+            self._reply(link, link.rank.hear_lost, task.ticket, crashed)
+        if dead.client in self.links:
+            new = self.dispatcher.add_worker(dead.client, dead.id)
+            self._start_worker(new.name)
+            self._send(self.dispatcher.warm_up(new, self.world.now))
         self._dispatch()
 
     def hear_open(self, link):
@@ -141,6 +143,7 @@ class Pool:
             link.cut()
             return
         self.links[link.name] = link
+        self.dispatcher.allow(link.name, self.size)
         link.send(
             link.rank, link.rank.hear_share, self.shares.open(link.name, len(self.world.ranks))
         )
@@ -159,24 +162,31 @@ class Pool:
     def dismiss(self, link):
         if self.links.pop(link.name, None):
             self.shares.remove(link.name)
-            self.dispatcher.cancel(link.name, self.world.now)
+            for name in self.dispatcher.remove_client(link.name, self.world.now):
+                if not (self.workers[name].tasks or self.workers[name].frozen):
+                    self.crash(self.workers[name])
             self._dispatch()
 
-    def _add_worker(self):
-        worker = Worker(str(next(self.world.numbers)).encode())
-        self.workers[worker.name] = worker
-        self.dispatcher.add_worker(worker.name)
+    def _start_worker(self, name):
+        self.workers[name] = Worker(name)
+        self.dispatcher.connect(name, self.world.now)
 
     def _tick(self):
         if self.up:
             self.shares.tick()
             for link in self.links.values():
                 link.send(link.rank, link.rank.hear_ping, self.shares.of(link.name))
-            for name, reason in self.dispatcher.stuck_workers(self.world.now):
-                self.crash(self.workers[name], crashed=reason.startswith("hung"))
+            for name, _, hung in self.dispatcher.stuck_workers(self.world.now):
+                self.crash(self.workers[name], crashed=hung)
 
     def _dispatch(self):
-        for name, task in self.dispatcher.assign(self.world.now):
+        self._send(self.dispatcher.assign(self.world.now))
+        assert sum(bool(worker.tasks) for worker in self.workers.values()) <= self.size
+
+    def _send(self, assignments):
+        for name, task in assignments:
+            if name not in self.workers:
+                self._start_worker(name)
             worker = self.workers[name]
             worker.tasks.append(task)
             assert len(worker.tasks) <= (1 if task.attempt else 2)
@@ -189,6 +199,7 @@ class Pool:
         cost = cost(task.number) if callable(cost) else cost
         cost *= self.slowness * worker.slowness * (1 + world.jitter * world.rng.uniform(-1, 1))
         world.after(cost, self._end, worker, cost)
+        self.dispatcher.workers[worker.name].is_starting = False  # Its first sample is quick.
 
     def _end(self, worker, cost):
         if worker.frozen or worker.name not in self.workers:
@@ -205,7 +216,8 @@ class Pool:
         self.dispatcher.finish(worker.name, task.ticket, self.world.now)
         if held.wanted:
             batch = task.rank, int(task.indices)
-            self._reply(self.links[held.client], rank.hear_result, held.task.ticket, batch)
+            client = self.dispatcher.workers[worker.name].client
+            self._reply(self.links[client], rank.hear_result, held.task.ticket, batch)
         if worker.tasks:
             self._begin(worker)
         self._dispatch()
@@ -303,7 +315,6 @@ class Rank:
             self._open_tickets.add(ticket)
             fields = (
                 pending.attempt,
-                b"",
                 0,
                 0,
                 self.number,
@@ -333,7 +344,7 @@ FAULTS = (
 
 def strike(world, fault):
     rng, pool, rank = world.rng, world.rng.choice(world.pools), world.rng.choice(world.ranks)
-    if not pool.up:
+    if not pool.workers:
         return
     world.counts[fault] += 1
     worker, link = rng.choice(list(pool.workers.values())), rank.links[pool]

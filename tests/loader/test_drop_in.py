@@ -203,9 +203,9 @@ def test_the_death_of_a_worker_with_a_state_is_an_error():
         list(ZmqLoader(Computed(4, lambda _: os._exit(4)), num_workers=1, seeding="worker"))
 
 
-def test_pools_refuse_workers_with_a_state():
+def test_pools_must_be_told_the_number_of_workers_with_a_state():
     for dataset, seeding in (range(3), "worker"), (Stream([1]), "batch"):
-        with pytest.raises(ValueError, match="pools need a map-style dataset and seeding='batch'"):
+        with pytest.raises(ValueError, match="Set num_workers to the number that the pools"):
             ZmqLoader(dataset, seeding=seeding, pools="tcp://127.0.0.1:1")
     with pytest.raises(ValueError, match="seeding must be"):
         ZmqLoader(range(3), seeding="sample")

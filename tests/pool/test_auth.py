@@ -1,6 +1,5 @@
 """Keys, signatures and encryption, and what a peer without the key can do."""
 
-import hashlib
 import os
 import pickle
 import stat
@@ -17,6 +16,7 @@ from support import DEADLINE, cli, cli_error
 
 from zmqloader import PoolError, ZmqLoader, ZmqLoaderError
 from zmqloader._pool.server import PoolSetup, Server
+from zmqloader._ship.pickled_job import PickledJob
 from zmqloader._wire import messages, sockets
 from zmqloader._wire.keys import load_key
 from zmqloader._wire.messages import ProtocolError
@@ -114,7 +114,7 @@ def test_a_wrong_key_is_refused_and_the_pool_serves_on(pool, tmp_path):
 
 def test_a_signature_is_good_once_in_one_place():
     trainer, pool = Session(b"key", b"nonces", "connect"), Session(b"key", b"nonces", "bind")
-    first, second = trainer.sign(messages.Open(b"a", 1)), trainer.sign(messages.Open(b"b", 1))
+    first, second = trainer.sign(messages.Ask("a")), trainer.sign(messages.Ask("b"))
     for receiver, envelope in (
         (pool, second),  # out of order
         (pool, first[:-1] + b"b"),
@@ -124,7 +124,7 @@ def test_a_signature_is_good_once_in_one_place():
     ):
         with pytest.raises(ProtocolError):
             receiver.verify(envelope)
-    assert pool.verify(first) == messages.Open(b"a", 1)
+    assert pool.verify(first) == messages.Ask("a")
     with pytest.raises(ProtocolError):
         pool.verify(first)
 
@@ -146,23 +146,25 @@ def test_a_replayed_message_ends_the_session(pool, open_socket):
 @pytest.mark.parametrize("has_key", [False, True])
 def test_a_pool_unpickles_only_for_a_holder_of_the_key(pool, open_socket, tmp_path, has_key):
     socket, session = greet(open_socket, pool.address, load_key(None).secret if has_key else b"no")
-    job = pickle.dumps(Tripwire(tmp_path / "unpickled"))
-    digest = hashlib.sha256(job).digest()
+    job = PickledJob(Tripwire(tmp_path / "unpickled"), for_pools=True)
     script = [
         messages.Join("test"),
-        messages.Open(digest, 1),
-        messages.JobPart(digest, job, True),
-        messages.Task(0, 0, digest, 0, 0, 0, 0, pickle.dumps([0]), 60.0),
+        messages.Open(1, job.outline.pack(), job.setup_for_epoch(), 0, 1, b""),
+        messages.Task(0, 0, 0, 0, 0, 0, pickle.dumps([0]), 60.0),
     ]
     for message in script:
         socket.send(session.sign(message))
     if has_key:
-        replies = (session.verify(socket.recv()) for _ in range(DEADLINE))
-        assert any(isinstance(reply, messages.Failed) for reply in replies)
+        for _ in range(DEADLINE):
+            if isinstance(reply := session.verify(socket.recv()), messages.Failed):
+                break
+            if isinstance(reply, messages.Need):
+                socket.send(session.sign(messages.JobPart(*reply[:2], job.read(*reply))))
+        assert isinstance(reply, messages.Failed)
     else:
         for message in script:
             socket.send(wrap_unsigned(message))
-        assert [next_refusal(socket) for _ in script * 2] == ["key"] + ["session"] * 7
+        assert [next_refusal(socket) for _ in script * 2] == ["key"] + ["session"] * 5
     assert list(ZmqLoader([7], None, pools=pool.address)) == [7]
     assert (tmp_path / "unpickled").exists() == has_key
 

@@ -60,7 +60,7 @@ def test_a_job_is_sent_once_and_released_with_the_last_loader(start_pool):
     first.close()
     pool.wait_for_log("left")
     assert list(second) == dataset
-    assert (pool.log().count("sent job"), pool.log().count("released")) == (1, 0)
+    assert (pool.log().count("received"), pool.log().count("released")) == (1, 0)
     second.close()
     pool.wait_for_log("released job")
 

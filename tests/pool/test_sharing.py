@@ -8,7 +8,7 @@ import time
 
 import psutil
 import pytest
-from faults import hashes, quiet_hashes, seeded, workers_under
+from faults import hashes, pool_processes, quiet_hashes, seeded
 from samples import Computed, noisy
 from support import DEADLINE, cli, cli_error, environment, wait_until, write_script
 
@@ -76,24 +76,20 @@ def test_a_suspended_run_is_no_fault(start_pool, tmp_path):
     assert (output.split(), errors) == (expected, "")
 
 
-def test_workers_let_go_of_a_departed_trainers_dataset(start_pool, tmp_path):
-    class Cyclic(Computed):
-        def __del__(self):
-            (tmp_path / f"freed by {os.getpid()}").touch()
-
-    pool, dataset = start_pool(workers=1), Cyclic(1, lambda _: os.getpid())
-    dataset.itself = dataset
-    (pid,) = ZmqLoader(dataset, None, pools=pool.address)
-    wait_until((tmp_path / f"freed by {pid}").exists, "the worker frees it")
+def test_no_process_of_a_departed_trainers_job_is_left(start_pool):
+    pool = start_pool(workers=1)
+    assert list(ZmqLoader([7], None, pools=pool.address, persistent_workers=True)) == [7]
+    pool_processes(pool, "program", 0)
+    assert pool.status()["job_bytes"] == 0
 
 
-def test_after_a_break_the_pool_frees_the_dataset_and_its_workers(start_pool):
+def test_after_a_break_the_pool_frees_its_workers_and_keeps_the_dataset(start_pool):
     pool = start_pool()
     loader = ZmqLoader(Computed(9, lambda i: i and time.sleep(600)), None, pools=pool.address)
     for _ in range(2):
         assert next(iter(loader)) == 0
         wait_until(lambda: not pool.status()["busy_workers"], "the workers are free")
-    assert pool.log().count("released job") == 2
+    assert (pool.log().count("received"), pool.log().count("released")) == (1, 0)
 
 
 def test_a_fork_of_the_trainer_does_not_hold_its_connection(start_pool, tmp_path):
@@ -113,10 +109,10 @@ def test_a_fork_of_the_trainer_does_not_hold_its_connection(start_pool, tmp_path
 
 def test_status_shows_workers_clients_throughput_and_restarts(start_pool):
     pool = start_pool()
-    workers_under(pool.process.pid)[0].kill()
-    pool.wait_for_log("starting another")
-    with ZmqLoader(noisy(10), pools=pool.address) as loader:
+    with ZmqLoader(noisy(10), pools=pool.address, persistent_workers=True) as loader:
         assert len(list(loader)) == 10
+        pool_processes(pool, "worker", 2)[0].kill()
+        pool.wait_for_log("starting another")
         report = json.loads(cli("status", pool.address, "--json").stdout)
         text = cli("status", pool.address).stdout
     (client,) = report["clients"]
@@ -127,6 +123,7 @@ def test_status_shows_workers_clients_throughput_and_restarts(start_pool):
     for line in "workers     2, 0 busy", "restarts    1", "10 in all", f"trainer {os.getpid()} on":
         assert line in text
     assert "trainers    1" in text
+    assert 0 < report["job_bytes"] < report["job_bytes_limit"] < psutil.virtual_memory().total
 
 
 def test_status_of_a_folder_shows_each_pool_and_names_those_that_fail(start_pool, tmp_path):

@@ -131,11 +131,11 @@ def test_signatures_are_the_same(side, peer):
 
 
 def test_message_codes_are_the_same():
-    codes = {}
-    for name in WIRE["codes"]:
-        kind = getattr(messages, name)
-        codes[name] = msgpack.unpackb(messages.pack(kind._make([0] * len(kind._fields))))[0]
-    assert codes == WIRE["codes"]
+    for name, code in WIRE["codes"].items():
+        if kind := getattr(messages, name, None):
+            assert msgpack.unpackb(messages.pack(kind._make([0] * len(kind._fields))))[0] == code
+        else:
+            assert code not in messages.KINDS_BY_CODE, "the code of a removed message is reused"
 
 
 def test_the_unsigned_messages_keep_their_bytes():

@@ -1,17 +1,39 @@
 """Single rules of the pure state machines. test_simulation.py has them work together."""
 
+import itertools
 import math
 
 import pytest
 
 from zmqloader._base import clock
-from zmqloader._schedule.dispatcher import ABANDONED_SECONDS, Dispatcher
+from zmqloader._schedule.dispatcher import RETIRED_SECONDS, Dispatcher
 from zmqloader._schedule.scheduler import MAX_CRASHES, MAX_LOSSES, PendingBatch, Scheduler
-from zmqloader._wire.messages import Task
+from zmqloader._wire.messages import ANY_WORKER, Task
 
 
-def task(ticket, attempt=0, hang_timeout=math.inf):
-    return Task(ticket, attempt, b"", 0, 0, 0, ticket, b"", hang_timeout)
+def task(ticket, attempt=0, hang_timeout=math.inf, worker=ANY_WORKER):
+    return Task(ticket, attempt, 0, 0, 0, ticket, b"", hang_timeout, worker)
+
+
+def dispatcher_for(*clients, slots=1, depth=1, size=None):
+    """Its workers are called b"0", b"1" and so on, in the order in which they are started."""
+    names = (b"%d" % number for number in itertools.count())
+    dispatcher = Dispatcher(slots, depth, names.__next__)
+    for client in clients:
+        dispatcher.allow(client, size or slots)
+    return dispatcher
+
+
+def serve_all(dispatcher):
+    """Finish the oldest running task again and again. Return who did what, in that order."""
+    served, running = [], dispatcher.assign(0)
+    while running:
+        name, assigned = running.pop(0)
+        worker = dispatcher.workers[name]
+        served.append((worker.client, worker.id, assigned.number))
+        dispatcher.finish(name, assigned.ticket, 0)
+        running += dispatcher.assign(0)
+    return served
 
 
 def test_workers_get_one_batch_each_until_the_first_is_back():
@@ -46,54 +68,84 @@ def test_attempts_run_out(ending, tries):
     assert (type(given_up), given_up.cause) == (PendingBatch, "why")
 
 
-def test_clients_take_turns():
-    dispatcher = Dispatcher(depth=1)
+def test_clients_take_turns_at_a_slot_each_with_its_own_worker():
+    dispatcher = dispatcher_for(b"a", b"b")
     for client in b"a", b"b":
         for ticket in range(2):
             dispatcher.submit(client, task(ticket))
-    dispatcher.add_worker(b"w")
-    served = []
-    while assignments := dispatcher.assign(0):
-        ((worker, assigned),) = assignments
-        held = dispatcher.hear(worker, assigned.ticket, 0)
-        served.append((held.client, held.task.ticket))
-        dispatcher.finish(worker, assigned.ticket, 0)
-    assert served == [(b"a", 0), (b"b", 0), (b"a", 1), (b"b", 1)]
+    assert serve_all(dispatcher) == [(b"a", 0, 0), (b"b", 0, 0), (b"a", 0, 1), (b"b", 0, 1)]
+    assert [worker.client for worker in dispatcher.workers.values()] == [b"a", b"b"]
+
+
+def test_pinned_workers_that_outnumber_the_slots_work_in_turn():
+    dispatcher = dispatcher_for(b"a", slots=2, depth=2, size=5)
+    for ticket in range(10):
+        dispatcher.submit(b"a", task(ticket, worker=ticket % 5))
+    assert serve_all(dispatcher) == [(b"a", ticket % 5, ticket) for ticket in range(10)]
+
+
+def test_a_busy_pinned_worker_keeps_no_slot_from_other_workers_or_clients():
+    dispatcher = dispatcher_for(b"a", b"b", slots=3)
+    for ticket, worker in enumerate([0, 0, 1, 0]):
+        dispatcher.submit(b"a", task(ticket, worker=worker))
+    assert [assigned.number for _, assigned in dispatcher.assign(0)] == [0, 2]
+    dispatcher.submit(b"b", task(7))
+    assert [assigned.number for _, assigned in dispatcher.assign(0)] == [7]
+
+
+def test_a_pinned_task_is_run_though_it_is_no_longer_wanted():
+    dispatcher = dispatcher_for(b"a", b"b")
+    for ticket in range(2):
+        dispatcher.submit(b"a", task(ticket, worker=0))
+        dispatcher.submit(b"b", task(ticket))
+    for client in b"a", b"b":
+        dispatcher.drop(client)
+    assert serve_all(dispatcher) == [(b"a", 0, 0), (b"a", 0, 1)]
 
 
 def test_a_repeated_attempt_goes_first_and_has_its_worker_to_itself():
-    dispatcher = Dispatcher(depth=2)
-    dispatcher.add_worker(b"v")
-    dispatcher.add_worker(b"w")
+    dispatcher = dispatcher_for(b"a", slots=2, depth=2)
     for submitted in task(1), task(2), task(3), task(0, attempt=1):
         dispatcher.submit(b"a", submitted)
-    assert [(w, t.number) for w, t in dispatcher.assign(0)] == [(b"v", 0), (b"w", 1), (b"w", 2)]
-    assert [held.task.number for held in dispatcher.remove_worker(b"w")] == [1, 2]
+    assert [(w, t.number) for w, t in dispatcher.assign(0)] == [(b"0", 0), (b"1", 1), (b"1", 2)]
+    assert [lost.number for lost in dispatcher.remove_worker(b"1")] == [1, 2]
 
 
-def test_the_clock_for_a_hang_starts_again_when_a_worker_connects():
-    dispatcher = Dispatcher(1)
-    dispatcher.add_worker(b"w", connected=False)
+def test_a_new_worker_warms_up_before_a_repeated_attempt():
+    dispatcher = dispatcher_for(b"a")
+    dispatcher.submit(b"a", task(0))
+    serve_all(dispatcher)
+    dispatcher.remove_worker(b"0")
+    dispatcher.submit(b"a", task(1, attempt=1))
+    assert [number for _, _, number in serve_all(dispatcher)] == [0, 1]
+
+
+def test_the_clock_for_a_hang_runs_only_once_a_worker_has_started():
+    dispatcher = dispatcher_for(b"a")
     dispatcher.submit(b"a", task(0, hang_timeout=10))
-    dispatcher.assign(0)
+    ((_, assigned),) = dispatcher.assign(0)
     assert dispatcher.stuck_workers(200) == []
-    assert dispatcher.stuck_workers(302) == [(b"w", "hung for 300 s while starting")]
-    dispatcher.connect(b"w", 200)
-    assert dispatcher.stuck_workers(210) == []
-    assert dispatcher.stuck_workers(212) == [(b"w", "hung for 10 s (hang_timeout)")]
+    assert dispatcher.stuck_workers(302) == [(b"0", "hung for 300 s while starting", True)]
+    dispatcher.connect(b"0", 200)
+    assert dispatcher.stuck_workers(10**6) == []  # It is loading its first sample.
+    dispatcher.workers[b"0"].is_starting = False
+    dispatcher.hear(b"0", assigned.ticket, 900)
+    assert dispatcher.stuck_workers(910) == []
+    assert dispatcher.stuck_workers(912) == [(b"0", "hung for 10 s (hang_timeout)", True)]
 
 
 def test_a_worker_that_moves_on_has_not_hung_unless_its_client_has_gone():
-    dispatcher = Dispatcher(depth=1)
-    dispatcher.add_worker(b"w")
+    dispatcher = dispatcher_for(b"a")
     dispatcher.submit(b"a", task(0, hang_timeout=10))
-    dispatcher.assign(100)
-    dispatcher.hear(b"w", 0, 109)
-    dispatcher.hear(b"w", 0, 115, moved=False)
+    ((name, assigned),) = dispatcher.assign(100)
+    dispatcher.connect(name, 100)
+    dispatcher.workers[name].is_starting = False
+    dispatcher.hear(name, assigned.ticket, 109)
+    dispatcher.hear(name, assigned.ticket, 115, moved=False)
     assert [len(dispatcher.stuck_workers(now)) for now in (119, 121)] == [0, 1]
-    dispatcher.cancel(b"a", abandoned_at=110)
-    assert not dispatcher.stuck_workers(110 + ABANDONED_SECONDS)
-    assert dispatcher.stuck_workers(111 + ABANDONED_SECONDS)
+    assert dispatcher.remove_client(b"a", 110) == [name]
+    assert not dispatcher.stuck_workers(110 + RETIRED_SECONDS)
+    assert dispatcher.stuck_workers(111 + RETIRED_SECONDS)
 
 
 def test_an_hour_of_suspension_counts_as_a_moment(monkeypatch):

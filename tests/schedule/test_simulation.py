@@ -54,7 +54,7 @@ def test_a_quiet_run_makes_each_batch_once():
 def test_a_frozen_worker_costs_a_few_seconds_once(moment):
     world = World(0)
     pool, rank = world.add_pool(2), world.add_rank(100)
-    world.after(moment, setattr, next(iter(pool.workers.values())), "frozen", True)
+    world.after(moment, lambda: setattr(next(iter(pool.workers.values())), "frozen", True))
     world.run()
     assert world.counts["duplicates"] in (1, 2)
     assert longest_wait(rank) < 3.5

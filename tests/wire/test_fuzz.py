@@ -1,7 +1,5 @@
 """Random and mutated messages give a named error: no crash, hang or huge allocation."""
 
-import hashlib
-import pickle
 import random
 import tracemalloc
 from contextlib import contextmanager, suppress
@@ -21,6 +19,7 @@ from zmqloader._client.discovery import Target
 from zmqloader._codec.buffers import BufferPool
 from zmqloader._codec.encoder import encode_batch
 from zmqloader._pool.handshake import Admitted, Handshake
+from zmqloader._ship.pickled_job import PickledJob
 from zmqloader._trainer.engine.decoder import decode_arrays
 from zmqloader._trainer.engine.receiver import LARGEST_BATCH, Receiver
 from zmqloader._wire import messages
@@ -168,11 +167,11 @@ def test_a_batch_is_complete_only_when_every_byte_has_come(pipe, sizes, chunks):
 
 
 def test_a_live_pool_survives_nonsense_from_a_holder_of_the_key(start_pool):
-    pool, rng, job = start_pool(workers=1), random.Random(0), pickle.dumps(None)
-    digest = hashlib.sha256(job).digest()
+    pool, rng, job = start_pool(workers=1), random.Random(0), PickledJob(None, for_pools=False)
+    outline, setup, parts = job.outline.pack(), job.setup_for_epoch(), job.read_parts()
     examples = {
         int: [0, -1, 2**64 - 1, -(2**63)], float: [0.0, -1.0, float("nan"), 1e308],
-        bool: [False, True], str: ["", ".", "\0", "\udcff"], bytes: [b"", digest, digest, job],
+        bool: [False, True], str: ["", ".", "\0", "\udcff"], bytes: [b"", outline, setup, *parts],
     }  # fmt: skip
     kinds = [*KINDS, *[messages.Task, messages.Open, messages.Drop, messages.Ask] * 9]
     bystander = iter(ZmqLoader(range(50), None, pools=pool.address))
@@ -184,8 +183,9 @@ def test_a_live_pool_survives_nonsense_from_a_holder_of_the_key(start_pool):
                     1000 * DEADLINE
                 ):
                     connection.receive()
-                connection.send(messages.Open(digest, 1))
-                connection.send(messages.JobPart(digest, job, True))
+                connection.send(messages.Open(1, outline, setup, rng.choice([0, 1]), 1, b""))
+                for key, data in parts.items():
+                    connection.send(messages.JobPart(key, 0, data))
                 for kind in rng.choices(kinds, k=4):
                     fields = (examples.get(t, [[], [None]]) for t in kind.__annotations__.values())
                     connection.send(kind(*map(rng.choice, fields)))

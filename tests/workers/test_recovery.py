@@ -6,7 +6,7 @@ import time
 
 import psutil
 import pytest
-from faults import digest, hashes, quiet_hashes, seeded, workers_under
+from faults import digest, hashes, pool_processes, quiet_hashes, seeded, workers_under
 from samples import Computed, block_until, first_time, noisy
 from support import environment, is_alive, wait_until
 
@@ -32,7 +32,7 @@ def group(request, start_pool):
     if request.param == "local":
         return {"num_workers": 2}, lambda: workers_under(os.getpid())
     pool = start_pool()
-    return {"pools": pool.address}, lambda: workers_under(pool.process.pid)
+    return {"pools": pool.address}, lambda: pool_processes(pool, "worker", 2)
 
 
 def signal_workers(find, count, number):
@@ -101,9 +101,11 @@ def test_a_deadlocked_workers_batch_is_also_given_to_another(idle_workers, quiet
 
 def test_a_stopped_worker_is_replaced(start_pool):
     pool = start_pool(workers=1)
-    (stopped,) = workers_under(pool.process.pid, 1)
+    loader = seeded([7], pools=pool.address, persistent_workers=True)
+    assert [int(batch) for batch in loader] == [7]
+    (stopped,) = pool_processes(pool, "worker", 1)
     stopped.suspend()
-    assert [int(batch) for batch in seeded([7], pools=pool.address)] == [7]
+    assert [int(batch) for batch in loader] == [7]
     assert "had been stopped by a signal" in pool.log()
     assert not is_alive(stopped)
 

@@ -23,19 +23,24 @@ def usable_cpus() -> int:
 
 def cpu_quota() -> float:
     """Return the lowest quota, in CPUs, of this process's cgroup and its parents, or infinity."""
+    return min(map(_quota_of, own_cgroups("cpu")), default=math.inf)
+
+
+def own_cgroups(controller: str) -> list[Path]:
+    """Return the folders in which this process's cgroup and its parents may set such limits."""
     try:
         cgroups = [line.split(":", 2) for line in _OWN_CGROUPS.read_text().splitlines()]
     except OSError:
-        return math.inf
-    quotas = [math.inf]
+        return []
+    folders = []
     for _, controllers, path in cgroups:
-        if controllers and "cpu" not in controllers.split(","):
+        if controllers and controller not in controllers.split(","):
             continue
         group = PurePosixPath(path.lstrip("/"))
         # A container sees its own group at the top, whatever its path on the host is.
-        for root in {_CGROUPS / controllers, _CGROUPS / ("cpu" if controllers else "")}:
-            quotas += [_quota_of(root / folder) for folder in (group, *group.parents)]
-    return min(quotas)
+        for root in {_CGROUPS / controllers, _CGROUPS / (controller if controllers else "")}:
+            folders += [root / folder for folder in (group, *group.parents)]
+    return folders
 
 
 def _quota_of(folder: Path) -> float:

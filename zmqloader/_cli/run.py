@@ -7,7 +7,9 @@ import sys
 
 import click
 
-from zmqloader._trainer.install import child_environment
+from zmqloader._cli.options import key_file_option
+from zmqloader._client.discovery import key_for
+from zmqloader._trainer.install import child_environment, read_pools
 
 
 class _RunCommand(click.Command):
@@ -16,8 +18,8 @@ class _RunCommand(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         """Insert `--` before `-m`, so that click leaves everything from there to the program."""
         position = 0
-        while position < len(args) and args[position].startswith("--seeding"):
-            position += 1 if "=" in args[position] else 2
+        while position < len(args) and args[position].startswith("--") and args[position] != "--":
+            position += 1 if "=" in args[position] or args[position] == "--encrypt" else 2
         if args[position : position + 1] == ["-m"]:
             args = [*args[:position], "--", *args[position:]]
         return super().parse_args(ctx, args)
@@ -32,12 +34,34 @@ class _RunCommand(click.Command):
     help="'worker' gives the same batches as DataLoader. 'batch' gives batches that do not depend "
     "on the number of workers.",
 )
+@click.option(
+    "--pools",
+    metavar="POOLS",
+    multiple=True,
+    help="Run the program's workers on these pools: addresses, or folders in which pools announce "
+    "themselves, separated by commas.  [default: $ZMQLOADER_POOLS]",
+)
+@key_file_option
+@click.option("--encrypt", is_flag=True, help="Refuse pools that were started without --encrypt.")
 @click.argument("program", nargs=-1, required=True, metavar="(SCRIPT | -m MODULE | COMMAND) ...")
-def run(seeding: str, program: tuple[str, ...]) -> None:
+def run(
+    seeding: str,
+    pools: tuple[str, ...],
+    key_file: str | None,
+    encrypt: bool,
+    program: tuple[str, ...],
+) -> None:
     """Run an unmodified program, with every DataLoader using zmqloader.
 
     This also applies to the processes that the program starts, so COMMAND may be torchrun.
     """
+    try:
+        specs = read_pools(",".join(pools) if pools else None)
+    except ValueError as error:
+        raise click.BadParameter(
+            str(error), param_hint="--pools" if pools else "$ZMQLOADER_POOLS"
+        ) from None
+    key_for(specs, key_file)  # A missing key is reported now, and not at the first epoch.
     first, *arguments = program
     if first == "-m" and not arguments:
         raise click.UsageError("-m needs a module's name")
@@ -50,7 +74,7 @@ def run(seeding: str, program: tuple[str, ...]) -> None:
         command = [sys.executable, *program]
     else:
         raise click.ClickException(f"{first} is neither a script nor a command")
-    environment = {**os.environ, **child_environment(seeding)}
+    environment = {**os.environ, **child_environment(seeding, specs, key_file, encrypt)}
     if sys.platform == "win32":  # On Windows, exec would not wait for the program to end.
         sys.exit(subprocess.call(command, env=environment))
     os.execve(command[0], command, environment)

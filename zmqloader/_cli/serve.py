@@ -6,6 +6,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 import click
+import humanfriendly
 
 from zmqloader._cli.options import key_file_option, workers_option
 from zmqloader._pool.server import PoolSetup, Server
@@ -37,6 +38,16 @@ def _parse_host(_ctx: object, _option: object, text: str | None) -> str | None:
     except ValueError:
         raise click.BadParameter(f"{text!r} is not a host's name or address") from None
     return text and text.strip("[]")
+
+
+def _parse_size(_ctx: object, _option: object, text: str | None) -> int | None:
+    try:
+        size: int | None = None if text is None else humanfriendly.parse_size(text)
+    except humanfriendly.InvalidSize:
+        size = 0
+    if size == 0:
+        raise click.BadParameter(f"{text!r} is not a size such as 500MB or 64GiB")
+    return size
 
 
 @click.command()
@@ -79,6 +90,13 @@ def _parse_host(_ctx: object, _option: object, text: str | None) -> str | None:
     metavar="[HOST:]PORT",
     help="Serve Prometheus metrics over HTTP. Without HOST, only this machine can read them.",
 )
+@click.option(
+    "--job-memory",
+    callback=_parse_size,
+    metavar="SIZE",
+    help="The most memory that the datasets of all jobs may take, such as 64GB. A job that does "
+    "not fit is declined.  [default: half of the memory, within any limit of the container]",
+)
 def serve(
     bind: str,
     workers: int,
@@ -88,6 +106,7 @@ def serve(
     announce: Path | None,
     advertise: str | None,
     metrics: str | None,
+    job_memory: int | None,
 ) -> None:
     """Run a pool of workers for any trainer that has its key.
 
@@ -98,7 +117,7 @@ def serve(
     logging.basicConfig(format="%(asctime)s %(message)s")
     logging.getLogger("zmqloader").setLevel(logging.INFO)
     key = load_key(key_file)
-    setup = PoolSetup(bind, workers, key, stores, encrypt, announce, advertise, metrics)
+    setup = PoolSetup(bind, workers, key, stores, encrypt, announce, advertise, metrics, job_memory)
     with suppress(KeyboardInterrupt, SystemExit), closing(Server(setup)) as server:
         signal.signal(signal.SIGTERM, lambda *_: server.drain())
         click.echo(f"Serving on {server.address} with {workers} workers and the key {key.origin}")

@@ -5,6 +5,7 @@ from datetime import timedelta
 from typing import Any
 
 import click
+from humanfriendly import format_size
 from tqdm import tqdm
 
 from zmqloader._base.errors import PoolError
@@ -48,6 +49,8 @@ def _format_pool(name: str, pool: dict[str, Any]) -> str:
         f"running     for {timedelta(seconds=pool['uptime_seconds'])}, "
         f"zmqloader {pool['version']}, Python {pool['python']}",
         f"workers     {pool['workers']}, {pool['busy_workers']} busy",
+        f"datasets    {format_size(pool['job_bytes'])} of at most "
+        f"{format_size(pool['job_bytes_limit'])}",
         f"restarts    {pool['restarts']}",
         f"throughput  {_format_throughput(pool)}",
         *(f"store       {store['path']} ({store['content_id'][:12]})" for store in pool["stores"]),

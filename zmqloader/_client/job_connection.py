@@ -1,12 +1,26 @@
 """This module holds a loader's connection to one pool, which sends the job and then its tasks."""
 
+import os
+import secrets
+from typing import NamedTuple
+
 from zmqloader._client.connection import Connection, ConnectionState, Refusal
+from zmqloader._ship.parts import PIECE_SIZE
 from zmqloader._ship.pickled_job import PickledJob
 from zmqloader._wire import messages
 from zmqloader._wire.messages import PYTHON_VERSION, Message, ProtocolError
 
-_PART_SIZE = 4 << 20
 _MOST_WORKERS = 1 << 16
+_PROCESS_TOKEN = secrets.token_bytes(16)
+
+
+class JobOffer(NamedTuple):
+    """What a loader tells its pools at the start of an epoch. See `messages.Open`."""
+
+    job: PickledJob
+    setup: bytes
+    pinned_workers: int
+    world_size: int
 
 
 class JobConnection(Connection):
@@ -19,32 +33,37 @@ class JobConnection(Connection):
     workers = 0
     share = 0.0
     draining = False
-    _job: PickledJob | None = None
-    _world_size = 1
-    _unanswered_opens = 0  # the Open messages that the pool has yet to answer with Opened
+    declined = ""  # why the pool does not run this epoch's job
+    _offer: JobOffer | None = None  # It outlasts the epoch, as the pool may still ask for parts.
+    _is_in_epoch = False
+    _is_opened = False
+    _open_number = 0
+
+    @property
+    def is_serving(self) -> bool:
+        """True if the pool takes this loader's tasks, though it may still be fetching the job."""
+        return self.state is ConnectionState.JOINED and not (self.draining or self.declined)
 
     @property
     def ready(self) -> bool:
-        """True if the pool has the job and takes its tasks."""
-        opened = self._job is not None and not self._unanswered_opens
-        return self.state is ConnectionState.JOINED and opened and not self.draining
+        """True if the pool also has the job."""
+        return self.is_serving and self._is_opened
 
-    def open(self, job: PickledJob, world_size: int) -> None:
-        """Open `job` on the pool, now or as soon as the handshake is over."""
-        self._job, self._world_size = job, world_size
-        if self.state is ConnectionState.JOINED:
-            self._unanswered_opens += 1
-            self.send(messages.Open(job.digest, world_size))
+    def open(self, offer: JobOffer) -> None:
+        """Start an epoch on the pool, now or as soon as the handshake is over."""
+        self._offer, self._is_in_epoch, self._is_opened, self.declined = offer, True, False, ""
+        self._open_number += 1
+        process = _PROCESS_TOKEN + b"%d" % os.getpid()
+        outline = offer.job.outline.pack()
+        self.send_if_joined(messages.Open(self._open_number, outline, *offer[1:], process))
 
-    def send_if_joined(self, message: messages.Cancel | messages.Drop) -> None:
-        """Send the message if the pool is connected. Otherwise the pool has no task to drop."""
+    def end_epoch(self, keeps_workers: bool) -> None:
+        self._is_in_epoch = self._is_opened = False
+        self.send_if_joined(messages.Cancel(keeps_workers))
+
+    def send_if_joined(self, message: Message) -> None:
         if self.state is ConnectionState.JOINED:
             self.send(message)
-
-    def submit(self, task: messages.Task) -> None:
-        """Send a task of the open job. The connection must be ready."""
-        assert self._job is not None
-        self.send(task._replace(job=self._job.digest))
 
     def answer(self, message: Message, active: bool) -> None:
         """Act on a message from the pool that is not about a task.
@@ -53,17 +72,18 @@ class JobConnection(Connection):
         """
         match message:
             case messages.Welcome(workers):
-                self.workers, self.draining, self._unanswered_opens = workers, False, 0
-                if self._job is not None:
-                    self.open(self._job, self._world_size)
-            case messages.Need(digest) if self._unanswered_opens:
-                if self._unanswered_opens == 1 and self._job and self._job.digest == digest:
-                    self._upload(self._job)
-                else:  # A later Open has replaced this one, so its job is not needed.
-                    self._unanswered_opens -= 1
-            case messages.Opened(_, share) if self._unanswered_opens and 0 < share <= self.workers:
-                self._unanswered_opens -= 1
+                self.workers, self.draining = workers, False
+                if self._offer is not None and self._is_in_epoch:
+                    self.open(self._offer)
+            case messages.Need(part, offset, size) if offset >= 0 and 0 < size <= PIECE_SIZE:
+                if self._offer is not None and part in self._offer.job:
+                    data = self._offer.job.read(part, offset, size)
+                    self.send(messages.JobPart(part, offset, data))
+            case messages.Opened(number, share) if 0 < share <= self.workers:
+                self._is_opened |= self._is_in_epoch and number == self._open_number
                 self.share = share
+            case messages.Declined(number, reason):
+                self.declined = reason if number == self._open_number else self.declined
             case messages.Ping(share) if 0 <= share <= self.workers:
                 self.share = share or self.share
                 self.send(messages.Pong(active))
@@ -80,8 +100,3 @@ class JobConnection(Connection):
                 f"runs Python {welcome.python}, and this trainer {PYTHON_VERSION}. Pickled code "
                 f"needs the same version on both: start the pool with Python {PYTHON_VERSION}."
             )
-
-    def _upload(self, job: PickledJob) -> None:
-        for start in range(0, len(job.data), _PART_SIZE):
-            end = start + _PART_SIZE
-            self.send(messages.JobPart(job.digest, job.data[start:end], end >= len(job.data)))

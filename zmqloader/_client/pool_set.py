@@ -10,8 +10,7 @@ from collections.abc import Callable
 from zmqloader._base.errors import PoolError
 from zmqloader._client.connection import ConnectionLost, ConnectionState
 from zmqloader._client.discovery import Discovery, PoolGroup, PoolSpec, Target, default_timeout
-from zmqloader._client.job_connection import JobConnection
-from zmqloader._ship.pickled_job import PickledJob
+from zmqloader._client.job_connection import JobConnection, JobOffer
 from zmqloader._wire import sockets
 from zmqloader._wire.keys import Key
 from zmqloader._wire.messages import ProtocolError
@@ -43,37 +42,43 @@ class PoolSet:
         self._pools = pools
         self._encrypt = encrypt
         self._pool_timeout = pool_timeout
-        self._job: PickledJob | None = None
-        self._world_size = 1
-        self._has_served = False
+        self._offer: JobOffer | None = None  # None between epochs
+        self.has_served = False
 
     @property
     def has_settled(self) -> bool:
         """True once every pool is ready for tasks or has failed."""
         return self.discovery.has_looked_up_all and all(
-            connection.ready or connection.trouble for connection in self.connections
+            connection.ready or connection.trouble or connection.declined
+            for connection in self.connections
         )
 
     @property
     def is_served(self) -> bool:
-        """True if some pool is connected and not draining."""
-        return any(
-            connection.state is ConnectionState.JOINED and not connection.draining
-            for connection in self.connections
-        )
+        return any(connection.is_serving for connection in self.connections)
+
+    @property
+    def is_uploading(self) -> bool:
+        """True if no pool has the job yet, and some pool is fetching it."""
+        return self.is_served and not any(connection.ready for connection in self.connections)
 
     @property
     def timeout(self) -> float:
         """The number of seconds for which the loader may wait without any pool."""
         if self._pool_timeout is not None:
             return self._pool_timeout
-        return default_timeout(self._pools, self._has_served)
+        return default_timeout(self._pools, self.has_served)
 
-    def open(self, job: PickledJob, world_size: int) -> None:
+    def open(self, offer: JobOffer) -> None:
         """Open the job on every pool, including those that are found later."""
-        self._job, self._world_size = job, world_size
+        self._offer = offer
         for connection in self.connections:
-            connection.open(job, world_size)
+            connection.open(offer)
+
+    def end_epoch(self, keeps_workers: bool) -> None:
+        self._offer = None
+        for connection in self.connections:
+            connection.end_epoch(keeps_workers)
 
     def update(self) -> None:
         """Connect to newly found pools, and close the connections to those no longer listed.
@@ -99,7 +104,7 @@ class PoolSet:
     ) -> None:
         """Drop a connection that has failed, and log that if it matters to the user."""
         was_joined, was_refused = connection.state is ConnectionState.JOINED, connection.refused
-        self._has_served |= was_joined
+        self.has_served |= was_joined
         if was_joined and connection.draining:
             connection.close()
         connection.drop(error)
@@ -121,7 +126,7 @@ class PoolSet:
         for connection in self.connections:
             if connection.refused and connection.target.named and not self.started:
                 raise PoolError(f"{connection} {connection.trouble}")
-        if not self.started:
+        if not self.started and not any(connection.declined for connection in self.connections):
             self.check_refusals(waited=0)
         self.started = True
         absent = [
@@ -138,13 +143,16 @@ class PoolSet:
     def check_refusals(self, waited: float) -> None:
         """Raise PoolError if there is no use in waiting for a pool any longer.
 
-        That is so if pools refuse this trainer and no other has ever served it, or if all the
-        groups are closed. `waited` is the number of seconds that the loader has been without a
-        pool.
+        That is so if pools decline the job, if they refuse this trainer and no other has ever
+        served it, or if all the groups are closed. `waited` is the number of seconds that the
+        loader has been without a pool.
         """
+        declining = [connection for connection in self.connections if connection.declined]
+        if declining and (len(declining) == len(self.connections) or waited > _REFUSED_SECONDS):
+            raise PoolError(f"{declining[0]} {declining[0].declined}")
         refusing = [connection for connection in self.connections if connection.refused]
         none_to_come = len(refusing) == len(self.connections) or waited > _REFUSED_SECONDS
-        if refusing and none_to_come and not self._has_served:
+        if refusing and none_to_come and not self.has_served:
             raise PoolError(f"{refusing[0]} {refusing[0].trouble}")
         if self.discovery.all_groups_closed and self._pools:
             raise PoolError("; ".join(self.discovery.troubles()))
@@ -172,5 +180,5 @@ class PoolSet:
 
     def _add(self, target: Target) -> None:
         self.connections.append(connection := JobConnection(self._context, target, self._encrypt))
-        if self._job is not None:
-            connection.open(self._job, self._world_size)
+        if self._offer is not None:
+            connection.open(self._offer)

@@ -15,7 +15,7 @@ from typing import Any
 
 from zmqloader._fetch.collate import Collator
 from zmqloader._fetch.finite import require_finite
-from zmqloader._fetch.job import Job
+from zmqloader._fetch.job import Job, StreamPosition
 from zmqloader._fetch.progress import Progress, describe
 from zmqloader._fetch.seeding import BatchSeed
 from zmqloader._fetch.streams import EndOfStream, Stream
@@ -71,10 +71,10 @@ class Fetcher:
         self._slowest = 0.0, -1  # the slowest sample's seconds, and its position in the batch
         self._replaced: list[list[str]] = []  # each failed sample's name and error
 
-    def start_stream(self, shared_seed: int | None) -> None:
+    def start_stream(self, position: StreamPosition, shared_seed: int | None) -> None:
         """Start or resume an iterable dataset. Call this before each of its epochs."""
         try:
-            self.stream.start(shared_seed, lambda: self._fetch(None))
+            self.stream.start(position, shared_seed, lambda: self._fetch(None))
         except Exception as error:
             raise StepFailed(describe(self._progress.step), error) from None
 

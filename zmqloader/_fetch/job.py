@@ -10,8 +10,10 @@ from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from zmqloader._codec.buffers import Rows
+from zmqloader._wire.messages import Report
 
 Seeding = Literal["batch", "worker"]
+STATE_SKIPPED = b"-"  # sent in place of a stream's state that was not saved, to save time
 
 _short_repr = reprlib.Repr()
 _short_repr.maxlist = _short_repr.maxtuple = 64
@@ -33,6 +35,14 @@ class StreamPosition(NamedTuple):
     is_over: bool = False  # the last of those ends was in the current epoch
     batches_since: int = 0  # the batches made since that state, or since the last end
 
+    def after(self, report: Report) -> "StreamPosition | None":
+        """Return the position after the next batch, or None if the dataset has no state."""
+        if report.ran_out:
+            return StreamPosition(self.state, self.ends_since + 1, True)
+        if report.stream == STATE_SKIPPED:
+            return self._replace(batches_since=self.batches_since + 1)
+        return StreamPosition(report.stream) if report.stream else None
+
 
 @dataclass(frozen=True)
 class Job:
@@ -52,7 +62,6 @@ class Job:
     substitutes: int | None
     block_size: int  # how many neighbouring samples this host will read soon after each other
     saves_streams: bool  # whether an iterable dataset's state is sent along with its batches
-    stream_positions: tuple[StreamPosition, ...] = ()  # where each worker resumes its stream
 
     def name_samples(self, indices: Any) -> str:
         """Return the words for a batch's samples in a message."""

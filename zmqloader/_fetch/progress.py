@@ -16,13 +16,14 @@ class Progress:
     def __init__(self) -> None:
         # Each step is a new tuple, so `is` shows whether the worker has moved on.
         self.step: Step = ("starting", None, None)
-        self.recorder: Callable[[str], None] | None = None  # if set, it gets each step in words
+        self.listeners: list[Callable[[Step], None]] = []  # Each is called with every step.
 
     def enter(self, verb: str, name: Callable[[Any], str] | None = None, what: Any = None) -> None:
         """Record that a new step begins."""
         self.step = verb, name, what
-        if self.recorder is not None:
-            self.recorder(describe(self.step))
+        if self.listeners:
+            for listener in self.listeners:
+                listener(self.step)
 
 
 def describe(step: Step) -> str:

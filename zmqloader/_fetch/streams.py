@@ -10,12 +10,11 @@ from typing import Any
 
 from zmqloader._codec.pickling import global_generators
 from zmqloader._fetch.generators import OwnedGenerators, restored, set_states, states_of
-from zmqloader._fetch.job import Job, StreamPosition
+from zmqloader._fetch.job import STATE_SKIPPED, Job, StreamPosition
 from zmqloader._fetch.progress import Progress
 from zmqloader._store.records import deserialize, serialize
 from zmqloader._store.values import Unstorable
 
-STATE_SKIPPED = b"-"  # sent in place of a state that was not saved, to save time
 # A state is saved after every batch if that takes at most _CHEAP_SECONDS. A slower one is saved
 # less often, so that saving takes about _MAX_TIME_FRACTION of the time.
 _CHEAP_SECONDS = 0.002
@@ -43,16 +42,15 @@ class Stream:
         self._job = job
         self._progress = progress
         self._in_trainer = worker_id is None
-        self._resume_from = (
-            job.stream_positions[worker_id or 0] if job.stream_positions else StreamPosition()
-        )
         self._iterator: Any = iter(())
         self._samples_read = 0
         self._next_save = 0.0  # no state is saved before this time
         self._owned: dict[str, Any] | None = None
 
-    def start(self, shared_seed: int | None, make_batch: Callable[[], object]) -> None:
-        """Begin an epoch. The first one begins at the job's StreamPosition for this worker.
+    def start(
+        self, position: StreamPosition, shared_seed: int | None, make_batch: Callable[[], object]
+    ) -> None:
+        """Begin an epoch at `position`.
 
         To get there, it calls `make_batch` for each batch since the saved state, and discards the
         result. Only a DataPipe has a `shared_seed`.
@@ -64,7 +62,6 @@ class Stream:
 
             generator = torch.Generator().manual_seed(shared_seed)
             torch.utils.data.graph_settings.apply_random_seed(self._job.dataset, generator)
-        position, self._resume_from = self._resume_from, StreamPosition()
         self._next_save = 0.0
         # The trainer's global generators were restored with the rest of its state, so reading
         # forward must not change them.

@@ -1,4 +1,4 @@
-"""This module is a pool's server, which lets any number of trainers use one worker group.
+"""This module is a pool's server, which lets any number of trainers share its slots.
 
 The server listens on one TCP port, and one thread handles all its messages. It passes a new peer's
 messages to `Handshake`, and an admitted trainer's to `Trainers`. Every batch passes through this
@@ -22,8 +22,12 @@ import msgpack
 import zmq
 
 from zmqloader._base.errors import PoolError
+from zmqloader._base.memory import usable_memory
 from zmqloader._base.version import __version__
+from zmqloader._pool.forked_jobs import ForkedJobs
 from zmqloader._pool.handshake import Admitted, Handshake
+from zmqloader._pool.jobs import JobRunner
+from zmqloader._pool.spawned_jobs import SpawnedJobs
 from zmqloader._pool.trainers import Trainers
 from zmqloader._store.catalog import Catalog
 from zmqloader._wire import addresses, messages, sockets
@@ -62,15 +66,17 @@ class PoolSetup:
     announce: Path | None = None
     advertise: str | None = None  # the host to announce
     metrics: str | None = None  # the address on which to serve metrics
+    job_memory: int | None = None  # in bytes. The default is half of the memory.
 
 
 class Server:
-    """A pool. Creating it starts the workers and opens the port, and `run` serves trainers."""
+    """A pool. Creating it opens the port, and `run` serves trainers."""
 
     def __init__(self, setup: PoolSetup) -> None:
         if setup.encrypt:
             require_curve()
         self._setup = setup
+        self.job_memory = setup.job_memory or usable_memory() // 2
         self._catalog = Catalog(setup.stores)
         self._handshake = Handshake(setup.key.secret)
         self._announcement: Announcement | None = None
@@ -87,7 +93,7 @@ class Server:
             self._socket: self._read_trainer,
             self._authenticator.requests: self._authenticate,
             self._group.socket: self._relay_reply,
-            self._group.exit_fd: self._replace_worker,
+            **self._runner_handlers,
             self._wakeup_reader.fileno(): self._begin_drain,
         }
         watched = [(source, sockets.POLLIN) for source in handlers]
@@ -95,9 +101,11 @@ class Server:
         while now < self._drain_deadline and (self._trainers or not self._trainers.draining):
             for source, _ in zmq.zmq_poll(watched, int(1000 * max(0, next_tick - now)) + 1):
                 handlers[source]()
+                self._trainers.flush()
             if (now := time.monotonic()) >= next_tick:
                 next_tick = now + PING_SECONDS
                 self._tick()
+                self._trainers.flush()
 
     def drain(self) -> None:
         """Have `run` return once the open tasks are finished. A second call stops it at once.
@@ -111,15 +119,14 @@ class Server:
         self._resources.close()
 
     def _open(self, resources: ExitStack) -> None:
-        """Start the workers and open the ports, and have `resources` close them all."""
+        """Start the processes and open the ports, and have `resources` close them all."""
         setup, context = self._setup, sockets.new_context()
         resources.callback(context.destroy)
-        # The workers start first, so that none inherits the port or the malloc settings.
-        stores = self._catalog.paths
-        self._group = WorkerGroup(
-            context, setup.workers, _TASKS_PER_WORKER, {}, fork=FORKS_BY_DEFAULT, stores=stores
-        )
-        resources.callback(self._group.close)
+        # This comes first, so that no process inherits a socket or the malloc settings.
+        runner: JobRunner = ForkedJobs() if FORKS_BY_DEFAULT and zmq.has("ipc") else SpawnedJobs()
+        resources.callback(runner.close)
+        self._group = WorkerGroup(context, setup.workers, _TASKS_PER_WORKER, self._catalog.paths)
+        self._runner_handlers = runner.open(context, self._group.setup)
         _keep_freed_memory()
         self._wakeup_reader, self._wakeup_writer = map(resources.enter_context, socket.socketpair())
         self._socket = resources.enter_context(sockets.open_socket(context, zmq.ROUTER))
@@ -130,7 +137,9 @@ class Server:
         self._socket.backlog = 1024  # The ranks of a large run all connect at once.
         self._socket.ipv6 = addresses.is_ipv6(setup.bind)
         self._authenticator = ZmqAuthenticator(self._socket, setup.key.secret, setup.encrypt)
-        self._trainers = Trainers(self._socket, self._group, setup.workers, self._answer_ask)
+        self._trainers = Trainers(
+            self._socket, self._group, runner, setup.workers, self.job_memory, self._answer_ask
+        )
         try:
             self._socket.bind(addresses.resolve_for_bind(setup.bind))
         except zmq.ZMQError as error:
@@ -158,8 +167,8 @@ class Server:
         self._handshake.tick()
         if self.metrics is not None:
             self.metrics.status = self._status()
-        if self._trainers.has_released_job:
-            self._trainers.has_released_job = False
+        if self._trainers.jobs.has_released:
+            self._trainers.jobs.has_released = False
             _return_freed_memory()
 
     def _begin_drain(self) -> None:
@@ -197,11 +206,6 @@ class Server:
             )
             self._trainers.relay(peer, reply, chunk)
 
-    def _replace_worker(self) -> None:
-        """Replace a worker that has died, and tell the trainers which tasks were lost."""
-        for peer, lost in self._group.replace(self._group.next_death()):
-            self._trainers.relay(peer, lost)
-
     def _answer_ask(self, store: str) -> bytes:
         """Return the data that answers an Ask: a store's manifest, or the pool's status."""
         answer = self._catalog.look_up(store) if store else self._status()
@@ -218,8 +222,10 @@ class Server:
             "encrypted": self._setup.encrypt,
             "draining": self._trainers.draining,
             "workers": self._setup.workers,
-            "busy_workers": self._group.dispatcher.count_busy(),
+            "busy_workers": self._group.dispatcher.busy,
             "restarts": self._group.restarts,
+            "job_bytes": self._trainers.jobs.held_bytes(),
+            "job_bytes_limit": self.job_memory,
             **self._trainers.throughput.describe(),
             **asdict(self._trainers.totals),
             "clients": self._trainers.describe(),

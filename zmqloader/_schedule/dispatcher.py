@@ -1,80 +1,99 @@
 """This module decides which worker of a worker group gets which task, and which worker is stuck.
 
-A client is a loader that submits tasks. A pool can have many, and local workers have one. A worker
-holds the task that it is running and those that wait behind it. These are the rules:
+A client is a loader that submits tasks. A pool can have many, and local workers have one. Every
+worker belongs to one client. A worker holds the task that it is running and those that wait behind
+it, and it takes up one of the group's slots while it holds any. These are the rules:
 
 - The client that has used the least of the workers' time goes next. Its tasks start in the order in
   which they came, except that a repeated attempt goes first.
-- A task goes to the worker that holds the fewest, and no worker holds more than `depth`. When there
-  are several clients, a task is only put behind one that is expected to be brief.
+- A task takes a free slot, with an idle worker of its client or else a new one. If there is none,
+  it goes to the client's worker that holds the fewest, and no worker holds more than `depth`. When
+  there are several clients, a task is only put behind one that is expected to be brief.
+- A pinned task goes only to the worker that it names. That worker is never killed for being slow.
 - A repeated attempt has its worker to itself. It therefore never waits behind the attempt that is
   stuck, and if that worker dies too, the task can be blamed.
 - A worker that holds a task that is no longer wanted gets no other until it has finished that one.
   If it is stuck on that task while others wait, it is killed.
-- A worker has hung when it has spent its task's `hang_timeout` on one sample. It gets longer to
-  start its interpreter, which can be slow on a busy machine.
+- A worker has hung when it has spent its task's `hang_timeout` on one sample. The time in which it
+  is starting does not count: that is its first sample, and every other step that it does for the
+  first time.
+- A worker that would begin with a repeated attempt, or that replaces a dead one, first repeats a
+  task that has succeeded. Its start is then over before anybody waits for it.
 """
 
 import heapq
 import itertools
 import math
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from zmqloader._wire.messages import Task
+from zmqloader._wire.messages import ANY_WORKER, Task
 
-# A worker has this long to finish the task of a client that has gone.
-ABANDONED_SECONDS = 1.5
+# A worker that has been retired has this long to finish its task and exit.
+RETIRED_SECONDS = 2.0
 # A worker may be stuck this long on an unwanted task while other tasks wait.
 _BLOCKING_SECONDS = 3.0
+# While it is starting, it may be stuck this long. An interpreter, too, has this long to start.
+_START_SECONDS = 300.0
 # A worker's report of its progress may arrive this late.
 _REPORT_LAG_SECONDS = 1.0
 # A task that takes less is brief. This is also the guess for a client that has finished no task.
 _BRIEF_SECONDS = 0.02
-# A worker has at least this long to start.
-_START_SECONDS = 300.0
 
 
 @dataclass(slots=True)
 class HeldTask:
-    """A task that a worker holds, under the ticket that its client gave it."""
+    """A task that is queued or that a worker holds, under the ticket that its client gave it."""
 
-    client: bytes
     task: Task
     wanted: bool = True  # False if nobody waits for its batch
-    killable: bool = False  # whether its worker may be killed for keeping other tasks waiting
-    abandoned_at: float = math.inf  # when its client went away
 
 
 class Assignment(NamedTuple):
-    """A task to send to a worker."""
+    """A task to send to a worker. If the worker's name is new, the worker must be started first."""
 
     worker: bytes
-    task: Task  # It has the dispatcher's own ticket, because two clients can use the same one.
+    task: Task  # It has the dispatcher's own ticket, because a task can be repeated to warm up.
+
+
+class Stuck(NamedTuple):
+    """A worker that must be killed."""
+
+    worker: bytes
+    reason: str  # It follows the words "the worker".
+    hung: bool  # If this is True, its task may be to blame.
 
 
 @dataclass(slots=True)
-class _Client:
-    """One client's queued tasks, and how much of the workers' time it has used."""
-
-    queue: deque[Task] = field(default_factory=deque)
-    seconds_used: float = 0.0  # an estimate of the workers' time that it has used
-    task_seconds: float | None = None  # a moving average of how long its tasks take
-    is_waiting: bool = False  # whether it is in the dispatcher's heap
-
-
-@dataclass(slots=True)
-class _Worker:
+class Worker:
     """The tasks that one worker holds, and when it last made progress."""
 
-    connected: bool
+    name: bytes
+    client: bytes
+    id: int
+    connected: bool = False
+    is_starting: bool = True
     # The keys are the dispatcher's tickets, and the running task comes first.
     held_tasks: dict[int, HeldTask] = field(default_factory=dict)
     started_at: float = 0.0  # when the running task started
     progressed_at: float = 0.0
-    has_finished_a_task: bool = False  # Until it has, it may be busy with a slow start.
-    reserved: bool = False  # If True, it gets no more tasks until it holds none.
+    retired_at: float = math.inf
+    reserved: bool = False  # If True, it gets no more unpinned tasks until it holds none.
+
+
+@dataclass(slots=True)
+class _Client:
+    """One client's workers and queued tasks, and how much of the workers' time it has used."""
+
+    size: int = 0  # how many workers it may have
+    workers: dict[int, Worker] = field(default_factory=dict)  # by id
+    queue: deque[HeldTask] = field(default_factory=deque)
+    warm_up: Task | None = None  # the last unpinned task that succeeded in this epoch
+    seconds_used: float = 0.0  # an estimate of the workers' time that it has used
+    task_seconds: float | None = None  # a moving average of how long its tasks take
+    is_waiting: bool = False  # whether it is in the dispatcher's heap
 
 
 class Dispatcher:
@@ -83,186 +102,232 @@ class Dispatcher:
     Call `assign` after every change, and send each worker the tasks that it returns.
     """
 
-    def __init__(self, depth: int) -> None:
+    def __init__(self, slots: int, depth: int, new_name: Callable[[], bytes]) -> None:
+        self.workers: dict[bytes, Worker] = {}
+        self.busy = 0  # how many slots are taken
+        self._slots = slots
         self._depth = depth
+        self._new_name = new_name
         self._clients: dict[bytes, _Client] = {}
-        self._workers: dict[bytes, _Worker] = {}
+        self._in_epoch: set[bytes] = set()  # the clients that have submitted since they cancelled
         # This heap holds the clients that have queued tasks, as (seconds used, tie breaker, name).
         self._waiting: list[tuple[float, int, bytes]] = []
-        self._tie_breakers = itertools.count()
-        self._tickets = itertools.count()
+        self._numbers = itertools.count()  # for tie breakers and tickets
         self._least_seconds_used = 0.0  # the `seconds_used` of the client that went last
 
-    def add_worker(self, worker_name: bytes, connected: bool = True) -> None:
-        self._workers[worker_name] = _Worker(connected)
+    def allow(self, client_name: bytes, size: int) -> None:
+        """Add a client, or change how many workers it may have. With 0, its tasks only queue."""
+        self._clients.setdefault(client_name, _Client()).size = size
+
+    def add_worker(self, client_name: bytes, worker_id: int) -> Worker:
+        worker = Worker(self._new_name(), client_name, worker_id)
+        self.workers[worker.name] = self._clients[client_name].workers[worker_id] = worker
+        return worker
 
     def connect(self, worker_name: bytes, now: float) -> None:
-        """Record that a worker has finished starting. The time until it has hung starts again."""
-        worker = self._workers[worker_name]
+        """Record that a worker's interpreter has started."""
+        worker = self.workers[worker_name]
         worker.connected, worker.progressed_at = True, now
 
-    def remove_worker(self, worker_name: bytes) -> list[HeldTask]:
-        """Forget a worker that has died, and return the tasks that it held."""
-        return list(self._workers.pop(worker_name).held_tasks.values())
+    def remove_worker(self, worker_name: bytes) -> list[Task]:
+        """Forget a worker that has exited, and return the wanted tasks that are lost with it."""
+        worker = self.workers.pop(worker_name)
+        self.busy -= bool(worker.held_tasks)
+        if worker.retired_at < math.inf:
+            return []
+        client, lost = self._clients[worker.client], list(worker.held_tasks.values())
+        del client.workers[worker.id]
+        if lost and lost[0].task is client.warm_up:
+            client.warm_up = None
+        lost += [held for held in client.queue if held.task.worker == worker.id]
+        client.queue = deque(held for held in client.queue if held.task.worker != worker.id)
+        return [held.task for held in lost if held.wanted]
+
+    def warm_up(self, worker: Worker, now: float) -> list[Assignment]:
+        """Have a new worker repeat a task that has succeeded, if any has and a slot is free."""
+        task = self._clients[worker.client].warm_up
+        if task is None or self.busy >= self._slots:
+            return []
+        return [self._assign_to(worker, HeldTask(task, wanted=False), now)]
 
     def submit(self, client_name: bytes, task: Task) -> None:
         """Queue a task. A repeated attempt goes ahead of the client's first attempts."""
-        client = self._clients.get(client_name) or self._clients.setdefault(client_name, _Client())
+        client = self._clients[client_name]
+        self._in_epoch.add(client_name)
         if task.attempt:
-            repeats = sum(1 for _ in itertools.takewhile(lambda t: t.attempt, client.queue))
-            client.queue.insert(repeats, task)
+            repeats = itertools.takewhile(lambda held: held.task.attempt, client.queue)
+            client.queue.insert(sum(1 for _ in repeats), HeldTask(task))
         else:
-            client.queue.append(task)
+            client.queue.append(HeldTask(task))
         if not client.is_waiting:
             client.is_waiting = True
             # A client that has been idle does not get that time back at the others' expense.
             client.seconds_used = max(client.seconds_used, self._least_seconds_used)
-            heapq.heappush(
-                self._waiting, (client.seconds_used, next(self._tie_breakers), client_name)
-            )
+            heapq.heappush(self._waiting, (client.seconds_used, next(self._numbers), client_name))
 
-    def drop(self, client_name: bytes, ticket: int) -> None:
-        """Remove one task from the queue, or mark it as unwanted if a worker holds it."""
-        if client := self._clients.get(client_name):
-            client.queue = deque(task for task in client.queue if task.ticket != ticket)
-        for worker, held in self._tasks_held_for(client_name):
-            if held.task.ticket == ticket:
-                held.wanted, held.killable = False, worker.has_finished_a_task
-                worker.reserved = True
+    def drop(self, client_name: bytes, ticket: int | None = None) -> None:
+        """Withdraw one of a client's tasks, or all of them at the end of its epoch.
 
-    def cancel(self, client_name: bytes, abandoned_at: float = math.inf) -> None:
-        """Drop all of a client's tasks. Pass the time as `abandoned_at` if it has gone for good."""
-        if self._clients.pop(client_name, None):
-            self._waiting = [item for item in self._waiting if item[2] != client_name]
-            heapq.heapify(self._waiting)
-        for worker, held in self._tasks_held_for(client_name):
-            held.wanted, held.killable, worker.reserved = False, True, True
-            held.abandoned_at = min(held.abandoned_at, abandoned_at)
+        A pinned task is run anyway, because it changes its worker's state, as it would under
+        DataLoader.
+        """
+        client = self._clients[client_name]
+        if ticket is None:
+            client.warm_up = None
+            self._in_epoch.discard(client_name)
+        for held in client.queue:
+            held.wanted &= ticket not in (None, held.task.ticket)
+        client.queue = deque(h for h in client.queue if h.wanted or h.task.worker != ANY_WORKER)
+        for worker in client.workers.values():
+            for held in worker.held_tasks.values():
+                if ticket in (None, held.task.ticket):
+                    held.wanted, worker.reserved = False, True
+
+    def remove_client(self, client_name: bytes, now: float) -> list[bytes]:
+        """Forget a client, and return its workers, which are retired and must be told to stop.
+
+        Each keeps its slot until it has finished its task or exited.
+        """
+        self.drop(client_name)
+        retired = self._clients.pop(client_name).workers.values()
+        self._waiting = [item for item in self._waiting if item[2] != client_name]
+        heapq.heapify(self._waiting)
+        for worker in retired:
+            worker.retired_at = now
+        return [worker.name for worker in retired]
 
     def hear(self, worker_name: bytes, ticket: int, now: float, moved: bool = True) -> HeldTask:
         """Record a worker's message about a task, and return that task.
 
         `moved` says whether the message shows progress, which restarts the time until a hang.
         """
-        worker = self._workers[worker_name]
+        worker = self.workers[worker_name]
         if moved:
             worker.progressed_at = now
         return worker.held_tasks[ticket]
 
-    def finish(self, worker_name: bytes, ticket: int, now: float) -> None:
+    def finish(self, worker_name: bytes, ticket: int, now: float, succeeded: bool = True) -> None:
         """Record that a worker has finished a task, and learn how long the client's tasks take."""
-        worker = self._workers[worker_name]
-        if client := self._clients.get(worker.held_tasks.pop(ticket).client):
-            took = now - worker.started_at
-            client.task_seconds = (
-                took if client.task_seconds is None else 0.7 * client.task_seconds + 0.3 * took
-            )
+        worker = self.workers[worker_name]
+        held = worker.held_tasks.pop(ticket)
+        if client := self._clients.get(worker.client):
+            took, usual = now - worker.started_at, client.task_seconds
+            client.task_seconds = took if usual is None else 0.7 * usual + 0.3 * took
+            if succeeded and held.wanted and held.task.worker == ANY_WORKER:
+                client.warm_up = held.task
         worker.started_at = worker.progressed_at = now
-        worker.has_finished_a_task = True
-        worker.reserved = worker.reserved and bool(worker.held_tasks)
+        worker.is_starting = False
+        if not worker.held_tasks:
+            worker.reserved = False
+            self.busy -= 1
 
     def assign(self, now: float) -> list[Assignment]:
-        """Assign as many queued tasks as the workers have room for."""
-        assignments = []
+        """Assign as many queued tasks as the slots and the workers have room for."""
+        assignments: list[Assignment] = []
+        passed_over = []
         while self._waiting:
-            seconds_used, _, client_name = self._waiting[0]
+            _, _, client_name = self._waiting[0]
             client = self._clients[client_name]
-            if client.queue:
-                depth = 1 if client.queue[0].attempt else self._depth
-                worker_name = self._least_loaded_worker(below=depth)
-                if worker_name is None:
-                    break
-                held = HeldTask(client_name, client.queue.popleft())
-                assignments.append(self.assign_to(worker_name, held, now))
-                self._least_seconds_used = seconds_used
-                client.seconds_used += client.task_seconds or _BRIEF_SECONDS
-            if client.queue:
-                heapq.heapreplace(
-                    self._waiting, (client.seconds_used, next(self._tie_breakers), client_name)
-                )
-            else:
+            if not client.queue:
                 client.is_waiting = False
                 heapq.heappop(self._waiting)
+            elif assignment := self._assign_next(client_name, client, now):
+                assignments.append(assignment)
+                self._least_seconds_used = max(self._least_seconds_used, client.seconds_used)
+                seconds = self._least_seconds_used + (client.task_seconds or _BRIEF_SECONDS)
+                client.seconds_used = seconds
+                heapq.heapreplace(self._waiting, (seconds, next(self._numbers), client_name))
+            elif client.size and self.busy >= self._slots:
+                break  # The next free slot is this client's, so no other may keep one for longer.
+            else:
+                passed_over.append(heapq.heappop(self._waiting))
+        for item in passed_over:
+            heapq.heappush(self._waiting, item)
         return assignments
 
-    def assign_to(self, worker_name: bytes, held: HeldTask, now: float) -> Assignment:
-        """Assign a task to this worker, however many it holds already.
-
-        `assign` uses this, and so does a caller whose task only this worker can do.
-        """
-        worker, ticket = self._workers[worker_name], next(self._tickets)
-        if not worker.held_tasks:
-            worker.started_at = worker.progressed_at = now
-        worker.held_tasks[ticket] = held
-        worker.reserved = worker.reserved or held.task.attempt > 0 or not held.wanted
-        return Assignment(worker_name, Task(ticket, *held.task[1:]))
-
     def silent_workers(self, now: float, seconds: float) -> list[bytes]:
-        """Return the workers that hold a task and have shown no progress for `seconds`."""
+        """Return the workers that have shown no progress on an unpinned task for `seconds`."""
         return [
-            name
-            for name, worker in self._workers.items()
-            if worker.held_tasks and now - worker.progressed_at > seconds
+            worker.name
+            for worker in self.workers.values()
+            if now - worker.progressed_at > seconds
+            and any(held.task.worker == ANY_WORKER for held in worker.held_tasks.values())
         ]
 
-    def stuck_workers(self, now: float) -> list[tuple[bytes, str]]:
-        """Return the workers to kill, each with a reason that follows the words "the worker".
-
-        The worker group recognises a hang by the reason's first word, "hung".
-        """
-        stuck = []
-        for name, worker in self._workers.items():
-            if not worker.held_tasks:
-                continue
-            running, *behind = worker.held_tasks.values()
-            is_needed = self._waiting or any(held.wanted for held in behind)
-            limit = max(running.task.hang_timeout, 0 if worker.connected else _START_SECONDS)
-            if now - worker.progressed_at > limit + _REPORT_LAG_SECONDS:
-                where = "(hang_timeout)" if worker.connected else "while starting"
-                stuck.append((name, f"hung for {limit:g} s {where}"))
-            elif now - max(worker.started_at, running.abandoned_at) > ABANDONED_SECONDS or (
-                running.killable and is_needed and now - worker.progressed_at > _BLOCKING_SECONDS
-            ):
-                stuck.append((name, "was killed, being stuck on a batch that nobody wants"))
-        return stuck
-
-    def count_busy(self) -> int:
-        return sum(bool(worker.held_tasks) for worker in self._workers.values())
+    def stuck_workers(self, now: float) -> list[Stuck]:
+        return [stuck for worker in self.workers.values() if (stuck := self._judge(worker, now))]
 
     def count_tasks(self, client_name: bytes) -> int:
-        """Return how many of the client's tasks are queued, or held and still wanted."""
-        queued = len(self._clients[client_name].queue) if client_name in self._clients else 0
-        return queued + sum(held.wanted for _, held in self._tasks_held_for(client_name))
+        """Return how many of the client's tasks are queued or held, and are still wanted."""
+        client = self._clients.get(client_name) or _Client()
+        held_tasks = (worker.held_tasks.values() for worker in client.workers.values())
+        return sum(held.wanted for held in itertools.chain(client.queue, *held_tasks))
 
-    def _tasks_held_for(self, client_name: bytes) -> list[tuple[_Worker, HeldTask]]:
-        return [
-            (worker, held)
-            for worker in self._workers.values()
-            for held in worker.held_tasks.values()
-            if held.client == client_name
-        ]
+    def _judge(self, worker: Worker, now: float) -> Stuck | None:
+        if now - worker.retired_at > RETIRED_SECONDS:
+            return Stuck(worker.name, "did not stop when it was told to", False)
+        if not worker.held_tasks:
+            return None
+        running, *behind = worker.held_tasks.values()
+        if running.task.worker != ANY_WORKER:
+            return None
+        silence, limit = now - worker.progressed_at, running.task.hang_timeout
+        patience = max(limit, _START_SECONDS) if worker.is_starting else _BLOCKING_SECONDS
+        if not worker.connected and silence > patience + _REPORT_LAG_SECONDS:
+            return Stuck(worker.name, f"hung for {patience:g} s while starting", True)
+        if not worker.is_starting and silence > limit + _REPORT_LAG_SECONDS:
+            return Stuck(worker.name, f"hung for {limit:g} s (hang_timeout)", True)
+        is_needed = self._waiting or any(held.wanted for held in behind)
+        if not running.wanted and is_needed and silence > patience:
+            return Stuck(worker.name, "was killed, being stuck on a batch that nobody wants", False)
+        return None
 
-    def _least_loaded_worker(self, below: int) -> bytes | None:
-        """Return the available worker with the fewest tasks, if it has fewer than `below`."""
-        best = None
-        for name, worker in self._workers.items():
+    def _assign_next(self, client_name: bytes, client: _Client, now: float) -> Assignment | None:
+        """Assign the first of the client's queued tasks that can be assigned, if any can."""
+        if not client.size:
+            return None
+        if client.queue[0].task.worker != ANY_WORKER:
+            return self._assign_pinned(client_name, client, now)
+        is_repeat = client.queue[0].task.attempt > 0
+        worker = self._idle_worker(client_name, client) if self.busy < self._slots else None
+        if worker and is_repeat and worker.is_starting and client.warm_up:
+            return self.warm_up(worker, now)[0]
+        if worker is None and not is_repeat and self._may_queue_at_workers(client):
+            busy = (w for w in client.workers.values() if 0 < len(w.held_tasks) < self._depth)
+            available = (worker for worker in busy if not worker.reserved)
+            worker = min(available, key=lambda worker: len(worker.held_tasks), default=None)
+        return self._assign_to(worker, client.queue.popleft(), now) if worker else None
+
+    def _assign_pinned(self, client_name: bytes, client: _Client, now: float) -> Assignment | None:
+        depth = self._depth if self._may_queue_at_workers(client) else 1
+        for position, held in enumerate(client.queue):
+            worker = client.workers.get(held.task.worker)
+            count = len(worker.held_tasks) if worker else 0
+            if not count and self.busy >= self._slots:
+                break  # Later tasks must not keep the slot from it, as the loop needs it first.
+            if count < depth:
+                del client.queue[position]
+                worker = worker or self.add_worker(client_name, held.task.worker)
+                return self._assign_to(worker, held, now)
+        return None
+
+    def _idle_worker(self, client_name: bytes, client: _Client) -> Worker | None:
+        """Return an idle worker of the client, which is a new one if need be and if allowed."""
+        for worker in client.workers.values():
             if not worker.held_tasks:
-                return name
-            if (
-                len(worker.held_tasks) < below
-                and not worker.reserved
-                and self._is_soon_free(worker)
-            ):
-                best, below = name, len(worker.held_tasks)
-        return best
+                return worker
+        unused = next((n for n in range(client.size) if n not in client.workers), None)
+        return None if unused is None else self.add_worker(client_name, unused)
 
-    def _is_soon_free(self, worker: _Worker) -> bool:
-        """Return True if a task may wait behind the one that this worker is running."""
-        if len(self._clients) == 1:
-            return True
-        client = self._clients.get(next(iter(worker.held_tasks.values())).client)
-        return (
-            client is not None
-            and client.task_seconds is not None
-            and client.task_seconds < _BRIEF_SECONDS
-        )
+    def _may_queue_at_workers(self, client: _Client) -> bool:
+        """Return True if a task of this client may wait behind one that a worker is running."""
+        is_brief = client.task_seconds is not None and client.task_seconds < _BRIEF_SECONDS
+        return is_brief or len(self._in_epoch) <= 1
+
+    def _assign_to(self, worker: Worker, held: HeldTask, now: float) -> Assignment:
+        if not worker.held_tasks:
+            worker.started_at = worker.progressed_at = now
+            self.busy += 1
+        worker.held_tasks[ticket := next(self._numbers)] = held
+        worker.reserved = worker.reserved or held.task.attempt > 0 or not held.wanted
+        return Assignment(worker.name, Task(ticket, *held.task[1:]))

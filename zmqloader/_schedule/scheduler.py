@@ -220,6 +220,17 @@ class Scheduler(Generic[Source, Outcome]):
                 pending.crashes += estimate.has_delivered or not self._sources_to_try(pending)
             self._lose_attempt(ticket, cause)
 
+    def renew(self, source: Source, now: float) -> dict[int, tuple[int, PendingBatch]]:
+        """Replace each open attempt at a source with a new one there, for a new stateful worker.
+
+        The result has the new ticket and the batch for each old ticket, oldest first.
+        """
+        old = [ticket for ticket, attempt in self._attempts.items() if attempt.source == source]
+        return {
+            ticket: self._start_attempt(self._end_attempt(ticket).pending, source, True, now)[1:]
+            for ticket in old
+        }
+
     def record_progress(self, ticket: int, report: str) -> None:
         """Keep a worker's description of a slow attempt, if that is the batch's oldest open one."""
         if (pending := self._attempts[ticket].pending).tickets[0] == ticket:

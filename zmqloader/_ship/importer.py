@@ -1,51 +1,40 @@
-"""Lets a pool's worker import the modules that came with a job.
-
-Two jobs may each have a `dataset.py`. So each program's modules live in a space of their own, and
-only the running job's are in `sys.modules`.
-"""
+"""Lets a pool's processes import the modules that came with a job."""
 
 import importlib.abc
 import importlib.machinery
 import importlib.util
 import linecache
+import logging
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 
 from zmqloader._ship.user_code import ModuleSource, UserCode
 
+logger = logging.getLogger("zmqloader")
 
-class CodeSpace(importlib.abc.MetaPathFinder):
-    """The modules that came with one program's jobs, and the finder that imports them."""
 
-    def __init__(self, program: str) -> None:
-        self._program = program
-        self._sources: dict[str, ModuleSource] = {}
-        self._side_effect_modules: dict[str, list[str]] = {}  # that are yet to be imported
-        # While the space is inactive, this holds its imported modules. While it is active, this
-        # holds the modules of the same names that were in `sys.modules` before.
-        self._set_aside: dict[str, ModuleType] = {}
+class ShippedModules(importlib.abc.MetaPathFinder):
+    """The modules of the user's program, and the finder that imports them."""
 
-    def suits(self, code: UserCode) -> bool:
-        return code.program == self._program and all(
-            self._sources.get(name, source).text == source.text
-            for name, source in code.modules.items()
-        )
+    def __init__(self, code: UserCode) -> None:
+        self.failures = ""  # a sentence for each module that failed to import
+        self._sources = code.modules
+        self._side_effect_modules = dict(code.side_effect_modules)  # that are yet to be imported
 
-    def extend(self, code: UserCode) -> None:
-        """Add another job's modules. Call this only while the space is inactive."""
-        self._side_effect_modules |= {
-            name: on for name, on in code.side_effect_modules.items() if name not in self._sources
-        }
-        self._sources.update(code.modules)
+    def install(self) -> None:
+        """Put these modules before any others, even those of the same name that are imported."""
+        for name in [n for n in sys.modules if n.partition(".")[0] in self._sources]:
+            del sys.modules[name]
+        sys.meta_path.insert(0, self)
 
-    def import_side_effect_modules(self) -> Iterator[tuple[str, BaseException]]:
+    def import_side_effect_modules(self) -> None:
         """Import each module that changes an imported one, as by filling its registry.
 
-        A failed import is yielded and not raised, because the job may not need that module.
+        A failed import is noted and not raised, because the job may not need that module.
         """
         while due := [
             n
@@ -57,22 +46,8 @@ class CodeSpace(importlib.abc.MetaPathFinder):
                 try:
                     importlib.import_module(name)
                 except (Exception, SystemExit) as error:
-                    yield name, error
-
-    def has_run(self) -> bool:
-        """Return True if any of its modules was imported. Call this only while it is inactive."""
-        return bool(self._set_aside)
-
-    def toggle(self) -> None:
-        """Swap it into the import system, or out."""
-        names = [n for n in sys.modules.copy() if n.partition(".")[0] in self._sources]
-        leaving = {name: sys.modules.pop(name) for name in names}
-        sys.modules.update(self._set_aside)
-        self._set_aside = leaving
-        if self in sys.meta_path:
-            sys.meta_path.remove(self)
-        else:
-            sys.meta_path.insert(0, self)
+                    self.failures += f" The module {name} failed to import there: {error!r}."
+                    logger.warning("the job's module %s failed to import: %r", name, error)
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
@@ -132,57 +107,16 @@ class _AbsentFolder:
     def find_spec(
         self, name: str, target: ModuleType | None = None
     ) -> importlib.machinery.ModuleSpec | None:
-        spaces = (finder for finder in sys.meta_path if isinstance(finder, CodeSpace))
-        return next((space.find_spec(name) for space in spaces), None)
+        ours = (finder for finder in sys.meta_path if isinstance(finder, ShippedModules))
+        return next((finder.find_spec(name) for finder in ours), None)
 
 
 def _prefer_local_copy(name: str, path: Sequence[str] | None, source: ModuleSource) -> ModuleSource:
     """Use this host's path for an identical file, as its data files probably lie beside it."""
-    others = (finder for finder in sys.meta_path if not isinstance(finder, CodeSpace))
+    others = (finder for finder in sys.meta_path if not isinstance(finder, ShippedModules))
     with suppress(AttributeError, ImportError, OSError):
         local = next(filter(None, (finder.find_spec(name, path) for finder in others)), None)
         if local and local.origin and Path(local.origin).read_bytes() == source.text:
             folders = source.folders and [os.path.dirname(local.origin), *source.folders]
             return ModuleSource(local.origin, folders, source.text)
     return source
-
-
-class CodeSpaces:
-    """All of a worker's code spaces. At most one of them is active, which means importable."""
-
-    def __init__(self) -> None:
-        self.has_leftovers = False  # modules that are gone may have registered things in libraries
-        # A space outlasts its jobs, as the next epoch may bring a new dataset and the same code.
-        self._spaces: list[CodeSpace] = []
-        self._by_job: dict[bytes, CodeSpace] = {}
-        self._active: CodeSpace | None = None
-
-    def add(self, job: bytes, code: UserCode) -> CodeSpace:
-        space = next((space for space in self._spaces if space.suits(code)), None)
-        if space is None:
-            self.forget_unused()
-            self._spaces.append(space := CodeSpace(code.program))
-        self._switch(None)
-        space.extend(code)
-        self._by_job[job] = space
-        self._switch(space)
-        return space
-
-    def activate(self, job: bytes) -> None:
-        self._switch(self._by_job.get(job, self._active))
-
-    def remove(self, job: bytes) -> None:
-        self._by_job.pop(job, None)
-
-    def forget_unused(self) -> None:
-        self._switch(None)
-        for space in self._spaces.copy():
-            if space not in self._by_job.values():
-                self.has_leftovers |= space.has_run()
-                self._spaces.remove(space)
-
-    def _switch(self, space: CodeSpace | None) -> None:
-        if space is not self._active:
-            for changing in filter(None, (self._active, space)):
-                changing.toggle()
-            self._active = space

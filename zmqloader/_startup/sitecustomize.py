@@ -15,7 +15,11 @@ def _install() -> None:
     if seeding and importlib.util.find_spec("zmqloader"):
         import zmqloader
 
-        zmqloader.install(seeding="batch" if seeding == "batch" else "worker")
+        try:
+            zmqloader.install(seeding="batch" if seeding == "batch" else "worker")
+        except ValueError as error:  # Python would only print it, and run without zmqloader.
+            print(f"zmqloader: ZMQLOADER_POOLS is wrong: {error}", file=sys.stderr, flush=True)
+            os._exit(2)
     elif seeding and importlib.util.find_spec("torch"):
         print(f"{sys.executable} lacks zmqloader, so it uses torch's DataLoader", file=sys.stderr)
 

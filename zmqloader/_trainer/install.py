@@ -1,38 +1,99 @@
 """Makes plain DataLoaders use zmqloader: all of them, or only those rebuilt from a ZmqLoader."""
 
+import dataclasses
 import os
 import warnings
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from zmqloader._base import torch_private
-from zmqloader._base.errors import check_seeding
+from zmqloader._base.errors import check_seeding, warn
 from zmqloader._base.import_hooks import when_imported
+
+if TYPE_CHECKING:
+    from zmqloader._client.discovery import PoolsArgument, PoolSpec
+    from zmqloader._trainer.settings import Options
 
 STARTUP_FOLDER = str(Path(__file__).parent.with_name("_startup"))
 
 _seeding: Literal["batch", "worker"] | None = None  # None until installed
+_pools: "tuple[PoolSpec, ...]" = ()
 _patched = False
 
 
-def install(*, seeding: Literal["batch", "worker"] = "worker") -> None:
+def install(
+    *,
+    seeding: Literal["batch", "worker"] = "worker",
+    pools: "PoolsArgument" = None,
+    key_file: str | os.PathLike[str] | None = None,
+    encrypt: bool = False,
+) -> None:
     """Make every DataLoader use zmqloader, in this process and in Python processes that it starts.
 
     With the default `seeding` only the transport changes: the batches are DataLoader's own.
+
+    Args:
+        pools: where the loaders' workers are to run, in any form that ZmqLoader accepts. By default
+            $ZMQLOADER_POOLS, which separates them with commas, or else this machine.
+        key_file, encrypt: for those pools, as in ZmqLoader.
     """
-    global _seeding
-    os.environ.update(child_environment(seeding))
-    _seeding = seeding
+    global _seeding, _pools
+    specs = read_pools(pools)
+    os.environ.update(child_environment(seeding, specs, key_file, encrypt))
+    _seeding, _pools = seeding, specs
     when_imported("torch", lambda _: patch_dataloader())
 
 
-def child_environment(seeding: str) -> dict[str, str]:
+def read_pools(pools: "PoolsArgument") -> "tuple[PoolSpec, ...]":
+    """Check the `pools` of `install` or `run`, where one string may name several."""
+    pools = os.environ.get("ZMQLOADER_POOLS", "") if pools is None else pools
+    if isinstance(pools, str):
+        pools = [pool.strip() for pool in pools.split(",") if pool.strip()]
+    if not pools:
+        return ()
+    from zmqloader._client.discovery import parse_pools  # This imports ZeroMQ.
+
+    return parse_pools(pools)
+
+
+def child_environment(
+    seeding: str,
+    pools: "tuple[PoolSpec, ...]",
+    key_file: str | os.PathLike[str] | None,
+    encrypt: bool,
+) -> dict[str, str]:
     """Return the environment variables that make a new interpreter call `install` as it starts."""
     check_seeding(seeding)
     path = os.environ.get("PYTHONPATH", "")
     if STARTUP_FOLDER not in path.split(os.pathsep):
         path = STARTUP_FOLDER + (os.pathsep + path if path else "")
-    return {"ZMQLOADER_INSTALL": seeding, "PYTHONPATH": path}
+    variables = {"ZMQLOADER_INSTALL": seeding, "PYTHONPATH": path}
+    if pools or "ZMQLOADER_POOLS" in os.environ:
+        # Pools on Ray have no name, so a child must be passed them by the program itself.
+        variables["ZMQLOADER_POOLS"] = ",".join(str(p) for p in pools if isinstance(p, str | Path))
+    if key_file is not None:
+        variables["ZMQLOADER_KEY_FILE"] = os.path.abspath(os.path.expanduser(key_file))
+    if encrypt:
+        variables["ZMQLOADER_ENCRYPT"] = "1"
+    return variables
+
+
+def with_installed_pools(loader: Any, options: "Options") -> "Options":
+    """Return a loader's options with the pools of `install`, if those are to run its workers."""
+    if not _pools or options.pools:
+        return options
+    if not loader.num_workers:
+        _warn_of_no_workers()
+        return options
+    encrypt = options.encrypt or os.environ.get("ZMQLOADER_ENCRYPT", "0") not in ("", "0")
+    return dataclasses.replace(options, pools=_pools, encrypt=encrypt, has_installed_pools=True)
+
+
+def _warn_of_no_workers() -> None:
+    warn(
+        "this loader has num_workers=0, so it makes its batches in the trainer and not on the "
+        "pools. Give it workers, and those will run on the pools."
+    )
 
 
 def patch_dataloader() -> None:
@@ -51,13 +112,15 @@ def patch_dataloader() -> None:
 def _make_iterator(loader: Any) -> Any:
     """Return our iterator for a loader, or None to leave the loader to torch."""
     if not _is_ours(loader):
+        if _pools:
+            _warn_of_no_workers()
         return None
     # These are imported late, as the patch may be applied while they are being imported.
     from zmqloader._trainer.iterator import BatchIterator
     from zmqloader._trainer.settings import Options
 
     options = getattr(loader.timeout, "options", None) or Options(_seeding or "worker")
-    return BatchIterator(loader, options)
+    return BatchIterator(loader, with_installed_pools(loader, options))
 
 
 def _warn_of_own_workers(loader: Any) -> None:

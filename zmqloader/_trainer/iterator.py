@@ -1,6 +1,5 @@
 """Defines the iterator that the loop holds, which ties the other parts of the trainer together."""
 
-import dataclasses
 import weakref
 from functools import partial
 from time import perf_counter
@@ -18,7 +17,7 @@ from zmqloader._trainer.engine.epochs import InProcessEpoch, WorkerEpoch
 from zmqloader._trainer.resources import Resources
 from zmqloader._trainer.resume.history import open_epoch
 from zmqloader._trainer.resume.replay import how_to_replay
-from zmqloader._trainer.settings import Options, read_job, read_settings
+from zmqloader._trainer.settings import EpochStart, Options, read_job, read_settings
 
 
 class BatchIterator:
@@ -77,16 +76,21 @@ class BatchIterator:
             loader, self._history, self._engines, self._settings, self._seed_group
         )
         job, batch_indices = self._job, current.batch_indices()
-        if self._history.loaded_state is not None:
-            job = dataclasses.replace(job, stream_positions=tuple(current.position.bookmarks))
+        positions = tuple(current.position.bookmarks)
         if self._settings.has_workers:
             can_replay = job.seeding == "batch" and hasattr(loader, "replay")
             hint = partial(how_to_replay, current.epoch, current.seed) if can_replay else None
             engine = self._engines.borrow(self._settings, pinning)
             self._epoch = WorkerEpoch(self._engines, engine, float(loader.timeout), hint)
-            engine.begin(job, current.seed, batch_indices, current.position.turn)
+            engine.begin(
+                job, EpochStart(current.seed, current.position.turn, positions), batch_indices
+            )
         else:
-            self._epoch = InProcessEpoch(job, current.seed, batch_indices, current.shared_seed)
+            # Unless a state has been loaded, the dataset itself is at its position already.
+            position = positions[0] if positions and self._history.loaded_state else None
+            self._epoch = InProcessEpoch(
+                job, current.seed, batch_indices, current.shared_seed, position
+            )
             current.in_process_stream = weakref.ref(self._epoch.stream) if job.iterable else None
         self._recorders.replacements.start_epoch()
         self._recorders.recorder.start_epoch(perf_counter() - started)

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 from zmqloader._client.discovery import PoolsArgument, parse_pools
 from zmqloader._ship.user_code import gather_user_code
 from zmqloader._trainer.engine.device import check_device
+from zmqloader._trainer.install import with_installed_pools
 from zmqloader._trainer.iterator import BatchIterator
 from zmqloader._trainer.options import TaggedTimeout
 from zmqloader._trainer.resources import Resources
@@ -23,7 +24,13 @@ from zmqloader._trainer.resume.replay import replay
 from zmqloader._trainer.resume.sampler_state import SamplerParts
 from zmqloader._trainer.resume.state import setup_of
 from zmqloader._trainer.resume.state_checks import decode_and_check_state
-from zmqloader._trainer.settings import HANG_SECONDS, MAX_REPLACED, Options, read_job, seeding_of
+from zmqloader._trainer.settings import (
+    HANG_SECONDS,
+    MAX_REPLACED,
+    Options,
+    check_worker_count,
+    read_job,
+)
 from zmqloader._trainer.stats.recorder import StatsRecorder
 from zmqloader._trainer.stats.result import Stats
 
@@ -46,6 +53,7 @@ class ZmqLoader(DataLoader[T]):
         pools: running `zmqloader serve` pools, which work beside the `num_workers` local workers.
             Each one is "tcp://HOST:PORT", where HOST may have several addresses; or a folder that
             pools announce themselves in; or what `zmqloader.ray.start_pools` returns.
+            With an IterableDataset or seeding="worker", the `num_workers` workers run on the pools.
         key_file: the key shared with the pools. By default $ZMQLOADER_KEY_FILE, or else the user's
             default key file.
         device: deliver batches on this device. For CUDA they are pinned and copied ahead of time.
@@ -111,7 +119,7 @@ class ZmqLoader(DataLoader[T]):
                 pool_persistent=persistent_workers or original.pool_persistent,
             )
             prefetch_factor, persistent_workers = None, False
-        seeding_of(dataset, options)  # raises if the options do not suit the dataset
+        check_worker_count(dataset, options, num_workers)
         if specs:
             gather_user_code()  # read the files now, before the user edits them for another run
         self._zmqloader_options = options
@@ -213,4 +221,4 @@ class ZmqLoader(DataLoader[T]):
         """DataLoader.__iter__ calls this when it needs a new iterator."""
         if (state := state_skipped_by_lightning(self)) is not None:
             self.load_state_dict(state)
-        return BatchIterator(self, self._zmqloader_options)
+        return BatchIterator(self, with_installed_pools(self, self._zmqloader_options))

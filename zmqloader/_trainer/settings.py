@@ -25,7 +25,7 @@ from torch.utils.data import (
 from zmqloader._base import torch_private
 from zmqloader._base.errors import check_seeding
 from zmqloader._client.discovery import PoolSpec, key_for
-from zmqloader._fetch.job import Job, Seeding
+from zmqloader._fetch.job import Job, Seeding, StreamPosition
 from zmqloader._trainer.sampler.shard import ShardSampler
 from zmqloader._wire.keys import Key
 from zmqloader._workers.processes import FORKS_BY_DEFAULT
@@ -55,6 +55,8 @@ class Options:
     # DataLoader refuses both arguments without local workers.
     pool_prefetch_factor: int | None = None
     pool_persistent: bool = False
+    # The pools are those of `install`. They replace the local workers, in the trainer's folder.
+    has_installed_pools: bool = False
 
     def __post_init__(self) -> None:
         check_seeding(self.seeding)
@@ -71,7 +73,9 @@ class Options:
 class Settings(NamedTuple):
     """Which workers and pools a loader uses, and how. An engine is reused while these are equal."""
 
-    num_workers: int
+    num_workers: int  # the loader's argument
+    local_workers: int  # the same, or 0 if those workers run on the pools
+    enters_folder: bool  # a pool runs the job in the trainer's working folder, if it has that
     fork: bool  # local workers are forked, not spawned
     pools: tuple[PoolSpec, ...]
     key: Key | None
@@ -96,14 +100,17 @@ class EpochSeed(NamedTuple):
     rank: int
 
 
+class EpochStart(NamedTuple):
+    """How an epoch's workers begin."""
+
+    seed: EpochSeed
+    first_worker: int  # the stateful worker whose batch comes first
+    stream_positions: tuple[StreamPosition, ...]  # for each worker's copy of an IterableDataset
+
+
 def seeding_of(dataset: Any, options: Options) -> Seeding:
     """Return the seeding that applies to a dataset. Raise if the options do not suit it."""
     seeding = "worker" if isinstance(dataset, IterableDataset) else options.seeding
-    if seeding == "worker" and options.pools:
-        raise ValueError(
-            "pools need a map-style dataset and seeding='batch', because any of their workers may "
-            "make any batch. Use num_workers instead."
-        )
     if options.on_error == "replace" and isinstance(dataset, IterableDataset):
         raise ValueError(
             "on_error='replace' needs a map-style dataset, as an iterator does not outlive its "
@@ -124,9 +131,23 @@ def length_of(dataset: Any) -> int | None:
         return None
 
 
+def check_worker_count(dataset: Any, options: Options, num_workers: int) -> None:
+    """Raise ValueError if pools cannot know how many workers to start."""
+    if seeding_of(dataset, options) == "worker" and options.pools and not num_workers:
+        raise ValueError(
+            "with an IterableDataset or seeding='worker', the batches depend on the number of "
+            "workers. Set num_workers to the number that the pools are to run."
+        )
+
+
 def read_settings(loader: Any, options: Options) -> Settings:
+    check_worker_count(loader.dataset, options, loader.num_workers)
+    stateful = seeding_of(loader.dataset, options) == "worker"
+    only_pools = options.pools and (stateful or options.has_installed_pools)
     return Settings(
         num_workers=loader.num_workers,
+        local_workers=0 if only_pools else loader.num_workers,
+        enters_folder=options.has_installed_pools,
         fork=_should_fork(loader.multiprocessing_context),
         pools=options.pools,
         key=key_for(options.pools, options.key_file),
@@ -136,7 +157,7 @@ def read_settings(loader: Any, options: Options) -> Settings:
         prefetch_factor=loader.prefetch_factor or options.pool_prefetch_factor or 2,
         in_order=getattr(loader, "in_order", True),
         persistent=loader.persistent_workers or options.pool_persistent,
-        stateful=seeding_of(loader.dataset, options) == "worker",
+        stateful=stateful,
     )
 
 
@@ -171,7 +192,8 @@ def read_job(loader: Any, options: Options) -> Job:
         else None,
         # Each pool gets only some of the batches, so whole blocks would be mostly wasted there.
         block_size=(is_sharded and not options.pools and sampler.block_size) or 1,
-        saves_streams=hasattr(loader, "state_dict"),
+        # A stream's state is needed to resume the loader, and to replace a worker on a pool.
+        saves_streams=hasattr(loader, "state_dict") or bool(options.pools),
     )
 
 

@@ -13,9 +13,10 @@ import msgpack
 
 from zmqloader._base.errors import PoolError
 
-PROTOCOL_VERSION = 2
+PROTOCOL_VERSION = 3
 PYTHON_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
 PING_SECONDS = 1.0  # the time between ticks, at which each side does its regular work
+ANY_WORKER = -1  # the `worker` of a task that is not pinned to one
 _LONGEST_LIST = 1 << 20
 
 
@@ -92,35 +93,48 @@ class Bye(NamedTuple):
     """A trainer tells a pool that it is leaving, so that the pool can release its job at once."""
 
 
-# These messages get a job to the workers. A `job` field holds the SHA-256 of the pickled job.
+# These messages get a job to the workers.
 
 
 class Open(NamedTuple):
     """A trainer tells a pool which job the epoch's tasks are for, and gives up its previous job."""
 
-    job: bytes
+    number: int  # counts this connection's Open messages, so that an answer can name one
+    outline: bytes  # the job's packed Outline
+    setup: bytes  # a pickled TrainerSetup
+    workers: int  # how many workers the trainer pins its tasks to, or 0 if it pins none
     ranks: int  # the world size of the trainer's run
+    process: bytes  # is random, and is the same for all the loaders of one process
 
 
 class Need(NamedTuple):
-    """A pool answers Open with this if it does not have the job, to ask the trainer for it."""
+    """A pool asks a trainer for a piece of one of its job's parts."""
 
-    job: bytes
+    part: bytes  # the part's key
+    offset: int
+    size: int
 
 
 class JobPart(NamedTuple):
-    """A trainer answers Need with the pickled job, in parts that each fit in one frame."""
+    """A trainer answers Need with this, unless it has opened another job since."""
 
-    job: bytes
+    part: bytes
+    offset: int
     data: bytes
-    last: bool
 
 
 class Opened(NamedTuple):
-    """A pool tells a trainer that it has the job, so that tasks may follow."""
+    """A pool tells a trainer that it has all of the job's parts."""
 
-    job: bytes
+    number: int  # of the Open
     share: float  # as in Ping
+
+
+class Declined(NamedTuple):
+    """A pool tells a trainer that it cannot run the job, and that it has dropped its tasks."""
+
+    number: int  # of the Open
+    reason: str  # It follows the words "the pool at ADDRESS".
 
 
 class Ready(NamedTuple):
@@ -128,25 +142,25 @@ class Ready(NamedTuple):
 
 
 class Load(NamedTuple):
-    """An owner sends a job to a worker, before that worker's first task of the job.
+    """An owner sends a spawned worker its job, which a forked worker inherits instead.
 
-    The pickled job follows in a raw frame, so that the messages to all the workers share one copy.
+    The job follows in a raw frame, so that the messages to all the workers share one copy.
     """
 
-    job: bytes
+    job: bytes  # the SHA-256 of that frame
 
 
-class Unload(NamedTuple):
-    """An owner tells a worker to free a job that no trainer uses any more."""
+class Begin(NamedTuple):
+    """An owner sends this to a worker before the worker's first task of each epoch."""
 
-    job: bytes
+    workers: int  # what `get_worker_info().num_workers` is to be
+    setup: bytes  # as in Open. It is empty for a worker that was forked from the trainer.
 
 
-class Forget(NamedTuple):
-    """A pool tells its workers that a trainer has gone, so they drop the modules that no job uses.
+class Output(NamedTuple):
+    """A worker sends the trainer what it has printed, warned of and logged."""
 
-    Otherwise a later run could be given the modules that the earlier run has imported.
-    """
+    data: bytes
 
 
 # These messages make a batch. A ticket is the number of one attempt, on one connection.
@@ -157,13 +171,18 @@ class Task(NamedTuple):
 
     ticket: int
     attempt: int  # above 0 if an earlier attempt's worker died or is slow
-    job: bytes
     base_seed: int
     epoch: int
     rank: int
     number: int  # of the batch in the epoch. This and the three fields above make the batch's seed.
     indices: bytes  # pickled
     hang_timeout: float
+    worker: int = (
+        ANY_WORKER  # If this is an id, the task is pinned, and only that worker can do it.
+    )
+    # The first pinned task of a new worker has a pickled StreamPosition here. Any other pinned task
+    # is lost if its worker is not there, because a new worker would make another batch.
+    start: bytes = b""
     received: float = 0.0  # when the owner received the task, by the owner's clock
 
 
@@ -176,7 +195,14 @@ class Drop(NamedTuple):
 class Cancel(NamedTuple):
     """A trainer tells a pool to drop all its tasks, because the epoch has ended."""
 
-    release: bool  # whether to release the job too, unless it is opened again at once
+    keeps_workers: bool  # whether the trainer's workers are persistent
+
+
+class Starting(NamedTuple):
+    """During its first task, a worker tells its owner whether its step counts as starting."""
+
+    ticket: int
+    is_starting: bool
 
 
 class Busy(NamedTuple):
@@ -247,7 +273,7 @@ class Lost(NamedTuple):
 
 
 class Exhausted(NamedTuple):
-    """A local worker tells the trainer that its copy of an iterable dataset has no more batches."""
+    """A worker tells the trainer that its copy of an iterable dataset has no more batches."""
 
     ticket: int
 
@@ -257,8 +283,8 @@ Unsigned = Hello | Challenge | Refused
 Reply = Result | Chunk | Failed | Lost | Exhausted | Busy
 Message = (
     Unsigned | Join | Welcome | Ping | Pong | Draining | Ask | Answer | Bye
-    | Open | Need | JobPart | Opened | Ready | Load | Unload | Forget
-    | Task | Drop | Cancel | Reply
+    | Open | Need | JobPart | Opened | Declined | Ready | Load | Begin | Output
+    | Task | Drop | Cancel | Starting | Reply
 )  # fmt: skip
 
 # A new message takes the next number, and a row in docs/wire-protocol.md. A code is never changed
@@ -277,7 +303,7 @@ KINDS_BY_CODE: dict[int, type[Message]] = {
     10: Opened,
     11: Ready,
     12: Load,
-    13: Unload,
+    # 13 was Unload.
     14: Task,
     15: Cancel,
     16: Result,
@@ -291,7 +317,11 @@ KINDS_BY_CODE: dict[int, type[Message]] = {
     24: Draining,
     25: Ask,
     26: Answer,
-    27: Forget,
+    # 27 was Forget.
+    28: Declined,
+    29: Begin,
+    30: Output,
+    31: Starting,
 }
 _CODES = {kind: code for code, kind in KINDS_BY_CODE.items()}
 _FIELD_TYPES: dict[type, list[Any]] = {

@@ -1,16 +1,14 @@
-"""This is the part of a worker that runs the user's code: it loads jobs and makes their batches.
+"""This is the part of a worker that runs the user's code: it starts the job and makes its batches.
 
 It also sets up torch and OpenCV for use in a worker, if and when the dataset imports them.
 """
 
-import gc
-import io
-import logging
 import os
 import pickle
+import re
 import socket
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -22,19 +20,20 @@ from zmqloader._codec.failures import describe_failure
 from zmqloader._fetch.collate import Collator, accept_any_strides
 from zmqloader._fetch.fetcher import Fetcher, StepFailed
 from zmqloader._fetch.generators import OwnedGenerators
-from zmqloader._fetch.job import Job
+from zmqloader._fetch.job import Job, StreamPosition
 from zmqloader._fetch.progress import Progress, describe
 from zmqloader._fetch.seeding import BatchSeed, seed_for_batch, seed_for_worker
 from zmqloader._fetch.streams import EndOfStream
-from zmqloader._ship.importer import CodeSpace, CodeSpaces
+from zmqloader._ship.loading import LoadedJob, TrainerSetup, load_joined
+from zmqloader._ship.shared_values import warn_if_written, write_shared_values
 from zmqloader._wire.messages import Exhausted, Failed, Report, Result, Task
-from zmqloader._workers.processes import STALE_CODE, finish_and_exit
-
-logger = logging.getLogger("zmqloader")
+from zmqloader._workers.output import OutputCapture
 
 # After two attempts that died or were slow, the batch itself is the likely cause. From then on a
 # worker first loads its samples one by one, so that a crash in `__getitems__` names the sample.
 _ONE_BY_ONE_ATTEMPT = 2
+# Libraries report a missing file with errors of many types.
+_MISSING_FILE = re.compile(r"no such file|not exist|not found|n't find|not find", re.IGNORECASE)
 
 T = TypeVar("T")
 
@@ -50,60 +49,52 @@ class _StartedJob:
 
 
 class BatchMaker:
-    """Holds one worker's jobs, and turns each task into a reply. It uses no socket.
+    """Holds one worker's job, and turns each task into a reply. It uses no socket.
 
-    A job is unpickled and started by its first task, so that an error in doing so reaches the
-    training loop as that task's error.
+    The job is started by the first task, so that an error in doing so reaches the training loop as
+    that task's error.
     """
 
-    def __init__(self, worker_id: int, num_workers: int, jobs: Mapping[bytes, Job]) -> None:
+    def __init__(self, worker_id: int, job: LoadedJob | None, in_pool: bool) -> None:
         self.buffers = BufferPool()
         self.progress = Progress()
+        self.output: OutputCapture | None = None  # A worker forked from the trainer needs none.
         self._id = worker_id
-        self._code = CodeSpaces()
-        self._hints: dict[bytes, str] = {}  # by job, text that is added to its errors
-        self._jobs: dict[bytes, bytes | Job | _StartedJob] = dict(jobs)
+        self._in_pool = in_pool
+        self._joined = b""  # a spawned worker's job, until it is loaded
+        self._loaded = job
+        self._started: _StartedJob | None = None
+        self._setup: TrainerSetup | None = None  # A worker forked from the trainer has none.
+        self._applied_setup: TrainerSetup | None = None
+        self._position = StreamPosition()  # where an iterable dataset is to start next
         # The epoch in which worker_init_fn raised for an iterable dataset. This worker's copy of
         # the dataset then gives no batches in that epoch.
         self._failed_epoch: int | None = None
-        self._has_garbage = False
-        self._libraries = _LibrarySetup(self.buffers, worker_id, num_workers)
+        self._libraries = _LibrarySetup(self.buffers, worker_id)
 
-    def load(self, digest: bytes, pickled: bytes) -> None:
-        self._jobs[digest] = pickled
+    def load(self, joined: bytes) -> None:
+        self._joined = joined
 
-    def unload(self, digest: bytes) -> None:
-        self._jobs.pop(digest, None)
-        self._code.remove(digest)
-        self._hints.pop(digest, None)
-        self._libraries.publish_worker_info(0, None)
-        self.progress.enter("waiting for a task")  # the last step would keep the dataset alive
-        self._has_garbage = True
-
-    def forget_code(self) -> None:
-        self._code.forget_unused()
-        self._has_garbage = True
-
-    def free_unused_memory(self) -> None:
-        """Free spare buffers and unloaded datasets. Call this when the worker is idle."""
-        self.buffers.trim()
-        if self._has_garbage:  # an unloaded dataset may be in a reference cycle
-            self._has_garbage = False
-            gc.collect()
+    def begin(self, num_workers: int, setup: TrainerSetup | None) -> None:
+        self._libraries.num_workers, self._setup = num_workers, setup
 
     def make(self, task: Task) -> tuple[Result | Failed | Exhausted, list[Payload]]:
         """Return the reply to a task, and the large arrays that must be sent after the reply."""
-        self._code.activate(task.job)
+        if task.start:
+            self._position = pickle.loads(task.start)
         try:
-            description, payloads, report = self._make(self._started_job(task), task)
+            if self._setup is not self._applied_setup:
+                self.progress.enter("unpickling the dataset")
+                self._run_step(self._apply_setup)
+            self._started = self._started or self._start(task)
+            description, payloads, report = self._make(self._started, task)
         except EndOfStream:
             return Exhausted(task.ticket), []
         except StepFailed as failure:
-            host = socket.gethostname()
-            where = f", in zmqloader worker {self._id} (pid {os.getpid()} on {host})"
-            explanation = failure.explain(task.number, where) + self._hints.get(task.job, "")
-            if isinstance(failure.error, ModuleNotFoundError) and failure.error.name:
-                explanation += f" Install {failure.error.name!r} for {sys.executable} on {host}."
+            where = (
+                f", in zmqloader worker {self._id} (pid {os.getpid()} on {socket.gethostname()})"
+            )
+            explanation = failure.explain(task.number, where) + self._advise(failure.error)
             return describe_failure(task.ticket, failure.error, explanation), []
         sizes = [payload.size for payload in payloads]
         return Result(task.ticket, description, sizes, list(report)), payloads
@@ -122,8 +113,11 @@ class BatchMaker:
         elif job.iterable and started.epoch != task.epoch:
             started.epoch = task.epoch
             # An iterable dataset has no indices, so its tasks carry the shared seed instead.
-            started.fetcher.start_stream(shared_seed=indices)
+            position, self._position = self._position, StreamPosition()
+            started.fetcher.start_stream(position, shared_seed=indices)
         batch, report = started.fetcher.fetch(indices, seed)
+        if self._setup is not None:
+            self._run_step(warn_if_written)
         self.progress.enter("sending", job.name_samples, indices)
         return *self._run_step(encode_batch, batch, self.buffers), report
 
@@ -134,44 +128,39 @@ class BatchMaker:
         except Exception as error:
             raise StepFailed(describe(self.progress.step), error) from None
 
-    def _started_job(self, task: Task) -> _StartedJob:
-        """Return the task's job, starting it if need be. If that fails, the next task retries."""
-        known = self._jobs[task.job]
-        if not isinstance(known, _StartedJob):
-            known = self._jobs[task.job] = self._start(known, task)
-        return known
+    def _apply_setup(self) -> None:
+        """Load the job if need be, and make this process like the trainer was at `iter()`."""
+        assert self._setup is not None
+        if self._loaded is None:
+            self._loaded, self._joined = load_joined(self._joined, self._setup), b""
+        if self._loaded.error is not None:
+            raise self._loaded.error
+        if self.output is None:
+            self._setup.settings.apply()
+            self.output = OutputCapture(self._id, self._in_pool)
+        write_shared_values(self._setup.shared_values)
+        self._applied_setup = self._setup
 
-    def _unpickle(self, digest: bytes, pickled: bytes) -> Job:
-        """Load the two pickles of a PickledJob: the user's modules, if any, and then the job."""
-        stream = io.BytesIO(pickled)
-        code = pickle.load(stream)
-        space = None if code is None else self._code.add(digest, code)
-        try:
-            job: Job = pickle.load(stream)
-        except Exception as error:
-            self._make_way_if_stale(error)
-            raise
-        if space is not None:
-            self._import_side_effect_modules(space, digest)
-        return job
+    def _advise(self, error: BaseException) -> str:
+        """Return the sentences that say how this worker's machine may have caused an error."""
+        host, advice = socket.gethostname(), self._loaded.hint if self._loaded else ""
+        if isinstance(error, ModuleNotFoundError) and error.name:
+            return f"{advice} Install {error.name!r} for {sys.executable} on {host}."
+        text = " ".join(argument for argument in error.args if isinstance(argument, str))
+        is_missing = isinstance(error, FileNotFoundError) or _MISSING_FILE.search(text)
+        if self._in_pool and self._setup and is_missing and "working folder" not in text:
+            advice += (
+                f" The worker's working folder on {host} is {os.getcwd()}, and the trainer's is "
+                f"{self._setup.folder}."
+            )
+        return advice
 
-    def _import_side_effect_modules(self, space: CodeSpace, digest: bytes) -> None:
-        for name, error in space.import_side_effect_modules():
-            self._make_way_if_stale(error)
-            self._hints[digest] = f" The module {name} failed to import there: {error!r}."
-            logger.warning("zmqloader: the job's module %s failed to import: %r", name, error)
-
-    def _make_way_if_stale(self, error: BaseException) -> None:
-        """Some registries refuse a name that an earlier run has left in them."""
-        if self._code.has_leftovers and not isinstance(error, ModuleNotFoundError):
-            finish_and_exit(STALE_CODE)
-
-    def _start(self, known: bytes | Job, task: Task) -> _StartedJob:
-        """Unpickle a job, seed the global generators, and run the job's `worker_init_fn`."""
+    def _start(self, task: Task) -> _StartedJob:
+        """Seed the generators and run `worker_init_fn`. If that fails, the next task retries."""
         if task.epoch == self._failed_epoch:
             raise EndOfStream
-        self.progress.enter("unpickling the dataset")
-        job = self._run_step(self._unpickle, task.job, known) if isinstance(known, bytes) else known
+        assert self._loaded is not None
+        job: Job = self._loaded.job
         if job.seeding == "worker":
             seed_for_worker(task.base_seed, self._id)
         else:  # no batch has a negative number, so these seeds differ from every batch's
@@ -194,9 +183,10 @@ class _LibrarySetup:
     It imports neither, so a spawned worker whose dataset does without torch stays small.
     """
 
-    def __init__(self, buffer_pool: BufferPool, worker_id: int, num_workers: int) -> None:
+    def __init__(self, buffer_pool: BufferPool, worker_id: int) -> None:
+        self.num_workers = 0
         self._buffer_pool = buffer_pool
-        self._identity = {"id": worker_id, "num_workers": num_workers}
+        self._id = worker_id
         self._seed_and_dataset: tuple[int, Any] = (0, None)
         when_imported("torch", self._prepare_torch)
         # This turns OpenCV's threads off. Asking for 1 thread would hang after a fork.
@@ -210,7 +200,9 @@ class _LibrarySetup:
 
     def _publish(self, _torch: Any) -> None:
         seed, dataset = self._seed_and_dataset
-        torch_private.set_worker_info(**self._identity, seed=seed, dataset=dataset)
+        torch_private.set_worker_info(
+            id=self._id, num_workers=self.num_workers, seed=seed, dataset=dataset
+        )
 
     def _prepare_torch(self, torch: Any) -> None:
         """Limit torch to one thread, and adapt its `default_collate` to this worker.

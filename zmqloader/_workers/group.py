@@ -1,25 +1,23 @@
 """A worker group is a set of worker processes on this machine, and the socket that reaches them.
 
 A loader's local workers are one group, and each pool has one. The group's owner, which is the
-trainer or the pool, polls `socket` and `exit_fd`, and calls `tick` once a second.
+trainer or the pool, polls `socket`, passes on each worker's exit, and calls `tick` once a second.
 
 What happens when a worker dies:
 
-1. The launcher (template.py or spawner.py) reaps the process, reads its last step and stack from
-   its crash log (crash_log.py), and makes `exit_fd` readable.
-2. The owner calls `next_death`, which says how the worker ended and whether that counts as a crash.
-   A hang is a crash. SIGKILL and SIGTERM are not, as the batch may be blameless (`Exit.is_crash` in
-   processes.py).
-3. The owner calls `replace`, which starts a new worker with the same id, and returns a Lost message
-   for each task that the dead one held. The group itself never retries a task. If workers keep
-   dying before they connect, `replace` raises PoolError instead.
-4. Each Lost message goes to the trainer's message loop (_trainer/engine/message_loop.py). For local
+1. Its parent (forking.py or spawner.py) reaps the process, reads its last step and stack from its
+   crash log (crash_log.py), and reports the Exit to the owner.
+2. The owner calls `handle_exit`, which starts a new worker with the same id, and returns a Lost
+   message for each task that the dead one held. That says whether the worker crashed. A hang is a
+   crash. SIGKILL and SIGTERM are not, as the batch may be blameless (`Exit.is_crash` in
+   processes.py). The group itself never retries a task.
+3. Each Lost message goes to the trainer's message loop (_trainer/engine/message_loop.py). For local
    workers, the message loop is the owner and has it already. A pool relays it to the trainer that
-   sent the task (_pool/server.py and _pool/trainers.py).
-5. The message loop calls `Scheduler.retry` (_schedule/scheduler.py), which has the retry rules. The
+   sent the task (_pool/trainers.py).
+4. The message loop calls `Scheduler.retry` (_schedule/scheduler.py), which has the retry rules. The
    task gets another attempt, on any local worker or pool, until it has crashed MAX_CRASHES workers
    or been lost MAX_LOSSES times. Then the training loop gets a PoolError in place of the batch.
-6. The new attempt makes the same batch, because its seed does not depend on the worker
+5. The new attempt makes the same batch, because its seed does not depend on the worker
    (_fetch/seeding.py). It gets a worker to itself (_schedule/dispatcher.py), which writes each step
    to the crash log (worker.py), so that another crash names the sample.
 
@@ -27,316 +25,297 @@ A worker that hangs takes the same path. Its watchdog thread (watchdog.py) repor
 dispatcher decides that it is stuck, and `tick` kills it. `tick` also kills a worker that a signal
 has stopped, or that is stuck on a task which is no longer wanted. Neither counts as a crash.
 
-Two deaths cannot be repaired. With `seeding="worker"` or an IterableDataset, no other worker can
-make the same batches, so the message loop raises PoolError after step 2, and never calls `tick`. If
-the template dies, `next_death` raises PoolError. docs/failures.md has all this for users.
+With `seeding="worker"` or an IterableDataset, tasks are pinned to workers, and the group does not
+replace a worker by itself. _trainer/engine/pinned.py decides whether a new one can take over.
+docs/failures.md has all this for users.
 """
 
+import hashlib
 import logging
 import math
 import os
 import secrets
 import sys
 import time
-from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any
 
 import zmq
 
 from zmqloader._base.clock import AwakeClock
-from zmqloader._base.errors import PoolError
-from zmqloader._fetch.job import Job
-from zmqloader._schedule.dispatcher import Assignment, Dispatcher, HeldTask
+from zmqloader._schedule.dispatcher import Assignment, Dispatcher, HeldTask, Stuck
 from zmqloader._wire import sockets
 from zmqloader._wire.messages import (
+    ANY_WORKER,
+    Begin,
     Busy,
     Chunk,
     Exhausted,
     Failed,
-    Forget,
     Load,
     Lost,
     Message,
+    Output,
     ProtocolError,
     Ready,
     Reply,
     Result,
+    Starting,
     Task,
-    Unload,
 )
 from zmqloader._wire.signing import Session
 from zmqloader._workers.launcher import Launcher
-from zmqloader._workers.processes import NAME_SIZE, Ending
-from zmqloader._workers.spawner import SpawnLauncher
-from zmqloader._workers.template import ForkLauncher
+from zmqloader._workers.processes import Ending, Exit, new_name
 from zmqloader._workers.worker import WorkerSetup
 
 logger = logging.getLogger("zmqloader")
 
-_MAX_FAILED_STARTS = 3  # in a row; three times as many are allowed if the last was not a crash
 _SILENT_SECONDS = 3  # after this long without progress, we check whether a worker is stopped
 
 Frames = tuple[bytes, bytes | None]  # a signed message, and the raw frame that may follow it
 
 
-@dataclass
-class _WorkerState:
-    """What the group knows about one worker process."""
+class JoinedJob:
+    """A job as the bytes that a spawned worker is sent, with the message that announces them."""
 
-    worker_id: int
+    def __init__(self, data: bytes) -> None:
+        self.data, self.load = data, Load(hashlib.sha256(data).digest())
+
+
+@dataclass
+class _Client:
+    """How one client's workers are started, and what has become of its pinned ones."""
+
+    begin: Begin
+    is_pinned: bool
+    launcher: Launcher | None = None  # None until its job is ready
+    job: JoinedJob | None = None  # None if the workers inherit their job
+    # For each pinned worker that has been asked for: None while it lives, and then why it died.
+    deaths: dict[int, Lost | None] = field(default_factory=dict)
+
+
+@dataclass
+class _Process:
+    """The group's connection to one worker process."""
+
+    launcher: Launcher
     session: Session
-    failed_starts: int  # how many workers with this id died in a row before they connected
-    jobs: set[bytes]  # the digests of the jobs that it has
     # Messages wait here until the worker has connected. After that, this is None.
     outbox: list[Frames] | None = field(default_factory=list)
     last_busy: Busy | None = None  # the watchdog's latest report on the running task
-    kill_reason: str = ""  # set once the group has begun to kill it
-
-
-class Death(NamedTuple):
-    """How one worker ended, in the words that logs and errors use."""
-
-    name: bytes
-    cause: str
-    stack: str
-    crashed: bool  # it crashed or hung, so its task may be to blame
-
-    def __str__(self) -> str:
-        return self.cause + (f". Its stack:\n{self.stack}" if self.stack else ".")
+    stuck: Stuck | None = None  # set once the group has begun to kill it
 
 
 class WorkerGroup:
-    """A set of workers that make batches for clients, and that are replaced when they die.
+    """The workers that make batches for some clients, and that are replaced when they die.
 
-    A client is whoever submits a task: a loader has one, and a pool has one for each trainer. A
-    worker is known by its name, which is new for each process, and a job by the digest of its
-    pickle. The Dispatcher decides which worker gets which task, and this class sends the messages.
+    A client is whoever submits a task: a loader has one, and a pool has one for each trainer. Each
+    has workers of its own. A worker is known by its name, which is new for each process. The
+    Dispatcher decides which worker gets which task, and this class sends the messages.
     """
 
     def __init__(
-        self,
-        context: sockets.Context,
-        size: int,
-        depth: int,
-        inherited: Mapping[bytes, Job],
-        *,
-        fork: bool,
-        stores: Mapping[str, str] | None = None,
+        self, context: sockets.Context, slots: int, depth: int, stores: Any = None
     ) -> None:
-        """Start `size` workers, each of which holds at most `depth` tasks at a time.
+        """At most `slots` workers work at once, and each holds at most `depth` tasks at a time.
 
-        Only forked workers can have `inherited` jobs, which need no pickling. Give other jobs to
-        `add_job`. `stores` has the paths of the stores that a pool serves, by content id.
+        `stores` is a pool's `Catalog.paths`.
         """
-        self._secret = secrets.token_bytes(32)
-        self._inherited_jobs = set(inherited)
-        self._pickled_jobs: dict[bytes, bytes] = {}
-        self.dispatcher = Dispatcher(depth)
+        self.dispatcher = Dispatcher(slots, depth, new_name)
         self.restarts = 0
         self._clock = AwakeClock()
-        # The last task that succeeded. A new worker repeats it to warm up: see `replace`.
-        self._warm_up_task: HeldTask | None = None
-        self._workers: dict[bytes, _WorkerState] = {}
-        self._names: dict[int, bytes] = {}  # by worker id
-        self.socket = sockets.open_socket(context, zmq.ROUTER, size)
-        try:
-            setup = WorkerSetup(_bind_privately(self.socket), self._secret, size, inherited, stores)
-            names = [self._register(worker_id, 0) for worker_id in range(size)]
-            self._launcher: Launcher = (ForkLauncher if fork else SpawnLauncher)(setup, names)
-        except BaseException:
-            self.socket.close()
-            raise
-        self.exit_fd = self._launcher.fileno()
+        self._clients: dict[bytes, _Client] = {}
+        self._processes: dict[bytes, _Process] = {}
+        self.socket = sockets.open_socket(context, zmq.ROUTER, slots)
+        self.setup = WorkerSetup(bind_privately(self.socket), secrets.token_bytes(32), stores)
 
-    def add_job(self, digest: bytes, pickled: bytes) -> None:
-        """Keep a pickled job. Each worker is sent it along with its first task of that job."""
-        self._pickled_jobs[digest] = pickled
+    def __contains__(self, client: bytes) -> bool:
+        return client in self._clients
 
-    def has_job(self, digest: bytes) -> bool:
-        return digest in self._pickled_jobs
+    def begin(self, client: bytes, workers: int, is_pinned: bool, setup: bytes) -> None:
+        """Start a client's epoch. If the client is new, its tasks wait until `launch_with`."""
+        if client not in self._clients:
+            self._clients[client] = _Client(Begin(workers, setup), is_pinned)
+            self.dispatcher.allow(client, 0)
+        self._clients[client].begin = begin = Begin(workers, setup)
+        for worker in self.dispatcher.workers.values():
+            if worker.client == client and worker.retired_at == math.inf:
+                self._send(worker.name, begin)
 
-    def drop_job(self, digest: bytes) -> None:
-        """Remove a job from the group and its workers. None of its tasks may still be queued."""
-        self._pickled_jobs.pop(digest, None)
-        self._warm_up_task = None
-        for name, worker in self._workers.items():
-            if digest in worker.jobs:
-                worker.jobs.remove(digest)
-                self._send(name, Unload(digest))
+    def launch_with(self, client: bytes, launcher: Launcher, job: JoinedJob | None) -> None:
+        """Say how to start the client's workers. Each is started when there is a task for it."""
+        state = self._clients[client]
+        state.launcher, state.job = launcher, job
+        self.dispatcher.allow(client, state.begin.workers)
+        self._dispatch()
 
-    def forget_code(self) -> None:
-        for name in self._workers:
-            self._send(name, Forget())
-
-    def submit(self, client: bytes, task: Task) -> None:
-        """Queue a task for whichever worker the dispatcher chooses."""
+    def submit(self, client: bytes, task: Task) -> Lost | None:
+        """Queue a task, or say that it is lost because it is pinned to a worker that has died."""
+        state = self._clients[client]
+        if task.worker not in (range(state.begin.workers) if state.is_pinned else [ANY_WORKER]):
+            raise ProtocolError("a task is for a worker that its trainer has not asked for")
+        if state.is_pinned:
+            deaths = state.deaths
+            if task.start:
+                deaths[task.worker] = None
+            elif death := deaths.get(task.worker, Lost(0, "its worker has ended.", False)):
+                return death._replace(ticket=task.ticket)
         self.dispatcher.submit(client, task._replace(received=time.monotonic()))
         self._dispatch()
+        return None
 
-    def submit_to(self, worker_id: int, client: bytes, task: Task) -> None:
-        """Send a task to one particular worker, for batches that depend on that worker's state."""
-        self._assign_to(
-            self._names[worker_id], HeldTask(client, task._replace(received=time.monotonic()))
-        )
+    def drop(self, client: bytes, ticket: int | None = None) -> None:
+        """Withdraw one task, or all of a client's. A reply to a withdrawn task is discarded."""
+        if client in self._clients:
+            self.dispatcher.drop(client, ticket)
+            self._dispatch()
 
-    def drop(self, client: bytes, ticket: int) -> None:
-        """Withdraw one task. If a worker holds it already, its reply is discarded."""
-        self.dispatcher.drop(client, ticket)
-        self._dispatch()
+    def remove(self, client: bytes) -> None:
+        """Withdraw a client's tasks and end its workers, each of which may finish its batch."""
+        if self._clients.pop(client, None):
+            for name in self.dispatcher.remove_client(client, self._clock.now()):
+                self._processes[name].launcher.end(name, Ending.STOP)
+            self._dispatch()
 
-    def cancel(self, client: bytes, gone: bool = False) -> None:
-        """Withdraw all of a client's tasks.
-
-        If the client is `gone` for good, a worker that stays busy with one of them is soon killed.
-        """
-        self.dispatcher.cancel(client, self._clock.now() if gone else math.inf)
-        self._warm_up_task = None
-        self._dispatch()
+    def uses(self, launcher: Launcher) -> bool:
+        """Return True if any worker that the launcher has started has yet to exit."""
+        return any(process.launcher is launcher for process in self._processes.values())
 
     def tick(self) -> None:
         """Kill the workers that are stuck or stopped. They are replaced like any that die."""
         now = self._clock.now()
-        for name, worker in self._workers.items():
-            if worker.kill_reason:  # it has had one tick in which to write its stack
-                self._launcher.end(name, Ending.KILL)
-        for name, kill_reason in self.dispatcher.stuck_workers(now):
-            if not self._workers[name].kill_reason:
-                self._workers[name].kill_reason = kill_reason
-                self._launcher.end(name, Ending.DUMP_STACK)
+        for name, process in self._processes.items():
+            if process.stuck:  # it has had one tick in which to write its stack
+                process.launcher.end(name, Ending.KILL)
+        for stuck in self.dispatcher.stuck_workers(now):
+            if not (process := self._processes[stuck.worker]).stuck:
+                process.stuck = stuck
+                process.launcher.end(stuck.worker, Ending.DUMP_STACK)
         for name in self.dispatcher.silent_workers(now, _SILENT_SECONDS):
-            self._launcher.end(name, Ending.KILL_IF_STOPPED)
+            self._processes[name].launcher.end(name, Ending.KILL_IF_STOPPED)
 
-    def receive(self) -> tuple[bytes, Reply] | None:
-        """Read one message from a worker. If a client wants it, return the client and the reply.
+    def receive(self) -> tuple[bytes, Reply | Output] | None:
+        """Read one message from a worker. If a client wants it, return the client and the message.
 
-        The reply carries the client's own ticket. After a Chunk, the caller must read the raw frame
+        A reply carries the client's own ticket. After a Chunk, the caller must read the raw frame
         from `socket`.
         """
         name, envelope = self.socket.recv(), self.socket.recv()
-        worker = self._workers.get(name)
+        process = self._processes.get(name)
         try:
-            message = worker.session.verify(envelope) if worker else None
+            message = process.session.verify(envelope) if process else None
         except ProtocolError:
             message = None
-        if worker and isinstance(message, Result | Chunk | Failed | Exhausted | Busy):
-            held = self._record_reply(name, worker, message)
+        if process and isinstance(message, Result | Chunk | Failed | Exhausted | Busy):
+            client, held = self.dispatcher.workers[name].client, self._record(name, message)
             if held.wanted and isinstance(message, Result):
                 seconds = time.monotonic() - held.task.received
-                return held.client, message._replace(ticket=held.task.ticket, held=seconds)
+                return client, message._replace(ticket=held.task.ticket, held=seconds)
             if held.wanted:
-                return held.client, message._replace(ticket=held.task.ticket)
+                return client, message._replace(ticket=held.task.ticket)
         sockets.skip_rest(self.socket)
-        if worker and isinstance(message, Ready):
+        if isinstance(message, Output):
+            return self.dispatcher.workers[name].client, message
+        if isinstance(message, Starting):
+            self.dispatcher.hear(name, message.ticket, self._clock.now())
+            self.dispatcher.workers[name].is_starting = message.is_starting
+        elif process and isinstance(message, Ready):
             self.dispatcher.connect(name, self._clock.now())
-            waiting, worker.outbox = worker.outbox or [], None
+            waiting, process.outbox = process.outbox or [], None
             for frames in waiting:
                 sockets.send_to(self.socket, name, *frames)
         return None
 
-    def next_death(self) -> Death:
-        """Describe one worker that has died. Call this when `exit_fd` is readable."""
-        exit = self._launcher.next_exit()
-        worker = self._workers[exit.name]
-        step, stack = exit.step, exit.stack
+    def handle_exit(self, exit: Exit) -> list[tuple[bytes, Lost]]:
+        """Replace a worker that has died, and return each lost task with its client."""
+        process, worker = self._processes[exit.name], self.dispatcher.workers[exit.name]
+        step, stack, stuck = exit.step, exit.stack, process.stuck
         # What the crash log lacks about a stuck worker, its watchdog may have reported.
-        if worker.last_busy and worker.kill_reason:
-            step, stack = step or worker.last_busy.step, stack or worker.last_busy.stack
-        cause = (
-            f"worker {worker.worker_id} (pid {exit.pid}) {worker.kill_reason or exit.describe()}"
-        )
+        if process.last_busy and stuck:
+            step, stack = step or process.last_busy.step, stack or process.last_busy.stack
+        step = step or ("" if worker.connected or stuck else "starting")
+        cause = f"worker {worker.id} (pid {exit.pid}) {stuck.reason if stuck else exit.describe()}"
         cause += f" while {step}" if step else ""
-        return Death(
-            exit.name,
-            cause,
-            stack,
-            worker.kill_reason.startswith("hung") if worker.kill_reason else exit.is_crash,
-        )
-
-    def replace(self, death: Death) -> list[tuple[bytes, Lost]]:
-        """Start a worker in place of a dead one, and return each lost task with its client."""
-        worker = self._workers.pop(death.name)
-        failed_starts = 0 if worker.outbox is None else worker.failed_starts + 1
-        if failed_starts >= (_MAX_FAILED_STARTS if death.crashed else 3 * _MAX_FAILED_STARTS):
-            raise PoolError(f"workers cannot start: before it took a task, {death}")
-        logger.warning("zmqloader %s; starting another", death.cause)
-        self.restarts += 1
-        held_tasks = self.dispatcher.remove_worker(death.name)
-        name = self._register(worker.worker_id, failed_starts)
-        self._launcher.start(name, worker.worker_id)
-        if any(not held.wanted for held in held_tasks):  # a warm-up task may have killed it
-            self._warm_up_task = None
-        if self._warm_up_task and len(self._workers) > 1:
-            # A new worker's imports may take seconds. It does them for a batch that nobody waits
-            # for, while the other workers take the real tasks.
-            self._assign_to(
-                name, HeldTask(self._warm_up_task.client, self._warm_up_task.task, wanted=False)
-            )
+        report = cause + (f". Its stack:\n{stack}" if stack else ".")
+        lost = self._forget(exit.name, report, stuck.hung if stuck else exit.is_crash)
+        if worker.retired_at == math.inf:
+            self.restarts += 1
+            if not self._clients[worker.client].is_pinned:
+                logger.warning("zmqloader %s; starting another", cause)
+                # After a failed start the next waits for a task, whose attempts are limited.
+                if worker.connected:
+                    self._replace(worker.client, worker.id)
         self._dispatch()
-        return [
-            (held.client, Lost(held.task.ticket, str(death), death.crashed))
-            for held in held_tasks
-            if held.wanted
-        ]
+        return lost
 
-    def close(self) -> None:
-        self.socket.close()
-        self._launcher.stop()
+    def lose_launcher(self, launcher: Launcher, cause: str) -> list[tuple[bytes, Lost]]:
+        """Forget the workers of a template that has died, and return their tasks as lost.
 
-    def _register(self, worker_id: int, failed_starts: int) -> bytes:
-        """Prepare for a worker that is about to be started, and return its name."""
+        The other tasks of its clients wait for the next `launch_with`.
+        """
+        for name, client in self._clients.items():
+            if client.launcher is launcher:
+                client.launcher = None
+                self.dispatcher.allow(name, 0)
+        names = [name for name, each in self._processes.items() if each.launcher is launcher]
+        lost = [pair for name in names for pair in self._forget(name, cause, crashed=False)]
+        self._dispatch()
+        return lost
+
+    def _forget(self, name: bytes, cause: str, crashed: bool) -> list[tuple[bytes, Lost]]:
+        del self._processes[name]
+        worker = self.dispatcher.workers[name]
+        if worker.retired_at == math.inf:
+            self._clients[worker.client].deaths[worker.id] = Lost(0, cause, crashed)
+        tasks = self.dispatcher.remove_worker(name)
+        return [(worker.client, Lost(task.ticket, cause, crashed)) for task in tasks]
+
+    def _replace(self, client: bytes, worker_id: int) -> None:
+        worker = self.dispatcher.add_worker(client, worker_id)
+        self._start(worker.name)
+        self._send_tasks(self.dispatcher.warm_up(worker, self._clock.now()))
+
+    def _start(self, name: bytes) -> None:
+        """Start a worker that the dispatcher has added."""
+        worker = self.dispatcher.workers[name]
+        client = self._clients[worker.client]
+        assert client.launcher is not None
         # The name is new for each process, so it is also the nonce of its session.
-        name = secrets.token_hex(NAME_SIZE // 2).encode()
-        session = Session(self._secret, name, "bind")
-        self._workers[name] = _WorkerState(
-            worker_id, session, failed_starts, set(self._inherited_jobs)
-        )
-        self._names[worker_id] = name
-        self.dispatcher.add_worker(name, connected=False)
-        return name
+        self._processes[name] = _Process(client.launcher, Session(self.setup.secret, name, "bind"))
+        client.launcher.start(name, worker.id)
+        if client.job is not None:
+            self._send(name, client.job.load, client.job.data)
+        self._send(name, client.begin)
 
-    def _record_reply(
-        self, name: bytes, worker: _WorkerState, message: Result | Chunk | Failed | Exhausted | Busy
-    ) -> HeldTask:
+    def _record(self, name: bytes, reply: Result | Chunk | Failed | Exhausted | Busy) -> HeldTask:
         """Tell the dispatcher that a worker has made progress or finished, and return the task."""
-        now = self._clock.now()
-        worker.last_busy = message if isinstance(message, Busy) else None
-        held = self.dispatcher.hear(
-            name, message.ticket, now, not worker.last_busy or worker.last_busy.moved
-        )
-        if _ends_task(message):
-            if held.wanted and not isinstance(message, Failed):
-                self._warm_up_task = held
-            self.dispatcher.finish(name, message.ticket, now)
+        now, busy = self._clock.now(), reply if isinstance(reply, Busy) else None
+        self._processes[name].last_busy = busy
+        held = self.dispatcher.hear(name, reply.ticket, now, not busy or busy.moved)
+        if _ends_task(reply):
+            self.dispatcher.finish(name, reply.ticket, now, not isinstance(reply, Failed))
             self._dispatch()
         return held
 
     def _dispatch(self) -> None:
-        for assignment in self.dispatcher.assign(self._clock.now()):
-            self._send_task(assignment)
+        self._send_tasks(self.dispatcher.assign(self._clock.now()))
 
-    def _assign_to(self, name: bytes, held: HeldTask) -> None:
-        self._send_task(self.dispatcher.assign_to(name, held, self._clock.now()))
-
-    def _send_task(self, assignment: Assignment) -> None:
-        """Send a task, and before it the task's job if the worker does not have that yet."""
-        name, task = assignment
-        jobs = self._workers[name].jobs
-        if task.job not in jobs:
-            jobs.add(task.job)
-            self._send(name, Load(task.job), self._pickled_jobs[task.job])
-        self._send(name, task)
+    def _send_tasks(self, assignments: list[Assignment]) -> None:
+        for name, task in assignments:
+            if name not in self._processes:
+                self._start(name)
+            self._send(name, task)
 
     def _send(self, name: bytes, message: Message, raw: bytes | None = None) -> None:
-        worker = self._workers[name]
-        envelope = worker.session.sign(message)
-        if worker.outbox is None:
-            sockets.send_to(self.socket, name, envelope, raw)  # `exit_fd` reports a dead worker
+        process = self._processes[name]
+        envelope = process.session.sign(message)
+        if process.outbox is None:
+            sockets.send_to(self.socket, name, envelope, raw)  # a dead worker's exit is reported
         else:
-            worker.outbox.append((envelope, raw))
+            process.outbox.append((envelope, raw))
 
 
-def _bind_privately(router: sockets.Socket) -> str:
+def bind_privately(router: sockets.Socket) -> str:
     """Bind to an address that other machines cannot reach, and return it."""
     if sys.platform == "linux" and zmq.has("ipc"):
         # An abstract socket leaves no file behind. It has no file permissions either, so a filter

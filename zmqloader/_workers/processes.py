@@ -8,6 +8,7 @@ import ctypes
 import enum
 import multiprocessing.util
 import os
+import secrets
 import signal
 import sys
 import time
@@ -21,8 +22,7 @@ from typing import Any, NamedTuple, NoReturn
 from zmqloader._workers.crash_log import CrashLog, CrashReport, dump_stack_and_kill
 
 FORKS_BY_DEFAULT = sys.platform == "linux"  # on macOS, system libraries crash after a fork
-NAME_SIZE = 24  # the bytes in a worker's name
-STALE_CODE = 213  # the exit code of a worker that asks to be replaced
+NAME_SIZE = 24
 GRACE_SECONDS = 2.0  # how long a worker that is told to stop may take to finish its batch
 _PR_SET_PDEATHSIG = 1
 _prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
@@ -32,12 +32,18 @@ _prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
 control_channels: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
-class Ending(enum.IntEnum):
-    """The ways to end a worker. They are negative, so that they differ from every worker id."""
+def new_name() -> bytes:
+    """Return a name for a process that is about to be started. Nobody else can guess it."""
+    return secrets.token_hex(NAME_SIZE // 2).encode()
 
-    KILL = -1
-    DUMP_STACK = -2  # the worker writes its stack to its crash log, and then dies
-    KILL_IF_STOPPED = -3  # only if a signal such as SIGSTOP has stopped it
+
+class Ending(enum.Enum):
+    """The ways to end a worker."""
+
+    STOP = enum.auto()  # the worker finishes its batch, and then exits
+    KILL = enum.auto()
+    DUMP_STACK = enum.auto()  # the worker writes its stack to its crash log, and then dies
+    KILL_IF_STOPPED = enum.auto()  # only if a signal such as SIGSTOP has stopped it
 
 
 class WorkerProcess:
@@ -49,8 +55,11 @@ class WorkerProcess:
         self._killed_as_stopped = False
 
     def end(self, how: Ending) -> None:
-        """Kill the worker, and the processes that it has started."""
+        """End the worker. If it is killed, so are the processes that it has started."""
         with suppress(OSError):
+            if how is Ending.STOP:
+                os.kill(self.pid, signal.SIGTERM)
+                return
             if how is Ending.KILL_IF_STOPPED and not self._stays_stopped():
                 return
             descendants = _descendants(self.pid)  # the worker may be stuck waiting for one
@@ -112,17 +121,14 @@ class Exit(NamedTuple):
     def is_crash(self) -> bool:
         """Return True if the worker failed by itself.
 
-        SIGKILL and SIGTERM are likely to come from outside the process, so they do not count. Nor
-        does a worker's own request to be replaced.
+        SIGKILL and SIGTERM are likely to come from outside the process, so they do not count.
         """
-        return self.code not in (-9, -signal.SIGTERM, STALE_CODE)
+        return self.code not in (-9, -signal.SIGTERM)
 
     def describe(self) -> str:
         """Return the words that follow "worker 1 (pid 4121)" in a message."""
         if self.was_stopped:
             return "had been stopped by a signal, and was killed"
-        if self.code == STALE_CODE:
-            return "ended, to be rid of what an earlier job imported"
         if self.code >= 0:
             return f"exited with code {self.code}"
         name = next((s.name for s in signal.Signals if s == -self.code), f"signal {-self.code}")

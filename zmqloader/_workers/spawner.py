@@ -13,7 +13,6 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import IO, NamedTuple
@@ -51,19 +50,14 @@ class _RunningWorker(NamedTuple):
 class SpawnLauncher:
     """The Launcher for spawned workers. They are the owner's own children, with no template."""
 
-    def __init__(self, setup: WorkerSetup, names: Sequence[bytes]) -> None:
+    def __init__(self, setup: WorkerSetup) -> None:
         self._setup = setup
         self._running: dict[bytes, _RunningWorker] = {}
         self._exited_names: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._exit_reader, self._exit_writer = socket.socketpair()  # carries one byte for each exit
-        try:
-            for worker_id, name in enumerate(names):
-                self.start(name, worker_id)
-        except BaseException:
-            self.stop()
-            raise
 
     def fileno(self) -> int:
+        """Return a descriptor that is readable when `next_exit` has something to report."""
         return self._exit_reader.fileno()
 
     def start(self, name: bytes, worker_id: int) -> None:
@@ -90,7 +84,9 @@ class SpawnLauncher:
             process.stdin.write(pickle.dumps((arguments, sys.argv, authkey)))
 
     def end(self, name: bytes, how: Ending) -> None:
-        if self._running[name].process.returncode is None:
+        if how is Ending.STOP:
+            _close_channel(self._running[name].process)
+        elif self._running[name].process.returncode is None:
             self._running[name].child.end(how)
 
     def next_exit(self) -> Exit:
@@ -100,6 +96,7 @@ class SpawnLauncher:
         return child.collect_exit(process.returncode)
 
     def stop(self) -> None:
+        """End all the workers and wait for them. Each has GRACE_SECONDS to finish its batch."""
         for running in self._running.values():
             _close_channel(running.process)
         deadline = time.monotonic() + GRACE_SECONDS

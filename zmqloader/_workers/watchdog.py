@@ -12,7 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from zmqloader._fetch.progress import Progress, Step, describe
-from zmqloader._wire.messages import Busy
+from zmqloader._wire.messages import Busy, Starting
 
 _INTERVAL_SECONDS = 0.5
 _MAX_FRAMES = 30
@@ -21,14 +21,23 @@ _MAX_FRAMES = 30
 class Watchdog:
     """Reports the main thread's step and stack while a task lasts, whenever they have changed.
 
-    It calls `send` only between `watch` and `unwatch`, so the two threads can share a socket.
+    It also calls `send_output`, so that a slow task's prints are not held back. It sends only
+    between `watch` and `unwatch`, so the two threads can share a socket.
     """
 
-    def __init__(self, progress: Progress, send: Callable[[Busy], None]) -> None:
+    def __init__(
+        self,
+        progress: Progress,
+        send: Callable[[Busy | Starting], None],
+        send_output: Callable[[], None],
+    ) -> None:
         self.ticket: int | None = None  # the running task's, or None between tasks
         self._progress = progress
         self._send = send
+        self._send_output = send_output
         self._send_lock = threading.Lock()
+        self._kinds_of_step: set[object] = set()
+        self._is_starting = True
         self._main_thread_id = threading.get_ident()
         self._last_sent: tuple[Step | None, str] = None, ""
 
@@ -43,6 +52,18 @@ class Watchdog:
         with self._send_lock:
             self.ticket = None
 
+    def report_if_starting(self, step: Step) -> None:
+        """Tell the owner whether this step is the first of its kind, which may take any time.
+
+        The main thread calls this itself, because a step that holds the GIL stops the other.
+        """
+        is_starting = step[:2] not in self._kinds_of_step
+        self._kinds_of_step.add(step[:2])
+        if is_starting != self._is_starting and self.ticket is not None:
+            self._is_starting = is_starting
+            with self._send_lock:
+                self._send(Starting(self.ticket, is_starting))
+
     def _run(self) -> None:
         while True:
             ticket = self.ticket
@@ -50,8 +71,11 @@ class Watchdog:
             if ticket is not None and ticket == self.ticket:
                 with suppress(Exception):  # naming a sample runs the user's code
                     self._report(ticket)
+                with self._send_lock:
+                    if ticket == self.ticket:
+                        self._send_output()
             else:
-                self._last_sent = None, ""  # a step would keep its dataset alive
+                self._last_sent = None, ""
 
     def _report(self, ticket: int) -> None:
         step, stack = self._progress.step, self._stack()

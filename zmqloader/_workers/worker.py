@@ -5,27 +5,20 @@ crash_log.py and watchdog.py cut stacks at this module, which they recognise by 
 
 import hashlib
 import math
+import pickle
 import signal
-from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import zmq
 
 from zmqloader._codec.buffers import Bytes
 from zmqloader._codec.encoder import Payload
-from zmqloader._fetch.job import Job
+from zmqloader._fetch.progress import describe
+from zmqloader._ship.loading import LoadedJob
 from zmqloader._store import catalog
 from zmqloader._wire import sockets
-from zmqloader._wire.messages import (
-    Chunk,
-    Forget,
-    Load,
-    Message,
-    ProtocolError,
-    Ready,
-    Task,
-    Unload,
-)
+from zmqloader._wire.messages import Begin, Chunk, Load, Message, Output, ProtocolError, Ready, Task
 from zmqloader._wire.signing import Session
 from zmqloader._workers.batch_maker import BatchMaker
 from zmqloader._workers.crash_log import CrashLog
@@ -41,25 +34,30 @@ class WorkerSetup:
 
     address: str
     secret: bytes = field(repr=False)
-    num_workers: int
-    jobs: Mapping[bytes, Job]  # the jobs that a forked worker inherits
-    stores: Mapping[str, str] | None  # in a pool, the paths of its stores by content id
+    stores: Any  # a pool's `Catalog.paths`, or None for local workers
 
 
 class Worker:
     """One worker's side of the group's socket. Its BatchMaker runs the user's code."""
 
     def __init__(
-        self, setup: WorkerSetup, worker_id: int, name: bytes, crash_log: CrashLog | None
+        self,
+        setup: WorkerSetup,
+        worker_id: int,
+        name: bytes,
+        crash_log: CrashLog | None,
+        job: LoadedJob | None = None,
     ) -> None:
+        """A worker that has not inherited its `job` is sent one."""
         self._socket = sockets.open_socket(zmq.Context(), zmq.DEALER)
         self._socket.routing_id = name
         self._socket.rcvtimeo = _IDLE_INTERVAL_MS
         self._socket.connect(setup.address)
         self._session = Session(setup.secret, name, "connect")
-        self._maker = BatchMaker(worker_id, setup.num_workers, setup.jobs)
-        self._watchdog = Watchdog(self._maker.progress, self._send)
+        self._maker = BatchMaker(worker_id, job, in_pool=setup.stores is not None)
+        self._watchdog = Watchdog(self._maker.progress, self._send, self._send_output)
         self._crash_log = crash_log
+        self._is_new = True
         self._exit_code: int | None = None
         catalog.served_paths = setup.stores
 
@@ -73,36 +71,46 @@ class Worker:
             try:
                 message = self._session.verify(self._socket.recv())
             except zmq.Again:
-                self._maker.free_unused_memory()
+                self._maker.buffers.trim()
+                self._send_output()
                 continue
             if isinstance(message, Task):
                 self._run_task(message)
+            elif isinstance(message, Begin):
+                setup = pickle.loads(message.setup) if message.setup else None
+                self._maker.begin(message.workers, setup)
             elif isinstance(message, Load):
                 self._load(message.job, self._socket.recv())
-            elif isinstance(message, Unload):
-                self._maker.unload(message.job)
-            elif isinstance(message, Forget):
-                self._maker.forget_code()
 
-    def _load(self, digest: bytes, pickled: bytes) -> None:
-        if hashlib.sha256(pickled).digest() != digest:
+    def _load(self, digest: bytes, joined: bytes) -> None:
+        if hashlib.sha256(joined).digest() != digest:
             raise ProtocolError("a job does not match its digest")
-        self._maker.load(digest, pickled)
+        self._maker.load(joined)
 
     def _run_task(self, task: Task) -> None:
+        progress = self._maker.progress
         # Writing each step to the crash log costs system calls, so first attempts do not do it.
-        recorder = self._crash_log.write_step if self._crash_log and task.attempt else None
-        self._maker.progress.recorder = recorder
+        crash_log = self._crash_log if task.attempt else None
+        if crash_log:
+            progress.listeners.append(lambda step: crash_log.write_step(describe(step)))
+        if self._is_new:
+            self._is_new = False
+            progress.listeners.append(self._watchdog.report_if_starting)
         self._watchdog.watch(task.ticket)
         reply, payloads = self._maker.make(task)
         self._watchdog.unwatch()
         if self._exit_code is not None:  # stop() was called during the task
             finish_and_exit(self._exit_code)
+        self._send_output()
         self._send(reply)
         self._send_chunks(task.ticket, payloads)
-        if recorder:
-            recorder("")
-            self._maker.progress.recorder = None
+        progress.listeners.clear()
+        if crash_log:
+            crash_log.write_step("")
+
+    def _send_output(self) -> None:
+        if self._maker.output and (data := self._maker.output.take()):
+            self._send(Output(data))
 
     def _send(self, message: Message) -> None:
         self._socket.send(self._session.sign(message))

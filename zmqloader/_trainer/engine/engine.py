@@ -20,7 +20,7 @@ from zmqloader._trainer.batch import BatchIndices
 from zmqloader._trainer.engine.memory import Memory, PinnedMemory, PlainMemory
 from zmqloader._trainer.engine.message_loop import MessageLoop, Outcome
 from zmqloader._trainer.engine.socket_lock import SocketLock
-from zmqloader._trainer.settings import EpochSeed, Settings
+from zmqloader._trainer.settings import EpochStart, Settings
 from zmqloader._wire import sockets
 from zmqloader._wire.messages import PING_SECONDS, Exhausted
 
@@ -65,11 +65,8 @@ class Engine:
     def usable(self) -> bool:
         return not self._closing and self._background_error is None and self._pid == os.getpid()
 
-    def begin(
-        self, job: Job, seed: EpochSeed, sampler: Iterator[BatchIndices], first_worker: int
-    ) -> None:
-        """Start an epoch. If each worker has its own state, `first_worker` goes first."""
-        self._with_sockets(self._begin, job, seed, sampler, first_worker)
+    def begin(self, job: Job, start: EpochStart, sampler: Iterator[BatchIndices]) -> None:
+        self._with_sockets(self._begin, job, start, sampler)
 
     def take(self, timeout: float) -> Taken | None:
         """Wait for the next batch or error, or return None at the end of the epoch.
@@ -141,11 +138,9 @@ class Engine:
             finally:
                 self._socket_lock.stop()
 
-    def _begin(
-        self, job: Job, seed: EpochSeed, sampler: Iterator[BatchIndices], first_worker: int
-    ) -> None:
+    def _begin(self, job: Job, start: EpochStart, sampler: Iterator[BatchIndices]) -> None:
         self._sampler, self._window_indices = sampler, {}
-        self._messages.begin(job, seed, first_worker)
+        self._messages.begin(job, start)
         self._refill()
         self._wait_for_pools()
         self._refill()
@@ -157,7 +152,13 @@ class Engine:
         deadline = clock.now() + (0 if pools.started else FIRST_ANSWER_SECONDS)
         while not (pools.has_settled or self._closing) and (left := deadline - clock.now()) > 0:
             self._messages.step(left)
-        pools.check_first_answers(has_workers=bool(self._scheduler.window))
+        pools.check_first_answers(has_workers=bool(self.settings.local_workers or pools.is_served))
+        self._messages.dispatch()  # Pinned workers can now be placed.
+        # Large arrays are sent from where they lie, and the user may change them after iter().
+        pickled = self._messages.pickled
+        if pickled and pickled.borrows_arrays and not self.settings.local_workers:
+            while pools.is_uploading and not self._closing:
+                self._messages.step()
 
     def _step_in_background(self) -> bool:
         """Handle messages once on the background thread. Return False after an error."""
@@ -180,6 +181,8 @@ class Engine:
         started = served = clock.now()
         log_at = None
         warned = False
+        if self._messages.pickled is not None:
+            self._messages.pickled.shared.warn_if_changed()
         deadline = started + (timeout or math.inf)
         while (outcome := self._take_ready()) is None:
             if self._sampler is None and self._scheduler.taken == self._scheduler.added:
@@ -193,7 +196,7 @@ class Engine:
                     f"ZmqLoader timed out after {timeout} seconds, "
                     f"waiting for {self._messages.describe_wait()}"
                 )
-            if self._scheduler.window or self._scheduler.oldest_in_flight() or pools.is_served:
+            if self._messages.has_workers:
                 served, warned = now, False
             else:
                 pools.check_refusals(now - served)
@@ -202,7 +205,8 @@ class Engine:
                 if not warned:
                     warned = True
                     logger.warning(
-                        "zmqloader has no pool left. Waiting up to %g s (pool_timeout) for %s",
+                        "zmqloader has no pool %s. Waiting up to %g s (pool_timeout) for %s",
+                        "left" if pools.has_served else "yet",
                         pools.timeout,
                         pools.describe(),
                     )

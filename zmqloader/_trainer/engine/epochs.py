@@ -19,7 +19,7 @@ from zmqloader._codec.failures import add_context, restore_failure
 from zmqloader._fetch.collate import Collator, any_strides_accepted
 from zmqloader._fetch.fetcher import Fetcher, StepFailed
 from zmqloader._fetch.generators import OwnedGenerators
-from zmqloader._fetch.job import Job
+from zmqloader._fetch.job import Job, StreamPosition
 from zmqloader._fetch.progress import Progress
 from zmqloader._fetch.seeding import BatchSeed, seed_for_batch
 from zmqloader._fetch.streams import EndOfStream
@@ -101,6 +101,7 @@ class InProcessEpoch:
         seed: EpochSeed,
         sampler: Iterator[BatchIndices],
         shared_seed: int | None = None,
+        position: StreamPosition | None = None,
     ) -> None:
         self.failed: int | None = None
         self._seed = seed
@@ -113,7 +114,7 @@ class InProcessEpoch:
         self.stream = self._fetcher.stream
         if job.iterable:
             with _explained(0):
-                self._fetcher.start_stream(shared_seed)
+                self._fetcher.start_stream(position or StreamPosition(), shared_seed)
 
     def next_batch(self) -> LoadedBatch:
         batch_indices = next(self._sampler)

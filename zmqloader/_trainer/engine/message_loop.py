@@ -11,28 +11,28 @@ import zmq
 from zmqloader._base.clock import AwakeClock
 from zmqloader._base.errors import PoolError
 from zmqloader._client.connection import ConnectionLost, ConnectionState
-from zmqloader._client.job_connection import JobConnection
+from zmqloader._client.job_connection import JobConnection, JobOffer
 from zmqloader._client.pool_set import PoolSet
 from zmqloader._fetch.job import Job
 from zmqloader._schedule.scheduler import MAX_CRASHES, PendingBatch, Scheduler
 from zmqloader._ship.pickled_job import PickledJob
 from zmqloader._trainer.batch import LOCAL, BatchTiming
 from zmqloader._trainer.engine.memory import Memory
+from zmqloader._trainer.engine.pinned import PinnedWorker, choose_pool, workers_for_epoch
 from zmqloader._trainer.engine.receiver import IncomingBatch, Receiver
 from zmqloader._trainer.engine.socket_lock import SocketLock
+from zmqloader._trainer.engine.worker_output import WorkerOutput
 from zmqloader._trainer.sampler.ranks import rank_and_size
-from zmqloader._trainer.settings import EpochSeed, Settings
+from zmqloader._trainer.settings import EpochSeed, EpochStart, Settings
 from zmqloader._wire import messages, sockets
 from zmqloader._wire.messages import PING_SECONDS, Exhausted, Failed, ProtocolError, Reply
-from zmqloader._workers.group import WorkerGroup
+from zmqloader._workers.local import CLIENT, LocalWorkers
 
 logger = logging.getLogger("zmqloader")
 
-Source: TypeAlias = WorkerGroup | int | JobConnection  # an int is one local worker
+Place: TypeAlias = LocalWorkers | JobConnection
+Source: TypeAlias = Place | int  # an int is the id of a pinned worker
 Outcome: TypeAlias = IncomingBatch | Failed | Exception
-
-# The name of the local worker group's only client, and of the job that forked workers inherit.
-_LOCAL = b""
 
 
 class MessageLoop:
@@ -57,10 +57,11 @@ class MessageLoop:
             settings.pool_timeout,
             socket_lock.wake,
         )
-        self._group: WorkerGroup | None = None
+        self._output = WorkerOutput()
+        self._group: LocalWorkers | None = None
+        self._pinned: list[PinnedWorker] = []  # by id. It is empty unless workers are stateful.
         self._job: Job | None = None
-        self._local_job = _LOCAL
-        self._pickled: PickledJob | None = None
+        self.pickled: PickledJob | None = None  # None unless there are pools or spawned workers
         self._seed: EpochSeed | None = None  # None between epochs
         self._wakeup_handler = {socket_lock.wakeup_fd: socket_lock.clear_wakeup}
         self._next_tick = self.clock.now() + PING_SECONDS
@@ -68,39 +69,52 @@ class MessageLoop:
         self._active = True
         self._update_poll_list()
 
-    def begin(self, job: Job, seed: EpochSeed, first_worker: int) -> None:
+    @property
+    def has_workers(self) -> bool:
+        """True if there is a worker or a pool to wait for."""
+        if self._group or self.pools.is_served:
+            return True
+        if self._pinned:
+            return all(worker.place or not worker.unsent for worker in self._pinned)
+        return self.scheduler.oldest_in_flight() is not None
+
+    def begin(self, job: Job, start: EpochStart) -> None:
         """Start an epoch: start the local workers if need be, and offer the job to the pools."""
-        settings = self._settings
-        self._job, self._seed, self._active = job, seed, True
-        spawns = settings.num_workers and not settings.fork
-        if (settings.pools or spawns) and not (settings.persistent and self._pickled):
-            self._pickled = PickledJob.of(job, for_pools=bool(settings.pools))
-        if size := settings.num_workers:
-            now = self.clock.now()
-            self._group = self._group or self._start_group(job)
-            if settings.stateful:
-                for offset in range(size):
-                    self.scheduler.set_source((first_worker + offset) % size, 1, 1, now)
-            else:
-                self.scheduler.set_source(self._group, size, size, now)
-        if self._pickled:
-            self.pools.open(self._pickled, rank_and_size()[1])
+        settings, now = self._settings, self.clock.now()
+        self._job, self._seed, self._active = job, start.seed, True
+        spawns = settings.local_workers and not settings.fork
+        if (settings.pools or spawns) and not (settings.persistent and self.pickled):
+            self.pickled = PickledJob(job, bool(settings.pools), settings.enters_folder)
+        setup = self.pickled.setup_for_epoch() if self.pickled else b""
+        if size := settings.local_workers:
+            local_job = self.pickled if spawns and self.pickled else job
+            depth = settings.prefetch_factor
+            self._group = self._group or LocalWorkers(self._context, size, depth, local_job)
+            self._group.begin_epoch(settings.stateful, setup)
+        if settings.stateful:
+            count, kept = settings.num_workers, self._pinned if settings.persistent else []
+            self._pinned = workers_for_epoch(count, start.stream_positions, kept)
+            for offset in range(count):
+                self.scheduler.set_source((start.first_worker + offset) % count, 1, 1, now)
+        elif self._group:
+            self.scheduler.set_source(self._group, size, size, now)
+        if self.pickled:
+            self.pools.open(JobOffer(self.pickled, setup, len(self._pinned), rank_and_size()[1]))
         self.pools.update()
         self._update_poll_list()
 
     def end(self) -> None:
-        """Cancel the epoch's tasks, and stop the local workers unless they are persistent."""
-        # A pool keeps the job after a whole epoch, as the next is likely to have the same one.
-        release = self.scheduler.taken < self.scheduler.added and not self._settings.persistent
+        """Cancel the epoch's tasks, and stop the workers unless they are persistent."""
         self._job = self._seed = None
         self.scheduler.reset()
         self._receiver.reset()
-        for connection in self.pools.connections:
-            connection.send_if_joined(messages.Cancel(release))
+        self._output.end_epoch()
+        self.pools.end_epoch(keeps_workers=self._settings.persistent)
         if self._group is not None:
-            self._group.cancel(_LOCAL)
-            if not self._settings.persistent:
-                group, self._group = self._group, None
+            self._group.drop(CLIENT)
+        if not self._settings.persistent:
+            group, self._group, self._pinned = self._group, None, []
+            if group is not None:
                 group.close()
                 self._update_poll_list()
 
@@ -109,6 +123,7 @@ class MessageLoop:
         self._receiver.reset()
         self._handlers.clear()
         try:
+            self._output.end_epoch()
             self.pools.close()
         finally:
             if self._group is not None:
@@ -124,19 +139,16 @@ class MessageLoop:
             self._receiver.forget(ticket)
             if isinstance(source, JobConnection):
                 source.send_if_joined(messages.Drop(ticket))
-            elif isinstance(source, WorkerGroup):
-                source.drop(_LOCAL, ticket)
+            elif isinstance(source, LocalWorkers):
+                source.drop(CLIENT, ticket)
         for source, ticket, pending in self.scheduler.assign(self.clock.now()):
-            task = messages.Task(
-                ticket, pending.attempt, self._local_job, *self._seed, pending.batch,
-                pending.indices, self._settings.hang_timeout,
-            )  # fmt: skip
-            if isinstance(source, JobConnection):
-                source.submit(task)
-            elif isinstance(source, WorkerGroup):
-                source.submit(_LOCAL, task)
-            elif self._group is not None:
-                self._group.submit_to(source, _LOCAL, task)
+            if isinstance(source, int):
+                self._pinned[source].unsent.append((ticket, pending))
+            else:
+                self._submit(source, ticket, pending)
+        for worker in self._pinned:
+            if worker.unsent:
+                self._send_pinned(worker)
 
     def step(self, timeout: float = PING_SECONDS) -> None:
         """Wait for the next messages, or for a wake-up, and act on them."""
@@ -157,8 +169,8 @@ class MessageLoop:
         pending = self.scheduler.oldest_in_flight()
         if pending is None:
             return f"a pool to accept tasks: {self.pools.describe()}"
-        source = self.scheduler.source_of(pending.tickets[0])
-        maker = source if isinstance(source, JobConnection) else "a local worker"
+        maker: object = self._place_of(self.scheduler.attempt_of(pending.tickets[0]).source)
+        maker = "a local worker" if isinstance(maker, LocalWorkers) else maker or "a pool"
         return f"{self._name(pending)} from {maker}{pending.report}"
 
     def explain(self, pending: PendingBatch) -> PoolError:
@@ -176,7 +188,7 @@ class MessageLoop:
         self._active = scheduler.taken != self._taken_at_tick or bool(scheduler.oldest_in_flight())
         self._taken_at_tick = scheduler.taken
         self._receiver.memory.trim()
-        if self._group is not None and not self._settings.stateful:
+        if self._group is not None:
             self._group.tick()
         self.pools.update()
         for connection in self.pools.connections:
@@ -184,17 +196,58 @@ class MessageLoop:
         self._update_poll_list()
         self.dispatch()
 
-    def _start_group(self, job: Job) -> WorkerGroup:
-        size, depth, fork = (
-            self._settings.num_workers,
-            self._settings.prefetch_factor,
-            self._settings.fork,
-        )
-        group = WorkerGroup(self._context, size, depth, {_LOCAL: job} if fork else {}, fork=fork)
-        if self._pickled and not fork:
-            group.add_job(*self._pickled)
-            self._local_job = self._pickled.digest
-        return group
+    def _submit(self, place: Place, ticket: int, pending: PendingBatch, *pin: Any) -> None:
+        """Send a task. `pin` has the last fields of a pinned one."""
+        assert self._seed is not None
+        task = messages.Task(
+            ticket, pending.attempt, *self._seed, pending.batch, pending.indices,
+            self._settings.hang_timeout, *pin,
+        )  # fmt: skip
+        if isinstance(place, JobConnection):
+            place.send(task)
+        elif lost := place.submit(CLIENT, task):
+            self._handle_reply(lost, place.socket, "")
+
+    def _send_pinned(self, worker: PinnedWorker) -> None:
+        """Send a worker's unsent tasks, after finding a place for it if it has none."""
+        if worker.place is None and worker.is_finished:  # It was lost, with nothing left to make.
+            self.scheduler.retire(worker.id)
+            while worker.unsent:
+                ticket, _ = worker.unsent.pop()
+                self.scheduler.finish(ticket, Exhausted(ticket), self.clock.now())
+        elif worker.place is None:
+            worker.check_replaceable()
+            worker.place = self._group or self._choose_pool(worker)
+        while worker.place is not None and worker.unsent:
+            self._submit(worker.place, *worker.unsent.pop(0), worker.id, worker.start())
+
+    def _choose_pool(self, worker: PinnedWorker) -> JobConnection | None:
+        """Return the pool for a worker, once all the pools have had their time to answer."""
+        serving = [pool for pool in self.pools.connections if pool.is_serving]
+        if not (serving and self.pools.started and self._seed):
+            return None
+        sizes = {pool: pool.workers for pool in sorted(serving, key=lambda p: p.target.address)}
+        return choose_pool(self._seed.rank * len(self._pinned) + worker.id, sizes)
+
+    def _lose_pinned(self, worker: PinnedWorker, cause: str, crashed: bool = False) -> None:
+        """Take back a worker's tasks, which `dispatch` then sends to a new one if it can."""
+        worker.lose(cause, crashed)
+        renewed = self.scheduler.renew(worker.id, self.clock.now())
+        worker.unsent = list(renewed.values())
+        for old_ticket in renewed:
+            self._receiver.forget(old_ticket)
+
+    def _lose_pool(self, connection: JobConnection, reason: str) -> None:
+        """Have other workers make the batches that a pool was asked for."""
+        cause = f"{connection} {reason.rstrip('.')}."
+        self.scheduler.remove_source(connection, cause)
+        for worker in self._pinned:
+            if worker.place is connection:
+                self._lose_pinned(worker, cause)
+        self.dispatch()
+
+    def _place_of(self, source: Source) -> Place | None:
+        return self._pinned[source].place if isinstance(source, int) else source
 
     def _update_poll_list(self) -> None:
         """List what `step` polls, each with its handler. Call it when a source comes or goes."""
@@ -212,40 +265,45 @@ class MessageLoop:
                 )
         self._poll_list = [(source, sockets.POLLIN) for source in self._handlers]
 
-    def _read_group(self, group: WorkerGroup) -> None:
+    def _read_group(self, group: LocalWorkers) -> None:
         if received := group.receive():
             self._handle_reply(received[1], group.socket, "")
 
-    def _replace_worker(self, group: WorkerGroup) -> None:
-        """Replace a local worker that has exited, or raise if it had a state of its own."""
-        death = group.next_death()
-        if self._settings.stateful:
-            raise PoolError(
-                f"zmqloader {death}\nUnder seeding='worker' or with an IterableDataset, no other "
-                "worker can take its place."
-            )
-        for _, lost in group.replace(death):
+    def _replace_worker(self, group: LocalWorkers) -> None:
+        for lost in group.handle_next_exit():
             self._handle_reply(lost, group.socket, "")
 
     def _read_connection(self, connection: JobConnection) -> None:
         message = connection.receive()
-        if isinstance(message, Reply):
+        if isinstance(message, Reply | messages.Output):
             self._handle_reply(message, connection.socket, connection.target.name)
         elif message is not None:
             connection.answer(message, self._active)
-            if connection.draining:
-                self.scheduler.retire(connection)
-            elif connection.ready and self._seed is not None:
+            if isinstance(message, messages.Declined) and connection.declined:
+                if self._group or self.pools.is_served:
+                    logger.warning("zmqloader: %s %s", connection, connection.declined)
+                self._lose_pool(connection, connection.declined)
+            elif connection.draining:
+                self._leave_draining(connection)
+            elif connection.ready and not self._settings.stateful:
                 self.scheduler.set_source(
                     connection, connection.workers, connection.share, self.clock.now()
                 )
-                self.dispatch()
+            self.dispatch()
         if (
             connection.draining
             and connection.state is ConnectionState.JOINED
             and not self.scheduler.count_at(connection)
+            and not any(worker.place is connection for worker in self._pinned)
         ):
             raise ConnectionLost("has been stopped")
+
+    def _leave_draining(self, connection: JobConnection) -> None:
+        """Send a pool no more tasks, except for pinned workers that cannot go on elsewhere."""
+        self.scheduler.retire(connection)
+        for worker in self._pinned:
+            if worker.place is connection and worker.is_replaceable:
+                self._lose_pinned(worker, f"{connection} is being stopped.")
 
     def _call_or_disconnect(
         self, connection: JobConnection, action: Callable[[JobConnection], None]
@@ -256,12 +314,16 @@ class MessageLoop:
         except (ConnectionLost, ProtocolError) as error:
             self.pools.lose(connection, error, in_epoch=self._seed is not None)
             self._update_poll_list()
-            self.scheduler.remove_source(connection, f"{connection} {connection.trouble}.")
-            self.dispatch()
+            self._lose_pool(connection, connection.trouble or "")
 
-    def _handle_reply(self, reply: Reply, socket: sockets.Socket, pool: str) -> None:
-        """Act on a reply to a task. `pool` is the pool's name, or "" for a local worker."""
+    def _handle_reply(
+        self, reply: Reply | messages.Output, socket: sockets.Socket, pool: str
+    ) -> None:
+        """Act on a worker's message. `pool` is the pool's name, or "" for a local worker."""
         outcome: Outcome | Exhausted | None = None
+        if isinstance(reply, messages.Output):
+            self._output.show(reply.data)
+            return
         if isinstance(reply, messages.Chunk):
             outcome = self._receiver.fill(reply, socket)
         elif (source := self.scheduler.source_of(reply.ticket)) is None:
@@ -271,39 +333,48 @@ class MessageLoop:
         elif isinstance(reply, messages.Busy):
             self.scheduler.record_progress(reply.ticket, f", which is {reply.step}:\n{reply.stack}")
         elif isinstance(reply, messages.Lost):
-            where = f"in the pool at {pool}, " if pool else ""
-            if pool and reply.crashed:
-                logger.warning("zmqloader: %s%s", where, reply.cause.partition(". Its stack")[0])
-            self.scheduler.retry(reply.ticket, where + reply.cause, reply.crashed, self.clock.now())
+            cause = f"in the pool at {pool}, {reply.cause}" if pool else reply.cause
+            if isinstance(source, int):
+                self._lose_pinned(self._pinned[source], cause, reply.crashed)
+            else:
+                if pool and reply.crashed:
+                    logger.warning("zmqloader: %s", cause.partition(". Its stack")[0])
+                self.scheduler.retry(reply.ticket, cause, reply.crashed, self.clock.now())
             self.dispatch()
         else:
             outcome = reply
-            if isinstance(reply, Exhausted):
-                self.scheduler.retire(source)
-        if outcome is not None:
+        if outcome is not None and (maker := self.scheduler.source_of(reply.ticket)) is not None:
             now = self.clock.now()
-            if (
-                isinstance(outcome, IncomingBatch)
-                and self.scheduler.source_of(reply.ticket) is not None
-            ):
+            if isinstance(outcome, IncomingBatch):
                 outcome.timing = self._timing(reply.ticket, outcome.result.held, now)
+            if isinstance(maker, int):
+                self._record_pinned(self._pinned[maker], outcome)
             self.scheduler.finish(reply.ticket, outcome, now)
             self.dispatch()
 
+    def _record_pinned(self, worker: PinnedWorker, outcome: Outcome | Exhausted) -> None:
+        if isinstance(outcome, Exhausted):
+            worker.is_finished = True
+            self.scheduler.retire(worker.id)
+        else:
+            result = outcome.result if isinstance(outcome, IncomingBatch) else None
+            worker.record(result and messages.read_report(result))
+
     def _timing(self, ticket: int, held: float, now: float) -> BatchTiming:
         source, estimate, pending, sent, _ = self.scheduler.attempt_of(ticket)
+        place, transfer = self._place_of(source), max(0.0, now - sent - held)
+        if isinstance(source, int):
+            workers = sum(worker.place is place for worker in self._pinned)
+            return BatchTiming(_name_of(place), workers, held, transfer)
         others = pending.sources.copy()
         others.remove(source)
-        workers = (
-            estimate.share if isinstance(source, JobConnection) else self._settings.num_workers
-        )
-        transfer = max(0.0, now - sent - held)
-        return BatchTiming(_name_of(source), workers, held, transfer, tuple(map(_name_of, others)))
+        tried_before = tuple(map(_name_of, others))
+        return BatchTiming(_name_of(place), estimate.share, held, transfer, tried_before)
 
     def _name(self, pending: PendingBatch) -> str:
         samples = f" ({self._job.name_samples(pickle.loads(pending.indices))})" if self._job else ""
         return f"batch {pending.batch}{samples}"
 
 
-def _name_of(source: Source) -> str:
+def _name_of(source: Place | None) -> str:
     return source.target.name if isinstance(source, JobConnection) else LOCAL

@@ -12,7 +12,7 @@ from itertools import count, repeat
 from typing import NamedTuple
 
 from zmqloader._fetch.job import StreamPosition
-from zmqloader._fetch.streams import STATE_SKIPPED, Stream
+from zmqloader._fetch.streams import Stream
 from zmqloader._trainer.batch import BatchIndices
 from zmqloader._trainer.resume.index_stream import IndexStream
 from zmqloader._trainer.settings import EpochSeed
@@ -88,12 +88,8 @@ class Position:
         old = self.bookmarks[report.worker]
         self._last_stream = report.worker, old, self.turn
         self.turn = (report.worker + 1) % len(self.bookmarks)
-        if report.ran_out:
-            self.bookmarks[report.worker] = StreamPosition(old.state, old.ends_since + 1, True)
-        elif report.stream == STATE_SKIPPED:
-            self.bookmarks[report.worker] = old._replace(batches_since=old.batches_since + 1)
-        elif report.stream:
-            self.bookmarks[report.worker] = StreamPosition(report.stream)
+        if (new := old.after(report)) is not None:
+            self.bookmarks[report.worker] = new
         else:
             self.obstacle = (
                 "neither the IterableDataset nor its iterator has state_dict() and "

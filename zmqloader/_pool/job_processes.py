@@ -1,0 +1,148 @@
+"""This module is the code of the processes that stand between a pool's server and its workers.
+
+    server
+      blank process      has imported torch, and runs none of the user's code
+        program process  has imported one program's modules, and holds the parts of its jobs
+          template       has unpickled one job
+            worker       makes batches for one trainer
+
+Each is forked from the one above it, so what a process does reaches only those below it. A job's
+arrays stay where the program process put them, and all its templates and workers share those pages
+until they write to one. The server has threads and an open port, so it forks only the blank
+process, before it has either.
+
+The server sends these processes their requests from forked_jobs.py.
+"""
+
+import mmap
+import pickle
+import socket
+from contextlib import suppress
+from functools import partial
+from typing import NamedTuple
+
+from zmqloader._base.import_hooks import when_imported
+from zmqloader._ship.loading import JobLoader, TrainerSetup
+from zmqloader._ship.parts import Outline, Part
+from zmqloader._workers.crash_log import CrashLog
+from zmqloader._workers.forking import Parent
+from zmqloader._workers.template import readable_file_positions, reopen_privately, serve_workers
+from zmqloader._workers.worker import WorkerSetup
+
+
+class StartProgram(NamedTuple):
+    """A request to the blank process."""
+
+    name: bytes
+    address: str  # the Unix socket to which program processes and templates connect
+    worker_setup: WorkerSetup
+
+
+class Piece(NamedTuple):
+    """A request to a program process to store some bytes of a part. It answers with Stored."""
+
+    part: Part
+    offset: int
+    data: bytes
+
+
+class DropParts(NamedTuple):
+    """A request to a program process to free some parts."""
+
+    keys: list[bytes]
+
+
+class StartTemplate(NamedTuple):
+    """A request to a program process that has all of a job's parts."""
+
+    name: bytes
+    outline: Outline
+    setup: bytes  # the pickled TrainerSetup of one of the job's trainers
+
+
+class Stored(NamedTuple):
+    """A program process has stored a Piece."""
+
+
+class Loaded(NamedTuple):
+    """A template is ready to fork workers."""
+
+    has_failed: bool  # The job could not be unpickled, and its workers will say why.
+
+
+def run_blank(channel: socket.socket) -> None:
+    """Run the blank process."""
+    parent = Parent(channel)
+    # A process that has used the threads of either library cannot use them after a fork.
+    when_imported("cv2", lambda cv2: cv2.setNumThreads(0))
+    with suppress(Exception):  # A pool whose jobs do without torch need not have it.
+        import torch
+
+        torch.set_num_threads(1)
+    parent.serve(lambda request: parent.fork(request.name, partial(_run_program, request)))
+
+
+def _run_program(request: StartProgram, crash_log: CrashLog) -> None:
+    _ProgramProcess(request, crash_log).run()
+
+
+class _ProgramProcess:
+    """The main loop of a program process."""
+
+    def __init__(self, request: StartProgram, crash_log: CrashLog) -> None:
+        self._address, self._worker_setup = request.address, request.worker_setup
+        self._parent = self._connect(request.name, crash_log)
+        self._parts: dict[bytes, mmap.mmap] = {}
+        self._loader: JobLoader | None = None
+
+    def run(self) -> None:
+        self._parent.serve(self._handle)
+
+    def _connect(self, name: bytes, crash_log: CrashLog) -> Parent:
+        """Open this process's control channel. Its secret name shows the server who it is."""
+        crash_log.enable_dumps()
+        channel = socket.socket(socket.AF_UNIX)
+        channel.connect(self._address)
+        channel.sendall(name)
+        return Parent(channel)
+
+    def _handle(self, request: Piece | DropParts | StartTemplate) -> None:
+        match request:
+            case Piece(part, offset, data):
+                if not offset:
+                    self._parts[part.key] = _allocate(part.size)
+                self._parts[part.key][offset : offset + len(data)] = data
+                self._parent.report(Stored())
+            case DropParts(keys):
+                for key in keys:
+                    del self._parts[key]
+            case StartTemplate(name, outline, pickled_setup):
+                self._loader = self._loader or JobLoader(self._parts[outline.program.key])
+                setup: TrainerSetup = pickle.loads(pickled_setup)
+                self._loader.import_ahead(setup)
+                self._parent.take_signals()
+                positions = readable_file_positions()
+                self._parent.fork(name, partial(self._run_template, request, setup, positions))
+
+    def _run_template(
+        self,
+        request: StartTemplate,
+        setup: TrainerSetup,
+        file_positions: dict[int, int],
+        crash_log: CrashLog,
+    ) -> None:
+        assert self._loader is not None
+        reopen_privately(file_positions)
+        parent = self._connect(request.name, crash_log)
+        job = self._loader.load(request.outline, self._parts, setup)
+        parent.take_signals()
+        parent.report(Loaded(job.error is not None))
+        serve_workers(parent, self._worker_setup, job, readable_file_positions())
+
+
+def _allocate(size: int) -> mmap.mmap:
+    """Return private memory that is given back to the system as soon as it is freed."""
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with suppress(OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)  # A fork then has far fewer page tables to copy.
+    return memory

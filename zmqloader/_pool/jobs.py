@@ -1,0 +1,334 @@
+"""This module keeps a pool's jobs: it fetches each, has it loaded, and releases it again.
+
+- Trainers whose jobs have equal outlines share one job, and so one template. Each still has workers
+  of its own, which end with its epoch unless they are persistent.
+- The jobs of one program share its modules and their equal parts. Only missing parts are fetched.
+- A job that its last trainer has left is kept for a few seconds, because some scripts make a new
+  loader for each epoch. A new run never gets a program that was only kept in this way.
+- A job is declined if the pool would hold more than its limit, or if loading it kills a process.
+- If a template or a program process dies later, its jobs are fetched and loaded again.
+"""
+
+import logging
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeAlias
+
+from humanfriendly import format_size
+
+from zmqloader._pool.job_processes import DropParts, Loaded, Piece, StartTemplate, Stored
+from zmqloader._pool.upload import PartChanged, Upload
+from zmqloader._ship.parts import Outline, Part, new_hash
+from zmqloader._wire import sockets
+from zmqloader._wire.messages import Declined, JobPart, Message, Open, Opened, Task
+from zmqloader._workers.group import JoinedJob, WorkerGroup
+from zmqloader._workers.launcher import Launcher
+from zmqloader._workers.processes import Exit, new_name
+from zmqloader._workers.worker import WorkerSetup
+
+logger = logging.getLogger("zmqloader")
+
+_KEPT_TICKS = 5  # how long a job is kept after its last trainer has left
+_CHANGED = (
+    "was sent an array that has been changed in place since iter(). Change the dataset only "
+    "between epochs, and before the first iter() if the workers are persistent."
+)
+
+Event: TypeAlias = tuple[bytes, Stored | Loaded | Exit]  # with the name of the process that sent it
+
+
+class JobRunner(Protocol):
+    """The processes that hold and run jobs: see forked_jobs.py and spawned_jobs.py."""
+
+    events: list[Event]  # what they have reported and Jobs has yet to handle
+
+    def open(self, context: sockets.Context, setup: WorkerSetup) -> dict[Any, Callable[[], None]]:
+        """Return what the server must poll, each with the function to call when it is readable."""
+
+    def start_program(self, program: bytes) -> None: ...
+
+    def request(self, program: bytes, request: Piece | DropParts) -> None: ...
+
+    def start_template(
+        self, program: bytes, request: StartTemplate
+    ) -> tuple[Launcher, JoinedJob | None]:
+        """Load a job. Once Loaded has been reported, the result can start the job's workers."""
+
+    def end_template(self, program: bytes, template: bytes) -> None: ...
+
+    def end_program(self, program: bytes) -> None: ...
+
+    def close(self) -> None: ...
+
+
+@dataclass(eq=False)
+class _Program:
+    """A program process, and the parts that it holds."""
+
+    key: bytes
+    name: bytes = field(default_factory=new_name)
+    jobs: list["_Job"] = field(default_factory=list)
+    processes: set[bytes] = field(default_factory=set)  # the `Open.process` of its trainers so far
+    parts: dict[bytes, bool] = field(default_factory=dict)  # each with whether it is complete
+    upload: Upload | None = None
+    unstored: int = 0  # how many pieces it has been sent and has not confirmed
+    patience: int = 3  # the ticks after which an upload that has stalled is tried with another peer
+
+
+@dataclass(eq=False)
+class _Job:
+    """A job, and how far it is from being able to start workers."""
+
+    label: str  # for the log and the status
+    outline: Outline
+    program: _Program
+    # The pickle is of no use once it is loaded, unless the next job is likely to be much the same.
+    keeps_pickle: bool
+    trainers: dict[bytes, Open] = field(default_factory=dict)
+    unanswered: set[bytes] = field(default_factory=set)  # the trainers that await Opened
+    template: bytes = b""  # its name, once it has been started
+    workers_from: tuple[Launcher, JoinedJob | None] | None = None  # set along with `template`
+    loaded: Loaded | None = None
+    ticks_left: int = 0  # until it is released, if it has no trainer
+
+
+class Jobs:
+    """The jobs of one pool. Its caller must send what is in `outbox` after every call."""
+
+    def __init__(
+        self,
+        group: WorkerGroup,
+        runner: JobRunner,
+        workers: int,
+        limit: int,
+        share: Callable[[bytes], float],
+    ) -> None:
+        """`limit` is in bytes, and `share` gives a trainer's share of the pool's `workers`."""
+        self.outbox: deque[tuple[bytes, Message]] = deque()
+        self.has_released = False  # The server clears this when it has returned freed memory.
+        self._group, self._runner = group, runner
+        self._workers, self._limit, self._share = workers, limit, share
+        self._programs: list[_Program] = []
+        self._by_trainer: dict[bytes, _Job] = {}
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self.outbox or self._runner.events)
+
+    def label_of(self, peer: bytes) -> str:
+        return self._by_trainer[peer].label if peer in self._by_trainer else ""
+
+    def held_bytes(self) -> int:
+        """Return the size of the arrays, and of each job's pickle in place of its other objects."""
+        arrays = {(job.program, part) for job in self._jobs() for part in job.outline.arrays}
+        return sum(part.size for _, part in arrays) + sum(
+            part.size * (1 + job.keeps_pickle)
+            for job in self._jobs()
+            for part in job.outline.pickle
+        )
+
+    def open(self, peer: bytes, request: Open) -> None:
+        """Start a trainer's epoch, with the job that it names."""
+        previous = self._by_trainer.get(peer)
+        job = self._find_or_add(request, previous)
+        if job is previous and job.trainers[peer].workers == request.workers:
+            self._group.drop(peer)
+        else:
+            self.leave(peer, kept_ticks=0)
+        self._by_trainer[peer], job.trainers[peer] = job, request
+        job.program.processes.add(request.process)
+        job.unanswered.add(peer)
+        self._release_unused(make_room=self.held_bytes() > self._limit)
+        if (total := self.held_bytes()) > self._limit:
+            size = sum(part.size for part in job.outline.parts)
+            self._decline(
+                job,
+                [peer],
+                f"has no room for this dataset of {format_size(size)}. It would then hold "
+                f"{format_size(total)}, and its limit is {format_size(self._limit)}. Raise its "
+                "--job-memory, or keep the data in a store or a memory-mapped file.",
+            )
+            return
+        workers = request.workers or self._workers
+        self._group.begin(peer, workers, bool(request.workers), request.setup)
+        if job.loaded and job.workers_from:
+            self._group.launch_with(peer, *job.workers_from)
+        self._advance(job.program)
+
+    def submit(self, peer: bytes, task: Task) -> None:
+        """Queue a task. One that a trainer sent before it learned of a Declined is ignored."""
+        if peer in self._group and (lost := self._group.submit(peer, task)):
+            self.outbox.append((peer, lost))
+
+    def accept(self, peer: bytes, message: JobPart) -> None:
+        """Take a piece of a job from a trainer."""
+        job = self._by_trainer.get(peer)
+        if job is None or (upload := job.program.upload) is None or upload.peer != peer:
+            return
+        try:
+            piece = upload.accept(message)
+        except PartChanged:
+            self._decline(job, [peer], _CHANGED)
+            return
+        if piece is not None:
+            job.program.parts[piece.part.key] = piece.offset + len(piece.data) == piece.part.size
+            job.program.unstored += 1
+            self._runner.request(job.program.name, piece)
+        if upload.is_over:
+            logger.info("received %s of job %s", format_size(upload.size), job.label)
+            job.program.upload = None
+            self._advance(job.program)
+
+    def leave(self, peer: bytes, kept_ticks: int = _KEPT_TICKS) -> None:
+        """End a trainer's workers, and its use of its job."""
+        self._group.remove(peer)
+        if job := self._by_trainer.pop(peer, None):
+            del job.trainers[peer]
+            job.unanswered.discard(peer)
+            job.ticks_left = kept_ticks
+            if job.program.upload and job.program.upload.peer == peer:
+                job.program.upload = None
+                self._advance(job.program)
+
+    def tick(self) -> None:
+        for job in self._jobs():
+            job.ticks_left -= 1
+        self._release_unused()
+        for program in self._programs:
+            if upload := program.upload:
+                upload.tick()
+                # A suspended trainer must not hold up the other ranks.
+                if upload.silent_ticks > program.patience and self._waiting(program, upload.peer):
+                    program.upload, program.patience = None, 2 * program.patience
+                    self._advance(program, avoid=upload.peer)
+
+    def handle_events(self) -> None:
+        """Act on what the runner's processes have reported."""
+        while self._runner.events:
+            sender, event = self._runner.events.pop(0)
+            name = event.name if isinstance(event, Exit) else sender
+            program = next((each for each in self._programs if each.name == name), None)
+            job = next((each for each in self._jobs() if each.template == name), None)
+            if isinstance(event, Stored) and program:
+                program.unstored -= 1
+                self._ask_for_pieces(program)
+            elif isinstance(event, Loaded) and job and job.workers_from:
+                job.loaded = event
+                for peer in filter(self._group.__contains__, job.trainers):
+                    self._group.launch_with(peer, *job.workers_from)
+            elif isinstance(event, Exit) and program:
+                self._restart(event, program, program.jobs)
+            elif isinstance(event, Exit) and job:
+                self._restart(event, None, [job])
+            elif isinstance(event, Exit) and name in self._group.dispatcher.workers:
+                self.outbox += self._group.handle_exit(event)
+                self._release_unused()
+
+    def _jobs(self) -> list[_Job]:
+        return [job for program in self._programs for job in program.jobs]
+
+    def _find_or_add(self, request: Open, previous: _Job | None) -> _Job:
+        outline = Outline.unpack(request.outline)
+        for program in self._programs:
+            is_in_use = any(job.trainers for job in program.jobs)
+            if program.key == outline.program.key and (
+                is_in_use or request.process in program.processes
+            ):
+                break
+        else:
+            self._programs.append(program := _Program(outline.program.key))
+            self._runner.start_program(program.name)
+        for job in program.jobs:
+            # A job that failed to load is tried again, as the cause may have been put right.
+            if job.outline == outline and not (job.loaded and job.loaded.has_failed):
+                return job
+        label = new_hash(request.outline).hexdigest()[:8]
+        program.jobs.append(job := _Job(label, outline, program, previous in program.jobs))
+        return job
+
+    def _advance(self, program: _Program, avoid: bytes = b"") -> None:
+        """Load the jobs whose parts are complete, and go on fetching the parts of another."""
+        for job in program.jobs:
+            if job.trainers and not job.template and not self._missing_parts(job):
+                job.template, setup = new_name(), next(iter(job.trainers.values())).setup
+                request = StartTemplate(job.template, job.outline, setup)
+                job.workers_from = self._runner.start_template(program.name, request)
+            while job.template and job.unanswered:
+                peer = job.unanswered.pop()
+                self.outbox.append((peer, Opened(job.trainers[peer].number, self._share(peer))))
+        self._drop_unneeded_parts(program)
+        if program.upload is None and (peers := self._waiting(program, avoid)):
+            program.upload = Upload(peers[0], self._missing_parts(self._by_trainer[peers[0]]))
+        self._ask_for_pieces(program)
+
+    def _waiting(self, program: _Program, avoid: bytes) -> list[bytes]:
+        """Return the trainers that can send parts which the program lacks."""
+        jobs = (job for job in program.jobs if not job.template)
+        return [peer for job in jobs for peer in job.trainers if peer != avoid]
+
+    def _missing_parts(self, job: _Job) -> list[Part]:
+        return [part for part in job.outline.parts if not job.program.parts.get(part.key)]
+
+    def _ask_for_pieces(self, program: _Program) -> None:
+        if upload := program.upload:
+            self.outbox += ((upload.peer, need) for need in upload.requests(program.unstored))
+
+    def _drop_unneeded_parts(self, program: _Program) -> None:
+        unneeded = set(program.parts)
+        for job in program.jobs:
+            needs_all = job.keeps_pickle or not job.template
+            parts = job.outline.parts if needs_all else job.outline._replace(pickle=()).parts
+            unneeded.difference_update(key for key, _ in parts)
+        if unneeded:
+            self._runner.request(program.name, DropParts(list(unneeded)))
+            program.parts = {
+                key: done for key, done in program.parts.items() if key not in unneeded
+            }
+
+    def _decline(self, job: _Job, peers: list[bytes], reason: str) -> None:
+        logger.warning("declined job %s: this pool %s", job.label, reason)
+        for peer in peers:
+            self.outbox.append((peer, Declined(job.trainers[peer].number, reason)))
+            self.leave(peer, kept_ticks=0)
+        self._release_unused()
+
+    def _restart(self, exit: Exit, program: _Program | None, jobs: list[_Job]) -> None:
+        """Act on the death of a program process, or else of the template of the one job."""
+        cause = f"process {exit.pid} {exit.describe()}"
+        cause += f". Its stack:\n{exit.stack}" if exit.stack else "."
+        logger.warning("a job's %s", cause)
+        owner, unloaded = jobs[0].program, [job for job in jobs if not job.loaded]
+        for job in jobs:
+            self._end_template(job, f"the dataset's {cause}")
+        if program is not None:
+            self._runner.end_program(program.name)
+            program.name, program.parts, program.upload, program.unstored = new_name(), {}, None, 0
+            self._runner.start_program(program.name)
+        for job in unloaded:
+            self._decline(job, list(job.trainers), f"could not load the dataset, because {cause}")
+        if owner in self._programs:
+            self._advance(owner)
+
+    def _end_template(self, job: _Job, cause: str) -> None:
+        if job.workers_from:
+            self._runner.end_template(job.program.name, job.template)
+            self.outbox += self._group.lose_launcher(job.workers_from[0], cause)
+        job.template, job.workers_from, job.loaded = b"", None, None
+
+    def _release_unused(self, make_room: bool = False) -> None:
+        """Release the jobs that have no trainer, once their time is up and their workers gone."""
+        for job in self._jobs():
+            if job.trainers or (job.ticks_left > 0 and not make_room):
+                continue
+            if job.workers_from and self._group.uses(job.workers_from[0]) and not make_room:
+                continue
+            logger.info("released job %s", job.label)
+            self._end_template(job, "")
+            job.program.jobs.remove(job)
+            self.has_released = True
+            if job.program.jobs:
+                self._drop_unneeded_parts(job.program)
+            else:
+                self._programs.remove(job.program)
+                self._runner.end_program(job.program.name)

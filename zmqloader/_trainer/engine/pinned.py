@@ -1,0 +1,122 @@
+"""Places the workers that have their own state, and decides whether a lost one can be replaced.
+
+Under `seeding="worker"` and with an IterableDataset, a batch depends on everything that its worker
+did before. So each task is pinned to one worker, which is local or on one pool. A new worker can
+take a lost one's place in two cases:
+
+- The lost one had made nothing yet, so the new one starts in the same way.
+- It was reading a stream that has `state_dict`. The new one goes on after the last batch that came.
+"""
+
+import logging
+import pickle
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from zmqloader._base.errors import PoolError
+from zmqloader._fetch.job import StreamPosition
+from zmqloader._schedule.scheduler import MAX_CRASHES, MAX_LOSSES, PendingBatch
+from zmqloader._store.records import deserialize
+from zmqloader._wire.messages import Report
+
+logger = logging.getLogger("zmqloader")
+
+Pool = TypeVar("Pool")
+
+_STREAM_REMEDY = (
+    "No other worker can take its place, because the IterableDataset's position is not known. Give "
+    "the dataset state_dict() and load_state_dict(), and a new worker will go on where it stopped."
+)
+_SEEDING_REMEDY = (
+    "Under seeding='worker' no other worker can take its place. With seeding='batch', or "
+    "`zmqloader run --seeding batch`, any worker can make any batch."
+)
+
+
+@dataclass
+class PinnedWorker:
+    """One worker, where it runs, and how a new one would start in its place."""
+
+    id: int
+    is_stream: bool
+    position: StreamPosition | None  # where a new worker would start, or None if none can
+    place: Any = None  # the local worker group or a pool's connection, or None if it has none yet
+    is_started: bool = False  # whether its place has been sent a task for it
+    is_finished: bool = False  # whether its stream has run out in this epoch
+    unsent: list[tuple[int, PendingBatch]] = field(default_factory=list)  # with their tickets
+    cause: str = ""  # why it was lost, until a new one has been started
+    crashes: int = 0  # since its last batch
+    losses: int = 0
+
+    @property
+    def is_replaceable(self) -> bool:
+        if self.position is None:
+            return False
+        # In place of a state that cannot be saved, a worker sends a sentence that says why.
+        return not self.position.state or not isinstance(deserialize(self.position.state), str)
+
+    def record(self, report: Report | None) -> None:
+        """Note the worker's next batch. `report` is None if it raised an error."""
+        self.crashes = self.losses = 0
+        if report is None or not self.is_stream:
+            self.position = None
+            return
+        position = (self.position or StreamPosition()).after(report)
+        self.position = position if position and position.state else None
+        self.is_finished = report.ran_out
+
+    def lose(self, cause: str, crashed: bool) -> None:
+        self.place, self.is_started, self.cause = None, False, cause
+        if crashed and not self.is_stream:  # A new one would only crash in the same way.
+            self.position = None
+        self.crashes += crashed
+        self.losses += 1
+
+    def check_replaceable(self) -> None:
+        """Raise PoolError if the worker has been lost, and no other can make its batches."""
+        if not self.cause:
+            return
+        if self.crashes >= MAX_CRASHES or self.losses >= MAX_LOSSES:
+            raise PoolError(
+                f"zmqloader lost worker {self.id} {self.losses} times without getting a batch from "
+                f"it. The last time, {self.cause}"
+            )
+        if not self.is_replaceable:
+            remedy = _STREAM_REMEDY if self.is_stream else _SEEDING_REMEDY
+            raise PoolError(f"zmqloader lost worker {self.id}: {self.cause}\n{remedy}")
+
+    def start(self) -> bytes:
+        """Return the `start` field of the worker's next task."""
+        if self.is_started:
+            return b""
+        if self.cause:
+            how = "from its last state_dict()" if self.position and any(self.position) else "afresh"
+            cause = self.cause.partition(". Its stack")[0].rstrip(".")
+            logger.warning("zmqloader lost worker %d: %s. A new one starts %s", self.id, cause, how)
+        self.is_started, self.cause = True, ""
+        return pickle.dumps(self.position)
+
+
+def workers_for_epoch(
+    count: int, positions: Sequence[StreamPosition], persistent: Sequence[PinnedWorker]
+) -> list[PinnedWorker]:
+    """Return an epoch's workers. `positions` is empty unless the dataset is iterable."""
+    workers = list(persistent) or [
+        PinnedWorker(number, bool(positions), None) for number in range(count)
+    ]
+    for worker in workers:
+        position = positions[worker.id] if positions else StreamPosition()
+        has_history = worker.is_started or (worker.cause and worker.position is None)
+        worker.position = position if position.state or not has_history else None
+        worker.is_finished, worker.unsent = False, []
+    return workers
+
+
+def choose_pool(number: int, sizes: Mapping[Pool, int]) -> Pool:
+    """Return the pool for a run's `number`-th worker, counted over all its ranks.
+
+    Each pool gets workers in proportion to its size. All ranks must list the pools in one order.
+    """
+    slots = [((slot + 0.5) / size, pool) for pool, size in sizes.items() for slot in range(size)]
+    return sorted(slots, key=lambda pair: pair[0])[number % len(slots)][1]
