@@ -164,47 +164,49 @@ class StoreDataset:
         A pool's worker opens the pool's own copy of the store, if the pool has one.
         """
         if self._database is None:
-            content_id = self._manifest.content_id
-            path = (catalog.served_paths or {}).get(content_id, self._path)
-            try:
-                store = open_store(path)
-            except StoreError as error:
-                raise StoreError(self._explain_absence() or str(error)) from None
-            if store.manifest.content_id != content_id:
-                raise StoreError(
-                    f"the store {path} holds other data than the one this dataset was made from: "
-                    f"it was packed again, or differs between hosts. {self._pool_remedy()}".rstrip()
-                )
-            self._database = store
+            others: dict[str, str | StoreError] = {}
+            for path, store in catalog.open_each([*(catalog.served_paths or ()), self._path]):
+                if isinstance(store, StoreError):
+                    others[path] = store
+                elif store.manifest.content_id != self._manifest.content_id:
+                    others[path] = store.manifest.content_id
+                else:
+                    self._database = store
+                    return store
+            raise StoreError(self._explain(others[self._path]) + self._pool_remedy(others))
         return self._database
 
-    def _explain_absence(self) -> str:
-        """Return an error message for a missing store if pools are involved, and otherwise ""."""
-        if os.path.exists(self._path) or self._manifest.content_id in (catalog.served_paths or {}):
-            return ""
-        if catalog.served_paths is not None:
+    def _explain(self, found: str | StoreError) -> str:
+        """Say what is wrong at this dataset's own path, given the content id or error there."""
+        if isinstance(found, str):
             return (
-                f"the store {self._name} does not exist on this pool's host. {self._pool_remedy()}"
+                f"the store {self._path} holds other data than the one this dataset was made from: "
+                "it was packed again, or differs between hosts."
             )
-        if self._remote:
-            return (
-                f"the store {self._name} does not exist here, only on the pools. So only they can "
-                "read its samples: give the loader pools=, and num_workers=0."
-            )
-        return ""
+        if not os.path.exists(self._path):
+            if catalog.served_paths is not None:
+                return f"the store {self._name} does not exist on this pool's host."
+            if self._remote:
+                return (
+                    f"the store {self._name} does not exist here, only on the pools. So only they "
+                    "can read its samples: give the loader pools=, and num_workers=0."
+                )
+        return str(found)
 
-    def _pool_remedy(self) -> str:
+    def _pool_remedy(self, others: Mapping[str, str | StoreError]) -> str:
         """Return advice on giving this pool the right store, or "" outside a pool's worker."""
         if catalog.served_paths is None:
             return ""
-        others = "".join(
-            f" Its store {path} is a different one ({content_id[:12]})."
-            for content_id, path in catalog.served_paths.items()
+        remedy = (
+            " Start the pool with --store and the path of a copy, whose content id is "
+            f"{self._manifest.content_id[:12]}."
         )
-        return (
-            "Start the pool with --store and the path of a copy, whose content id is "
-            f"{self._manifest.content_id[:12]}.{others}"
-        )
+        for path in catalog.served_paths:
+            if isinstance(found := others[path], str):
+                remedy += f" Its store {path} is a different one ({found[:12]})."
+            else:
+                remedy += f" Its store {path} can no longer be opened."
+        return remedy + " If the store was replaced on purpose, make a new StoreDataset."
 
 
 def _decoders_by_names(decoders: Decoders) -> dict[tuple[str, ...], Callable[..., Any]]:

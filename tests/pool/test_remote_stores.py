@@ -4,7 +4,7 @@ import shutil
 
 import numpy as np
 import pytest
-from support import cli_error
+from support import cli, cli_error
 
 from zmqloader import PoolError, StoreDataset, StoreError, ZmqLoader, pack
 from zmqloader._store.reader import StoreReader
@@ -74,3 +74,59 @@ def test_a_pool_that_refuses_is_named(pool, tmp_path):
 
 def test_serve_checks_its_stores_at_once(tmp_path):
     assert "does not exist" in cli_error("serve", "--bind=127.0.0.1:0", "--store", tmp_path / "x")
+
+
+def replace_store(path, first, how):
+    new = path.with_name(f"new{first}")
+    make_store(new, first)
+    if how == "overwrite":
+        pack(({"x": np.int64(first + i)} for i in range(6)), path, overwrite=True)
+    elif how == "rename":
+        shutil.rmtree(path)
+        new.rename(path)
+    else:
+        shutil.copyfile(new / "data.mdb", path / "data.mdb")
+    return StoreReader(str(path)).manifest.content_id
+
+
+def test_a_store_that_is_replaced_under_a_pool_is_noticed(start_pool, tmp_path):
+    path = tmp_path / "node/train"
+    make_store(path)
+    pool = start_pool("--store", path, workers=1)
+    dataset, values = StoreDataset("train", fields=["x"], pools=pool.address), list(range(6))
+    for first, how in (10, "overwrite"), (20, "rename"), (30, "copy over"):
+        running = ZmqLoader(dataset, None, pools=pool.address, persistent_workers=True)
+        assert [int(x) for (x,) in running] == values
+        content_id = replace_store(path, first, how)
+        if how == "copy over":  # The file that the worker has open no longer holds the old data.
+            with pytest.raises(StoreError, match="overwritten with other data"):
+                list(running)
+        else:
+            assert [int(x) for (x,) in running] == values
+        running.close()
+        with pytest.raises(StoreError, match=f"different one .{content_id[:12]}.*new StoreDataset"):
+            read(dataset, pools=pool.address, collate_fn=tuple)
+
+        described = [{"path": str(path), "content_id": content_id, "samples": 6}]
+        assert pool.status()["stores"] == described
+        dataset = StoreDataset("train", fields=["x"], pools=pool.address)
+        values = list(range(first, first + 6))
+        assert read(dataset, pools=pool.address) == values
+
+
+def test_a_store_that_is_deleted_under_a_pool_is_noticed(start_pool, tmp_path):
+    for name, first in ("a/train", 0), ("b/train", 50), ("here", 0):
+        make_store(tmp_path / name, first)
+    pool = start_pool(*(f"--store={tmp_path}/{name}/train" for name in "ab"), workers=1)
+    dataset = StoreDataset("a/train", fields=["x"], pools=pool.address)
+    shutil.rmtree(tmp_path / "a")
+    shown = cli("status", pool.address).stdout
+    assert "b/train" in shown and "a/train" not in shown
+    with pytest.raises(StoreError, match=r"can no longer open it: .*a/train does not exist"):
+        StoreDataset("train", pools=pool.address)
+    with pytest.raises(StoreError, match="a/train can no longer be opened"):
+        read(dataset, pools=pool.address)
+    with_own_copy = StoreDataset(tmp_path / "here", fields=["x"])
+    assert read(with_own_copy, pools=pool.address) == list(range(6))
+    make_store(tmp_path / "a/train")
+    assert read(dataset, pools=pool.address) == list(range(6))
