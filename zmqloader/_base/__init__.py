@@ -4,5 +4,6 @@
 - `cpus.py` counts the usable CPUs, taking a container's quota into account.
 - `errors.py` has the public exceptions, and `warn`.
 - `import_hooks.py` runs a callback when a library is imported.
+- `rate_limit.py` limits how fast the output of workers is passed on.
 - `torch_private.py` wraps every use of a private name of torch.
 """
