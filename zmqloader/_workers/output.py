@@ -18,14 +18,14 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, TextIO
 
 import msgpack
 
 from zmqloader._base.rate_limit import RateLimit
-from zmqloader._workers.output_pipes import OutputPipe, open_output_pipes, write_all
+from zmqloader._workers import output_pipes
+from zmqloader._workers.output_pipes import open_output_pipes, write_all
 
 STDOUT, STDERR, WARNINGS = "stdout", "stderr", "warnings"
 # Log records are in three groups, by level.
@@ -45,19 +45,17 @@ class OutputCapture:
     its stderr. In a pool, they reach the trainer from there.
     """
 
-    def __init__(self, worker_id: int, in_pool: bool, pipes: Sequence[OutputPipe] = ()) -> None:
-        """Start collecting. A worker calls this once, before its first task runs the user's code.
-
-        `pipes` are those that a pool's template has opened for this worker, if it has a template.
-        """
+    def __init__(self, worker_id: int, in_pool: bool) -> None:
+        """Start collecting. A worker calls this once, before its first task runs the user's code."""
         self._mark = f"[{socket.gethostname().partition('.')[0]} worker {worker_id}]"
         self._pid = os.getpid()
         self._lock = threading.RLock()  # A finalizer or a signal handler may log at any moment.
         self._limit = RateLimit()
         self._entries: list[tuple[str, str, bytes]] = []
         self._streams: list[io.TextIOWrapper] = []
-        self._pipes = {p.reader: p for p in pipes or (open_output_pipes() if in_pool else ())}
-        self._lines = {pipe.descriptor: _Lines() for pipe in self._pipes.values()}
+        pipes = (output_pipes.from_template or open_output_pipes()) if in_pool else []
+        self._pipes = {pipe.reader: pipe for pipe in pipes}
+        self._lines = {pipe.descriptor: _Lines() for pipe in pipes}
         if self._pipes:
             self._capture_descriptors()
         warnings.showwarning = self._add_warning

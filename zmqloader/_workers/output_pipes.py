@@ -20,6 +20,9 @@ _SPLICE_F_NONBLOCK = 2
 _IONBF = 2
 _libc = ctypes.CDLL(None) if sys.platform == "linux" else None
 
+# In a worker that a pool's template has forked, these are the pipes that the template holds too.
+from_template: list["OutputPipe"] = []
+
 
 class OutputPipe:
     """The pipe for one descriptor of one worker. Writing to it may wait, and reading may not."""
