@@ -24,6 +24,7 @@ from typing import NamedTuple
 from zmqloader._base.import_hooks import when_imported
 from zmqloader._ship.loading import JobLoader, TrainerSetup
 from zmqloader._ship.parts import Outline, Part
+from zmqloader._store import catalog
 from zmqloader._workers.crash_log import CrashLog
 from zmqloader._workers.forking import Parent
 from zmqloader._workers.template import readable_file_positions, reopen_privately, serve_workers
@@ -134,6 +135,7 @@ class _ProgramProcess:
         assert self._loader is not None
         reopen_privately(file_positions)
         parent = self._connect(request.name, crash_log)
+        catalog.served_paths = self._worker_setup.stores  # Unpickling may read a store.
         job = self._loader.load(request.outline, self._parts, setup)
         parent.take_signals()
         parent.report(Loaded(job.error is not None))
