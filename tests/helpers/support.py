@@ -135,7 +135,7 @@ class Pool:
             raise
 
     def log(self):
-        return self._log.read_text()
+        return self._log.read_text(errors="replace")
 
     def wait_for_log(self, pattern):
         return wait_until(lambda: re.search(pattern, self.log()), f"the pool logs {pattern!r}")

@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 import warnings
+from functools import partial
 
 import numpy as np
 import pytest
@@ -147,18 +148,19 @@ def test_c_code_that_holds_the_gil_can_flood(pool, capsys):
     wait_until(lambda: pool.log().count("under the GIL") > 29_990, "the log has the lines")
 
 
-@pytest.mark.parametrize("library", [ctypes.CDLL, ctypes.PyDLL])
-def test_the_last_words_of_a_crash_are_in_the_pools_log(start_pool, library):
-    def crash():
+def test_the_last_words_of_a_crash_are_in_the_pools_log(start_pool):
+    def crash(library):
         libc = library(None)
-        print("from Python")
-        libc.printf(b"from C\n")
+        print("Python, before", library.__name__)
+        libc.printf(b"C, in %s\n", library.__name__.encode())
         libc.kill(os.getpid(), 11)
 
     pool = start_pool(workers=1)
-    with pytest.raises(ZmqLoaderError, match="SIGSEGV"):
-        call_on(pool, crash)
-    assert "from Python\nfrom C\n" in pool.log()
+    for library in ctypes.CDLL, ctypes.PyDLL:  # Only the first lets other threads run.
+        with pytest.raises(ZmqLoaderError, match="SIGSEGV"):
+            call_on(pool, partial(crash, library))
+        assert f"Python, before {library.__name__}\n" in pool.log()
+        assert f"C, in {library.__name__}\n" in pool.log()
 
 
 class Odd(UserWarning):

@@ -46,7 +46,7 @@ class OutputCapture:
     """
 
     def __init__(self, worker_id: int, in_pool: bool) -> None:
-        """Start collecting. A worker calls this once, before its first task runs the user's code."""
+        """Start collecting. A worker calls this once, before it runs `worker_init_fn`."""
         self._mark = f"[{socket.gethostname().partition('.')[0]} worker {worker_id}]"
         self._pid = os.getpid()
         self._lock = threading.RLock()  # A finalizer or a signal handler may log at any moment.
