@@ -12,6 +12,8 @@ In a worker:
 - worker.py is the main loop, which receives tasks and sends batches back.
 - batch_maker.py loads jobs, runs `worker_init_fn`, seeds each batch, and sets up torch and OpenCV.
 - watchdog.py is a second thread, which reports what a slow task is doing.
+- output.py collects prints, warnings and log records for the trainer. In a pool, it reads the
+  prints from the pipes in output_pipes.py.
 
 On both sides:
 - processes.py kills a worker, describes how it ended, and has the ways in which a process exits.

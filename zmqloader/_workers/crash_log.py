@@ -78,14 +78,14 @@ def dump_stack_and_kill(pid: int) -> None:
 def _user_frames(dump: str) -> str:
     """Return the part of a faulthandler dump that concerns the user's code, outermost call first.
 
-    It leaves out our own threads, which it knows by the file watchdog.py and by the function
-    `_end_with_owner` in spawner.py. It cuts each other stack at worker.py, because the frames
-    beyond that are the launcher's or, in a forked worker, the trainer's.
+    It leaves out our own threads, which it knows by the file watchdog.py and by the functions
+    `_end_with_owner` and `_keep_pipes_empty`. It cuts each other stack at worker.py, because the
+    frames beyond that are the launcher's or, in a forked worker, the trainer's.
     """
     stacks = []
     for thread in dump.split("\n\n"):
         frames = [line for line in thread.splitlines() if line.startswith("  File ")]
-        if not re.search(r'_workers.watchdog\.py"| in _end_with_owner', thread):
+        if not re.search(r'_workers.watchdog\.py"| in (_end_with_owner|_keep_pipes_empty)', thread):
             worker_frames = (
                 i for i, f in enumerate(frames) if re.search(r'_workers.worker\.py"', f)
             )

@@ -15,10 +15,13 @@ import struct
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import chain
 from typing import Any, NamedTuple
 
 from zmqloader._base.errors import PoolError
+from zmqloader._workers import output_pipes
 from zmqloader._workers.crash_log import CrashLog
+from zmqloader._workers.output_pipes import RELIEF_INTERVAL_SECONDS, OutputPipe
 from zmqloader._workers.processes import (
     GRACE_SECONDS,
     Ending,
@@ -93,6 +96,8 @@ class Parent:
         self._channel = channel
         self._channel.setblocking(True)
         self._children: dict[int, WorkerProcess] = {}  # by pid
+        self._output_pipes: dict[int, list[OutputPipe]] = {}  # by pid, for a pool's workers
+        self._relieved_at = 0.0
         self._wakeup_reader, self._wakeup_writer = socket.socketpair()
         self._wakeup_writer.setblocking(False)
         self.take_signals()
@@ -113,7 +118,9 @@ class Parent:
                 selector.register(self._channel, selectors.EVENT_READ)
                 selector.register(self._wakeup_reader, selectors.EVENT_READ)
                 while True:
-                    for key, _ in selector.select():
+                    self._relieve_output_pipes()
+                    timeout = RELIEF_INTERVAL_SECONDS if self._output_pipes else None
+                    for key, _ in selector.select(timeout):
                         if key.fileobj is self._wakeup_reader:
                             self._wakeup_reader.recv(4096)
                             self._reap()
@@ -132,22 +139,32 @@ class Parent:
         with suppress(OSError):  # The owner has gone, which `serve` will notice.
             self._channel.sendall(frame(message))
 
-    def fork(self, name: bytes, main: Callable[[CrashLog], None]) -> None:
-        """Start a child that calls `main` with its crash log, and then exits."""
+    def fork(
+        self, name: bytes, main: Callable[[CrashLog], None], pipes_output: bool = False
+    ) -> None:
+        """Start a child that calls `main` with its crash log, and then exits.
+
+        With `pipes_output`, the child also gets the pipes that output_pipes.py describes.
+        """
         # Collecting inherited objects would copy their pages and run the owner's finalizers.
         gc.freeze()
         crash_log, own_pid = CrashLog.open(), os.getpid()
+        pipes = output_pipes.open_output_pipes() if pipes_output else []
         for pause in 0.1, 0.5, 1, None:  # memory may be short for a moment, after an OOM kill
             try:
-                pid = _fork(lambda: self._become_child(own_pid, lambda: main(crash_log)))
+                pid = _fork(lambda: self._become_child(own_pid, pipes, lambda: main(crash_log)))
                 break
             except OSError:
                 if pause is None:
                     raise
                 time.sleep(pause)
         self._children[pid] = WorkerProcess(name, pid, crash_log)
+        if pipes:
+            self._output_pipes[pid] = pipes
 
-    def _become_child(self, parent_pid: int, main: Callable[[], None]) -> None:
+    def _become_child(
+        self, parent_pid: int, pipes: list[OutputPipe], main: Callable[[], None]
+    ) -> None:
         """In a process that was just forked, drop what belongs to the parent, and call `main`."""
         die_with_parent()
         if os.getppid() != parent_pid:  # the parent died before that call
@@ -159,7 +176,22 @@ class Parent:
             inherited.close()
         for siblings_log in filter(None, (child.crash_log for child in self._children.values())):
             siblings_log.close()
+        for siblings_pipe in chain(*self._output_pipes.values()):
+            siblings_pipe.close()
+        output_pipes.from_template = pipes
         main()
+
+    def _relieve_output_pipes(self) -> None:
+        if time.monotonic() - self._relieved_at >= RELIEF_INTERVAL_SECONDS:
+            for pipe in chain(*self._output_pipes.values()):
+                pipe.relieve()
+            self._relieved_at = time.monotonic()
+
+    def _close_output_pipes(self, pid: int) -> None:
+        """Copy the last output of a child that has exited to the pool's log."""
+        for pipe in self._output_pipes.pop(pid, ()):
+            pipe.read()
+            pipe.close()
 
     def _end(self, name: bytes, how: Ending) -> None:
         for child in self._children.values():
@@ -171,6 +203,7 @@ class Parent:
         for pid in list(self._children):
             exited, status = os.waitpid(pid, os.WNOHANG)
             if exited:
+                self._close_output_pipes(pid)
                 self.report(self._children.pop(pid).collect_exit(os.waitstatus_to_exitcode(status)))
 
     def _end_children(self) -> None:
@@ -186,6 +219,7 @@ class Parent:
         for pid, child in self._children.items():
             child.end(Ending.KILL)
             os.waitpid(pid, 0)
+            self._close_output_pipes(pid)
 
 
 def _fork(main: Callable[[], None]) -> int:

@@ -58,7 +58,11 @@ def serve_workers(
         multiprocessing.util._run_after_forkers()  # type: ignore[attr-defined]
         Worker(setup, request.worker_id, request.name, crash_log, job).run()
 
-    parent.serve(lambda request: parent.fork(request.name, partial(become_worker, request)))
+    def start_worker(request: StartWorker) -> None:
+        in_pool = setup.stores is not None
+        parent.fork(request.name, partial(become_worker, request), pipes_output=in_pool)
+
+    parent.serve(start_worker)
 
 
 def readable_file_positions() -> dict[int, int]:

@@ -6,5 +6,6 @@
 - socket_lock.py shares the sockets between the loop's thread and a background thread.
 - receiver.py reads a batch's bytes into buffers, which memory.py allocates.
 - decoder.py rebuilds the batch around those buffers. It has nothing to do with a store's decoders.
+- worker_output.py shows what pools' workers and spawned workers have printed, warned of and logged.
 - device.py copies batches to the device.
 """
