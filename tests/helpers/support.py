@@ -137,6 +137,9 @@ class Pool:
     def log(self):
         return self._log.read_text(errors="replace")
 
+    def folder(self):
+        return psutil.Process(self.process.pid).cwd()
+
     def wait_for_log(self, pattern):
         return wait_until(lambda: re.search(pattern, self.log()), f"the pool logs {pattern!r}")
 

@@ -1,5 +1,6 @@
 """Several trainers on one pool, one trainer on several pools, and `zmqloader status`."""
 
+import itertools
 import json
 import os
 import signal
@@ -41,7 +42,9 @@ def test_ranks_divide_the_window(start_pool):
 def test_a_faster_pool_gets_more_work(start_pool):
     pools = [start_pool(env=environment(SECONDS=str(seconds))) for seconds in (0.02, 0.06)]
     dataset = Computed(240, lambda _: time.sleep(s := float(os.environ["SECONDS"])) or s)
-    made = list(ZmqLoader(dataset, None, pools=[p.address for p in pools], prefetch_factor=4))
+    loader = ZmqLoader(dataset, None, pools=[p.address for p in pools], prefetch_factor=4)
+    wait_until(lambda: len(set(itertools.islice(loader, 20))) == 2, "both have loaded the job")
+    made = list(loader)
     assert 0.1 < made.count(0.06) / 240 < 0.4  # a quarter, in proportion
 
 

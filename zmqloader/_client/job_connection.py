@@ -36,7 +36,7 @@ class JobConnection(Connection):
     declined = ""  # why the pool does not run this epoch's job
     _offer: JobOffer | None = None  # It outlasts the epoch, as the pool may still ask for parts.
     _is_in_epoch = False
-    _is_opened = False
+    _opened: messages.Opened | None = None  # the pool's last answer in this epoch
     _open_number = 0
 
     @property
@@ -45,20 +45,24 @@ class JobConnection(Connection):
         return self.state is ConnectionState.JOINED and not (self.draining or self.declined)
 
     @property
+    def has_job(self) -> bool:
+        return self.is_serving and self._opened is not None
+
+    @property
     def ready(self) -> bool:
-        """True if the pool also has the job."""
-        return self.is_serving and self._is_opened
+        """True if the pool has loaded the job, so that a task would not have to wait for that."""
+        return self.is_serving and self._opened is not None and self._opened.is_loaded
 
     def open(self, offer: JobOffer) -> None:
         """Start an epoch on the pool, now or as soon as the handshake is over."""
-        self._offer, self._is_in_epoch, self._is_opened, self.declined = offer, True, False, ""
+        self._offer, self._is_in_epoch, self._opened, self.declined = offer, True, None, ""
         self._open_number += 1
         process = _PROCESS_TOKEN + b"%d" % os.getpid()
         outline = offer.job.outline.pack()
         self.send_if_joined(messages.Open(self._open_number, outline, *offer[1:], process))
 
     def end_epoch(self, keeps_workers: bool) -> None:
-        self._is_in_epoch = self._is_opened = False
+        self._is_in_epoch, self._opened = False, None
         self.send_if_joined(messages.Cancel(keeps_workers))
 
     def send_if_joined(self, message: Message) -> None:
@@ -79,9 +83,9 @@ class JobConnection(Connection):
                 if self._offer is not None and part in self._offer.job:
                     data = self._offer.job.read(part, offset, size)
                     self.send(messages.JobPart(part, offset, data))
-            case messages.Opened(number, share) if 0 < share <= self.workers:
-                self._is_opened |= self._is_in_epoch and number == self._open_number
-                self.share = share
+            case messages.Opened(number, _, share) if 0 < share <= self.workers:
+                if self._is_in_epoch and number == self._open_number:
+                    self._opened, self.share = message, share
             case messages.Declined(number, reason):
                 self.declined = reason if number == self._open_number else self.declined
             case messages.Ping(share) if 0 <= share <= self.workers:

@@ -60,7 +60,7 @@ class PoolSet:
     @property
     def is_uploading(self) -> bool:
         """True if no pool has the job yet, and some pool is fetching it."""
-        return self.is_served and not any(connection.ready for connection in self.connections)
+        return self.is_served and not any(connection.has_job for connection in self.connections)
 
     @property
     def timeout(self) -> float:

@@ -8,6 +8,7 @@ import os
 import pickle
 import signal
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -38,8 +39,8 @@ class _Channel:
 
     def flush(self) -> None:
         while self.peer and self.unsent:
-            # If the process has died, its parent will report that.
-            sockets.send_to(self.socket, self.peer, self.unsent.pop(0))
+            with suppress(zmq.Again):  # The process has died, and its parent will report that.
+                sockets.send_to(self.socket, self.peer, self.unsent.pop(0))
 
     def start(self, name: bytes, worker_id: int) -> None:
         self.request(StartWorker(name, worker_id))
@@ -64,6 +65,7 @@ class ForkedJobs:
     def open(self, context: sockets.Context, setup: WorkerSetup) -> dict[Any, Callable[[], None]]:
         self._worker_setup = setup
         self._socket = sockets.open_socket(context, zmq.STREAM)
+        self._socket.sndtimeo = 0  # Otherwise a send to a process that has just died never ends.
         self._address = bind_privately(self._socket).replace("ipc://@", "\0")
         return {self._socket: self._read_channel, self._blank.fileno(): self._read_blank}
 

@@ -217,6 +217,8 @@ class Jobs:
                 job.loaded = event
                 for peer in filter(self._group.__contains__, job.trainers):
                     self._group.launch_with(peer, *job.workers_from)
+                job.unanswered.update(job.trainers)
+                self._advance(job.program)
             elif isinstance(event, Exit) and program:
                 self._restart(event, program, program.jobs)
             elif isinstance(event, Exit) and job:
@@ -256,7 +258,8 @@ class Jobs:
                 job.workers_from = self._runner.start_template(program.name, request)
             while job.template and job.unanswered:
                 peer = job.unanswered.pop()
-                self.outbox.append((peer, Opened(job.trainers[peer].number, self._share(peer))))
+                opened = Opened(job.trainers[peer].number, bool(job.loaded), self._share(peer))
+                self.outbox.append((peer, opened))
         self._drop_unneeded_parts(program)
         if program.upload is None and (peers := self._waiting(program, avoid)):
             program.upload = Upload(peers[0], self._missing_parts(self._by_trainer[peers[0]]))

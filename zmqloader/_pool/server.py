@@ -122,6 +122,7 @@ class Server:
         """Start the processes and open the ports, and have `resources` close them all."""
         setup, context = self._setup, sockets.new_context()
         resources.callback(context.destroy)
+        _allow_many_descriptors()
         # This comes first, so that no process inherits a socket or the malloc settings.
         runner: JobRunner = ForkedJobs() if FORKS_BY_DEFAULT and zmq.has("ipc") else SpawnedJobs()
         resources.callback(runner.close)
@@ -239,6 +240,15 @@ def _explain_bind_error(error: zmq.ZMQError) -> str:
     if error.errno in (zmq.EADDRNOTAVAIL, errno.ENODEV):
         return "that is not an address of this machine"
     return zmq.strerror(error.errno or 0)
+
+
+def _allow_many_descriptors() -> None:
+    """Lift the usual limit of 1,024 open files. A template has 8 for each of its workers."""
+    with suppress(ImportError, OSError, ValueError):
+        import resource
+
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def _keep_freed_memory() -> None:

@@ -124,9 +124,10 @@ class JobPart(NamedTuple):
 
 
 class Opened(NamedTuple):
-    """A pool tells a trainer that it has all of the job's parts."""
+    """A pool tells a trainer that it has all of the job's parts, and again once it is loaded."""
 
     number: int  # of the Open
+    is_loaded: bool  # whether workers can start at once. Until then, tasks only queue.
     share: float  # as in Ping
 
 

@@ -38,7 +38,6 @@ import secrets
 import sys
 import time
 from dataclasses import dataclass, field
-from typing import Any
 
 import zmq
 
@@ -115,7 +114,11 @@ class WorkerGroup:
     """
 
     def __init__(
-        self, context: sockets.Context, slots: int, depth: int, stores: Any = None
+        self,
+        context: sockets.Context,
+        slots: int,
+        depth: int,
+        stores: tuple[str, ...] | None = None,
     ) -> None:
         """At most `slots` workers work at once, and each holds at most `depth` tasks at a time.
 

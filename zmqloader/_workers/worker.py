@@ -8,7 +8,6 @@ import math
 import pickle
 import signal
 from dataclasses import dataclass, field
-from typing import Any
 
 import zmq
 
@@ -34,7 +33,7 @@ class WorkerSetup:
 
     address: str
     secret: bytes = field(repr=False)
-    stores: Any  # a pool's `Catalog.paths`, or None for local workers
+    stores: tuple[str, ...] | None  # a pool's `Catalog.paths`, or None for local workers
 
 
 class Worker:

@@ -18,7 +18,7 @@ from zmqloader._schedule.scheduler import MAX_CRASHES, PendingBatch, Scheduler
 from zmqloader._ship.pickled_job import PickledJob
 from zmqloader._trainer.batch import LOCAL, BatchTiming
 from zmqloader._trainer.engine.memory import Memory
-from zmqloader._trainer.engine.pinned import PinnedWorker, choose_pool, workers_for_epoch
+from zmqloader._trainer.engine.pinned import PinnedWorkers, choose_pool
 from zmqloader._trainer.engine.receiver import IncomingBatch, Receiver
 from zmqloader._trainer.engine.socket_lock import SocketLock
 from zmqloader._trainer.engine.worker_output import WorkerOutput
@@ -59,7 +59,7 @@ class MessageLoop:
         )
         self._output = WorkerOutput()
         self._group: LocalWorkers | None = None
-        self._pinned: list[PinnedWorker] = []  # by id. It is empty unless workers are stateful.
+        self._pinned = PinnedWorkers(self.scheduler, self._receiver, self.clock)
         self._job: Job | None = None
         self.pickled: PickledJob | None = None  # None unless there are pools or spawned workers
         self._seed: EpochSeed | None = None  # None between epochs
@@ -74,9 +74,8 @@ class MessageLoop:
         """True if there is a worker or a pool to wait for."""
         if self._group or self.pools.is_served:
             return True
-        if self._pinned:
-            return all(worker.place or not worker.unsent for worker in self._pinned)
-        return self.scheduler.oldest_in_flight() is not None
+        # A pool that is draining still makes the batches that it has been asked for.
+        return self.scheduler.oldest_in_flight() is not None and not self._pinned.wait_for_a_place
 
     def begin(self, job: Job, start: EpochStart) -> None:
         """Start an epoch: start the local workers if need be, and offer the job to the pools."""
@@ -92,14 +91,12 @@ class MessageLoop:
             self._group = self._group or LocalWorkers(self._context, size, depth, local_job)
             self._group.begin_epoch(settings.stateful, setup)
         if settings.stateful:
-            count, kept = settings.num_workers, self._pinned if settings.persistent else []
-            self._pinned = workers_for_epoch(count, start.stream_positions, kept)
-            for offset in range(count):
-                self.scheduler.set_source((start.first_worker + offset) % count, 1, 1, now)
+            self._pinned.begin(settings.num_workers, start.first_worker, start.stream_positions)
         elif self._group:
             self.scheduler.set_source(self._group, size, size, now)
         if self.pickled:
-            self.pools.open(JobOffer(self.pickled, setup, len(self._pinned), rank_and_size()[1]))
+            pinned = len(self._pinned.workers)
+            self.pools.open(JobOffer(self.pickled, setup, pinned, rank_and_size()[1]))
         self.pools.update()
         self._update_poll_list()
 
@@ -113,7 +110,7 @@ class MessageLoop:
         if self._group is not None:
             self._group.drop(CLIENT)
         if not self._settings.persistent:
-            group, self._group, self._pinned = self._group, None, []
+            group, self._group, self._pinned.workers = self._group, None, []
             if group is not None:
                 group.close()
                 self._update_poll_list()
@@ -143,12 +140,10 @@ class MessageLoop:
                 source.drop(CLIENT, ticket)
         for source, ticket, pending in self.scheduler.assign(self.clock.now()):
             if isinstance(source, int):
-                self._pinned[source].unsent.append((ticket, pending))
+                self._pinned.workers[source].unsent.append((ticket, pending))
             else:
                 self._submit(source, ticket, pending)
-        for worker in self._pinned:
-            if worker.unsent:
-                self._send_pinned(worker)
+        self._pinned.send_tasks(self._choose_place, self._submit)
 
     def step(self, timeout: float = PING_SECONDS) -> None:
         """Wait for the next messages, or for a wake-up, and act on them."""
@@ -168,7 +163,7 @@ class MessageLoop:
         """Say what the loop is waiting for, in words that follow "waiting for"."""
         pending = self.scheduler.oldest_in_flight()
         if pending is None:
-            return f"a pool to accept tasks: {self.pools.describe()}"
+            return f"a pool to load the dataset and accept tasks: {self.pools.describe()}"
         maker: object = self._place_of(self.scheduler.attempt_of(pending.tickets[0]).source)
         maker = "a local worker" if isinstance(maker, LocalWorkers) else maker or "a pool"
         return f"{self._name(pending)} from {maker}{pending.report}"
@@ -208,46 +203,24 @@ class MessageLoop:
         elif lost := place.submit(CLIENT, task):
             self._handle_reply(lost, place.socket, "")
 
-    def _send_pinned(self, worker: PinnedWorker) -> None:
-        """Send a worker's unsent tasks, after finding a place for it if it has none."""
-        if worker.place is None and worker.is_finished:  # It was lost, with nothing left to make.
-            self.scheduler.retire(worker.id)
-            while worker.unsent:
-                ticket, _ = worker.unsent.pop()
-                self.scheduler.finish(ticket, Exhausted(ticket), self.clock.now())
-        elif worker.place is None:
-            worker.check_replaceable()
-            worker.place = self._group or self._choose_pool(worker)
-        while worker.place is not None and worker.unsent:
-            self._submit(worker.place, *worker.unsent.pop(0), worker.id, worker.start())
-
-    def _choose_pool(self, worker: PinnedWorker) -> JobConnection | None:
-        """Return the pool for a worker, once all the pools have had their time to answer."""
+    def _choose_place(self, worker_id: int) -> Place | None:
+        """Return where a pinned worker is to run, once the pools have had their time to answer."""
         serving = [pool for pool in self.pools.connections if pool.is_serving]
         if not (serving and self.pools.started and self._seed):
-            return None
+            return self._group
         sizes = {pool: pool.workers for pool in sorted(serving, key=lambda p: p.target.address)}
-        return choose_pool(self._seed.rank * len(self._pinned) + worker.id, sizes)
-
-    def _lose_pinned(self, worker: PinnedWorker, cause: str, crashed: bool = False) -> None:
-        """Take back a worker's tasks, which `dispatch` then sends to a new one if it can."""
-        worker.lose(cause, crashed)
-        renewed = self.scheduler.renew(worker.id, self.clock.now())
-        worker.unsent = list(renewed.values())
-        for old_ticket in renewed:
-            self._receiver.forget(old_ticket)
+        return choose_pool(self._seed.rank * self._settings.num_workers + worker_id, sizes)
 
     def _lose_pool(self, connection: JobConnection, reason: str) -> None:
         """Have other workers make the batches that a pool was asked for."""
         cause = f"{connection} {reason.rstrip('.')}."
         self.scheduler.remove_source(connection, cause)
-        for worker in self._pinned:
-            if worker.place is connection:
-                self._lose_pinned(worker, cause)
+        for worker in self._pinned.at(connection):
+            self._pinned.lose(worker, cause)
         self.dispatch()
 
     def _place_of(self, source: Source) -> Place | None:
-        return self._pinned[source].place if isinstance(source, int) else source
+        return self._pinned.workers[source].place if isinstance(source, int) else source
 
     def _update_poll_list(self) -> None:
         """List what `step` polls, each with its handler. Call it when a source comes or goes."""
@@ -294,16 +267,16 @@ class MessageLoop:
             connection.draining
             and connection.state is ConnectionState.JOINED
             and not self.scheduler.count_at(connection)
-            and not any(worker.place is connection for worker in self._pinned)
+            and not self._pinned.at(connection)
         ):
             raise ConnectionLost("has been stopped")
 
     def _leave_draining(self, connection: JobConnection) -> None:
         """Send a pool no more tasks, except for pinned workers that cannot go on elsewhere."""
         self.scheduler.retire(connection)
-        for worker in self._pinned:
-            if worker.place is connection and worker.is_replaceable:
-                self._lose_pinned(worker, f"{connection} is being stopped.")
+        for worker in self._pinned.at(connection):
+            if worker.is_replaceable:
+                self._pinned.lose(worker, f"{connection} is being stopped.")
 
     def _call_or_disconnect(
         self, connection: JobConnection, action: Callable[[JobConnection], None]
@@ -335,7 +308,7 @@ class MessageLoop:
         elif isinstance(reply, messages.Lost):
             cause = f"in the pool at {pool}, {reply.cause}" if pool else reply.cause
             if isinstance(source, int):
-                self._lose_pinned(self._pinned[source], cause, reply.crashed)
+                self._pinned.lose(self._pinned.workers[source], cause, reply.crashed)
             else:
                 if pool and reply.crashed:
                     logger.warning("zmqloader: %s", cause.partition(". Its stack")[0])
@@ -348,24 +321,15 @@ class MessageLoop:
             if isinstance(outcome, IncomingBatch):
                 outcome.timing = self._timing(reply.ticket, outcome.result.held, now)
             if isinstance(maker, int):
-                self._record_pinned(self._pinned[maker], outcome)
+                self._pinned.record(maker, outcome)
             self.scheduler.finish(reply.ticket, outcome, now)
             self.dispatch()
-
-    def _record_pinned(self, worker: PinnedWorker, outcome: Outcome | Exhausted) -> None:
-        if isinstance(outcome, Exhausted):
-            worker.is_finished = True
-            self.scheduler.retire(worker.id)
-        else:
-            result = outcome.result if isinstance(outcome, IncomingBatch) else None
-            worker.record(result and messages.read_report(result))
 
     def _timing(self, ticket: int, held: float, now: float) -> BatchTiming:
         source, estimate, pending, sent, _ = self.scheduler.attempt_of(ticket)
         place, transfer = self._place_of(source), max(0.0, now - sent - held)
         if isinstance(source, int):
-            workers = sum(worker.place is place for worker in self._pinned)
-            return BatchTiming(_name_of(place), workers, held, transfer)
+            return BatchTiming(_name_of(place), len(self._pinned.at(place)), held, transfer)
         others = pending.sources.copy()
         others.remove(source)
         tried_before = tuple(map(_name_of, others))

@@ -10,15 +10,17 @@ take a lost one's place in two cases:
 
 import logging
 import pickle
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from zmqloader._base.clock import AwakeClock
 from zmqloader._base.errors import PoolError
 from zmqloader._fetch.job import StreamPosition
-from zmqloader._schedule.scheduler import MAX_CRASHES, MAX_LOSSES, PendingBatch
+from zmqloader._schedule.scheduler import MAX_CRASHES, MAX_LOSSES, PendingBatch, Scheduler
 from zmqloader._store.records import deserialize
-from zmqloader._wire.messages import Report
+from zmqloader._trainer.engine.receiver import IncomingBatch, Receiver
+from zmqloader._wire.messages import Exhausted, Report, read_report
 
 logger = logging.getLogger("zmqloader")
 
@@ -40,7 +42,7 @@ class PinnedWorker:
 
     id: int
     is_stream: bool
-    position: StreamPosition | None  # where a new worker would start, or None if none can
+    position: StreamPosition | None = None  # where a new worker would start, if one can
     place: Any = None  # the local worker group or a pool's connection, or None if it has none yet
     is_started: bool = False  # whether its place has been sent a task for it
     is_finished: bool = False  # whether its stream has run out in this epoch
@@ -98,19 +100,68 @@ class PinnedWorker:
         return pickle.dumps(self.position)
 
 
-def workers_for_epoch(
-    count: int, positions: Sequence[StreamPosition], persistent: Sequence[PinnedWorker]
-) -> list[PinnedWorker]:
-    """Return an epoch's workers. `positions` is empty unless the dataset is iterable."""
-    workers = list(persistent) or [
-        PinnedWorker(number, bool(positions), None) for number in range(count)
-    ]
-    for worker in workers:
-        position = positions[worker.id] if positions else StreamPosition()
-        has_history = worker.is_started or (worker.cause and worker.position is None)
-        worker.position = position if position.state or not has_history else None
-        worker.is_finished, worker.unsent = False, []
-    return workers
+class PinnedWorkers:
+    """A loader's pinned workers. Each is a source for the scheduler, which knows it by its id."""
+
+    def __init__(
+        self, scheduler: Scheduler[Any, Any], receiver: Receiver, clock: AwakeClock
+    ) -> None:
+        self.workers: list[PinnedWorker] = []  # by id
+        self._scheduler, self._receiver, self._clock = scheduler, receiver, clock
+
+    @property
+    def wait_for_a_place(self) -> bool:
+        return any(worker.unsent for worker in self.workers)
+
+    def at(self, place: object) -> list[PinnedWorker]:
+        return [worker for worker in self.workers if worker.place is place]
+
+    def begin(self, count: int, first: int, positions: Sequence[StreamPosition]) -> None:
+        """Start an epoch with new workers, unless there are persistent ones.
+
+        `positions` is empty unless the dataset is iterable.
+        """
+        self.workers = self.workers or [PinnedWorker(n, bool(positions)) for n in range(count)]
+        for worker in self.workers:
+            position = positions[worker.id] if positions else StreamPosition()
+            has_history = worker.is_started or (worker.cause and worker.position is None)
+            worker.position = position if position.state or not has_history else None
+            worker.is_finished, worker.unsent = False, []
+        for offset in range(count):
+            self._scheduler.set_source((first + offset) % count, 1, 1, self._clock.now())
+
+    def send_tasks(self, choose_place: Callable[[int], Any], submit: Callable[..., None]) -> None:
+        """Call `submit` for each unsent task whose worker has a place, or can be given one."""
+        for worker in self.workers:
+            if worker.unsent and worker.place is None and worker.is_finished:
+                while worker.unsent:  # It was lost with nothing left to make.
+                    ticket, _ = worker.unsent.pop()
+                    self._scheduler.retire(worker.id)
+                    self._scheduler.finish(ticket, Exhausted(ticket), self._clock.now())
+            elif worker.unsent and worker.place is None:
+                worker.check_replaceable()
+                worker.place = choose_place(worker.id)
+            while worker.unsent and worker.place is not None:
+                submit(worker.place, *worker.unsent.pop(0), worker.id, worker.start())
+
+    def record(self, worker_id: int, outcome: object) -> None:
+        """Note how a worker's task has ended."""
+        worker = self.workers[worker_id]
+        if isinstance(outcome, Exhausted):
+            worker.is_finished = True
+            self._scheduler.retire(worker_id)
+        else:
+            worker.record(
+                read_report(outcome.result) if isinstance(outcome, IncomingBatch) else None
+            )
+
+    def lose(self, worker: PinnedWorker, cause: str, crashed: bool = False) -> None:
+        """Take back a worker's tasks, which `send_tasks` then gives to a new one if it can."""
+        worker.lose(cause, crashed)
+        renewed = self._scheduler.renew(worker.id, self._clock.now())
+        worker.unsent = list(renewed.values())
+        for old_ticket in renewed:
+            self._receiver.forget(old_ticket)
 
 
 def choose_pool(number: int, sizes: Mapping[Pool, int]) -> Pool:

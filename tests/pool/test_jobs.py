@@ -1,0 +1,282 @@
+"""Each job has its own processes on a pool, and its data is held and sent once."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import psutil
+import pytest
+from faults import hashes, pool_processes, quiet_hashes, seeded
+from samples import Computed, first_time, noisy
+from support import DEADLINE, cli_error, environment, run, wait_until, write_script
+
+from zmqloader import PoolError, ZmqLoader
+
+MB = 1_000_000
+
+
+class Rows:
+    """Its samples are the first bytes of its rows, plus `offset`."""
+
+    def __init__(self, rows, offset=0):
+        self.rows, self.offset = rows, offset
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        return int(self.rows[index][0]) + self.offset
+
+
+# A pool gets the class by value, so it need not import this module.
+Rows.__qualname__ = "<locals>.Rows"
+
+
+def rows(megabytes, first=0):
+    return np.arange(first, first + 4, dtype=np.uint8).repeat(megabytes * MB // 4).reshape(4, -1)
+
+
+def read(dataset, pool, **arguments):
+    return list(ZmqLoader(dataset, None, pools=pool.address, timeout=DEADLINE, **arguments))
+
+
+def received(pool):
+    """The size of each upload so far, in whole megabytes."""
+    found = re.findall(r"received ([\d.]+) (\w+)", pool.log())
+    return [round(float(size)) if unit == "MB" else 0 for size, unit in found]
+
+
+def leave_traces(_):
+    import json
+
+    seen = getattr(json, "trace", 0), os.environ.get("TRACE"), "tabnanny" in sys.modules
+    json.trace, os.environ["TRACE"] = seen[0] + 1, "left"
+    __import__("tab" + "nanny")
+    return seen
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_nothing_crosses_to_another_job_or_a_later_epoch(start_pool, persistent):
+    pool, dataset = start_pool(workers=1), Computed(1, leave_traces)
+    arguments = {"collate_fn": tuple, "pools": pool.address, "persistent_workers": persistent}
+    first, second = (ZmqLoader(dataset, None, **arguments) for _ in range(2))
+    fresh, used = [(0, None, False)], [(1, "left", True)]
+    assert [list(first), list(second), list(first)] == [fresh, fresh, used if persistent else fresh]
+
+
+def test_no_more_workers_work_at_once_than_the_pool_has_slots(start_pool):
+    def span(_):
+        started = time.monotonic()
+        time.sleep(0.02)
+        return started, time.monotonic(), os.getpid()
+
+    pool, dataset = start_pool(workers=2), Computed(20, span)
+    kinds = {}, {}, {"num_workers": 5, "seeding": "worker"}
+    loaders = [ZmqLoader(dataset, None, pools=pool.address, **kind) for kind in kinds]
+    spans = [span for step in zip(*loaders, strict=True) for span in step]
+    assert max(sum(start <= at < end for start, end, _ in spans) for at, _, _ in spans) == 2
+    assert len({pid for _, _, pid in spans}) >= 7
+
+
+@pytest.mark.parametrize("form", [np.array, lambda data: list(data.reshape(4000, -1).copy())])
+def test_an_array_is_sent_once_whatever_else_changes(start_pool, form):
+    pool, dataset = start_pool(), Rows(form(rows(20)))
+    loader = ZmqLoader(dataset, None, sampler=[0, -1], pools=pool.address)
+    for dataset.offset in 0, 0, 10, 20:
+        assert list(loader) == [dataset.offset, dataset.offset + 3]
+    assert received(pool) == [20, 0, 0]
+    dataset.rows[0][0] = 7
+    assert list(loader) == [27, 23]
+    pool_processes(pool, "template", 1)
+    assert 20 * MB < pool.status()["job_bytes"] < 21 * MB
+
+
+def test_a_large_pickle_is_held_once_until_the_dataset_proves_to_change(start_pool):
+    pool, dataset = start_pool(), Rows([bytes([n % 4]) * 10_000 for n in range(2000)])
+    loader = ZmqLoader(dataset, None, sampler=[0, -1], pools=pool.address)
+    for dataset.offset, copies in (0, 1), (0, 1), (10, 2), (20, 2):
+        assert list(loader) == [dataset.offset, dataset.offset + 3]
+        pool_processes(pool, "template", 1)
+        assert pool.status()["job_bytes"] // (20 * MB) == copies
+    assert received(pool)[:2] == [20, 20]
+    assert received(pool)[2] < 5
+
+
+def test_equal_arrays_stay_apart_and_a_workers_write_stays_in_it(pool):
+    left, right = np.zeros(2 * MB, np.uint8), np.zeros(2 * MB, np.uint8)
+
+    def write(_):
+        left[0] += 1
+        return int(left[0]), int(right[0])
+
+    loader = ZmqLoader(Computed(1, write), None, collate_fn=tuple, pools=pool.address)
+    assert [*loader, *loader] == [(1, 0), (1, 0)]
+
+
+def test_ranks_share_one_template_and_have_workers_of_their_own(start_pool, tmp_path):
+    pool = start_pool(workers=1)
+    script = f"""
+        import os, sys, numpy as np, zmqloader
+
+        class Rows:
+            data = np.ones((2, 10_000_000), np.uint8)
+            def __len__(self):
+                return 1
+            def __getitem__(self, index):
+                return os.getppid(), os.getpid(), os.environ["RANK"]
+
+        loader = zmqloader.ZmqLoader(Rows(), None, pools="{pool.address}")
+        print(*next(iter(loader)), flush=True)
+        sys.stdin.read()
+    """
+    command, pipes = write_script(tmp_path, script), dict.fromkeys(["stdin", "stdout"], -1)
+    with (
+        subprocess.Popen(command, env=environment(RANK="0"), text=True, **pipes) as first,
+        subprocess.Popen(command, env=environment(RANK="1"), text=True, **pipes) as second,
+    ):
+        lines = [rank.stdout.readline().split() for rank in (first, second)]
+    templates, workers, ranks = zip(*lines, strict=True)
+    assert (len(set(templates)), len(set(workers)), ranks) == (1, 2, ("0", "1"))
+    assert received(pool) == [20]
+
+
+def test_a_new_loader_for_each_epoch_finds_its_job_still_there(start_pool):
+    pool, dataset = start_pool(), Rows(rows(20))
+    assert read(dataset, pool) == read(dataset, pool) == [0, 1, 2, 3]
+    assert received(pool) == [20]
+
+
+def test_the_epoch_has_the_arrays_as_they_were_at_iter(start_pool):
+    pool, dataset = start_pool(), Rows(rows(40))
+    batches = iter(ZmqLoader(dataset, None, pools=pool.address))
+    dataset.rows[:] = 9
+    assert list(batches) == [0, 1, 2, 3]
+
+
+def test_an_array_that_has_changed_before_a_pool_fetches_it_is_refused(start_pool):
+    pool, dataset = start_pool(), Rows(rows(20))
+    batches = iter(ZmqLoader(dataset, None, sampler=[0] * 1000, pools=pool.address))
+    dataset.rows[:] = 9
+    pool.process.kill()
+    start_pool(bind=pool.address)
+    with pytest.raises(PoolError, match=r"changed in place since iter\(\)"):
+        for sample in batches:
+            assert sample == 0
+
+
+def test_a_job_past_the_limit_is_declined_and_the_others_go_on(start_pool, caplog):
+    pool = start_pool("--job-memory", "30MB")
+    other = iter(ZmqLoader(Rows(rows(20)), None, sampler=[3] * 50, pools=pool.address))
+    large = Rows(rows(20, first=10))
+    with pytest.raises(PoolError, match=f"{pool.address} has no room .* is 30 MB.*--job-memory"):
+        read(large, pool)
+    assert read(large, pool, num_workers=1) == [10, 11, 12, 13]
+    assert "has no room for this dataset of 20" in caplog.text
+    assert list(other) == [3] * 50
+    del other
+    wait_until(lambda: not pool.status()["clients"], "the other trainer has left")
+    assert read(large, pool) == [10, 11, 12, 13]
+    assert "not a size" in cli_error("serve", "--job-memory", "plenty")
+
+
+def test_a_dataset_that_crashes_as_it_is_loaded_harms_no_other_job(start_pool):
+    class Fatal:
+        def __reduce__(self):
+            return signal.raise_signal, (signal.SIGKILL,)
+
+    pool = start_pool(workers=1)
+    other = iter(ZmqLoader(range(50), None, pools=pool.address))
+    with pytest.raises(PoolError, match=r"could not load the dataset.*killed by SIGKILL"):
+        read([Fatal()], pool)
+    assert list(other) == list(range(50))
+
+
+def test_a_job_that_failed_to_load_is_loaded_again(pool, tmp_path):
+    class Late:
+        def __reduce__(self):
+            return os.path.getsize, (str(tmp_path / "x"),)
+
+    loader = ZmqLoader([Late()], None, pools=pool.address)
+    with pytest.raises(FileNotFoundError) as caught:
+        list(loader)
+    assert "while unpickling the dataset" in str(caught.value.__cause__)
+    (tmp_path / "x").write_text("abc")
+    assert list(loader) == [3]
+
+
+@pytest.mark.parametrize("kind", ["template", "program"])
+def test_a_job_whose_process_is_killed_is_loaded_again(start_pool, kind):
+    pool, dataset = start_pool(), noisy(60)
+    events = {5: lambda: pool_processes(pool, kind, 1)[0].kill()}
+    assert hashes(seeded(dataset, pools=pool.address), events) == quiet_hashes(dataset)
+
+
+def test_a_pool_whose_blank_process_dies_says_so_and_exits(start_pool):
+    pool = start_pool()
+    pool_processes(pool, "blank", 1)[0].kill()
+    assert pool.process.wait(DEADLINE) == 1
+    assert "that this pool's jobs are forked from has died" in pool.log()
+
+
+def test_no_part_of_a_start_is_taken_for_a_hang(pool, caplog):
+    class SlowToLoad:
+        def __reduce__(self):
+            return time.sleep, (2,)
+
+    state = [SlowToLoad()]
+
+    def read_slowly_at_first(index):
+        time.sleep(2 * len(state))
+        state.clear()
+        return index
+
+    loader = ZmqLoader(
+        Computed(2, read_slowly_at_first), 2, pools=pool.address, hang_timeout=0.1,
+        worker_init_fn=lambda _: time.sleep(2),
+    )  # fmt: skip
+    assert [batch.tolist() for batch in loader] == [[0, 1]]
+    assert not caplog.text
+
+
+def test_a_worker_that_is_slow_to_start_is_not_killed_for_being_overtaken(start_pool, tmp_path):
+    started = []
+
+    def read_pid(_):
+        if not started and first_time(tmp_path / "slow"):
+            time.sleep(7)
+        started.append(time.sleep(0.02))
+        return os.getpid()
+
+    pool, makers = start_pool(), set()
+    loader = ZmqLoader(Computed(16, read_pid), None, pools=pool.address, persistent_workers=True)
+    wait_until(lambda: makers.update(loader) or len(makers) == 2, "both workers make batches")
+    assert pool.status()["restarts"] == 0
+
+
+def test_a_pool_that_cannot_fork_spawns_workers_for_each_job(start_pool, tmp_path):
+    source = "import zmqloader._workers.processes as p; p.FORKS_BY_DEFAULT = False"
+    write_script(tmp_path, source, "sitecustomize.py")
+    pool = start_pool(workers=1, env=environment(PYTHONPATH=str(tmp_path)))
+    dataset = Rows(rows(4))
+    assert (
+        read(dataset, pool) == read(dataset, pool, num_workers=2, seeding="worker") == [0, 1, 2, 3]
+    )
+    (parent,) = read(Computed(1, lambda _: os.getppid()), pool)
+    assert parent == pool.process.pid
+    wait_until(lambda: not psutil.Process(parent).children(), "the workers have ended")
+
+
+def test_a_trainer_with_no_temporary_folder_can_send_a_large_pickle(pool, tmp_path):
+    script = f"""
+        import tempfile, zmqloader
+
+        dataset = [b"x" * 20_000_000]
+        loader = zmqloader.ZmqLoader(dataset, None, collate_fn=len, pools="{pool.address}")
+        tempfile.tempdir, tempfile._candidate_tempdir_list = None, list
+        print(*loader)
+    """
+    assert run(write_script(tmp_path, script)).stdout == "20000000\n"
