@@ -128,3 +128,23 @@ def rebuild_tensor(plain: Any, kind: type, requires_grad: bool, attributes: Any)
     return torch._tensor._rebuild_from_type_v2(
         torch.Tensor._make_subclass, kind, arguments, attributes or {}
     )
+
+
+def swap_memory(storage: Any, other: Any) -> bool:
+    """Exchange the memory of two storages of one size. Return False if this torch cannot."""
+    if not hasattr(storage, "_swap_data_ptr_"):
+        return False
+    storage._swap_data_ptr_(other)
+    return True
+
+
+def split_typed_storage(storage: Any) -> tuple[Any, Any]:
+    """Return a TypedStorage's bytes, as an UntypedStorage, and its dtype."""
+    return storage._untyped_storage, storage.dtype
+
+
+def rebuild_typed_storage(untyped: Any, dtype: Any) -> Any:
+    """Undo `split_typed_storage`, without the warning that TypedStorage is deprecated."""
+    import torch
+
+    return torch.TypedStorage(wrap_storage=untyped, dtype=dtype, _internal=True)

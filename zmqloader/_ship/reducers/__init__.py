@@ -1,0 +1,8 @@
+"""This package has the rules by which values.py pickles arrays and open files.
+
+- arrays.py pickles arrays and tensors as views of memory.
+- memory.py says where an array's bytes lie, and whether they are shared or map a file.
+- open_files.py sends a file as its path, and checks that a worker finds the same one.
+- file_readers.py pickles text files, compressed files, images, HDF5 files and LMDB handles.
+- job_contents.py lists the objects in a job, and names the attributes that hold them.
+"""
