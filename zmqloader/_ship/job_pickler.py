@@ -36,7 +36,7 @@ def dump_job(job: Any, output: Any, buffer_callback: BufferCallback) -> DumpedJo
     # cloudpickle would take to be importable.
     if script := sys.modules.get("__mp_main__"):
         cloudpickle.register_pickle_by_value(script)
-    pickler = _JobPickler(output, buffer_callback)
+    pickler = _JobPickler(job, output, buffer_callback)
     try:
         pickler.dump(job)
     except Exception as error:
@@ -52,9 +52,9 @@ def load_job(stream: Any, buffers: Iterable[memoryview]) -> Any:
 class _JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
     """A cloudpickle pickler that also keeps file names, for tracebacks, and each class's origin."""
 
-    def __init__(self, output: Any, buffer_callback: BufferCallback) -> None:
+    def __init__(self, job: Any, output: Any, buffer_callback: BufferCallback) -> None:
         super().__init__(output, 5, buffer_callback)
-        self.values = ValueReducer()
+        self.values = ValueReducer(job)
         self.imports: set[str] = set()
         self.last_reduced: Any = None
         generators = pickling.global_generators()
