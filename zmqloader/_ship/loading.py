@@ -14,6 +14,7 @@ from zmqloader._ship.importer import ShippedModules
 from zmqloader._ship.job_pickler import load_job
 from zmqloader._ship.parts import Outline
 from zmqloader._ship.process_settings import ProcessSettings
+from zmqloader._ship.shared_values import write_shared_values
 from zmqloader._ship.user_code import UserCode
 
 
@@ -77,6 +78,7 @@ class JobLoader:
         )
         stream = io.BufferedReader(_Joined(parts[key] for key, _ in outline.pickle))
         parts.clear()
+        write_shared_values(setup.shared_values)
         try:
             with setup.settings.while_loading():
                 job = load_job(stream, buffers)
