@@ -80,8 +80,8 @@ def test_other_workers_carry_on_without_an_unreachable_pool(impatient, idle_port
 
 
 def test_a_dataset_that_cannot_be_pickled_is_explained(pool):
-    with pytest.raises(PoolError, match=r"cannot be pickled for a pool.*_thread.lock"):
-        list(ZmqLoader([threading.Lock()], pools=pool.address))
+    with pytest.raises(PoolError, match=r"cannot be pickled for a pool.*threading.Thread"):
+        list(ZmqLoader([threading.Thread()], pools=pool.address))
 
 
 def test_a_worker_stuck_for_a_departed_trainer_is_replaced(start_pool, tmp_path):
