@@ -128,3 +128,14 @@ def rebuild_tensor(plain: Any, kind: type, requires_grad: bool, attributes: Any)
     return torch._tensor._rebuild_from_type_v2(
         torch.Tensor._make_subclass, kind, arguments, attributes or {}
     )
+
+
+def pretend_process_group(rank: int, world_size: int, backend: str) -> None:
+    """Make `torch.distributed` answer as in that rank. A collective raises, as it has no peers."""
+    from torch.distributed import distributed_c10d
+
+    c10d: Any = distributed_c10d
+    group = c10d.ProcessGroup(rank, world_size)
+    c10d._world.pg_map[group] = backend, None
+    c10d._world.pg_group_ranks[group] = {number: number for number in range(world_size)}
+    c10d._update_default_pg(group)

@@ -15,7 +15,9 @@ from typing import Any
 
 import numpy as np
 
-# For each class that came with a job, the id of the trainer's original.
+# The classes that came with this process's job, by their number in its pickle.
+job_classes: dict[int, type] = {}
+# For each of them, the id of the trainer's original. Ranks that share a job each have their own.
 original_ids: weakref.WeakKeyDictionary[type, int] = weakref.WeakKeyDictionary()
 
 
@@ -36,7 +38,7 @@ class Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, type) and value.__module__ != "builtins":
             module, name = value.__module__, value.__qualname__
-            if module in ("__main__", "__mp_main__") or _look_up(module, name) is not value:
+            if module in ("__main__", "__mp_main__") or look_up(module, name) is not value:
                 return _find_class, (module, name, original_ids.get(value, id(value)))
         return NotImplemented
 
@@ -56,7 +58,7 @@ def global_generators() -> dict[str, Any]:
     return generators
 
 
-def _look_up(module: str, name: str) -> Any:
+def look_up(module: str, name: str) -> Any:
     found: Any = sys.modules.get(module)
     for part in name.split("."):
         found = getattr(found, part, None)
@@ -80,7 +82,7 @@ def _find_class(module: str, name: str, original_id: int) -> type:
             return candidate
     if not same_name:
         raise pickle.UnpicklingError(f"the class {module}.{name} is not defined in this process")
-    current: type = _look_up(module, name)
+    current: type = look_up(module, name)
     return current if current in same_name else same_name[-1]
 
 

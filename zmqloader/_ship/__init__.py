@@ -2,6 +2,11 @@
 
 - pickled_job.py turns a job into the bytes that a pool or a spawned worker gets.
 - user_code.py decides which modules are the user's own, and gathers their source.
-- import_graph.py reads from a module's source which other modules it needs.
+- job_pickler.py pickles a job, with the globals and class attributes that its code can reach.
+- code_pickler.py pickles the functions and classes in a job, and rebuilds them.
+- reach.py finds those globals and class attributes.
+- places.py names what an import makes, and gives it the trainer's attributes in another process.
+- process_settings.py brings the trainer's environment variables and libraries' settings to workers.
+- import_graph.py reads which modules a module needs, and which names a function uses.
 - importer.py runs in a pool's worker, and imports the modules that came with a job.
 """

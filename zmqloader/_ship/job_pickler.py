@@ -1,25 +1,46 @@
 """This module pickles a job for a process that has not run the user's script, and loads it there.
 
 The functions and classes that such a process could not import are pickled by value, with their
-code. Ranks whose jobs are equal must get equal bytes, because a pool then holds the job only once.
+code. The others are imported there, and are then given the globals and attributes that they have in
+the trainer. All of it goes through one pickler, so an object that has two names stays one object.
+
+Ranks whose jobs are equal must get equal bytes, because a pool then holds the job only once.
 """
 
+import functools
 import importlib
 import pickle
 import sys
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import cloudpickle
 
-from zmqloader._codec import pickling
+from zmqloader._base.errors import warn
+from zmqloader._ship import places, user_code
+from zmqloader._ship.code_pickler import BufferCallback, Call, CodePickler
+from zmqloader._ship.places import Deleted, HostPath, KeepOnly, Place
 from zmqloader._ship.process_settings import ProcessSettings
+from zmqloader._ship.reach import (
+    Change,
+    Reach,
+    globals_of,
+    imported_from_library,
+    is_users_function,
+    made_by_import,
+    submodules_used_by,
+)
 from zmqloader._ship.shared_values import SharedValues
-from zmqloader._ship.values import ValueReducer, explain_unpicklable
+from zmqloader._ship.values import explain_unpicklable
 
-# This is offered each array's memory. It returns True to have the bytes copied into the pickle.
-BufferCallback = Callable[[pickle.PickleBuffer], bool]
+_ATOMS = {type(None), bool, int, float, complex, str, bytes, KeepOnly}
+_CODE = {types.FunctionType, functools._lru_cache_wrapper}
+# If a global from one of these packages cannot be pickled, the one that an import makes is as good.
+_STATELESS = {"_thread", "threading", "logging", "loguru", "structlog", "zmqloader"}
+
+_warned: set[str] = set()
 
 
 class DumpedJob(NamedTuple):
@@ -36,62 +57,139 @@ def dump_job(job: Any, output: Any, buffer_callback: BufferCallback) -> DumpedJo
     # cloudpickle would take to be importable.
     if script := sys.modules.get("__mp_main__"):
         cloudpickle.register_pickle_by_value(script)
+    plugins = user_code.plugin_libraries()
     pickler = _JobPickler(output, buffer_callback)
     try:
+        pickler.dump(" ".join(plugins))
         pickler.dump(job)
+        while changes := pickler.take_changes():
+            pickler.dump(changes)
+        pickler.dump(None)
     except Exception as error:
         raise explain_unpicklable(job, error, pickler.last_reduced) from error
-    return DumpedJob(sorted(pickler.imports), ProcessSettings.capture(), pickler.values.shared)
+    for name, message in pickler.left_out.items():
+        if name not in _warned:
+            _warned.add(name)
+            warn(message)
+    imports = pickler.reach.imports - set(places.SCRIPTS)
+    strings = pickler.reach.strings | user_code.strings_on_import(imports)
+    settings = ProcessSettings.capture(strings, pickler.classes)
+    # Importing in the trainer's order gets through circular imports as the trainer did.
+    in_order = [name for name in sys.modules.copy() if name in imports or name in plugins]
+    return DumpedJob(in_order, settings, pickler.values.shared)
 
 
 def load_job(stream: Any, buffers: Iterable[memoryview]) -> Any:
     """Load what `dump_job` wrote. `buffers` are those that were not copied into the pickle."""
-    return pickle.load(stream, buffers=buffers)
+    unpickler = _JobUnpickler(stream, buffers=buffers)
+    for plugin in unpickler.load().split():
+        with suppress(Exception):  # the job may have no need of it
+            importlib.import_module(plugin)
+    job = unpickler.load()
+    changes = [change for some in iter(unpickler.load, None) for change in some]
+    places.assign_all(changes)
+    return job
 
 
-class _JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """A cloudpickle pickler that also keeps file names, for tracebacks, and each class's origin."""
+class _JobUnpickler(pickle.Unpickler):
+    """Loads the sets that `_JobPickler.persistent_id` has put in order."""
+
+    def persistent_load(self, pid: Any) -> Any:
+        return pid
+
+
+class _JobPickler(CodePickler):
+    """Also pickles the globals and class attributes that the job's code can reach."""
 
     def __init__(self, output: Any, buffer_callback: BufferCallback) -> None:
-        super().__init__(output, 5, buffer_callback)
-        self.values = ValueReducer()
-        self.imports: set[str] = set()
+        super().__init__(output, buffer_callback)
+        self.reach = Reach()
         self.last_reduced: Any = None
-        generators = pickling.global_generators()
-        self._global_names = {id(value): name for name, value in generators.items()}
+        self.left_out: dict[str, str] = {}  # a warning for each attribute that does not travel
+        self._kinds: set[type] = set()
+        self._trial: CodePickler | None = None
+        self._errors: dict[int, tuple[Any, str]] = {}
+
+    def persistent_id(self, value: Any) -> Any:
+        """Put a set of strings in order. No other hook of the pickler is shown a set."""
+        if (type(value) is set or type(value) is frozenset) and len(value) > 1:
+            return self._stand_in(value, functools.partial(_in_order, value))
+        return None
 
     def reducer_override(self, value: Any) -> Any:
         self.last_reduced = value
-        # `from random import choice` gives a method of the global generator. A copy of that
-        # generator would never be seeded, so the worker's own global one takes its place.
-        if id(value) in self._global_names:
-            return _global_generator, (self._global_names[id(value)],)
-        if (reduced := self.values.reduce(value)) is not NotImplemented:
-            return reduced
-        if isinstance(value, types.CodeType):
-            return _restore_code, (*self.dispatch_table[types.CodeType](value), value.co_filename)
-        reduced = super().reducer_override(value)
-        if isinstance(value, type) and reduced is not NotImplemented and len(reduced) > 2:
-            return _restore_class, (*reduced[:2], value.__qualname__, id(value)), *reduced[2:]
-        if isinstance(value, type | types.FunctionType) and reduced is NotImplemented:
-            self.imports.add(value.__module__)
-        elif isinstance(value, types.ModuleType):
-            self.imports.add(value.__name__)
-        return reduced
+        kind = type(value)
+        if kind in _CODE or kind not in self._kinds or issubclass(kind, type | types.ModuleType):
+            self._kinds.add(kind)
+            self.reach.add(value)
+            if place := made_by_import(value):
+                self.reach.imports.add(place.module)
+                # The code that unpickles an instance may depend on globals, so they go first.
+                if issubclass(kind, type) and is_users_function(getattr(value, "__setstate__", 0)):
+                    return places.find, (place,), self.take_changes(), None, None, _assign_all
+        return super().reducer_override(value)
+
+    def take_changes(self) -> list[Change]:
+        """Return the attributes that have become reachable, as `places.assign` takes them."""
+        changes = []
+        for owner, name, value in self.reach.take():
+            sent = self._prepare(owner, name, value, "They use the one that an import makes")
+            changes += [(owner, name, one) for one in sent]
+        return changes
+
+    def _globals_of(self, function: types.FunctionType) -> tuple[dict[str, Any], list[Any]]:
+        owner, known = Place(str(function.__globals__.get("__name__"))), {}
+        can_import = places.is_importable(owner.module)
+        result = "They use the one that an import makes" if can_import else "They do not have it"
+        for name, value in globals_of(function).items():
+            if value is not Deleted:
+                fallback = [owner._replace(path=name)] * can_import
+                for one in self._prepare(owner, name, value, result) or fallback:
+                    known[name] = one
+        submodules = submodules_used_by(function)
+        self.reach.imports.update(place.module for place in submodules)
+        return known, [Call(places.find, place) for place in submodules]
+
+    def _prepare(self, owner: Place, name: str, value: Any, result: str) -> list[Any]:
+        """Return what to pickle for an attribute, in a list that is empty if it cannot travel."""
+        if places.is_absolute_path(value) and places.is_importable(owner.module):
+            return [HostPath.of(value, owner.module)]
+        if type(value) in _ATOMS or value is Deleted:
+            return [value]
+        if place := imported_from_library(owner, name, value) or made_by_import(value):
+            self.reach.imports.add(place.module)
+            return [place]
+        if error := self._try(value):
+            if type(value).__module__.partition(".")[0] not in _STATELESS:
+                self.left_out[f"{owner}.{name}"] = (
+                    f"zmqloader: {owner}.{name} cannot be sent to a pool's or spawned workers "
+                    f"({error}). {result}."
+                )
+            return []
+        return [value]
+
+    def _can_travel(self, value: Any) -> bool:
+        return not self._try(value)
+
+    def _try(self, value: Any) -> str:
+        """Return why a value cannot be pickled, or nothing. A failure would spoil a real pickle."""
+        if id(value) not in self._errors:
+            self._errors[id(value)] = value, ""
+            nowhere = types.SimpleNamespace(write=lambda _: None)
+            self._trial = self._trial or CodePickler(nowhere, lambda _: False)
+            try:
+                self._trial.dump(value)
+            except Exception as error:
+                self._trial, self._errors[id(value)] = None, (value, str(error) or repr(error))
+        return self._errors[id(value)][1]
 
 
-def _global_generator(name: str) -> Any:
-    importlib.import_module(name)
-    return pickling.global_generators()[name]
+def _in_order(items: Any) -> Call | None:
+    with suppress(Exception):  # they cannot be compared
+        if set(map(type, items)) <= {str, bytes, tuple}:
+            return Call(type(items), sorted(items))
+    return None
 
 
-def _restore_code(make: Any, arguments: tuple[Any, ...], filename: str) -> Any:
-    return make(*arguments).replace(co_filename=filename)
-
-
-def _restore_class(make: Any, arguments: tuple[Any, ...], name: str, original_id: int) -> type:
-    """Rebuild a class that came with a job, and note which of the trainer's classes it copies."""
-    restored: type = make(*arguments)
-    restored.__qualname__ = name
-    pickling.original_ids[restored] = original_id
-    return restored
+def _assign_all(_kind: type, changes: list[Change]) -> None:
+    places.assign_all(changes)

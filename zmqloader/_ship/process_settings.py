@@ -1,25 +1,210 @@
 """This module brings the settings of the trainer's process to workers that were not forked from it.
 
 They may differ from rank to rank, so they are applied in each worker, and not in a job's template.
+A library's settings wait until the worker imports that library.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import builtins
+import logging
+import os
+import pickle
+import re
+import sys
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from zmqloader._base import torch_private
+from zmqloader._base.import_hooks import when_imported
+from zmqloader._codec import pickling
+
+
+class _Switch(NamedTuple):
+    """One setting of a library: an attribute, or a function to read it and another to set it."""
+
+    module: str
+    name: str
+    setter: str = ""
+
+    def read(self, module: Any) -> Any:
+        return getattr(module, self.name)() if self.setter else getattr(module, self.name)
+
+    def write(self, pickled: bytes, module: Any) -> None:
+        value = pickle.loads(pickled)
+        if not hasattr(module, self.name) or self.read(module) == value:
+            return
+        if not self.setter:
+            setattr(module, self.name, value)
+        elif isinstance(value, dict):
+            getattr(module, self.setter)(**value)
+        else:
+            getattr(module, self.setter)(value)
+
+
+_SWITCHES = (
+    _Switch("torch", "get_default_dtype", "set_default_dtype"),
+    _Switch("torch", "is_grad_enabled", "set_grad_enabled"),
+    _Switch("torch", "are_deterministic_algorithms_enabled", "use_deterministic_algorithms"),
+    _Switch("torch", "get_float32_matmul_precision", "set_float32_matmul_precision"),
+    _Switch("torchvision", "get_image_backend", "set_image_backend"),
+    _Switch("torchvision", "get_video_backend", "set_video_backend"),
+    _Switch("numpy", "geterr", "seterr"),
+    _Switch("PIL.Image", "MAX_IMAGE_PIXELS"),
+    _Switch("PIL.ImageFile", "LOAD_TRUNCATED_IMAGES"),
+    _Switch("PIL.PngImagePlugin", "MAX_TEXT_CHUNK"),
+    _Switch("PIL.PngImagePlugin", "MAX_TEXT_MEMORY"),
+    _Switch("cv2", "useOptimized", "setUseOptimized"),
+    _Switch("csv", "field_size_limit", "field_size_limit"),
+    _Switch("socket", "getdefaulttimeout", "setdefaulttimeout"),
+    _Switch("sys", "getrecursionlimit", "setrecursionlimit"),
+)
+
+# Launchers tell each rank its place with these. A worker never sees the pool's own values of them.
+_RANK_VARIABLES = """
+    RANK WORLD_SIZE LOCAL_RANK LOCAL_WORLD_SIZE GROUP_RANK GROUP_WORLD_SIZE NODE_RANK ROLE_RANK
+    ROLE_WORLD_SIZE SLURM_PROCID SLURM_LOCALID SLURM_NODEID SLURM_NTASKS PMI_RANK PMI_SIZE
+    OMPI_COMM_WORLD_RANK OMPI_COMM_WORLD_SIZE OMPI_COMM_WORLD_LOCAL_RANK OMPI_COMM_WORLD_LOCAL_SIZE
+""".split()
+# These describe one host's installation. OpenCV and torch set the last three as they load.
+_NEVER_SENT = re.compile(r"ZMQLOADER_.*|PYTHONPATH|LD_LIBRARY_PATH|QT_QPA_.*|TORCHINDUCTOR_.*")
+
+
+def _first_environment() -> dict[str, str]:
+    """Return the environment that this process started with, or failing that the present one."""
+    with suppress(OSError, ValueError):  # a program that sets its title overwrites the original
+        entries = os.fsdecode(Path("/proc/self/environ").read_bytes()).removesuffix("\0")
+        return dict(entry.split("=", 1) for entry in entries.split("\0"))
+    return dict(os.environ)
+
+
+_FIRST_ENVIRONMENT = _first_environment()
 
 
 @dataclass(frozen=True)
 class ProcessSettings:
     """The settings of a trainer's process. Unpickling them must not import the user's modules."""
 
+    variables: dict[str, str | None]  # None for one that is not set
+    fallback_variables: dict[str, str]  # these count only where the worker has no such variable
+    argv: list[str]
+    switches: dict[_Switch, bytes]  # pickled, because loading a dtype would import torch
+    loggers: dict[str, tuple[int, bool]]  # each one's level, and whether it is disabled
+    logging_disabled_up_to: int
+    warning_filters: list[tuple[Any, ...]]  # with each category as its module and name
+    process_group: tuple[int, int, str] | None  # the rank, the world size and the backend
+    class_ids: list[int]  # the trainer's id of each class that the job's pickle holds by value
+
     @classmethod
-    def capture(cls) -> "ProcessSettings":
-        return cls()
+    def capture(cls, strings: Iterable[str], classes: Iterable[type]) -> "ProcessSettings":
+        """Read the settings. `strings` are those in the job's code, which may name variables."""
+        now = {name: value for name, value in os.environ.items() if not _NEVER_SENT.fullmatch(name)}
+        first = {n: v for n, v in _FIRST_ENVIRONMENT.items() if not _NEVER_SENT.fullmatch(n)}
+        changed = {name for name, _ in now.items() ^ first.items()}
+        switches = {}
+        for switch in _SWITCHES:
+            with suppress(KeyError, AttributeError, RuntimeError):  # this process has no such one
+                switches[switch] = pickle.dumps(switch.read(sys.modules[switch.module]))
+        loggers = {"": logging.root, **logging.root.manager.loggerDict}
+        return cls(
+            variables={name: now.get(name) for name in sorted(changed.union(_RANK_VARIABLES))},
+            fallback_variables={name: now[name] for name in sorted(now.keys() & strings)},
+            argv=list(map(str, sys.argv)),
+            switches=switches,
+            loggers={
+                name: (logger.level, logger.disabled)
+                for name, logger in loggers.items()
+                if isinstance(logger, logging.Logger)
+            },
+            logging_disabled_up_to=logging.root.manager.disable,
+            warning_filters=[
+                (action, message, (category.__module__, category.__qualname__), *others)
+                for action, message, category, *others in warnings.filters
+                if isinstance(category, type)
+            ],
+            process_group=_process_group(),
+            class_ids=list(map(id, classes)),
+        )
 
     @contextmanager
     def while_loading(self) -> Iterator[None]:
         """Apply what imports and unpickling depend on, and undo that when the block ends."""
-        yield
+        variables = {n: os.environ.get(n) for n in (*self.variables, *self.fallback_variables)}
+        argv = sys.argv.copy()
+        self._apply_command_line()
+        try:
+            yield
+        finally:
+            _set_variables(variables)
+            sys.argv[:] = argv
 
     def apply(self) -> None:
         """Apply the settings for good. A worker calls this once, after its job has been loaded."""
+        self._apply_command_line()
+        for switch, value in self.switches.items():
+            when_imported(switch.module, partial(switch.write, value))
+        if group := self.process_group:
+            when_imported("torch", lambda _: torch_private.pretend_process_group(*group))
+        self._apply_logging()
+        warnings.resetwarnings()
+        filters: Any = warnings.filters
+        filters += [
+            (action, message, _category(*category), *others)
+            for action, message, category, *others in self.warning_filters
+        ]
+        for number, kind in pickling.job_classes.items():
+            pickling.original_ids[kind] = self.class_ids[number]
+
+    def _apply_command_line(self) -> None:
+        _set_variables(self.variables)
+        for name, value in self.fallback_variables.items():
+            os.environ.setdefault(name, value)
+        sys.argv[:] = self.argv
+
+    def _apply_logging(self) -> None:
+        logging.disable(self.logging_disabled_up_to)
+        for name, (level, disabled) in self.loggers.items():
+            if level or disabled or not name or name in logging.root.manager.loggerDict:
+                _set_logger(name, level, disabled)
+                # A library may set its logger's level when it is imported.
+                if name and (package := name.partition(".")[0]) not in sys.modules:
+                    when_imported(package, partial(_set_logger, name, level, disabled))
+
+
+def _set_logger(name: str, level: int, disabled: bool, _module: Any = None) -> None:
+    logger = logging.getLogger(name)
+    logger.disabled = disabled
+    if logger.level != level:  # setting it clears the cache of every logger
+        logger.setLevel(level)
+
+
+def _set_variables(variables: dict[str, str | None]) -> None:
+    for name, value in variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+
+
+def _process_group() -> tuple[int, int, str] | None:
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return distributed.get_rank(), distributed.get_world_size(), str(distributed.get_backend())
+    return None
+
+
+class _MatchesByName(type):
+    """The type of a stand-in for a category of warnings, whose own module need not be imported."""
+
+    def __subclasscheck__(cls, other: type) -> bool:
+        name = cls.__module__, cls.__name__
+        return any((base.__module__, base.__qualname__) == name for base in other.__mro__)
+
+
+def _category(module: str, name: str) -> Any:
+    if module == "builtins" and hasattr(builtins, name):
+        return getattr(builtins, name)
+    return _MatchesByName(name, (Warning,), {"__module__": module})

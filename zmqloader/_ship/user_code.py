@@ -1,5 +1,6 @@
 """This module tells the user's own modules from libraries, and gathers their source for pools."""
 
+import functools
 import importlib.machinery
 import importlib.util
 import logging
@@ -8,6 +9,7 @@ import re
 import struct
 import sys
 import sysconfig
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,6 +23,8 @@ _INSTALLED = re.compile(
     rf"[/\\](site|dist)-packages([/\\]|$)|^{re.escape(_STANDARD_LIBRARY + os.sep)}"
 )
 _NOT_SHIPPED = {"__main__", "__mp_main__", "sitecustomize", "usercustomize"}
+# An unused import of a library with more modules than this is a leftover, and not a plug-in.
+_LARGEST_PLUGIN = 30
 
 
 class ModuleSource(NamedTuple):
@@ -51,6 +55,9 @@ class _SeenModule(NamedTuple):
 
 # Each imported module's source as it was when first seen, since its file may be edited in a run.
 _seen: dict[str, _SeenModule] = {}
+# What each search for a module that is not imported has found, and the files' times back then.
+_searches: dict[str, _SeenModule | None] = {}
+_times: dict[str, int] = {}
 
 
 def is_library(module: str | None, filename: str | None = None) -> bool:
@@ -59,24 +66,92 @@ def is_library(module: str | None, filename: str | None = None) -> bool:
     if package in ("__main__", "zmqloader"):
         return package == "zmqloader"
     if os.path.isabs(path := filename or _filename(str(module))):
-        return _INSTALLED.search(path) is not None
+        return _is_installed(path)
     return package in sys.stdlib_module_names
+
+
+@functools.lru_cache(maxsize=8192)
+def _is_installed(path: str) -> bool:
+    return _INSTALLED.search(path) is not None
+
+
+def is_users(module: str) -> bool:
+    """Return True if this is one of the user's own modules, other than the script."""
+    return _find(module) is not None
+
+
+def imports_of(module: str) -> Imports | None:
+    """Return what the script or one of the user's modules imports."""
+    seen = _script() if module == "__main__" else _find(module)
+    return seen and seen.imports
+
+
+def words_in(module: str) -> frozenset[str]:
+    """Return every word in the source of one of the user's modules."""
+    return _words(seen.source.text) if (seen := _find(module)) else frozenset()
+
+
+@functools.lru_cache(maxsize=1024)
+def _words(text: bytes) -> frozenset[str]:
+    return frozenset(re.findall(r"\w+", text.decode(errors="replace")))
+
+
+def strings_on_import(modules: Iterable[str]) -> set[str]:
+    """Return the constants that the user's code may use while these modules are being imported."""
+    strings: set[str] = set()
+    pending, done = list(modules), {"__main__"}
+    while pending:
+        if (name := pending.pop()) not in done:
+            done.add(name)
+            if name in sys.modules and (seen := _find(name)):
+                strings |= seen.imports.strings
+                pending += [*seen.imports.anywhere, name.rpartition(".")[0]]
+    return strings
+
+
+def plugin_libraries() -> list[str]:
+    """Return the small libraries that the user's code imports and never uses, such as codecs."""
+    _forget_stale_searches()
+    loaded = sys.modules.copy()
+    sources = filter(None, [_script(), *map(_find, _loaded_user_modules(loaded))])
+    unused = {name for seen in sources for name in seen.imports.unused if name in loaded}
+    return [
+        name
+        for name in sorted(unused)
+        if _top(name) not in {*sys.stdlib_module_names, "zmqloader"}
+        and is_library(name)
+        and _is_small(name if _top(name) == "PIL" else _top(name))
+    ]
+
+
+@functools.cache
+def _is_small(package: str) -> bool:
+    return sum(name.startswith(f"{package}.") for name in sys.modules.copy()) <= _LARGEST_PLUGIN
+
+
+def _loaded_user_modules(loaded: dict[str, Any]) -> list[str]:
+    packages = {name for name in loaded if "." not in name and _find(name)}
+    return [name for name in loaded if name.partition(".")[0] in packages]
+
+
+def _script() -> _SeenModule | None:
+    if "__main__" not in _seen:
+        with suppress(OSError):
+            script, package = _filename("__main__"), _attributes("__main__").get("__package__")
+            imports = read_imports(Path(script).read_bytes(), package or "")
+            _seen["__main__"] = _SeenModule(None, ModuleSource(script, None, b""), imports)
+    return _seen.get("__main__")
 
 
 def gather_user_code() -> UserCode:
     """Return the user's modules that are imported, and those that their functions would import."""
+    _forget_stale_searches()
     loaded = sys.modules.copy()
-    user_packages = {name for name in loaded if "." not in name and _find(name)}
-    pending = [name for name in loaded if _top(name) in user_packages]
+    pending = _loaded_user_modules(loaded)
     # Compiled code cannot be sent, and so neither can a package that holds some.
     compiled = {_top(name) for name in pending if _filename(name).endswith((".so", ".pyd"))}
-    script = _filename("__main__")
-    if "__main__" not in _seen:
-        with suppress(OSError):
-            package = _attributes("__main__").get("__package__") or ""
-            imports = read_imports(Path(script).read_bytes(), package)
-            _seen["__main__"] = _SeenModule(None, ModuleSource(script, None, b""), imports)
-    pending += _seen["__main__"].imports.in_functions if "__main__" in _seen else []
+    script = _script()
+    pending += script.imports.in_functions if script else []
     found: dict[str, _SeenModule | None] = {}
     while pending:
         name = pending.pop()
@@ -85,18 +160,19 @@ def gather_user_code() -> UserCode:
             if seen:
                 pending += seen.imports.in_functions if name in loaded else seen.imports.anywhere
                 pending.append(name.rpartition(".")[0] or name)
-    modules = {name: seen.source for name, seen in sorted(found.items()) if seen}
+    # A pickle shows which of its equal strings are one object, so all the names are interned.
+    modules = {sys.intern(name): seen.source for name, seen in sorted(found.items()) if seen}
     side_effect_modules = {name: _acted_on(name, modules) for name in loaded if name in modules}
     # A function may import its modules at any moment, so a worker must always import whatever
     # changes them. Listing "sys", which is always imported, has that effect.
-    sources = filter(None, (_seen.get("__main__"), *found.values()))
+    sources = filter(None, (script, *found.values()))
     imported_later = {name for seen in sources for name in seen.imports.in_functions}
     side_effect_modules = {
-        name: on if imported_later.isdisjoint(on) else ["sys"]
+        sys.intern(name): list(map(sys.intern, on)) if imported_later.isdisjoint(on) else ["sys"]
         for name, on in side_effect_modules.items()
         if on
     }
-    return UserCode(f"{os.getcwd()} {script}", modules, side_effect_modules)
+    return UserCode(f"{os.getcwd()} {_filename('__main__')}", modules, side_effect_modules)
 
 
 def _acted_on(name: str, modules: dict[str, ModuleSource]) -> list[str]:
@@ -108,13 +184,40 @@ def _acted_on(name: str, modules: dict[str, ModuleSource]) -> list[str]:
     return others
 
 
+def _forget_stale_searches() -> None:
+    """Search anew for the modules that are not imported, if a folder or such a file has changed."""
+    folders = [*map(os.path.abspath, sys.path)]
+    if not _times.keys() >= set(folders) or any(_time(path) != _times[path] for path in _times):
+        _searches.clear()
+        _times.clear()
+        _times.update({path: _time(path) for path in folders})
+
+
+def _time(path: str) -> int:
+    try:
+        return os.stat(path).st_mtime_ns
+    except OSError:
+        return 0
+
+
 def _find(name: str) -> _SeenModule | None:
     """Read a module without importing anything. Return None unless it is the user's own."""
+    if name in sys.modules:
+        spec = _attributes(name).get("__spec__")  # a reload makes a new one
+        is_current = spec is not None and name in _seen and _seen[name].version is spec
+        return _seen[name] if is_current else _read(name, spec)
+    if name not in _searches:
+        found = _searches[name] = _read(name, None)
+        package = _seen.get(name.rpartition(".")[0])
+        folders = (package and package.source.folders) or []
+        for path in [*folders, found.source.path] if found else folders:
+            _times.setdefault(path, _time(path))
+    return _searches[name]
+
+
+def _read(name: str, spec: Any) -> _SeenModule | None:
     if name in _NOT_SHIPPED or not name or is_library(name):
         return None
-    spec = _attributes(name).get("__spec__")  # a reload makes a new one
-    if spec is not None and name in _seen and _seen[name].version is spec:
-        return _seen[name]
     located = spec if name in sys.modules else _locate(name)
     if not isinstance(located, importlib.machinery.ModuleSpec) or located.name != name:
         return None
