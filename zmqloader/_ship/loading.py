@@ -98,7 +98,9 @@ def load_joined(data: bytes, setup: TrainerSetup) -> LoadedJob:
     parts = {key: bytearray(size) for key, size in outline.parts}
     for part in parts.values():
         stream.readinto(part)
-    return JobLoader(parts[outline.program.key]).load(outline, parts, setup)
+    loader = JobLoader(parts[outline.program.key])
+    loader.import_ahead(setup)
+    return loader.load(outline, parts, setup)
 
 
 class _Joined(io.RawIOBase):
