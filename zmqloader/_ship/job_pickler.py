@@ -142,7 +142,7 @@ class _JobPickler(CodePickler):
         can_import = places.is_importable(owner.module)
         result = "They use the one that an import makes" if can_import else "They do not have it"
         for name, value in globals_of(function).items():
-            if value is not Deleted:
+            if value is not Deleted or name in user_code.words_in(owner.module):
                 fallback = [owner._replace(path=name)] * can_import
                 for one in self._prepare(owner, name, value, result) or fallback:
                     known[name] = one

@@ -71,7 +71,8 @@ def globals_of(function: types.FunctionType) -> dict[str, Any]:
     """Return the globals that a function may read."""
     code, known = read_names(function.__code__), function.__globals__
     names = [path[0] for path in code.paths]
-    if code.reads_any_global:
+    # A script's `eval` mostly parses data, which is no reason to send the model and all the rest.
+    if code.reads_any_global and ("globals" in code.names or known.get("__name__") not in SCRIPTS):
         names += sorted(name for name in list(known) if not is_special(name))
     return {name: known.get(name, Deleted) for name in names}
 
