@@ -63,9 +63,16 @@ PROJECT = {
                 return 2 * function()
             return wrapper
 
+        @functools.singledispatch
+        def dispatched(value): ...
+
+        @dispatched.register
+        def _(value: int): return config.BY_NAME
+
         def replaced(): return 1
         def wrapped(): return 1
         def with_default(value=1, *, other=MISSING): return value, other is MISSING
+        def quiet(): ...
         def with_attribute(): return with_attribute.factor
 
         @twice
@@ -106,7 +113,7 @@ PROJECT = {
                 from late import LATE
 
                 with config.LOCK:
-                    log.debug("%s", config.SOCKET)
+                    log.debug("%s", config.SOCKET, quiet())
                 return {
                     "module": config.SIZE,
                     "class": [self.size, self.inherited, self.area, getattr(self, "added", 0)],
@@ -115,6 +122,7 @@ PROJECT = {
                     "registry": [entry() for entry in config.REGISTRY],
                     "functions": [replaced(), wrapped(), decorated(), self.method()],
                     "function state": [with_default(), with_attribute()],
+                    "dispatched": dispatched(1),
                     "cached": [settings()["mode"], scaled(1)],
                     "indirect": [computed.read("A"), getattr(searched, "b".upper())],
                     "held": self.module.HELD,
@@ -147,7 +155,8 @@ PROJECT = {
         dedent = textwrap.dedent
         library.LIMIT = 18
         textwrap.dedent = lambda text: dedent(text) + " patched"
-        config.model = socket.socket()
+        config.model, config.BY_NAME = socket.socket(), 19
+        data.quiet = torch.no_grad()(data.quiet)
 
         results = {}
         with warnings.catch_warnings(record=True) as caught:
@@ -196,8 +205,10 @@ def test_the_state_of_the_users_modules_travels(pool, libraries, tmp_path):
     assert (first["module"], second["module"], first["functions"]) == (2, 20, [13, 2, 4, 14])
     assert first["generators"] != second["generators"]
     assert results["spawn"] == results["pool"] == results["fork"]
-    [warning] = [text for text in warned if "zmqloader" in text]
-    assert "config.SOCKET cannot be sent" in warning
+    unsent, *others = [text for text in warned if "zmqloader: " in text]
+    assert "config.SOCKET cannot be sent" in unsent
+    assert others
+    assert all("data.quiet was wrapped" in text for text in others)
 
 
 SCRIPT_CLASSES = """

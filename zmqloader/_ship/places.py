@@ -36,6 +36,10 @@ class Place(NamedTuple):
         return f"{self.module}.{self.path}".rstrip(".")
 
 
+# The functions that have fewer decorators in this process than in the trainer.
+_unwrapped: set[Place] = set()
+
+
 class Deleted:
     """As a value for `assign`, this class stands for an attribute that the trainer lacks."""
 
@@ -195,8 +199,17 @@ def find(place: Place) -> Any:
         return found
     layers = layers_of(found)
     if place.layer >= len(layers):
-        warn(f"zmqloader: the trainer has wrapped {place}, and the workers lack that wrapper.")
+        _unwrapped.add(place)
     return layers[min(place.layer, len(layers) - 1)]
+
+
+def warn_of_missing_wrappers() -> None:
+    """Warn of each function that the script has wrapped with a library's decorator."""
+    for name in sorted(set(map(str, _unwrapped))):
+        warn(
+            f"zmqloader: {name} was wrapped after its import, and a pool's or spawned workers "
+            "lack that wrapper. Apply the decorator in the function's own module."
+        )
 
 
 def assign_all(changes: list[tuple[Place, str, Any]]) -> None:

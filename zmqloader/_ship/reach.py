@@ -11,10 +11,11 @@ import abc
 import enum
 import functools
 import importlib.util
+import itertools
 import sys
 import types
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -90,10 +91,10 @@ def imported_from_library(owner: Place, name: str, value: Any) -> Place | None:
 
 def submodules_used_by(function: types.FunctionType) -> list[Any]:
     """Return the submodules that a function reaches through their package, as in `xml.dom`."""
-    names, values = sorted(read_names(function.__code__).names), [*globals_of(function).values()]
-    for cell in function.__closure__ or ():
-        with suppress(ValueError):  # the cell is empty
-            values.append(cell.cell_contents)
+    names, values = (
+        sorted(read_names(function.__code__).names),
+        [*globals_of(function).values(), *_closure_values(function)],
+    )
     modules = [value for value in values if issubclass(type(value), types.ModuleType)]
     found = [place.module for place in map(place_of, modules) if place]
     count = len(found)
@@ -191,11 +192,13 @@ class Reach:
         self._send(place, "", KeepOnly(sorted(kept)))
 
     def _read_function(self, function: types.FunctionType) -> None:
+        for value in _closure_values(function):
+            self.add(value)
+            if type(value) is dict:  # such as the registry of `functools.singledispatch`
+                for item in filter(is_users_function, itertools.islice(value.values(), 256)):
+                    self.add(item)
         if not is_users_function(function):
             return
-        for cell in function.__closure__ or ():
-            with suppress(ValueError):  # the cell is empty
-                self.add(cell.cell_contents)
         code = read_names(function.__code__)
         self.strings |= code.strings
         self._names |= code.names | code.strings
@@ -288,6 +291,12 @@ class Reach:
                     owner = attributes_of(owner).get(other)
                 if (place := place_of(owner)) and name in attributes_of(owner):
                     self._send(place, name, attributes_of(owner)[name])
+
+
+def _closure_values(function: types.FunctionType) -> Iterator[Any]:
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # the cell is empty
+            yield cell.cell_contents
 
 
 def _is_patch(value: Any) -> bool:
