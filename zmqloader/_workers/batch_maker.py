@@ -25,6 +25,7 @@ from zmqloader._fetch.progress import Progress, describe
 from zmqloader._fetch.seeding import BatchSeed, seed_for_batch, seed_for_worker
 from zmqloader._fetch.streams import EndOfStream
 from zmqloader._ship.loading import LoadedJob, TrainerSetup, load_joined
+from zmqloader._ship.places import warn_of_missing_wrappers
 from zmqloader._ship.shared_values import warn_if_written, write_shared_values
 from zmqloader._wire.messages import Exhausted, Failed, Report, Result, Task
 from zmqloader._workers.output import OutputCapture
@@ -138,6 +139,7 @@ class BatchMaker:
         if self.output is None:
             self._setup.settings.apply()
             self.output = OutputCapture(self._id, self._in_pool)
+            warn_of_missing_wrappers()
         write_shared_values(self._setup.shared_values)
         self._applied_setup = self._setup
 
