@@ -148,3 +148,14 @@ def rebuild_typed_storage(untyped: Any, dtype: Any) -> Any:
     import torch
 
     return torch.TypedStorage(wrap_storage=untyped, dtype=dtype, _internal=True)
+
+
+def pretend_process_group(rank: int, world_size: int, backend: str) -> None:
+    """Make `torch.distributed` answer as in that rank. A collective raises, as it has no peers."""
+    from torch.distributed import distributed_c10d
+
+    c10d: Any = distributed_c10d
+    group = c10d.ProcessGroup(rank, world_size)
+    c10d._world.pg_map[group] = backend, None
+    c10d._world.pg_group_ranks[group] = {number: number for number in range(world_size)}
+    c10d._update_default_pg(group)
