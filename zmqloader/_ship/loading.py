@@ -14,6 +14,7 @@ from zmqloader._ship.importer import ShippedModules
 from zmqloader._ship.job_pickler import load_job
 from zmqloader._ship.parts import Outline
 from zmqloader._ship.process_settings import ProcessSettings
+from zmqloader._ship.shared_values import write_shared_values
 from zmqloader._ship.user_code import UserCode
 
 
@@ -77,6 +78,7 @@ class JobLoader:
         )
         stream = io.BufferedReader(_Joined(parts[key] for key, _ in outline.pickle))
         parts.clear()
+        write_shared_values(setup.shared_values)
         try:
             with setup.settings.while_loading():
                 job = load_job(stream, buffers)
@@ -98,7 +100,9 @@ def load_joined(data: bytes, setup: TrainerSetup) -> LoadedJob:
     parts = {key: bytearray(size) for key, size in outline.parts}
     for part in parts.values():
         stream.readinto(part)
-    return JobLoader(parts[outline.program.key]).load(outline, parts, setup)
+    loader = JobLoader(parts[outline.program.key])
+    loader.import_ahead(setup)
+    return loader.load(outline, parts, setup)
 
 
 class _Joined(io.RawIOBase):
