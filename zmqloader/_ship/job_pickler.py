@@ -74,7 +74,7 @@ def dump_job(job: Any, output: Any, buffer_callback: BufferCallback) -> DumpedJo
     imports = pickler.reach.imports - set(places.SCRIPTS)
     strings = pickler.reach.strings | user_code.strings_on_import(imports)
     settings = ProcessSettings.capture(strings, pickler.classes)
-    # Importing in the trainer's order gets through circular imports as the trainer did.
+    # Some libraries depend on the order of their imports, so the trainer's order is kept.
     in_order = [name for name in sys.modules.copy() if name in imports or name in plugins]
     return DumpedJob(in_order, settings, pickler.values.shared)
 
