@@ -149,7 +149,7 @@ def test_a_pool_unpickles_only_for_a_holder_of_the_key(pool, open_socket, tmp_pa
     job = PickledJob(Tripwire(tmp_path / "unpickled"), for_pools=True)
     script = [
         messages.Join("test"),
-        messages.Open(1, job.outline.pack(), job.setup_for_epoch(), 0, 1, b""),
+        messages.Open(1, job.outline.pack(), job.setup_for_epoch(), 0, 1, b"", ""),
         messages.Task(0, 0, 0, 0, 0, 0, pickle.dumps([0]), 60.0),
     ]
     for message in script:

@@ -1,11 +1,13 @@
 """Each job has its own processes on a pool, and its data is held and sent once."""
 
+import copy
 import os
 import re
 import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -13,6 +15,7 @@ import pytest
 from faults import hashes, pool_processes, quiet_hashes, seeded
 from samples import Computed, first_time, noisy
 from support import DEADLINE, cli_error, environment, run, wait_until, write_script
+from torch.utils.data import get_worker_info
 
 from zmqloader import PoolError, ZmqLoader
 
@@ -257,10 +260,15 @@ def test_a_worker_that_is_slow_to_start_is_not_killed_for_being_overtaken(start_
     assert pool.status()["restarts"] == 0
 
 
-def test_a_pool_that_cannot_fork_spawns_workers_for_each_job(start_pool, tmp_path):
+def without_fork(folder):
+    """The environment for a pool that acts as it would on Windows."""
     source = "import zmqloader._workers.processes as p; p.FORKS_BY_DEFAULT = False"
-    write_script(tmp_path, source, "sitecustomize.py")
-    pool = start_pool(workers=1, env=environment(PYTHONPATH=str(tmp_path)))
+    write_script(folder, source, "sitecustomize.py")
+    return environment(PYTHONPATH=str(folder))
+
+
+def test_a_pool_that_cannot_fork_spawns_workers_for_each_job(start_pool, tmp_path):
+    pool = start_pool(workers=1, env=without_fork(tmp_path))
     dataset = Rows(rows(4))
     assert (
         read(dataset, pool) == read(dataset, pool, num_workers=2, seeding="worker") == [0, 1, 2, 3]
@@ -280,3 +288,33 @@ def test_a_trainer_with_no_temporary_folder_can_send_a_large_pickle(pool, tmp_pa
         print(*loader)
     """
     assert run(write_script(tmp_path, script)).stdout == "20000000\n"
+
+
+def test_a_set_keeps_the_trainers_order_and_can_still_be_changed(any_copy):
+    names, frozen = {f"class {n}" for n in range(30)}, frozenset(map(Path, "abcdefgh"))
+    numbers = set(range(0, 4096, 64))
+    numbers -= set(range(640, 4096))
+
+    def look(_):
+        seen = [list(names), list(frozen), list(numbers), repr(names)]
+        changed = copy.copy(names) if get_worker_info() is None else names
+        changed.add("new")
+        changed.remove("class 3")
+        return seen, sorted(changed), {*frozen} == frozen, changed
+
+    ((*values, changed),) = ZmqLoader(Computed(1, look), None, collate_fn=tuple, **any_copy)
+    assert (*values, changed) == look(0)
+    assert type(changed) is set
+
+
+@pytest.mark.parametrize("forks", [True, False])
+def test_workers_hash_strings_as_a_trainer_with_a_fixed_seed_does(start_pool, tmp_path, forks):
+    pool = start_pool(workers=1, env=None if forks else without_fork(tmp_path))
+    script = f"""
+        import zmqloader
+        print(hash("a"), *zmqloader.ZmqLoader(["a"], None, collate_fn=hash, pools="{pool.address}"))
+    """
+    here, there = run(
+        write_script(tmp_path, script), env=environment(PYTHONHASHSEED="42")
+    ).stdout.split()
+    assert here == there

@@ -26,11 +26,11 @@ SCRIPT = """
 
     if __name__ == "__main__":
         os.environ["POOL"] = sys.argv[2]
-        torch.manual_seed(0)
         if "RANK" in os.environ:
             dist.init_process_group("gloo")
             sys.stdout.write(f"{list(DataLoader(ByRank(), None, num_workers=1))}\\n")
             dist.destroy_process_group()
+        torch.manual_seed(0)
         batches = list(DataLoader(Files(), None, shuffle=True, num_workers=int(sys.argv[1])))
         sys.stdout.write(f"{[b[:2] for b in batches]} {all(b[2] for b in batches)}\\n")
 """
@@ -102,9 +102,10 @@ def test_a_loader_without_workers_says_that_it_does_not_use_the_pools(project, p
     assert done.stderr.count("num_workers=0, so it makes its batches in the trainer") == 1
 
 
-def test_a_missing_files_error_names_the_host_and_both_folders(project, start_pool):
-    folder = project[0]
-    pool = start_pool(hide=folder.parent)
+def test_a_missing_files_error_names_the_host_and_both_folders(start_pool, tmp_path):
+    pool, folder = start_pool(hide=tmp_path), tmp_path / "project"
+    folder.mkdir()
+    write_script(folder, SCRIPT, "train.py")
     errors = cli("run", "--pools", pool.address, "train.py", 1, 0, cwd=folder, check=False).stderr
     assert f"working folder on {socket.gethostname()} is {pool.folder()}," in errors
     assert f"the trainer's is {folder}." in errors

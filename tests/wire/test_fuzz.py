@@ -183,7 +183,7 @@ def test_a_live_pool_survives_nonsense_from_a_holder_of_the_key(start_pool):
                     1000 * DEADLINE
                 ):
                     connection.receive()
-                connection.send(messages.Open(1, outline, setup, rng.choice([0, 1]), 1, b""))
+                connection.send(messages.Open(1, outline, setup, rng.choice([0, 1]), 1, b"", ""))
                 for key, data in parts.items():
                     connection.send(messages.JobPart(key, 0, data))
                 for kind in rng.choices(kinds, k=4):

@@ -159,3 +159,8 @@ def pretend_process_group(rank: int, world_size: int, backend: str) -> None:
     c10d._world.pg_map[group] = backend, None
     c10d._world.pg_group_ranks[group] = {number: number for number in range(world_size)}
     c10d._update_default_pg(group)
+
+
+def device_of_storage(storage: Any) -> Any:
+    """Return a storage's device. Asking a TypedStorage itself would give a deprecation warning."""
+    return getattr(storage, "_untyped_storage", storage).device

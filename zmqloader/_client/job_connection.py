@@ -7,6 +7,7 @@ from typing import NamedTuple
 from zmqloader._client.connection import Connection, ConnectionState, Refusal
 from zmqloader._ship.parts import PIECE_SIZE
 from zmqloader._ship.pickled_job import PickledJob
+from zmqloader._ship.process_settings import fixed_hash_seed
 from zmqloader._wire import messages
 from zmqloader._wire.messages import PYTHON_VERSION, Message, ProtocolError
 
@@ -59,7 +60,9 @@ class JobConnection(Connection):
         self._open_number += 1
         process = _PROCESS_TOKEN + b"%d" % os.getpid()
         outline = offer.job.outline.pack()
-        self.send_if_joined(messages.Open(self._open_number, outline, *offer[1:], process))
+        self.send_if_joined(
+            messages.Open(self._open_number, outline, *offer[1:], process, fixed_hash_seed())
+        )
 
     def end_epoch(self, keeps_workers: bool) -> None:
         self._is_in_epoch, self._opened = False, None

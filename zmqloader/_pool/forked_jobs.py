@@ -69,10 +69,10 @@ class ForkedJobs:
         self._address = bind_privately(self._socket).replace("ipc://@", "\0")
         return {self._socket: self._read_channel, self._blank.fileno(): self._read_blank}
 
-    def start_program(self, program: bytes) -> None:
+    def start_program(self, program: bytes, hash_seed: str) -> None:
         self._is_used = True
         self._channels[program] = _Channel(self._socket)
-        self._blank.request(StartProgram(program, self._address, self._worker_setup))
+        self._blank.request(StartProgram(program, hash_seed, self._address, self._worker_setup))
 
     def request(self, program: bytes, request: Piece | DropParts) -> None:
         self._channels[program].request(request)

@@ -15,8 +15,10 @@ The server sends these processes their requests from forked_jobs.py.
 """
 
 import mmap
+import os
 import pickle
 import socket
+import sys
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
@@ -24,9 +26,12 @@ from typing import NamedTuple
 from zmqloader._base.import_hooks import when_imported
 from zmqloader._ship.loading import JobLoader, TrainerSetup
 from zmqloader._ship.parts import Outline, Part
+from zmqloader._ship.process_settings import fixed_hash_seed
 from zmqloader._store import catalog
 from zmqloader._workers.crash_log import CrashLog
 from zmqloader._workers.forking import Parent
+from zmqloader._workers.processes import run_and_exit
+from zmqloader._workers.spawner import new_interpreter
 from zmqloader._workers.template import readable_file_positions, reopen_privately, serve_workers
 from zmqloader._workers.worker import WorkerSetup
 
@@ -35,6 +40,7 @@ class StartProgram(NamedTuple):
     """A request to the blank process."""
 
     name: bytes
+    hash_seed: str  # as in Open
     address: str  # the Unix socket to which program processes and templates connect
     worker_setup: WorkerSetup
 
@@ -74,17 +80,39 @@ class Loaded(NamedTuple):
 def run_blank(channel: socket.socket) -> None:
     """Run the blank process."""
     parent = Parent(channel)
+    _prepare_libraries()
+    parent.serve(lambda request: parent.fork(request.name, partial(_run_program, request)))
+
+
+def _prepare_libraries() -> None:
     # A process that has used the threads of either library cannot use them after a fork.
     when_imported("cv2", lambda cv2: cv2.setNumThreads(0))
     with suppress(Exception):  # A pool whose jobs do without torch need not have it.
         import torch
 
         torch.set_num_threads(1)
-    parent.serve(lambda request: parent.fork(request.name, partial(_run_program, request)))
 
 
 def _run_program(request: StartProgram, crash_log: CrashLog) -> None:
-    _ProgramProcess(request, crash_log).run()
+    if request.hash_seed in ("", fixed_hash_seed()):
+        _ProgramProcess(request, crash_log).run()
+        return
+    # Samples may depend on how strings are hashed, and only a new interpreter can change that.
+    reader, writer = os.pipe()
+    os.write(writer, pickle.dumps((request, crash_log)))
+    os.dup2(reader, 0)
+    for descriptor in crash_log:
+        os.set_inheritable(descriptor, True)
+    code = f"import {__name__} as processes; processes.continue_program()"
+    command, variables = new_interpreter(code, request.hash_seed)
+    os.execve(command[0], command, variables)
+
+
+def continue_program() -> None:
+    """Run a program process in the interpreter that `_run_program` has started."""
+    request, crash_log = pickle.load(sys.stdin.buffer)
+    _prepare_libraries()
+    run_and_exit(_ProgramProcess(request, crash_log).run)
 
 
 class _ProgramProcess:

@@ -46,7 +46,7 @@ class JobRunner(Protocol):
     def open(self, context: sockets.Context, setup: WorkerSetup) -> dict[Any, Callable[[], None]]:
         """Return what the server must poll, each with the function to call when it is readable."""
 
-    def start_program(self, program: bytes) -> None: ...
+    def start_program(self, program: bytes, hash_seed: str) -> None: ...
 
     def request(self, program: bytes, request: Piece | DropParts) -> None: ...
 
@@ -67,6 +67,7 @@ class _Program:
     """A program process, and the parts that it holds."""
 
     key: bytes
+    hash_seed: str
     name: bytes = field(default_factory=new_name)
     jobs: list["_Job"] = field(default_factory=list)
     processes: set[bytes] = field(default_factory=set)  # the `Open.process` of its trainers so far
@@ -234,13 +235,12 @@ class Jobs:
         outline = Outline.unpack(request.outline)
         for program in self._programs:
             is_in_use = any(job.trainers for job in program.jobs)
-            if program.key == outline.program.key and (
-                is_in_use or request.process in program.processes
-            ):
+            is_same = (program.key, program.hash_seed) == (outline.program.key, request.hash_seed)
+            if is_same and (is_in_use or request.process in program.processes):
                 break
         else:
-            self._programs.append(program := _Program(outline.program.key))
-            self._runner.start_program(program.name)
+            self._programs.append(program := _Program(outline.program.key, request.hash_seed))
+            self._runner.start_program(program.name, program.hash_seed)
         for job in program.jobs:
             # A job that failed to load is tried again, as the cause may have been put right.
             if job.outline == outline and not (job.loaded and job.loaded.has_failed):
@@ -307,7 +307,7 @@ class Jobs:
         if program is not None:
             self._runner.end_program(program.name)
             program.name, program.parts, program.upload, program.unstored = new_name(), {}, None, 0
-            self._runner.start_program(program.name)
+            self._runner.start_program(program.name, program.hash_seed)
         for job in unloaded:
             self._decline(job, list(job.trainers), f"could not load the dataset, because {cause}")
         if owner in self._programs:

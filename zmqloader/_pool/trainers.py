@@ -146,7 +146,7 @@ class Trainers:
             case messages.Pong(active):
                 trainer.unanswered_pings = 0
                 self._shares.set_active(peer, active)
-            case messages.Open() if 0 <= message.workers <= _MOST_PINNED_WORKERS:
+            case messages.Open() if _is_valid(message):
                 if not trainer.has_opened:
                     logger.info("%s joined", trainer.name)
                 trainer.has_opened = True
@@ -188,3 +188,8 @@ class Trainers:
                 logger.info("%s %s", trainer.name, how)
             self._shares.remove(peer)
             self.jobs.leave(peer)
+
+
+def _is_valid(request: messages.Open) -> bool:
+    has_seed = request.hash_seed.isdecimal() or not request.hash_seed
+    return has_seed and 0 <= request.workers <= _MOST_PINNED_WORKERS

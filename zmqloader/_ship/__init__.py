@@ -1,12 +1,15 @@
 """This package sends a job, and the user's own modules, to workers in other interpreters.
 
-- pickled_job.py turns a job into the bytes that a pool or a spawned worker gets.
+- pickled_job.py turns a job into the parts that a pool or a spawned worker gets.
+- parts.py describes those parts, and loading.py makes a job of them again.
 - user_code.py decides which modules are the user's own, and gathers their source.
 - job_pickler.py pickles a job, with the globals and class attributes that its code can reach.
 - code_pickler.py pickles the functions and classes in a job, and rebuilds them.
 - reach.py finds those globals and class attributes.
 - places.py names what an import makes, and gives it the trainer's attributes in another process.
+- values.py, with reducers/, pickles arrays, open files and other values that need a rule.
+- shared_values.py brings values in shared memory to workers at each epoch.
 - process_settings.py brings the trainer's environment variables and libraries' settings to workers.
 - import_graph.py reads which modules a module needs, and which names a function uses.
-- importer.py runs in a pool's worker, and imports the modules that came with a job.
+- importer.py runs in a pool, and imports the modules that came with a job.
 """

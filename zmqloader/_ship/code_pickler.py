@@ -27,6 +27,7 @@ from zmqloader._ship.reach import (
     is_users_function,
     made_by_import,
 )
+from zmqloader._ship.reducers.arrays import Call
 from zmqloader._ship.values import ValueReducer
 
 # This is offered each array's memory. It returns True to have the bytes copied into the pickle.
@@ -35,22 +36,12 @@ BufferCallback = Callable[[pickle.PickleBuffer], bool]
 _FUNCTION_ATTRIBUTES = ("__module__", "__name__", "__qualname__", "__doc__", "__annotations__")
 
 
-class Call:
-    """An object whose unpickled form is the result of a call."""
-
-    def __init__(self, function: Any, *arguments: Any) -> None:
-        self._reduced = function, arguments
-
-    def __reduce__(self) -> Any:
-        return self._reduced
-
-
 class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Pickles values and code, but not the user's globals. Used alone, it tries a value out."""
 
-    def __init__(self, output: Any, buffer_callback: BufferCallback, job: Any = None) -> None:
+    def __init__(self, output: Any, buffer_callback: BufferCallback, values: ValueReducer) -> None:
         super().__init__(output, 5, buffer_callback)
-        self.values = ValueReducer(job)
+        self.values = values
         self.classes: list[type] = []  # those that were pickled by value
         self._stand_ins: dict[int, tuple[Any, Any]] = {}
         generators = pickling.global_generators()

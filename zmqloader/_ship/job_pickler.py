@@ -20,7 +20,7 @@ import cloudpickle
 
 from zmqloader._base.errors import warn
 from zmqloader._ship import places, user_code
-from zmqloader._ship.code_pickler import BufferCallback, Call, CodePickler
+from zmqloader._ship.code_pickler import BufferCallback, CodePickler
 from zmqloader._ship.places import Deleted, HostPath, KeepOnly, Place
 from zmqloader._ship.process_settings import ProcessSettings
 from zmqloader._ship.reach import (
@@ -32,8 +32,10 @@ from zmqloader._ship.reach import (
     made_by_import,
     submodules_used_by,
 )
+from zmqloader._ship.reducers.arrays import Call
+from zmqloader._ship.reducers.sets import SetOrders
 from zmqloader._ship.shared_values import SharedValues
-from zmqloader._ship.values import explain_unpicklable
+from zmqloader._ship.values import ValueReducer, explain_unpicklable
 
 _ATOMS = {type(None), bool, int, float, complex, str, bytes, KeepOnly}
 _CODE = {types.FunctionType, functools._lru_cache_wrapper}
@@ -51,14 +53,16 @@ class DumpedJob(NamedTuple):
     shared: SharedValues
 
 
-def dump_job(job: Any, output: Any, buffer_callback: BufferCallback) -> DumpedJob:
+def dump_job(
+    job: Any, output: Any, buffer_callback: BufferCallback, for_pools: bool = True
+) -> DumpedJob:
     """Write the job's pickle with `output.write`. Raise PoolError if some part cannot travel."""
     # In a rank that multiprocessing spawned, the script is the module __mp_main__, which
     # cloudpickle would take to be importable.
     if script := sys.modules.get("__mp_main__"):
         cloudpickle.register_pickle_by_value(script)
     plugins = user_code.plugin_libraries()
-    pickler = _JobPickler(output, buffer_callback, job)
+    pickler = _JobPickler(output, buffer_callback, ValueReducer(job, allows_devices=not for_pools))
     try:
         pickler.dump(" ".join(plugins))
         pickler.dump(job)
@@ -73,7 +77,7 @@ def dump_job(job: Any, output: Any, buffer_callback: BufferCallback) -> DumpedJo
             warn(message)
     imports = pickler.reach.imports - set(places.SCRIPTS)
     strings = pickler.reach.strings | user_code.strings_on_import(imports)
-    settings = ProcessSettings.capture(strings, pickler.classes)
+    settings = ProcessSettings.capture(strings, pickler.classes, pickler.sets)
     # Some libraries depend on the order of their imports, so the trainer's order is kept.
     in_order = [name for name in sys.modules.copy() if name in imports or name in plugins]
     return DumpedJob(in_order, settings, pickler.values.shared)
@@ -92,7 +96,7 @@ def load_job(stream: Any, buffers: Iterable[memoryview]) -> Any:
 
 
 class _JobUnpickler(pickle.Unpickler):
-    """Loads the sets that `_JobPickler.persistent_id` has put in order."""
+    """Loads the sets that `_JobPickler.persistent_id` has replaced."""
 
     def persistent_load(self, pid: Any) -> Any:
         return pid
@@ -101,8 +105,9 @@ class _JobUnpickler(pickle.Unpickler):
 class _JobPickler(CodePickler):
     """Also pickles the globals and class attributes that the job's code can reach."""
 
-    def __init__(self, output: Any, buffer_callback: BufferCallback, job: Any) -> None:
-        super().__init__(output, buffer_callback, job)
+    def __init__(self, output: Any, buffer_callback: BufferCallback, values: ValueReducer) -> None:
+        super().__init__(output, buffer_callback, values)
+        self.sets = SetOrders()
         self.reach = Reach()
         self.last_reduced: Any = None
         self.left_out: dict[str, str] = {}  # a warning for each attribute that does not travel
@@ -111,9 +116,9 @@ class _JobPickler(CodePickler):
         self._errors: dict[int, tuple[Any, str]] = {}
 
     def persistent_id(self, value: Any) -> Any:
-        """Put a set of strings in order. No other hook of the pickler is shown a set."""
+        """Keep a set's order. No other hook of the pickler is shown a set."""
         if (type(value) is set or type(value) is frozenset) and len(value) > 1:
-            return self._stand_in(value, functools.partial(_in_order, value))
+            return self._stand_in(value, functools.partial(self.sets.stand_in, value))
         return None
 
     def reducer_override(self, value: Any) -> Any:
@@ -176,19 +181,12 @@ class _JobPickler(CodePickler):
         if id(value) not in self._errors:
             self._errors[id(value)] = value, ""
             nowhere = types.SimpleNamespace(write=lambda _: None)
-            self._trial = self._trial or CodePickler(nowhere, lambda _: False)
+            self._trial = self._trial or CodePickler(nowhere, lambda _: False, ValueReducer())
             try:
                 self._trial.dump(value)
             except Exception as error:
                 self._trial, self._errors[id(value)] = None, (value, str(error) or repr(error))
         return self._errors[id(value)][1]
-
-
-def _in_order(items: Any) -> Call | None:
-    with suppress(Exception):  # they cannot be compared
-        if set(map(type, items)) <= {str, bytes, tuple}:
-            return Call(type(items), sorted(items))
-    return None
 
 
 def _assign_all(_kind: type, changes: list[Change]) -> None:

@@ -45,7 +45,7 @@ class PickledJob:
         self._readers: dict[bytes, Callable[[int, int], bytes]] = {}
         self._digests: Counter[bytes] = Counter()
         spool, arrays = _Spool(), _Arrays()
-        self._dumped = dump_job(job, spool, arrays.add)
+        self._dumped = dump_job(job, spool, arrays.add, for_pools)
         self.shared = self._dumped.shared
         self.borrows_arrays = sum(group.size for group in arrays.groups) > _MOST_COPIED
         self.outline = Outline(

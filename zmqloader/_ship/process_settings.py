@@ -11,6 +11,7 @@ import pickle
 import re
 import sys
 import warnings
+from array import array
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from typing import Any, NamedTuple
 from zmqloader._base import torch_private
 from zmqloader._base.import_hooks import when_imported
 from zmqloader._codec import pickling
+from zmqloader._ship.reducers import sets
 
 
 class _Switch(NamedTuple):
@@ -84,6 +86,12 @@ def _first_environment() -> dict[str, str]:
 _FIRST_ENVIRONMENT = _first_environment()
 
 
+def fixed_hash_seed() -> str:
+    """Return the PYTHONHASHSEED that this interpreter started with, or "" if its seed is random."""
+    seed = _FIRST_ENVIRONMENT.get("PYTHONHASHSEED", "")
+    return seed if seed.isdecimal() and not sys.flags.ignore_environment else ""
+
+
 @dataclass(frozen=True)
 class ProcessSettings:
     """The settings of a trainer's process. Unpickling them must not import the user's modules."""
@@ -97,9 +105,12 @@ class ProcessSettings:
     warning_filters: list[tuple[Any, ...]]  # with each category as its module and name
     process_group: tuple[int, int, str] | None  # the rank, the world size and the backend
     class_ids: list[int]  # the trainer's id of each class that the job's pickle holds by value
+    set_positions: "array[int]"  # see reducers/sets.py
 
     @classmethod
-    def capture(cls, strings: Iterable[str], classes: Iterable[type]) -> "ProcessSettings":
+    def capture(
+        cls, strings: Iterable[str], classes: Iterable[type], orders: sets.SetOrders
+    ) -> "ProcessSettings":
         """Read the settings. `strings` are those in the job's code, which may name variables."""
         now = {name: value for name, value in os.environ.items() if not _NEVER_SENT.fullmatch(name)}
         first = {n: v for n, v in _FIRST_ENVIRONMENT.items() if not _NEVER_SENT.fullmatch(n)}
@@ -127,6 +138,7 @@ class ProcessSettings:
             ],
             process_group=_process_group(),
             class_ids=list(map(id, classes)),
+            set_positions=orders.positions,
         )
 
     @contextmanager
@@ -148,6 +160,7 @@ class ProcessSettings:
             when_imported(switch.module, partial(switch.write, value))
         if group := self.process_group:
             when_imported("torch", lambda _: torch_private.pretend_process_group(*group))
+        sets.trainers_positions = self.set_positions
         self._apply_logging()
         warnings.resetwarnings()
         filters: Any = warnings.filters

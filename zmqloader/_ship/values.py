@@ -49,15 +49,16 @@ _weakly_held: list[Any] = []
 class ValueReducer:
     """Says how to pickle the arrays, open files and shared values of one job.
 
-    It searches `job` for the names of attributes, and for arrays that are views of one memory.
+    It searches `job` for the names of attributes, and for arrays that are views of one memory. A
+    tensor on a GPU is an error, except with `allows_devices`, which is for spawned local workers.
     """
 
-    def __init__(self, job: Any = None) -> None:
+    def __init__(self, job: Any = None, allows_devices: bool = False) -> None:
         self.shared = shared = SharedValues()
         contents = JobContents(job)
         self._streams = {id(getattr(sys, name)): name for name in reversed(_STREAMS)}
         self._by_class: dict[type, _Rule | None] = {}
-        arrays = ArrayReducer(contents, shared, Mappings())
+        arrays = ArrayReducer(contents, shared, Mappings(), allows_devices)
 
         def named(rule: Callable[[Any, JobContents], Any], *names: str) -> dict[str, _Rule]:
             return dict.fromkeys(names, lambda value: rule(value, contents))

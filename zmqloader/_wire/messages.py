@@ -105,6 +105,7 @@ class Open(NamedTuple):
     workers: int  # how many workers the trainer pins its tasks to, or 0 if it pins none
     ranks: int  # the world size of the trainer's run
     process: bytes  # is random, and is the same for all the loaders of one process
+    hash_seed: str  # the trainer's PYTHONHASHSEED, or "" if it has none
 
 
 class Need(NamedTuple):

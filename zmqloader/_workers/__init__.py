@@ -7,10 +7,12 @@ In the owner:
   when a worker dies or hangs.
 - launcher.py says what the group needs in order to start and end processes. template.py does that
   by forking, and spawner.py by starting new interpreters.
+- forking.py is the main loop of a template, and of any other process that forks on request.
+- local.py is the group of a loader's local workers.
 
 In a worker:
 - worker.py is the main loop, which receives tasks and sends batches back.
-- batch_maker.py loads jobs, runs `worker_init_fn`, seeds each batch, and sets up torch and OpenCV.
+- batch_maker.py starts the job, runs `worker_init_fn`, seeds each batch, and sets up torch and OpenCV.
 - watchdog.py is a second thread, which reports what a slow task is doing.
 - output.py collects prints, warnings and log records for the trainer. In a pool, it reads the
   prints from the pipes in output_pipes.py.

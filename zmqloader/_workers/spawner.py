@@ -18,6 +18,7 @@ from contextlib import suppress
 from typing import IO, NamedTuple
 
 from zmqloader._base.errors import PoolError
+from zmqloader._ship.process_settings import fixed_hash_seed
 from zmqloader._workers.crash_log import HAS_CRASH_LOGS, CrashLog
 from zmqloader._workers.processes import (
     GRACE_SECONDS,
@@ -31,9 +32,8 @@ from zmqloader._workers.processes import (
 )
 from zmqloader._workers.worker import Worker, WorkerSetup
 
-# The program of a spawned worker. Its arguments are the owner's sys.path.
+# This is the program of a spawned worker.
 _BOOTSTRAP = (
-    "import sys; sys.path[:] = sys.argv[1:]; "
     "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN); "
     f"import {__name__} as spawner; spawner.run_worker()"
 )
@@ -60,11 +60,11 @@ class SpawnLauncher:
         """Return a descriptor that is readable when `next_exit` has something to report."""
         return self._exit_reader.fileno()
 
-    def start(self, name: bytes, worker_id: int) -> None:
+    def start(self, name: bytes, worker_id: int, hash_seed: str = "") -> None:
         crash_log = CrashLog.open() if HAS_CRASH_LOGS else None
         started: Future[subprocess.Popen[bytes]] = Future()
         watcher = threading.Thread(
-            target=self._start_and_wait, args=(name, crash_log, started), daemon=True
+            target=self._start_and_wait, args=(name, hash_seed, crash_log, started), daemon=True
         )
         watcher.start()
         try:
@@ -112,17 +112,22 @@ class SpawnLauncher:
         self._exit_writer.close()
 
     def _start_and_wait(
-        self, name: bytes, crash_log: CrashLog | None, started: Future[subprocess.Popen[bytes]]
+        self,
+        name: bytes,
+        hash_seed: str,
+        crash_log: CrashLog | None,
+        started: Future[subprocess.Popen[bytes]],
     ) -> None:
         """Start a worker, wait for it, and report its exit. Each worker has a thread for this.
 
         The same thread must do both, because Linux kills a worker when the thread that started it
         ends (see `die_with_parent`).
         """
-        flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
         try:
-            command = [sys.executable, *flags, "-c", _BOOTSTRAP, *map(os.path.abspath, sys.path)]
-            process = subprocess.Popen(command, 0, stdin=subprocess.PIPE, pass_fds=crash_log or ())
+            command, variables = new_interpreter(_BOOTSTRAP, hash_seed)
+            process = subprocess.Popen(
+                command, 0, stdin=subprocess.PIPE, pass_fds=crash_log or (), env=variables
+            )
         except Exception as error:
             started.set_exception(error)
             return
@@ -131,6 +136,18 @@ class SpawnLauncher:
         self._exited_names.put(name)
         with suppress(OSError):
             self._exit_writer.send(b"\0")
+
+
+def new_interpreter(code: str, hash_seed: str) -> tuple[list[str], dict[str, str]]:
+    """Return the command and the environment that run `code` with this process's import path.
+
+    The interpreter gets `hash_seed`, or else the seed that this one started with, if that is fixed.
+    """
+    flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    code = f"import sys; sys.path[:] = sys.argv[1:]; {code}"
+    seed = hash_seed or fixed_hash_seed()
+    variables = {**os.environ, "PYTHONHASHSEED": seed} if seed else dict(os.environ)
+    return [sys.executable, *flags, "-c", code, *map(os.path.abspath, sys.path)], variables
 
 
 def _close_channel(process: subprocess.Popen[bytes]) -> None:

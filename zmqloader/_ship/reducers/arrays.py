@@ -48,7 +48,10 @@ class _Region:
 class ArrayReducer:
     """Says how to pickle the values of one job that are views of memory."""
 
-    def __init__(self, contents: JobContents, shared: SharedValues, mappings: Mappings) -> None:
+    def __init__(
+        self, contents: JobContents, shared: SharedValues, mappings: Mappings, allows_devices: bool
+    ) -> None:
+        self._allows_devices = allows_devices
         self._contents = contents
         self._shared = shared
         self._mappings = mappings
@@ -72,7 +75,7 @@ class ArrayReducer:
     def tensor(self, tensor: Any) -> Any:
         if not _is_plain_tensor(tensor):
             with suppress(ValueError):  # An uninitialized Parameter refuses most questions.
-                _check_device(tensor.device)
+                self._check_device(tensor.device)
             return NotImplemented  # Torch takes it apart, and its storages come to `storage`.
         span, data = _tensor_span(tensor), tensor
         if self._is_sparse(span, tensor.nbytes):
@@ -81,9 +84,11 @@ class ArrayReducer:
         return _rebuild_tensor, (*self._locate(span, tensor), span.size, *layout)
 
     def storage(self, storage: Any) -> Any:
+        if self._allows_devices and torch_private.device_of_storage(storage).type != "cpu":
+            return NotImplemented
         if not is_storage(storage):
             return torch_private.rebuild_typed_storage, torch_private.split_typed_storage(storage)
-        _check_device(storage.device)
+        self._check_device(storage.device)
         return _rebuild_storage, (*self._locate(Span.of(storage), storage), storage.nbytes())
 
     def shared_ctype(self, value: Any) -> Any:
@@ -113,6 +118,12 @@ class ArrayReducer:
             if mapping.is_shared:
                 self._shared.watch_memory(self._contents.name_of(mapped), span.bytes(), mapped)
         return _rebuild_map, (mapped[:], mapped.tell())
+
+    def _check_device(self, device: Any) -> None:
+        if device.type not in ("cpu", "meta") and not self._allows_devices:
+            raise CannotTravel(
+                f"It is on {device}, which workers cannot use. Keep it on the CPU, with .cpu()."
+            )
 
     def _locate(self, span: Span, view: Any) -> tuple[Any, int]:
         """Return what to pickle for the memory around a view's span, and the offset in it."""
@@ -198,13 +209,6 @@ def _is_shared_ctype(value: Any) -> bool:
 def _is_shared(owner: Any) -> bool:
     """Recognise shared memory on a system that does not list its mappings."""
     return bool(owner.is_shared()) if is_storage(owner) else _is_shared_ctype(owner)
-
-
-def _check_device(device: Any) -> None:
-    if device.type not in ("cpu", "meta"):
-        raise CannotTravel(
-            f"It is on {device}, which workers cannot use. Keep it on the CPU, with .cpu()."
-        )
 
 
 def _tensor_span(tensor: Any) -> Span:

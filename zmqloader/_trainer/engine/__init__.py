@@ -3,6 +3,7 @@
 - epochs.py is what the iterator calls. It gets batches from an engine, or makes them itself.
 - engine.py keeps the window full, waits for each batch, and enforces the timeouts.
 - message_loop.py sends tasks to the local workers and the pools, and acts on their replies.
+- pinned.py places the workers that have their own state, and replaces them where it can.
 - socket_lock.py shares the sockets between the loop's thread and a background thread.
 - receiver.py reads a batch's bytes into buffers, which memory.py allocates.
 - decoder.py rebuilds the batch around those buffers. It has nothing to do with a store's decoders.
