@@ -48,6 +48,7 @@ PERFORMANCE = Page(
         Command("transport.py", quick="--sizes 8KB 10MB --runs 1 --seconds 0.2"),
         Command("memory.py", quick="--sizes 0.4MB --batches 20 --stall 0.2"),
         Command("workers.py", quick="--records 10000"),
+        Command("big_dataset.py", quick="--kinds array --megabytes 20 --ranks 2 --runs 1"),
         Command("encryption.py", quick="--runs 1 --seconds 0.2"),
         Command("recovery.py", quick="--runs 1 --batches 30"),
         Command("soak.py", quick="--batches 2000"),

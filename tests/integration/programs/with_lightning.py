@@ -4,10 +4,12 @@ import lightning
 import torch
 from common import Numbered, Witness, loader_arguments
 
-from zmqloader import ZmqLoader
-
 
 def make_loader():
+    if sys.argv[1] == "unmodified":
+        return torch.utils.data.DataLoader(Numbered(), 4, shuffle=True, num_workers=2)
+    from zmqloader import ZmqLoader
+
     return ZmqLoader(Numbered(), 4, shuffle=True, **loader_arguments())
 
 
@@ -22,12 +24,13 @@ class Model(lightning.LightningModule):
 
     def training_step(self, batch):
         self.witness.saw(self.current_epoch, batch["index"], batch["pid"])
-        return self.layer(batch["x"]).mean()
+        return self.witness.note_loss(self.layer(batch["x"]).mean())
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 1e-4)
 
 
+lightning.seed_everything(0, workers=True)
 model = Model()
 trainer = lightning.Trainer(
     accelerator="cpu",

@@ -14,7 +14,7 @@ class Model(torch.nn.Module):
 
     def forward(self, x, index, pid):
         witness.saw(int(trainer.state.epoch), index, pid)
-        return {"loss": self.layer(x).mean()}
+        return {"loss": witness.note_loss(self.layer(x).mean())}
 
 
 class ZmqTrainer(Trainer):
@@ -36,6 +36,7 @@ arguments = TrainingArguments(
     save_strategy="no",
     report_to="none",
 )
+torch.manual_seed(0)
 kind = ZmqTrainer if sys.argv[1] == "subclass" else Trainer
 trainer = kind(Model(), arguments, train_dataset=Numbered())
 trainer.train()

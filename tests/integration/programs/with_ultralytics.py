@@ -1,4 +1,6 @@
+import json
 import os
+from pathlib import Path
 
 from ultralytics import YOLO, settings
 from ultralytics.data.augment import Mosaic
@@ -23,9 +25,11 @@ def mark_batch(trainer):
 
 
 Mosaic.get_indexes = counted
+losses = []
 model = YOLO("yolo11n.yaml")
 model.add_callback("on_pretrain_routine_start", use_workers)
 model.add_callback("on_train_batch_start", mark_batch)
+model.add_callback("on_train_batch_end", lambda trainer: losses.append(trainer.loss.item()))
 model.train(
     data="data.yaml",
     epochs=3,
@@ -37,3 +41,4 @@ model.train(
     amp=False,
     plots=False,
 )
+Path("losses0.json").write_text(json.dumps(losses))

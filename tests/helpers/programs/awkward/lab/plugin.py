@@ -1,0 +1,6 @@
+from lab.registry import register
+
+
+@register
+def negate(value):
+    return -value
