@@ -160,6 +160,7 @@ def measure(kind: str, options: argparse.Namespace) -> dict[str, Any]:
         for _ in range(options.runs):
             requests = {name: ("first_batch", change, None) for name, change in CHANGES.items()}
             requests["DataLoader"] = "first_batch", False, options.workers
+            requests["one worker"] = "first_batch", False, 1
             for name, request in {**requests, "hashing": ("hashing_pass",)}.items():
                 times.setdefault(name, []).append(1000 * call(ranks[:1], *request)[0])
     return {"idle": idle, "pool": max(held), "trainer": trainer, "times": times}
@@ -209,19 +210,26 @@ def main() -> int:
         sums, in all and as growth over the idle pool. Library files that the trainers also map
         count only in part.
 
-        A trainer's extra peak is how far its
-        resident memory ever rose from just before its first `iter()`, in the rank where it rose
-        most.
+        A trainer's extra peak is how far its resident memory ever rose from just before its first
+        `iter()`, in the rank where it rose most.
     """)
     header = ["dataset", "idle pool, MB", "pool", "pool's growth", "trainer's extra peak"]
     print_table("Cells are in copies, except for the idle pool.", header, memory)
     print_text(f"""
         Then one rank runs further epochs while the others wait, and times each from `iter()` to the
-        first batch. `DataLoader` has {options.workers} forked workers in the same process. A loader
-        with a pool must find out whether the dataset has changed, so the limit allows for one pass
-        of XXH3 over the samples' bytes. Each row has {options.runs} alternating runs.
+        first batch. `DataLoader` has {options.workers} forked workers in the same process, and the
+        next column shows it with one. A loader with a pool must find out whether the dataset has
+        changed, so the limit allows for one pass of XXH3 over the samples' bytes. Each row has
+        {options.runs} alternating runs.
     """)
-    header = ["dataset", *(f"{key} changed" for key in CHANGES), "DataLoader", "hashing", "limit"]
+    header = [
+        "dataset",
+        *(f"{key} changed" for key in CHANGES),
+        "DataLoader",
+        "with one worker",
+        "hashing",
+        "limit",
+    ]
     print_table("Cells are in ms.", header, waits)
     return print_targets(
         {

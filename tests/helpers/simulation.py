@@ -144,9 +144,10 @@ class Pool:
             return
         self.links[link.name] = link
         self.dispatcher.allow(link.name, self.size)
-        link.send(
-            link.rank, link.rank.hear_share, self.shares.open(link.name, len(self.world.ranks))
+        self.dispatcher.set_share(
+            link.name, share := self.shares.open(link.name, len(self.world.ranks))
         )
+        link.send(link.rank, link.rank.hear_share, share)
 
     def hear_task(self, link, task):
         self.dispatcher.submit(link.name, task)
@@ -176,6 +177,8 @@ class Pool:
             self.shares.tick()
             for link in self.links.values():
                 link.send(link.rank, link.rank.hear_ping, self.shares.of(link.name))
+                self.dispatcher.set_share(link.name, self.shares.of(link.name))
+            self._dispatch()
             for name, _, hung in self.dispatcher.stuck_workers(self.world.now):
                 self.crash(self.workers[name], crashed=hung)
 

@@ -8,6 +8,7 @@ import pytest
 from zmqloader._base import clock
 from zmqloader._schedule.dispatcher import RETIRED_SECONDS, Dispatcher
 from zmqloader._schedule.scheduler import MAX_CRASHES, MAX_LOSSES, PendingBatch, Scheduler
+from zmqloader._schedule.shares import Shares
 from zmqloader._wire.messages import ANY_WORKER, Task
 
 
@@ -75,6 +76,23 @@ def test_clients_take_turns_at_a_slot_each_with_its_own_worker():
             dispatcher.submit(client, task(ticket))
     assert serve_all(dispatcher) == [(b"a", 0, 0), (b"b", 0, 0), (b"a", 0, 1), (b"b", 0, 1)]
     assert [worker.client for worker in dispatcher.workers.values()] == [b"a", b"b"]
+
+
+def test_a_client_gets_workers_beyond_its_share_only_while_there_are_fewer_than_slots():
+    dispatcher = dispatcher_for(b"a", b"b", b"c", slots=3)
+    for client in b"a", b"b", b"c":
+        dispatcher.set_share(client, 1)
+        for ticket in range(2):
+            dispatcher.submit(client, task(ticket))
+        assert len(serve_all(dispatcher)) == 2
+    assert [worker.client for worker in dispatcher.workers.values()] == [b"a", b"a", b"b", b"c"]
+
+
+def test_an_idle_loader_does_not_lower_the_share_of_one_that_starts_an_epoch():
+    shares = Shares(8)
+    assert (shares.open(b"train", 1), shares.open(b"validate", 1)) == (8, 4)
+    shares.set_active(b"train", False)
+    assert (shares.open(b"validate", 1), shares.open(b"rank", 8)) == (8, 1)
 
 
 def test_pinned_workers_that_outnumber_the_slots_work_in_turn():

@@ -164,3 +164,14 @@ def pretend_process_group(rank: int, world_size: int, backend: str) -> None:
 def device_of_storage(storage: Any) -> Any:
     """Return a storage's device. Asking a TypedStorage itself would give a deprecation warning."""
     return getattr(storage, "_untyped_storage", storage).device
+
+
+def skip_sharing_while(is_skipped: Callable[[], bool]) -> None:
+    """Make `share_memory_()` leave a tensor where it is, whenever `is_skipped()` is true."""
+    storage_class = sys.modules["torch"].UntypedStorage
+    original = storage_class.share_memory_
+
+    def share_memory_(storage: Any, *arguments: Any, **keywords: Any) -> Any:
+        return storage if is_skipped() else original(storage, *arguments, **keywords)
+
+    storage_class.share_memory_ = share_memory_

@@ -3,6 +3,7 @@
 It uses torchdata's protocol: the dataset or its iterator has `state_dict` and `load_state_dict`.
 """
 
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from time import perf_counter, thread_time
@@ -11,6 +12,7 @@ from typing import Any
 from zmqloader._codec.pickling import global_generators
 from zmqloader._fetch.generators import OwnedGenerators, restored, set_states, states_of
 from zmqloader._fetch.job import STATE_SKIPPED, Job, StreamPosition
+from zmqloader._fetch.object_graph import find_objects
 from zmqloader._fetch.progress import Progress
 from zmqloader._store.records import deserialize, serialize
 from zmqloader._store.values import Unstorable
@@ -19,6 +21,7 @@ from zmqloader._store.values import Unstorable
 # less often, so that saving takes about _MAX_TIME_FRACTION of the time.
 _CHEAP_SECONDS = 0.002
 _MAX_TIME_FRACTION = 0.05
+_SHUFFLE_BUFFER = "BufferShuffledExamplesIterable"
 
 
 class EndOfStream(Exception):
@@ -32,6 +35,13 @@ def is_stateful(value: Any) -> bool:
     object inside it as if that were its own.
     """
     return hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict")
+
+
+def has_incomplete_state(dataset: Any) -> bool:
+    """Return True for a shuffled Hugging Face stream, whose state leaves out its buffer."""
+    return "datasets" in sys.modules and bool(
+        find_objects({"dataset": dataset}, lambda value: type(value).__name__ == _SHUFFLE_BUFFER)
+    )
 
 
 class Stream:

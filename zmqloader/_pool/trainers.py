@@ -117,6 +117,7 @@ class Trainers:
             if trainer.unanswered_pings > _MOST_UNANSWERED_PINGS:
                 self._end_session(peer, "it has long been silent")
             else:  # A ROUTER learns that a peer has gone only by failing to send to it.
+                self._group.set_share(peer, self._shares.of(peer))
                 self._send(peer, messages.Ping(self._shares.of(peer)))
 
     def drain(self) -> None:
@@ -152,6 +153,7 @@ class Trainers:
                 trainer.has_opened = True
                 self._shares.open(peer, message.ranks)
                 self.jobs.open(peer, message)
+                self._group.set_share(peer, self._shares.of(peer))
             case messages.JobPart():
                 self.jobs.accept(peer, message)
             case messages.Drop(ticket):

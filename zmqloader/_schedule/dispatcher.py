@@ -9,6 +9,8 @@ it, and it takes up one of the group's slots while it holds any. These are the r
 - A task takes a free slot, with an idle worker of its client or else a new one. If there is none,
   it goes to the client's worker that holds the fewest, and no worker holds more than `depth`. When
   there are several clients, a task is only put behind one that is expected to be brief.
+- Every process costs memory. So once there are as many workers as slots, a client gets a new one
+  only while it has fewer than its share, or for a repeated attempt.
 - A pinned task goes only to the worker that it names. That worker is never killed for being slow.
 - A repeated attempt has its worker to itself. It therefore never waits behind the attempt that is
   stuck, and if that worker dies too, the task can be blamed.
@@ -88,6 +90,7 @@ class _Client:
     """One client's workers and queued tasks, and how much of the workers' time it has used."""
 
     size: int = 0  # how many workers it may have
+    share: float = math.inf  # see shares.py
     workers: dict[int, Worker] = field(default_factory=dict)  # by id
     queue: deque[HeldTask] = field(default_factory=deque)
     warm_up: Task | None = None  # the last unpinned task that succeeded in this epoch
@@ -118,6 +121,10 @@ class Dispatcher:
     def allow(self, client_name: bytes, size: int) -> None:
         """Add a client, or change how many workers it may have. With 0, its tasks only queue."""
         self._clients.setdefault(client_name, _Client()).size = size
+
+    def set_share(self, client_name: bytes, share: float) -> None:
+        if client := self._clients.get(client_name):
+            client.share = share
 
     def add_worker(self, client_name: bytes, worker_id: int) -> Worker:
         worker = Worker(self._new_name(), client_name, worker_id)
@@ -289,7 +296,8 @@ class Dispatcher:
         if client.queue[0].task.worker != ANY_WORKER:
             return self._assign_pinned(client_name, client, now)
         is_repeat = client.queue[0].task.attempt > 0
-        worker = self._idle_worker(client_name, client) if self.busy < self._slots else None
+        has_slot = self.busy < self._slots
+        worker = self._idle_worker(client_name, client, is_repeat) if has_slot else None
         if worker and is_repeat and worker.is_starting and client.warm_up:
             return self.warm_up(worker, now)[0]
         if worker is None and not is_repeat and self._may_queue_at_workers(client):
@@ -311,11 +319,17 @@ class Dispatcher:
                 return self._assign_to(worker, held, now)
         return None
 
-    def _idle_worker(self, client_name: bytes, client: _Client) -> Worker | None:
+    def _idle_worker(self, client_name: bytes, client: _Client, is_repeat: bool) -> Worker | None:
         """Return an idle worker of the client, which is a new one if need be and if allowed."""
         for worker in client.workers.values():
             if not worker.held_tasks:
                 return worker
+        if (
+            len(self.workers) >= self._slots
+            and len(client.workers) >= client.share
+            and not is_repeat
+        ):
+            return None
         unused = next((n for n in range(client.size) if n not in client.workers), None)
         return None if unused is None else self.add_worker(client_name, unused)
 

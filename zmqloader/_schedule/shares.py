@@ -33,11 +33,12 @@ class Shares:
     def open(self, name: bytes, world_size: int) -> float:
         """Return the share of a trainer that starts an epoch.
 
-        A new trainer's share leaves room for the other ranks of its run, which may be about to
-        join.
+        The share leaves room for the active trainers, and for the other ranks of its run, which may
+        be about to start too.
         """
         known = self._trainers.pop(name, None)
-        share = known.share if known else self._workers / max(len(self._trainers) + 1, world_size)
+        active = sum(trainer.active for trainer in self._trainers.values())
+        share = max(known.share if known else 0, self._workers / max(active + 1, world_size))
         self._trainers[name] = _Trainer(share)
         return share
 

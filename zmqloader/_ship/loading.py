@@ -14,7 +14,7 @@ from zmqloader._ship.importer import ShippedModules
 from zmqloader._ship.job_pickler import load_job
 from zmqloader._ship.parts import Outline
 from zmqloader._ship.process_settings import ProcessSettings
-from zmqloader._ship.shared_values import write_shared_values
+from zmqloader._ship.shared_values import nothing_shared, write_shared_values
 from zmqloader._ship.user_code import UserCode
 
 
@@ -80,7 +80,7 @@ class JobLoader:
         parts.clear()
         write_shared_values(setup.shared_values)
         try:
-            with setup.settings.while_loading():
+            with setup.settings.while_loading(), nothing_shared():
                 job = load_job(stream, buffers)
                 self._modules.import_side_effect_modules()
         except Exception as error:

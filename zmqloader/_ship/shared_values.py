@@ -10,14 +10,17 @@ import multiprocessing.sharedctypes
 import pickle
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
+from zmqloader._base import torch_private
 from zmqloader._base.errors import PoolError, warn
+from zmqloader._base.import_hooks import when_imported
 
 _LARGEST_SMALL = 1 << 18
 _ALL_SMALL = 1 << 20  # A job's further small values are treated as large ones.
@@ -140,6 +143,21 @@ _contents: list[bytes] = []
 _small_writes = _Watches(budget=1 << 18)
 _large_writes = _Watches(budget=1 << 22)
 _warned_of: set[str] = set()
+
+
+@contextmanager
+def nothing_shared() -> Iterator[None]:
+    """Make `share_memory_()` do nothing while a job is unpickled.
+
+    Hugging Face's streams call it in `__setstate__`. That would use /dev/shm, and would move the
+    tensor out of the memory that `write_shared_values` fills.
+    """
+    is_inside = True
+    when_imported("torch", lambda _: torch_private.skip_sharing_while(lambda: is_inside))
+    try:
+        yield
+    finally:
+        is_inside = False
 
 
 def _small_copy(number: int, name: str, size: int) -> Any:

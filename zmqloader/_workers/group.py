@@ -152,6 +152,10 @@ class WorkerGroup:
         self.dispatcher.allow(client, state.begin.workers)
         self._dispatch()
 
+    def set_share(self, client: bytes, share: float) -> None:
+        self.dispatcher.set_share(client, share)
+        self._dispatch()
+
     def submit(self, client: bytes, task: Task) -> Lost | None:
         """Queue a task, or say that it is lost because it is pinned to a worker that has died."""
         state = self._clients[client]

@@ -1,4 +1,4 @@
-"""One rank that reads streams with DataLoader. Given "kill", it kills a worker in the last one."""
+"""One rank that reads streams with DataLoader. Given "kill", it kills a worker in the last two."""
 
 import json
 import os
@@ -50,8 +50,7 @@ shuffled, in_order = (
 )
 streams = {
     "webdataset": read_epochs(tars),
-    "shuffled": read_epochs(shuffled),
-    # Its state_dict leaves out a shuffle buffer's samples, so this stream has no such buffer.
+    "shuffled": read_epochs(shuffled, kill="kill" in sys.argv),
     "in order": read_epochs(in_order, kill="kill" in sys.argv),
 }
 Path(f"streams{rank}.json").write_text(json.dumps(streams))

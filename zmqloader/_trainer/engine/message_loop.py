@@ -91,7 +91,9 @@ class MessageLoop:
             self._group = self._group or LocalWorkers(self._context, size, depth, local_job)
             self._group.begin_epoch(settings.stateful, setup)
         if settings.stateful:
-            self._pinned.begin(settings.num_workers, start.first_worker, start.stream_positions)
+            self._pinned.begin(
+                job, settings.num_workers, start.first_worker, start.stream_positions
+            )
         elif self._group:
             self.scheduler.set_source(self._group, size, size, now)
         if self.pickled:

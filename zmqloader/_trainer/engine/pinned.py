@@ -6,6 +6,7 @@ take a lost one's place in two cases:
 
 - The lost one had made nothing yet, so the new one starts in the same way.
 - It was reading a stream that has `state_dict`. The new one goes on after the last batch that came.
+  If the state is known to be incomplete, the new one reads up to there from the stream's start.
 """
 
 import logging
@@ -16,7 +17,8 @@ from typing import Any, TypeVar
 
 from zmqloader._base.clock import AwakeClock
 from zmqloader._base.errors import PoolError
-from zmqloader._fetch.job import StreamPosition
+from zmqloader._fetch.job import Job, StreamPosition
+from zmqloader._fetch.streams import has_incomplete_state
 from zmqloader._schedule.scheduler import MAX_CRASHES, MAX_LOSSES, PendingBatch, Scheduler
 from zmqloader._store.records import deserialize
 from zmqloader._trainer.engine.receiver import IncomingBatch, Receiver
@@ -30,6 +32,10 @@ _STREAM_REMEDY = (
     "No other worker can take its place, because the IterableDataset's position is not known. Give "
     "the dataset state_dict() and load_state_dict(), and a new worker will go on where it stopped."
 )
+_BUFFER_REMEDY = (
+    "No other worker can take its place, because the stream's state leaves out its shuffle buffer. "
+    "With persistent_workers=False, a new worker can read the epoch again up to where it stopped."
+)
 _SEEDING_REMEDY = (
     "Under seeding='worker' no other worker can take its place. With seeding='batch', or "
     "`zmqloader run --seeding batch`, any worker can make any batch."
@@ -42,6 +48,7 @@ class PinnedWorker:
 
     id: int
     is_stream: bool
+    has_incomplete_state: bool
     position: StreamPosition | None = None  # where a new worker would start, if one can
     place: Any = None  # the local worker group or a pool's connection, or None if it has none yet
     is_started: bool = False  # whether its place has been sent a task for it
@@ -64,9 +71,12 @@ class PinnedWorker:
         if report is None or not self.is_stream:
             self.position = None
             return
-        position = (self.position or StreamPosition()).after(report)
-        self.position = position if position and position.state else None
         self.is_finished = report.ran_out
+        if not self.has_incomplete_state:
+            position = (self.position or StreamPosition()).after(report)
+            self.position = position if position and position.state else None
+        elif self.position is not None:
+            self.position = self.position._replace(batches_since=self.position.batches_since + 1)
 
     def lose(self, cause: str, crashed: bool) -> None:
         self.place, self.is_started, self.cause = None, False, cause
@@ -86,6 +96,7 @@ class PinnedWorker:
             )
         if not self.is_replaceable:
             remedy = _STREAM_REMEDY if self.is_stream else _SEEDING_REMEDY
+            remedy = _BUFFER_REMEDY if self.has_incomplete_state else remedy
             raise PoolError(f"zmqloader lost worker {self.id}: {self.cause}\n{remedy}")
 
     def start(self) -> bytes:
@@ -93,7 +104,10 @@ class PinnedWorker:
         if self.is_started:
             return b""
         if self.cause:
-            how = "from its last state_dict()" if self.position and any(self.position) else "afresh"
+            has_state = self.position and self.position.state
+            how = (
+                "from its last state_dict()" if has_state else "from the beginning, and catches up"
+            )
             cause = self.cause.partition(". Its stack")[0].rstrip(".")
             logger.warning("zmqloader lost worker %d: %s. A new one starts %s", self.id, cause, how)
         self.is_started, self.cause = True, ""
@@ -116,16 +130,19 @@ class PinnedWorkers:
     def at(self, place: object) -> list[PinnedWorker]:
         return [worker for worker in self.workers if worker.place is place]
 
-    def begin(self, count: int, first: int, positions: Sequence[StreamPosition]) -> None:
+    def begin(self, job: Job, count: int, first: int, positions: Sequence[StreamPosition]) -> None:
         """Start an epoch with new workers, unless there are persistent ones.
 
         `positions` is empty unless the dataset is iterable.
         """
-        self.workers = self.workers or [PinnedWorker(n, bool(positions)) for n in range(count)]
+        if not self.workers:
+            is_incomplete = job.iterable and has_incomplete_state(job.dataset)
+            self.workers = [PinnedWorker(n, job.iterable, is_incomplete) for n in range(count)]
         for worker in self.workers:
             position = positions[worker.id] if positions else StreamPosition()
             has_history = worker.is_started or (worker.cause and worker.position is None)
-            worker.position = position if position.state or not has_history else None
+            is_known = position.state and not worker.has_incomplete_state
+            worker.position = position if is_known or not has_history else None
             worker.is_finished, worker.unsent = False, []
         for offset in range(count):
             self._scheduler.set_source((first + offset) % count, 1, 1, self._clock.now())
