@@ -7,17 +7,25 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
+import zmq
 from faults import hashes, pool_processes, quiet_hashes, seeded
 from samples import Computed, first_time, noisy
 from support import DEADLINE, cli_error, environment, run, wait_until, write_script
 from torch.utils.data import get_worker_info
 
 from zmqloader import PoolError, ZmqLoader
+from zmqloader._client.discovery import Target
+from zmqloader._client.job_connection import JobConnection, JobOffer
+from zmqloader._ship.pickled_job import PickledJob
+from zmqloader._ship.run_identity import run_identity
+from zmqloader._trainer.settings import read_job
+from zmqloader._wire.keys import load_key
 
 MB = 1_000_000
 
@@ -318,3 +326,107 @@ def test_workers_hash_strings_as_a_trainer_with_a_fixed_seed_does(start_pool, tm
         write_script(tmp_path, script), env=environment(PYTHONHASHSEED="42")
     ).stdout.split()
     assert here == there
+
+
+def test_a_handle_that_an_import_opens_is_each_ranks_and_each_runs_own(pool, tmp_path):
+    module = """
+        import os, sqlite3
+        DATABASE = sqlite3.connect(":memory:")
+        DATABASE.execute(f"create table t as select {os.environ['RANK']}")
+        def read(_):
+            return DATABASE.execute("select * from t").fetchone()[0]
+    """
+    script = f"""
+        import sys, mine, zmqloader
+        loader = zmqloader.ZmqLoader([0], None, collate_fn=mine.read, pools="{pool.address}")
+        print(*loader, flush=True)
+        sys.stdin.read()
+    """
+    write_script(tmp_path, module, "mine.py")
+    command = write_script(tmp_path, script)
+    with subprocess.Popen(command, env=environment(RANK="0"), stdin=-1, stdout=-1) as first:
+        assert first.stdout.readline() == b"0\n"
+        second = run(command, env=environment(RANK="1"), input="")
+    assert second.stdout == "1\n"
+    assert "mine.DATABASE cannot be sent" in second.stderr
+
+
+def test_ranks_are_one_run_and_other_arguments_are_another(monkeypatch):
+    def identity(*arguments, **variables):
+        with monkeypatch.context() as patch:
+            patch.setattr(sys, "argv", ["train.py", *arguments])
+            patch.setattr(os, "environ", variables)
+            return run_identity()
+
+    assert identity("a", "--local-rank=0") == identity("a", "--local-rank", "1") != identity("b")
+    assert identity("a", MASTER_PORT="1") == identity("b", MASTER_PORT="1") != identity("a")
+    assert identity(MASTER_PORT="1") != identity(MASTER_PORT="2")
+
+
+def test_a_dataset_that_reads_something_as_it_is_unpickled_is_loaded_anew(
+    pool, tmp_path, monkeypatch
+):
+    class Reloading:
+        def __getstate__(self):
+            return str(tmp_path / "label")
+
+        def __setstate__(self, path):
+            self.sample = Path(path).read_text() + os.environ["RANK"]
+
+        def __getitem__(self, _):
+            return self.sample
+
+    loaders = [ZmqLoader(Reloading(), None, sampler=[0], pools=pool.address) for _ in range(2)]
+    for label, rank in "a0", "a1", "b0":
+        (tmp_path / "label").write_text(label)
+        monkeypatch.setenv("RANK", rank)
+        assert list(loaders[int(rank)]) == [label + rank]
+
+
+def test_a_job_that_fitted_still_fits_when_an_attribute_changes(start_pool):
+    pool = start_pool("--job-memory", "10MB")
+    dataset = Rows([bytes([n % 4]) * 10_000 for n in range(600)])
+    ranks = [ZmqLoader(dataset, None, sampler=[1], pools=pool.address) for _ in range(2)]
+    for dataset.offset in range(3):
+        assert [*ranks[0], *ranks[1]] == [dataset.offset + 1] * 2
+
+
+def test_an_import_that_crashes_on_the_pool_harms_no_other_loader(start_pool, tmp_path):
+    pool = start_pool(env=environment(FATAL="1"))
+    module = """
+        import os
+        if "fatal".upper() in os.environ:
+            os._exit(9)
+        def same(x):
+            return x
+    """
+    script = f"""
+        import fatal, pytest
+        from zmqloader import PoolError, ZmqLoader
+
+        where = {{"pools": "{pool.address}", "num_workers": 1, "seeding": "worker"}}
+        batches = iter(ZmqLoader(range(9), None, **where))
+        next(batches)
+        with pytest.raises(PoolError, match="could not load the dataset.*exited with code 9"):
+            list(ZmqLoader([0], collate_fn=fatal.same, **where))
+        print(*batches)
+    """
+    write_script(tmp_path, module, "fatal.py")
+    assert run(write_script(tmp_path, script)).stdout == "1 2 3 4 5 6 7 8\n"
+
+
+def test_ranks_that_do_not_send_their_job_hold_up_no_other(start_pool):
+    pool, dataset = start_pool(), Rows(rows(4))
+    loader = ZmqLoader(dataset, None, pools=pool.address, timeout=DEADLINE)
+    job = PickledJob(read_job(loader, loader._zmqloader_options), for_pools=True)
+    target = Target(pool.address, "", load_key(None), True)
+    with zmq.Context() as context, ExitStack() as stack:
+        for _ in range(2):
+            silent = stack.enter_context(closing(JobConnection(context, target, False)))
+            while not silent.has_joined:
+                assert silent.socket.poll(1000 * DEADLINE)
+                silent.receive()
+            silent.open(JobOffer(job, job.setup_for_epoch(), 0, 1))
+        wait_until(lambda: len(pool.status()["clients"]) == 2, "both have opened the job")
+        assert list(loader) == [0, 1, 2, 3]
+        assert len({client["dataset"] for client in pool.status()["clients"]}) == 1

@@ -176,3 +176,20 @@ def test_workers_wait_for_a_pool_that_starts_late(start_pool, tmp_path, caplog):
     pool = start_pool("--announce", tmp_path / "pools")
     assert len(list(batches)) == 4
     wait_until(lambda: pool.status()["batches"] == 4, "the pool has counted them")
+
+
+def test_a_stream_waits_out_a_pool_that_is_slow_to_drain(start_pool, tmp_path, caplog):
+    pool, dataset = start_pool("--announce", tmp_path / "pools"), Resumable(40)
+    where = {"num_workers": 1, "pools": [pool.address, tmp_path / "pools"]}
+    unmovable = iter(make(ZmqLoader, Stream(99), **where))
+    next(unmovable)
+
+    def replace_pool(_):
+        pool.process.terminate()
+        wait_until(lambda: pool.status()["draining"], "it drains")
+        start_pool("--announce", tmp_path / "pools")
+
+    expected = values(make(DataLoader, dataset, num_workers=1))
+    assert_same(values(make(ZmqLoader, dataset, **where), {3: replace_pool}), expected)
+    assert caplog.text.count("lost worker 0") == 1
+    assert len(list(unmovable)) == 49

@@ -138,6 +138,29 @@ def test_a_new_worker_warms_up_before_a_repeated_attempt():
     assert [number for _, _, number in serve_all(dispatcher)] == [0, 1]
 
 
+def test_a_repeated_attempt_has_only_one_new_worker_warm_up():
+    dispatcher = dispatcher_for(b"a", slots=32)
+    dispatcher.submit(b"a", task(0))
+    serve_all(dispatcher)
+    dispatcher.submit(b"a", task(1))
+    dispatcher.assign(0)
+    dispatcher.submit(b"a", task(1, attempt=1))
+    assert [(name, assigned.number) for name, assigned in dispatcher.assign(0)] == [(b"1", 0)]
+
+
+@pytest.mark.parametrize("worker", [ANY_WORKER, 0])
+def test_a_worker_that_may_not_be_killed_does_not_keep_its_slot_for_ever(worker):
+    dispatcher = dispatcher_for(b"a", b"b")
+    dispatcher.submit(b"a", task(0, worker=worker))
+    ((name, stuck),) = dispatcher.assign(0)
+    dispatcher.submit(b"b", task(1))
+    for now, count in (299, 0), (301, 1):
+        dispatcher.free_idle_slots(now)
+        assert len(dispatcher.assign(now)) == count
+    dispatcher.finish(name, stuck.ticket, 400)
+    assert dispatcher.busy == 1
+
+
 def test_the_clock_for_a_hang_runs_only_once_a_worker_has_started():
     dispatcher = dispatcher_for(b"a")
     dispatcher.submit(b"a", task(0, hang_timeout=10))

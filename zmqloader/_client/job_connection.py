@@ -1,18 +1,16 @@
 """This module holds a loader's connection to one pool, which sends the job and then its tasks."""
 
-import os
-import secrets
 from typing import NamedTuple
 
 from zmqloader._client.connection import Connection, ConnectionState, Refusal
 from zmqloader._ship.parts import PIECE_SIZE
 from zmqloader._ship.pickled_job import PickledJob
 from zmqloader._ship.process_settings import fixed_hash_seed
+from zmqloader._ship.run_identity import process_identity
 from zmqloader._wire import messages
 from zmqloader._wire.messages import PYTHON_VERSION, Message, ProtocolError
 
 _MOST_WORKERS = 1 << 16
-_PROCESS_TOKEN = secrets.token_bytes(16)
 
 
 class JobOffer(NamedTuple):
@@ -34,6 +32,7 @@ class JobConnection(Connection):
     workers = 0
     share = 0.0
     draining = False
+    pieces_sent = 0
     declined = ""  # why the pool does not run this epoch's job
     _offer: JobOffer | None = None  # It outlasts the epoch, as the pool may still ask for parts.
     _is_in_epoch = False
@@ -58,7 +57,7 @@ class JobConnection(Connection):
         """Start an epoch on the pool, now or as soon as the handshake is over."""
         self._offer, self._is_in_epoch, self._opened, self.declined = offer, True, None, ""
         self._open_number += 1
-        process = _PROCESS_TOKEN + b"%d" % os.getpid()
+        process = process_identity().encode()
         outline = offer.job.outline.pack()
         self.send_if_joined(
             messages.Open(self._open_number, outline, *offer[1:], process, fixed_hash_seed())
@@ -78,13 +77,14 @@ class JobConnection(Connection):
         `active` says whether the loop has asked for a batch lately. A Pong passes it on.
         """
         match message:
-            case messages.Welcome(workers):
-                self.workers, self.draining = workers, False
-                if self._offer is not None and self._is_in_epoch:
+            case messages.Welcome(workers, _, draining):
+                self.workers, self.draining = workers, draining
+                if self._offer is not None and self._is_in_epoch and not draining:
                     self.open(self._offer)
             case messages.Need(part, offset, size) if offset >= 0 and 0 < size <= PIECE_SIZE:
                 if self._offer is not None and part in self._offer.job:
                     data = self._offer.job.read(part, offset, size)
+                    self.pieces_sent += 1
                     self.send(messages.JobPart(part, offset, data))
             case messages.Opened(number, _, share) if 0 < share <= self.workers:
                 if self._is_in_epoch and number == self._open_number:

@@ -63,6 +63,10 @@ class PoolSet:
         return self.is_served and not any(connection.has_job for connection in self.connections)
 
     @property
+    def pieces_sent(self) -> int:
+        return sum(connection.pieces_sent for connection in self.connections)
+
+    @property
     def timeout(self) -> float:
         """The number of seconds for which the loader may wait without any pool."""
         if self._pool_timeout is not None:

@@ -15,7 +15,7 @@ from typing import Any
 import zmq
 
 from zmqloader._pool.job_processes import DropParts, Piece, StartProgram, StartTemplate, run_blank
-from zmqloader._pool.jobs import Event
+from zmqloader._pool.job_runner import Event
 from zmqloader._wire import sockets
 from zmqloader._workers.forking import LENGTH, End, ParentHandle, frame
 from zmqloader._workers.group import bind_privately

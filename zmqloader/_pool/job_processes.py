@@ -65,6 +65,9 @@ class StartTemplate(NamedTuple):
     name: bytes
     outline: Outline
     setup: bytes  # the pickled TrainerSetup of one of the job's trainers
+    # The program process imports the job's modules, so that later templates need not. An import may
+    # crash or hang, so this is false if that could harm another loader.
+    shares_imports: bool
 
 
 class Stored(NamedTuple):
@@ -145,11 +148,12 @@ class _ProgramProcess:
             case DropParts(keys):
                 for key in keys:
                     del self._parts[key]
-            case StartTemplate(name, outline, pickled_setup):
+            case StartTemplate(name, outline, pickled_setup, shares_imports):
                 self._loader = self._loader or JobLoader(self._parts[outline.program.key])
                 setup: TrainerSetup = pickle.loads(pickled_setup)
-                self._loader.import_ahead(setup)
-                self._parent.take_signals()
+                if shares_imports:
+                    self._loader.import_ahead(setup)
+                    self._parent.take_signals()
                 positions = readable_file_positions()
                 self._parent.fork(name, partial(self._run_template, request, setup, positions))
 

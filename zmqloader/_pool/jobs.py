@@ -10,56 +10,29 @@
 """
 
 import logging
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeAlias
 
 from humanfriendly import format_size
 
-from zmqloader._pool.job_processes import DropParts, Loaded, Piece, StartTemplate, Stored
+from zmqloader._pool.job_processes import DropParts, Loaded, StartTemplate, Stored
+from zmqloader._pool.job_runner import JobRunner
 from zmqloader._pool.upload import PartChanged, Upload
 from zmqloader._ship.parts import Outline, Part, new_hash
-from zmqloader._wire import sockets
 from zmqloader._wire.messages import Declined, JobPart, Message, Open, Opened, Task
 from zmqloader._workers.group import JoinedJob, WorkerGroup
 from zmqloader._workers.launcher import Launcher
 from zmqloader._workers.processes import Exit, new_name
-from zmqloader._workers.worker import WorkerSetup
 
 logger = logging.getLogger("zmqloader")
 
 _KEPT_TICKS = 5  # how long a job is kept after its last trainer has left
+_PATIENCE_TICKS = 3  # how long an upload may stall before another trainer is asked. This doubles.
 _CHANGED = (
     "was sent an array that has been changed in place since iter(). Change the dataset only "
     "between epochs, and before the first iter() if the workers are persistent."
 )
-
-Event: TypeAlias = tuple[bytes, Stored | Loaded | Exit]  # with the name of the process that sent it
-
-
-class JobRunner(Protocol):
-    """The processes that hold and run jobs: see forked_jobs.py and spawned_jobs.py."""
-
-    events: list[Event]  # what they have reported and Jobs has yet to handle
-
-    def open(self, context: sockets.Context, setup: WorkerSetup) -> dict[Any, Callable[[], None]]:
-        """Return what the server must poll, each with the function to call when it is readable."""
-
-    def start_program(self, program: bytes, hash_seed: str) -> None: ...
-
-    def request(self, program: bytes, request: Piece | DropParts) -> None: ...
-
-    def start_template(
-        self, program: bytes, request: StartTemplate
-    ) -> tuple[Launcher, JoinedJob | None]:
-        """Load a job. Once Loaded has been reported, the result can start the job's workers."""
-
-    def end_template(self, program: bytes, template: bytes) -> None: ...
-
-    def end_program(self, program: bytes) -> None: ...
-
-    def close(self) -> None: ...
 
 
 @dataclass(eq=False)
@@ -74,7 +47,8 @@ class _Program:
     parts: dict[bytes, bool] = field(default_factory=dict)  # each with whether it is complete
     upload: Upload | None = None
     unstored: int = 0  # how many pieces it has been sent and has not confirmed
-    patience: int = 3  # the ticks after which an upload that has stalled is tried with another peer
+    stalls: Counter[bytes] = field(default_factory=Counter)  # of uploads, by trainer
+    patience: int = _PATIENCE_TICKS
 
 
 @dataclass(eq=False)
@@ -84,6 +58,7 @@ class _Job:
     label: str  # for the log and the status
     outline: Outline
     program: _Program
+    is_successor: bool  # It has taken the place of another job of its program.
     # The pickle is of no use once it is loaded, unless the next job is likely to be much the same.
     keeps_pickle: bool
     trainers: dict[bytes, Open] = field(default_factory=dict)
@@ -91,6 +66,7 @@ class _Job:
     template: bytes = b""  # its name, once it has been started
     workers_from: tuple[Launcher, JoinedJob | None] | None = None  # set along with `template`
     loaded: Loaded | None = None
+    has_successor: bool = False  # One of its trainers has moved on, so the others soon will.
     ticks_left: int = 0  # until it is released, if it has no trainer
 
 
@@ -121,13 +97,7 @@ class Jobs:
         return self._by_trainer[peer].label if peer in self._by_trainer else ""
 
     def held_bytes(self) -> int:
-        """Return the size of the arrays, and of each job's pickle in place of its other objects."""
-        arrays = {(job.program, part) for job in self._jobs() for part in job.outline.arrays}
-        return sum(part.size for _, part in arrays) + sum(
-            part.size * (1 + job.keeps_pickle)
-            for job in self._jobs()
-            for part in job.outline.pickle
-        )
+        return _size_of(self._jobs())
 
     def open(self, peer: bytes, request: Open) -> None:
         """Start a trainer's epoch, with the job that it names."""
@@ -141,7 +111,11 @@ class Jobs:
         job.program.processes.add(request.process)
         job.unanswered.add(peer)
         self._release_unused(make_room=self.held_bytes() > self._limit)
-        if (total := self.held_bytes()) > self._limit:
+        if previous is not None and previous is not job:
+            previous.has_successor = True
+        job.has_successor = False
+        job.keeps_pickle &= self._lasting_bytes() <= self._limit
+        if (total := self._lasting_bytes()) > self._limit:
             size = sum(part.size for part in job.outline.parts)
             self._decline(
                 job,
@@ -178,7 +152,7 @@ class Jobs:
             self._runner.request(job.program.name, piece)
         if upload.is_over:
             logger.info("received %s of job %s", format_size(upload.size), job.label)
-            job.program.upload = None
+            job.program.upload, job.program.patience = None, _PATIENCE_TICKS
             self._advance(job.program)
 
     def leave(self, peer: bytes, kept_ticks: int = _KEPT_TICKS) -> None:
@@ -200,9 +174,10 @@ class Jobs:
             if upload := program.upload:
                 upload.tick()
                 # A suspended trainer must not hold up the other ranks.
-                if upload.silent_ticks > program.patience and self._waiting(program, upload.peer):
+                if upload.silent_ticks > program.patience and len(self._waiting(program)) > 1:
                     program.upload, program.patience = None, 2 * program.patience
-                    self._advance(program, avoid=upload.peer)
+                    program.stalls[upload.peer] += 1
+                    self._advance(program)
 
     def handle_events(self) -> None:
         """Act on what the runner's processes have reported."""
@@ -228,6 +203,10 @@ class Jobs:
                 self.outbox += self._group.handle_exit(event)
                 self._release_unused()
 
+    def _lasting_bytes(self) -> int:
+        """Return what the pool will hold once all the ranks have moved on to their next jobs."""
+        return _size_of([job for job in self._jobs() if not job.has_successor])
+
     def _jobs(self) -> list[_Job]:
         return [job for program in self._programs for job in program.jobs]
 
@@ -246,29 +225,34 @@ class Jobs:
             if job.outline == outline and not (job.loaded and job.loaded.has_failed):
                 return job
         label = new_hash(request.outline).hexdigest()[:8]
-        program.jobs.append(job := _Job(label, outline, program, previous in program.jobs))
+        is_successor = previous in program.jobs
+        program.jobs.append(job := _Job(label, outline, program, is_successor, is_successor))
         return job
 
-    def _advance(self, program: _Program, avoid: bytes = b"") -> None:
+    def _advance(self, program: _Program) -> None:
         """Load the jobs whose parts are complete, and go on fetching the parts of another."""
         for job in program.jobs:
             if job.trainers and not job.template and not self._missing_parts(job):
                 job.template, setup = new_name(), next(iter(job.trainers.values())).setup
-                request = StartTemplate(job.template, job.outline, setup)
+                is_alone = sum(bool(other.trainers) for other in program.jobs) == 1
+                request = StartTemplate(
+                    job.template, job.outline, setup, is_alone or job.is_successor
+                )
                 job.workers_from = self._runner.start_template(program.name, request)
             while job.template and job.unanswered:
                 peer = job.unanswered.pop()
                 opened = Opened(job.trainers[peer].number, bool(job.loaded), self._share(peer))
                 self.outbox.append((peer, opened))
         self._drop_unneeded_parts(program)
-        if program.upload is None and (peers := self._waiting(program, avoid)):
-            program.upload = Upload(peers[0], self._missing_parts(self._by_trainer[peers[0]]))
+        if program.upload is None and (peers := self._waiting(program)):
+            peer = min(peers, key=program.stalls.__getitem__)
+            program.upload = Upload(peer, self._missing_parts(self._by_trainer[peer]))
         self._ask_for_pieces(program)
 
-    def _waiting(self, program: _Program, avoid: bytes) -> list[bytes]:
+    def _waiting(self, program: _Program) -> list[bytes]:
         """Return the trainers that can send parts which the program lacks."""
         jobs = (job for job in program.jobs if not job.template)
-        return [peer for job in jobs for peer in job.trainers if peer != avoid]
+        return [peer for job in jobs for peer in job.trainers]
 
     def _missing_parts(self, job: _Job) -> list[Part]:
         return [part for part in job.outline.parts if not job.program.parts.get(part.key)]
@@ -324,7 +308,8 @@ class Jobs:
         for job in self._jobs():
             if job.trainers or (job.ticks_left > 0 and not make_room):
                 continue
-            if job.workers_from and self._group.uses(job.workers_from[0]) and not make_room:
+            has_workers = job.workers_from and self._group.uses(job.workers_from[0])
+            if has_workers and job.ticks_left > -_KEPT_TICKS and not make_room:
                 continue
             logger.info("released job %s", job.label)
             self._end_template(job, "")
@@ -335,3 +320,10 @@ class Jobs:
             else:
                 self._programs.remove(job.program)
                 self._runner.end_program(job.program.name)
+
+
+def _size_of(jobs: list[_Job]) -> int:
+    """Return the size of the arrays, and of each job's pickle in place of its other objects."""
+    arrays = {(job.program, part) for job in jobs for part in job.outline.arrays}
+    pickles = (part.size * (1 + job.keeps_pickle) for job in jobs for part in job.outline.pickle)
+    return sum(part.size for _, part in arrays) + sum(pickles)

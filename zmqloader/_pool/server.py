@@ -26,7 +26,7 @@ from zmqloader._base.memory import usable_memory
 from zmqloader._base.version import __version__
 from zmqloader._pool.forked_jobs import ForkedJobs
 from zmqloader._pool.handshake import Admitted, Handshake
-from zmqloader._pool.jobs import JobRunner
+from zmqloader._pool.job_runner import JobRunner
 from zmqloader._pool.spawned_jobs import SpawnedJobs
 from zmqloader._pool.trainers import Trainers
 from zmqloader._store.catalog import Catalog

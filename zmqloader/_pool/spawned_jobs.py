@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from zmqloader._pool.job_processes import DropParts, Loaded, Piece, StartTemplate, Stored
-from zmqloader._pool.jobs import Event
+from zmqloader._pool.job_runner import Event
 from zmqloader._ship.loading import join_parts
 from zmqloader._wire import sockets
 from zmqloader._workers.group import JoinedJob

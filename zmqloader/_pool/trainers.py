@@ -10,7 +10,8 @@ from typing import Any
 
 from zmqloader._pool.counters import Throughput, Totals
 from zmqloader._pool.handshake import Admitted, refusal
-from zmqloader._pool.jobs import JobRunner, Jobs
+from zmqloader._pool.job_runner import JobRunner
+from zmqloader._pool.jobs import Jobs
 from zmqloader._schedule.shares import Shares
 from zmqloader._wire import messages, sockets
 from zmqloader._wire.messages import Message, ProtocolError, Reply
@@ -71,9 +72,7 @@ class Trainers:
     def add(self, peer: bytes, admitted: Admitted) -> None:
         """Start serving a trainer that has passed the handshake, and send it Welcome."""
         self._trainers[peer] = _Trainer(admitted.session, admitted.name)
-        self._send(peer, messages.Welcome(self._workers, messages.PYTHON_VERSION))
-        if self.draining:
-            self._send(peer, messages.Draining())
+        self._send(peer, messages.Welcome(self._workers, messages.PYTHON_VERSION, self.draining))
 
     def handle(self, peer: bytes, envelope: bytes) -> None:
         """Verify one message from a trainer and act on it. A bad one ends the session."""
@@ -121,7 +120,7 @@ class Trainers:
                 self._send(peer, messages.Ping(self._shares.of(peer)))
 
     def drain(self) -> None:
-        """Tell every trainer, and any that joins later, to send no more tasks."""
+        """Tell every trainer to send no more tasks. Welcome tells any that joins later."""
         self.draining = True
         for peer in list(self._trainers):
             self._send(peer, messages.Draining())

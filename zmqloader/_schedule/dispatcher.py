@@ -19,6 +19,8 @@ it, and it takes up one of the group's slots while it holds any. These are the r
 - A worker has hung when it has spent its task's `hang_timeout` on one sample. The time in which it
   is starting does not count: that is its first sample, and every other step that it does for the
   first time.
+- A worker that may not be killed gives up its slot once it has shown no progress for 300 s, so that
+  it cannot stop the other clients for ever.
 - A worker that would begin with a repeated attempt, or that replaces a dead one, first repeats a
   task that has succeeded. Its start is then over before anybody waits for it.
 """
@@ -77,6 +79,8 @@ class Worker:
     id: int
     connected: bool = False
     is_starting: bool = True
+    is_warming_up: bool = False
+    has_slot: bool = False
     # The keys are the dispatcher's tickets, and the running task comes first.
     held_tasks: dict[int, HeldTask] = field(default_factory=dict)
     started_at: float = 0.0  # when the running task started
@@ -139,7 +143,7 @@ class Dispatcher:
     def remove_worker(self, worker_name: bytes) -> list[Task]:
         """Forget a worker that has exited, and return the wanted tasks that are lost with it."""
         worker = self.workers.pop(worker_name)
-        self.busy -= bool(worker.held_tasks)
+        self.busy -= worker.has_slot
         if worker.retired_at < math.inf:
             return []
         client, lost = self._clients[worker.client], list(worker.held_tasks.values())
@@ -155,6 +159,7 @@ class Dispatcher:
         task = self._clients[worker.client].warm_up
         if task is None or self.busy >= self._slots:
             return []
+        worker.is_warming_up = True
         return [self._assign_to(worker, HeldTask(task, wanted=False), now)]
 
     def submit(self, client_name: bytes, task: Task) -> None:
@@ -223,10 +228,10 @@ class Dispatcher:
             if succeeded and held.wanted and held.task.worker == ANY_WORKER:
                 client.warm_up = held.task
         worker.started_at = worker.progressed_at = now
-        worker.is_starting = False
+        worker.is_starting = worker.is_warming_up = False
         if not worker.held_tasks:
-            worker.reserved = False
-            self.busy -= 1
+            self.busy -= worker.has_slot
+            worker.reserved = worker.has_slot = False
 
     def assign(self, now: float) -> list[Assignment]:
         """Assign as many queued tasks as the slots and the workers have room for."""
@@ -261,6 +266,14 @@ class Dispatcher:
             and any(held.task.worker == ANY_WORKER for held in worker.held_tasks.values())
         ]
 
+    def free_idle_slots(self, now: float) -> None:
+        """Take the slot from each worker that has long been stuck and will not be killed for it."""
+        for worker in self.workers.values():
+            if worker.has_slot and now - worker.progressed_at > _START_SECONDS:
+                task = next(iter(worker.held_tasks.values())).task
+                if worker.is_starting or task.worker != ANY_WORKER:
+                    worker.has_slot, self.busy = False, self.busy - 1
+
     def stuck_workers(self, now: float) -> list[Stuck]:
         return [stuck for worker in self.workers.values() if (stuck := self._judge(worker, now))]
 
@@ -275,7 +288,7 @@ class Dispatcher:
             return Stuck(worker.name, "did not stop when it was told to", False)
         if not worker.held_tasks:
             return None
-        running, *behind = worker.held_tasks.values()
+        running = next(iter(worker.held_tasks.values()))
         if running.task.worker != ANY_WORKER:
             return None
         silence, limit = now - worker.progressed_at, running.task.hang_timeout
@@ -284,10 +297,16 @@ class Dispatcher:
             return Stuck(worker.name, f"hung for {patience:g} s while starting", True)
         if not worker.is_starting and silence > limit + _REPORT_LAG_SECONDS:
             return Stuck(worker.name, f"hung for {limit:g} s (hang_timeout)", True)
-        is_needed = self._waiting or any(held.wanted for held in behind)
-        if not running.wanted and is_needed and silence > patience:
+        if not running.wanted and silence > patience and self._is_in_the_way(worker):
             return Stuck(worker.name, "was killed, being stuck on a batch that nobody wants", False)
         return None
+
+    def _is_in_the_way(self, worker: Worker) -> bool:
+        """Return True if some task waits for this worker, or for its slot."""
+        waiting = {name for name, client in self._clients.items() if client.queue and client.size}
+        if worker.client in waiting or (waiting and worker.has_slot and self.busy >= self._slots):
+            return True
+        return any(held.wanted for held in worker.held_tasks.values())
 
     def _assign_next(self, client_name: bytes, client: _Client, now: float) -> Assignment | None:
         """Assign the first of the client's queued tasks that can be assigned, if any can."""
@@ -321,9 +340,11 @@ class Dispatcher:
 
     def _idle_worker(self, client_name: bytes, client: _Client, is_repeat: bool) -> Worker | None:
         """Return an idle worker of the client, which is a new one if need be and if allowed."""
-        for worker in client.workers.values():
-            if not worker.held_tasks:
-                return worker
+        idle = [worker for worker in client.workers.values() if not worker.held_tasks]
+        if is_repeat and any(worker.is_warming_up for worker in client.workers.values()):
+            return next((worker for worker in idle if not worker.is_starting), None)
+        if idle:
+            return idle[0]
         if (
             len(self.workers) >= self._slots
             and len(client.workers) >= client.share
@@ -341,7 +362,7 @@ class Dispatcher:
     def _assign_to(self, worker: Worker, held: HeldTask, now: float) -> Assignment:
         if not worker.held_tasks:
             worker.started_at = worker.progressed_at = now
-            self.busy += 1
+            worker.has_slot, self.busy = True, self.busy + 1
         worker.held_tasks[ticket := next(self._numbers)] = held
         worker.reserved = worker.reserved or held.task.attempt > 0 or not held.wanted
         return Assignment(worker.name, Task(ticket, *held.task[1:]))

@@ -2,6 +2,7 @@
 
 - pickled_job.py turns a job into the parts that a pool or a spawned worker gets.
 - parts.py describes those parts, and loading.py makes a job of them again.
+- run_identity.py tells one run from another.
 - user_code.py decides which modules are the user's own, and gathers their source.
 - job_pickler.py pickles a job, with the globals and class attributes that its code can reach.
 - code_pickler.py pickles the functions and classes in a job, and rebuilds them.

@@ -38,6 +38,7 @@ from zmqloader._ship.shared_values import SharedValues
 from zmqloader._ship.values import ValueReducer, explain_unpicklable
 
 _ATOMS = {type(None), bool, int, float, complex, str, bytes, KeepOnly}
+_HOOKS = "__setstate__", "__reduce__", "__reduce_ex__"
 _CODE = {types.FunctionType, functools._lru_cache_wrapper}
 # If a global from one of these packages cannot be pickled, the one that an import makes is as good.
 _STATELESS = {"_thread", "threading", "logging", "loguru", "structlog", "zmqloader"}
@@ -51,6 +52,10 @@ class DumpedJob(NamedTuple):
     imports: list[str]  # the modules that a pool may import once, ahead of loading such jobs
     settings: ProcessSettings
     shared: SharedValues
+    # Unpickling runs the user's own code, whose result may depend on the rank or on the moment.
+    runs_users_code: bool
+    # A worker will use a global as an import makes it, which may depend on the rank too.
+    relies_on_imports: bool
 
 
 def dump_job(
@@ -80,7 +85,13 @@ def dump_job(
     settings = ProcessSettings.capture(strings, pickler.classes, pickler.sets)
     # Some libraries depend on the order of their imports, so the trainer's order is kept.
     in_order = [name for name in sys.modules.copy() if name in imports or name in plugins]
-    return DumpedJob(in_order, settings, pickler.values.shared)
+    return DumpedJob(
+        in_order,
+        settings,
+        pickler.values.shared,
+        pickler.runs_users_code,
+        pickler.relies_on_imports,
+    )
 
 
 def load_job(stream: Any, buffers: Iterable[memoryview]) -> Any:
@@ -111,6 +122,7 @@ class _JobPickler(CodePickler):
         self.reach = Reach()
         self.last_reduced: Any = None
         self.left_out: dict[str, str] = {}  # a warning for each attribute that does not travel
+        self.runs_users_code = self.relies_on_imports = False
         self._kinds: set[type] = set()
         self._trial: CodePickler | None = None
         self._errors: dict[int, tuple[Any, str]] = {}
@@ -126,6 +138,7 @@ class _JobPickler(CodePickler):
         kind = type(value)
         if kind in _CODE or kind not in self._kinds or issubclass(kind, type | types.ModuleType):
             self._kinds.add(kind)
+            self.runs_users_code |= any(is_users_function(getattr(kind, n, 0)) for n in _HOOKS)
             self.reach.add(value)
             if place := made_by_import(value):
                 self.reach.imports.add(place.module)
@@ -166,6 +179,7 @@ class _JobPickler(CodePickler):
             return [place]
         if error := self._try(value):
             if type(value).__module__.partition(".")[0] not in _STATELESS:
+                self.relies_on_imports |= places.is_importable(owner.module)
                 self.left_out[f"{owner}.{name}"] = (
                     f"zmqloader: {owner}.{name} cannot be sent to a pool's or spawned workers "
                     f"({error}). {result}."

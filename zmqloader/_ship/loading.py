@@ -24,6 +24,7 @@ class Program(NamedTuple):
     code: UserCode
     import_path: list[str]  # the trainer's sys.path, without the folders of libraries
     folder: str | None  # the working folder to enter, or None to stay in the pool's
+    users: str  # the identity of the run, or of the one process, that may use it
 
 
 class TrainerSetup(NamedTuple):
@@ -33,6 +34,7 @@ class TrainerSetup(NamedTuple):
     imports: list[str]
     settings: ProcessSettings
     shared_values: bytes
+    has_own_job: bool  # No other trainer has this job, so it is loaded with all these settings.
 
 
 class LoadedJob(NamedTuple):
@@ -71,15 +73,18 @@ class JobLoader:
     def load(self, outline: Outline, parts: dict[bytes, Any], setup: TrainerSetup) -> LoadedJob:
         """Unpickle a job, whose arrays then lie in `parts`. The other parts are freed."""
         arrays = [memoryview(parts[key]) for key, _ in outline.arrays]
-        places = iter(pickle.loads(parts[outline.places.key]))
+        places = iter(pickle.loads(parts[outline.places.key])[0])
         buffers = (
             arrays[number][offset : offset + size]
             for number, offset, size in zip(places, places, places, strict=True)
         )
         stream = io.BufferedReader(_Joined(parts[key] for key, _ in outline.pickle))
         parts.clear()
+        self.import_ahead(setup)
         write_shared_values(setup.shared_values)
         try:
+            if setup.has_own_job:
+                setup.settings.apply()
             with setup.settings.while_loading(), nothing_shared():
                 job = load_job(stream, buffers)
                 self._modules.import_side_effect_modules()
@@ -100,9 +105,7 @@ def load_joined(data: bytes, setup: TrainerSetup) -> LoadedJob:
     parts = {key: bytearray(size) for key, size in outline.parts}
     for part in parts.values():
         stream.readinto(part)
-    loader = JobLoader(parts[outline.program.key])
-    loader.import_ahead(setup)
-    return loader.load(outline, parts, setup)
+    return JobLoader(parts[outline.program.key]).load(outline, parts, setup)
 
 
 class _Joined(io.RawIOBase):

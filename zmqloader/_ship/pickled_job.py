@@ -7,6 +7,7 @@ file if it is large. loading.py puts the parts together again.
 import bisect
 import os
 import pickle
+import secrets
 import sys
 import tempfile
 import weakref
@@ -20,6 +21,7 @@ from zmqloader._base.errors import PoolError
 from zmqloader._ship.job_pickler import dump_job
 from zmqloader._ship.loading import Program, TrainerSetup
 from zmqloader._ship.parts import PIECE_SIZE, Outline, Part, new_hash
+from zmqloader._ship.run_identity import process_identity, run_identity
 from zmqloader._ship.user_code import gather_user_code, is_library
 
 _SMALLEST_APART = 256  # A smaller array is copied into the pickle.
@@ -48,9 +50,12 @@ class PickledJob:
         self._dumped = dump_job(job, spool, arrays.add, for_pools)
         self.shared = self._dumped.shared
         self.borrows_arrays = sum(group.size for group in arrays.groups) > _MOST_COPIED
+        users = process_identity() if self._dumped.relies_on_imports else run_identity()
+        # Random bytes make the job differ from every other, so that it is loaded anew.
+        unique = secrets.token_bytes(16) if self._dumped.runs_users_code else b""
         self.outline = Outline(
-            self._add_bytes(pickle.dumps(_describe_program(enters_folder) if for_pools else None)),
-            self._add_bytes(pickle.dumps(arrays.places)),
+            self._add_bytes(pickle.dumps(_program(enters_folder, users) if for_pools else None)),
+            self._add_bytes(pickle.dumps((arrays.places, unique))),
             tuple(self._add_block(spool, start) for start in range(0, spool.size, PIECE_SIZE)),
             tuple(map(self._add_arrays, arrays.groups)),
         )
@@ -66,8 +71,8 @@ class PickledJob:
 
     def setup_for_epoch(self) -> bytes:
         """Return a pickled TrainerSetup, with the shared values as they are now."""
-        imports, settings, shared = self._dumped
-        return pickle.dumps(TrainerSetup(os.getcwd(), imports, settings, shared.read()))
+        imports, settings, shared, is_own, _ = self._dumped
+        return pickle.dumps(TrainerSetup(os.getcwd(), imports, settings, shared.read(), is_own))
 
     def _add(self, digest: bytes, size: int, read: Callable[[int, int], bytes]) -> Part:
         key = digest + b"%d" % self._digests[digest]
@@ -88,10 +93,10 @@ class PickledJob:
         return self._add_bytes(group.read(0, group.size))
 
 
-def _describe_program(enters_folder: bool) -> Program:
+def _program(enters_folder: bool, users: str) -> Program:
     folders = map(os.path.abspath, sys.path)
     own = [folder for folder in folders if not is_library(None, os.path.join(folder, "_.py"))]
-    return Program(gather_user_code(), own, os.getcwd() if enters_folder else None)
+    return Program(gather_user_code(), own, os.getcwd() if enters_folder else None, users)
 
 
 class _Spool:

@@ -154,7 +154,7 @@ class ProcessSettings:
             sys.argv[:] = argv
 
     def apply(self) -> None:
-        """Apply the settings for good. A worker calls this once, after its job has been loaded."""
+        """Apply the settings for good. A worker calls this after its job has been loaded."""
         self._apply_command_line()
         for switch, value in self.switches.items():
             when_imported(switch.module, partial(switch.write, value))

@@ -59,6 +59,7 @@ class Welcome(NamedTuple):
 
     workers: int
     python: str  # the pool's PYTHON_VERSION
+    draining: bool = False
 
 
 class Ping(NamedTuple):

@@ -12,7 +12,7 @@ In the owner:
 
 In a worker:
 - worker.py is the main loop, which receives tasks and sends batches back.
-- batch_maker.py starts the job, runs `worker_init_fn`, seeds each batch, and sets up torch and OpenCV.
+- batch_maker.py starts the job, seeds each batch, and sets up torch and OpenCV.
 - watchdog.py is a second thread, which reports what a slow task is doing.
 - output.py collects prints, warnings and log records for the trainer. In a pool, it reads the
   prints from the pipes in output_pipes.py.

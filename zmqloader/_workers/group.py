@@ -200,6 +200,8 @@ class WorkerGroup:
                 process.launcher.end(stuck.worker, Ending.DUMP_STACK)
         for name in self.dispatcher.silent_workers(now, _SILENT_SECONDS):
             self._processes[name].launcher.end(name, Ending.KILL_IF_STOPPED)
+        self.dispatcher.free_idle_slots(now)
+        self._dispatch()
 
     def receive(self) -> tuple[bytes, Reply | Output] | None:
         """Read one message from a worker. If a client wants it, return the client and the message.

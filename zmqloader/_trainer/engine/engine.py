@@ -154,11 +154,21 @@ class Engine:
             self._messages.step(left)
         pools.check_first_answers(has_workers=bool(self.settings.local_workers or pools.is_served))
         self._messages.dispatch()  # Pinned workers can now be placed.
-        # Large arrays are sent from where they lie, and the user may change them after iter().
         pickled = self._messages.pickled
         if pickled and pickled.borrows_arrays and not self.settings.local_workers:
-            while pools.is_uploading and not self._closing:
-                self._messages.step()
+            self._wait_for_upload()
+
+    def _wait_for_upload(self) -> None:
+        """Wait while a pool fetches the user's own arrays, which may change once iter() returns.
+
+        If the upload stalls, `take` waits instead, as that logs the wait and has a timeout.
+        """
+        pools, clock = self._messages.pools, self._messages.clock
+        sent, deadline = -1, math.inf
+        while pools.is_uploading and not self._closing and clock.now() < deadline:
+            if pools.pieces_sent != sent:
+                sent, deadline = pools.pieces_sent, clock.now() + LONG_WAIT_SECONDS
+            self._messages.step()
 
     def _step_in_background(self) -> bool:
         """Handle messages once on the background thread. Return False after an error."""
