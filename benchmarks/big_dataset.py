@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import re
 import statistics
 import subprocess
@@ -32,6 +33,7 @@ from zmqloader import ZmqLoader
 
 SAMPLE_BYTES, BATCH_SIZE = 10_000, 16
 POOL_COPIES, TRAINER_COPIES, SLOWDOWN = 1.5, 0.25, 1.5
+RUN = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}  # as from torchrun. Nothing listens.
 CHANGES = {"nothing": False, "an attribute": True}
 
 
@@ -148,7 +150,8 @@ def measure(kind: str, options: argparse.Namespace) -> dict[str, Any]:
                 arguments,
             ]
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-            ranks.append(stack.enter_context(subprocess.Popen(command, **pipes)))
+            variables = {**os.environ, **RUN, "RANK": str(rank), "WORLD_SIZE": str(options.ranks)}
+            ranks.append(stack.enter_context(subprocess.Popen(command, env=variables, **pipes)))
         call(ranks, "hashing_pass")  # It returns when every rank has its dataset.
         idle, held = pss(server), []
         for change in False, False, True:

@@ -64,8 +64,6 @@ def measure(
         progress(f"{name}: run {number + 1} of {count}")
         peer.append(run(DataLoader, None, {"num_workers": WORKERS}, batches)[0])
         for fault, results in runs.items():
-            if "pools" in where:  # so that every worker has imported torch
-                run(ZmqLoader, None, where, batches)
             results.append(run(ZmqLoader, fault, where, batches))
     quiet = statistics.median(seconds for seconds, _ in runs[None])
     rows, met = [], {}
@@ -98,8 +96,7 @@ def main() -> int:
         takes {options.batches * BATCH_SIZE * SAMPLE_SECONDS / WORKERS:.1f} s without a fault. The
         first {WARM_UP_BATCHES} batches are not timed. Each row has {options.runs} alternating runs.
 
-        A pool's new worker must import torch, and the pool has one worker fewer until it has. The
-        longest wait is the longest time between two batches. The last column compares the epoch
+        The longest wait is the longest time between two batches. The last column compares the epoch
         with one of `DataLoader` that has no fault.
     """)
     header = ["workers", "fault", "epoch longer by", "longest wait", "epoch ÷ DataLoader"]

@@ -5,6 +5,7 @@ import logging
 import random
 import signal
 import sys
+import time
 from contextlib import suppress
 
 import numpy as np
@@ -41,6 +42,15 @@ def holdings(process: psutil.Process) -> tuple[int, int, int]:
     return process.num_fds(), process.num_threads(), round(process.memory_info().rss / 1e6)
 
 
+def template_of(server: psutil.Process) -> psutil.Process:
+    """Wait for the template of the pool's only job. It is below a blank and a program process."""
+    deadline = time.monotonic() + 60
+    while len(family := server.children(recursive=True)) < 3:
+        assert time.monotonic() < deadline, "the pool did not load the job"
+        time.sleep(0.1)
+    return family[2]
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--batches", type=int, default=100_000, help="at least 100")
@@ -55,7 +65,7 @@ def main() -> int:
     ):
         (server,) = trainer.children()
         batches = iter(loader)
-        (ours,), (theirs,) = set(trainer.children()) - {server}, server.children()
+        (ours,), theirs = set(trainer.children()) - {server}, template_of(server)
         watched = {
             "trainer": trainer, "trainer's template": ours,
             "pool": server, "pool's template": theirs,

@@ -8,7 +8,7 @@ import pytest
 from faults import Cable
 from hypothesis import HealthCheck, settings
 from packing import Packer
-from support import Pool, wait_until
+from support import DEADLINE, Pool, wait_until
 
 settings.register_profile(
     "seeded",
@@ -48,6 +48,12 @@ def start_pool(tmp_path):
     yield start
     for started in pools:
         started.stop()
+
+
+@pytest.fixture
+def patient(monkeypatch):
+    """Makes a loader's first `iter()` wait until its pools have loaded the job."""
+    monkeypatch.setattr("zmqloader._trainer.engine.engine.FIRST_ANSWER_SECONDS", DEADLINE)
 
 
 @pytest.fixture

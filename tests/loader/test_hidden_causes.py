@@ -104,8 +104,10 @@ def test_a_shared_flag_works_in_forks_and_is_pointed_out_for_copies(pool):
     batches = iter(ZmqLoader(dataset, None, num_workers=1))
     flag.fill_(1)
     assert list(batches)[-1] == 1
-    with pytest.warns(UserWarning, match="tensor in shared memory"):
-        list(ZmqLoader(dataset, pools=pool.address))
+    batches = iter(ZmqLoader(dataset, None, pools=pool.address))
+    flag.fill_(2)
+    with pytest.warns(UserWarning, match="flag is in shared memory and has changed during"):
+        assert list(batches) == [1] * 20
 
 
 Box = collections.namedtuple("Box", "left width")

@@ -33,7 +33,7 @@ def test_pools_join_and_leave_a_folder_mid_epoch(start_pool, tmp_path, caplog, l
 
     def join():
         pools.append(start_pool("--announce", folder))
-        pools[1].wait_for_log("sent job")
+        pools[1].wait_for_log("loaded job")
 
     loader = seeded(DATASET, pools=folder)
     assert hashes(loader, {10: join, 30: pools[0].stop}) == quiet_hashes(DATASET)
@@ -47,7 +47,7 @@ def test_pools_join_and_leave_a_folder_mid_epoch(start_pool, tmp_path, caplog, l
 
 def test_the_loop_waits_for_the_first_pool(start_pool, tmp_path, caplog):
     def start_when_missed():
-        wait_until(lambda: "no pool left" in caplog.text, "the loader says that it waits")
+        wait_until(lambda: "no pool yet" in caplog.text, "the loader says that it waits")
         start_pool("--announce", tmp_path / "pools")
 
     thread = threading.Thread(target=start_when_missed)
@@ -163,7 +163,7 @@ def gated(folder):
     return Computed(8, read)
 
 
-def test_sigterm_finishes_what_the_pool_was_asked_for(start_pool, tmp_path, caplog):
+def test_sigterm_finishes_what_the_pool_was_asked_for(start_pool, patient, tmp_path, caplog):
     pool = start_pool()
     batches = iter(seeded(gated(tmp_path), 4, pools=pool.address, pool_timeout=0))
     wait_until((tmp_path / "reads").exists, "it is at work")

@@ -93,7 +93,9 @@ def test_no_more_workers_work_at_once_than_the_pool_has_slots(start_pool):
     assert len({pid for _, _, pid in spans}) >= 7
 
 
-@pytest.mark.parametrize("form", [np.array, lambda data: list(data.reshape(4000, -1).copy())])
+@pytest.mark.parametrize(
+    "form", [np.array, lambda data: list(map(np.array, data.reshape(2500, -1)))]
+)
 def test_an_array_is_sent_once_whatever_else_changes(start_pool, form):
     pool, dataset = start_pool(), Rows(form(rows(20)))
     loader = ZmqLoader(dataset, None, sampler=[0, -1], pools=pool.address)

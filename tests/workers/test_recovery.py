@@ -176,7 +176,7 @@ def test_hung_workers_that_are_in_the_way_are_replaced(idle_workers, quiet, tmp_
     assert hashes(seeded(Computed(120, read), **idle_workers)) == quiet
 
 
-def test_a_node_whose_workers_all_crash_fails_no_batch(start_pool, quiet, caplog):
+def test_a_node_whose_workers_all_crash_fails_no_batch(start_pool, patient, quiet, caplog):
     broken = start_pool(env=environment(BROKEN="1"))
     dataset = Computed(120, lambda i: os._exit(4) if "BROKEN" in os.environ else DATASET[i])
     assert hashes(seeded(dataset, num_workers=1, pools=broken.address)) == quiet

@@ -14,7 +14,7 @@ Event: TypeAlias = tuple[bytes, Stored | Loaded | Exit]  # with the name of the 
 
 
 class JobRunner(Protocol):
-    """Starts and ends the processes of jobs. The kinds are in forked_jobs.py and spawned_jobs.py."""
+    """Starts and ends the processes of jobs. See forked_jobs.py and spawned_jobs.py."""
 
     events: list[Event]  # what they have reported and Jobs has yet to handle
 

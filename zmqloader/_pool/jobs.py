@@ -190,6 +190,9 @@ class Jobs:
                 program.unstored -= 1
                 self._ask_for_pieces(program)
             elif isinstance(event, Loaded) and job and job.workers_from:
+                logger.info(
+                    "%s job %s", "failed to load" if event.has_failed else "loaded", job.label
+                )
                 job.loaded = event
                 for peer in filter(self._group.__contains__, job.trainers):
                     self._group.launch_with(peer, *job.workers_from)
