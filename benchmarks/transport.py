@@ -79,7 +79,7 @@ def measure_case(
         "local": partial(ZmqLoader, *arguments, num_workers=WORKERS),
         "pool": partial(ZmqLoader, *arguments, **pool),
     }
-    for make_loader in makers.values():  # one-off imports, in the pool's workers too
+    for make_loader in makers.values():  # one-off imports, in the pool too
         time_first_batch(make_loader)
     results = defaultdict(list)
     for run in range(runs):
@@ -124,7 +124,8 @@ def captions(options: argparse.Namespace) -> dict[str, str]:
         FIRST: f"""
             The time runs from making the loader to having read the first batch, and each loader
             starts {options.runs * STARTS_PER_RUN} times. For `DataLoader` and local workers it
-            includes forking. The pool is already running, and its workers have imported torch.
+            includes forking. The pool forks its workers too, and still holds the dataset from an
+            earlier loader.
         """,
         WAIT: f"""
             Between batches the loop runs pure Python and holds the GIL, for {steps} ms in the order

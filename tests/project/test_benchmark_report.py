@@ -60,6 +60,16 @@ def contents(folder):
     return {path.name: path.read_text(encoding="utf-8") for path in folder.iterdir()}
 
 
+def test_some_benchmarks_can_be_run_again_on_the_same_machine(report, docs):
+    again = "print_heading('Third'); print({})".format
+    with pytest.raises(SystemExit, match="not measured on a machine like this one"):
+        report(MISSES, options=["--only", "1.py"])
+    assert report(MISSES, again(111)) == 3
+    before = (docs / "page.md").read_text(encoding="utf-8")
+    assert report("sys.exit(1)", again(222), options=["--only", "2.py"]) == 3
+    assert (docs / "page.md").read_text(encoding="utf-8") == before.replace("111", "222")
+
+
 def test_it_replaces_the_page_and_its_chart(report, docs, tmp_path):
     assert report() == 0
     files = contents(docs)
