@@ -34,6 +34,7 @@ from zmqloader import ZmqLoader
 SAMPLE_BYTES, BATCH_SIZE = 10_000, 16
 POOL_COPIES, TRAINER_COPIES, SLOWDOWN = 1.5, 0.25, 1.5
 RUN = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}  # as from torchrun. Nothing listens.
+SETTLE_SECONDS = 1.2  # for the window to fill, and the pool to free what an upload has used
 CHANGES = {"nothing": False, "an attribute": True}
 
 
@@ -156,6 +157,7 @@ def measure(kind: str, options: argparse.Namespace) -> dict[str, Any]:
         idle, held = pss(server), []
         for change in False, False, True:
             call(ranks, "start", change)
+            time.sleep(SETTLE_SECONDS)
             held.append(pss(server))
             trainer = max(call(ranks, "finish"))
 
@@ -184,7 +186,7 @@ def main() -> int:
             print(json.dumps(getattr(rank, method)(*arguments)), flush=True)
         return 0
 
-    memory, waits, pool_met, trainer_met, time_met = [], [], {}, {}, {}
+    memory, waits, pool_met, growth_met, trainer_met, time_met = [], [], {}, {}, {}, {}
     for kind in options.kinds:
         progress(name := NAMES[kind])
         result = measure(kind, options)
@@ -193,6 +195,7 @@ def main() -> int:
         cells = (f"{copies:.2f}" for copies in (total, growth, trainer))
         memory.append([name, f"{result['idle'] / 1e6:.0f}", *cells])
         pool_met[name], trainer_met[name] = total <= POOL_COPIES, trainer < TRAINER_COPIES
+        growth_met[name] = growth <= POOL_COPIES
 
         times = result["times"]
         medians = {key: statistics.median(values) for key, values in times.items()}
@@ -208,10 +211,10 @@ def main() -> int:
         but returns only two numbers. Workers are not persistent.
 
         The ranks run three epochs together, and change one small attribute of the dataset before
-        the last. In the middle of each epoch they all pause, and the benchmark adds up the
+        the last. In the middle of each epoch they all pause for a second, and the benchmark adds up the
         proportional memory (PSS) of the pool's processes. The table gives the highest of the three
         sums, in all and as growth over the idle pool. Library files that the trainers also map
-        count only in part.
+        count only in part. The idle pool is mostly torch, which it imports as it starts.
 
         A trainer's extra peak is how far its resident memory ever rose from just before its first
         `iter()`, in the rank where it rose most.
@@ -237,6 +240,7 @@ def main() -> int:
     return print_targets(
         {
             f"The pool must hold at most {POOL_COPIES} copies in all.": pool_met,
+            f"The pool must grow by at most {POOL_COPIES} copies.": growth_met,
             f"A trainer's extra peak must be under {TRAINER_COPIES} copies.": trainer_met,
             f"A later epoch's first batch must take at most {SLOWDOWN} times as long as "
             "`DataLoader`'s, plus one hashing pass.": time_met,

@@ -83,7 +83,7 @@ class Jobs:
     ) -> None:
         """`limit` is in bytes, and `share` gives a trainer's share of the pool's `workers`."""
         self.outbox: deque[tuple[bytes, Message]] = deque()
-        self.has_released = False  # The server clears this when it has returned freed memory.
+        self.has_freed_memory = False  # The server clears this when it has returned that.
         self._group, self._runner = group, runner
         self._workers, self._limit, self._share = workers, limit, share
         self._programs: list[_Program] = []
@@ -193,7 +193,7 @@ class Jobs:
                 logger.info(
                     "%s job %s", "failed to load" if event.has_failed else "loaded", job.label
                 )
-                job.loaded = event
+                job.loaded, self.has_freed_memory = event, True
                 for peer in filter(self._group.__contains__, job.trainers):
                     self._group.launch_with(peer, *job.workers_from)
                 job.unanswered.update(job.trainers)
@@ -317,7 +317,7 @@ class Jobs:
             logger.info("released job %s", job.label)
             self._end_template(job, "")
             job.program.jobs.remove(job)
-            self.has_released = True
+            self.has_freed_memory = True
             if job.program.jobs:
                 self._drop_unneeded_parts(job.program)
             else:

@@ -168,8 +168,8 @@ class Server:
         self._handshake.tick()
         if self.metrics is not None:
             self.metrics.status = self._status()
-        if self._trainers.jobs.has_released:
-            self._trainers.jobs.has_released = False
+        if self._trainers.jobs.has_freed_memory:
+            self._trainers.jobs.has_freed_memory = False
             _return_freed_memory()
 
     def _begin_drain(self) -> None:
@@ -265,6 +265,6 @@ def _keep_freed_memory() -> None:
 
 
 def _return_freed_memory() -> None:
-    """Give the kept memory back to the system. The server does so after it releases a job."""
+    """Give the kept memory back to the system. The server does so after an upload or a job."""
     if malloc_trim := getattr(_libc, "malloc_trim", None):
         malloc_trim(0)
