@@ -211,10 +211,10 @@ def main() -> int:
         but returns only two numbers. Workers are not persistent.
 
         The ranks run three epochs together, and change one small attribute of the dataset before
-        the last. In the middle of each epoch they all pause for a second, and the benchmark adds up the
-        proportional memory (PSS) of the pool's processes. The table gives the highest of the three
-        sums, in all and as growth over the idle pool. Library files that the trainers also map
-        count only in part. The idle pool is mostly torch, which it imports as it starts.
+        the last. In the middle of each epoch they all pause for a second, and the benchmark adds up
+        the proportional memory (PSS) of the pool's processes. The table gives the highest of the
+        three sums, in all and as growth over the idle pool. Library files that the trainers also
+        map count only in part. The idle pool is mostly torch, which it imports as it starts.
 
         A trainer's extra peak is how far its resident memory ever rose from just before its first
         `iter()`, in the rank where it rose most.

@@ -268,3 +268,15 @@ def test_the_profiler_sees_the_loader():
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         list(ZmqLoader(range(2)))
     assert any(event.name.startswith("enumerate(DataLoader)#") for event in profile.events())
+
+
+def test_multiprocessing_knows_a_worker_from_the_trainer(any_copy):
+    def ask(_):
+        parent = multiprocessing.parent_process()
+        return multiprocessing.current_process().name, parent is not None and parent.is_alive()
+
+    answers = set(ZmqLoader(Computed(8, ask), None, collate_fn=tuple, **any_copy))
+    if any_copy == {"num_workers": 0}:
+        assert answers == {("MainProcess", False)}
+    else:
+        assert answers <= {("Process-1", True), ("Process-2", True)}

@@ -15,7 +15,7 @@ import psutil
 import pytest
 import zmq
 from faults import hashes, pool_processes, quiet_hashes, seeded
-from samples import Computed, first_time, noisy
+from samples import Computed, block_until, first_time, noisy
 from support import DEADLINE, cli_error, environment, run, wait_until, write_script
 from torch.utils.data import get_worker_info
 
@@ -432,3 +432,19 @@ def test_ranks_that_do_not_send_their_job_hold_up_no_other(start_pool):
         wait_until(lambda: len(pool.status()["clients"]) == 2, "both have opened the job")
         assert list(loader) == [0, 1, 2, 3]
         assert len({client["dataset"] for client in pool.status()["clients"]}) == 1
+
+
+def test_a_new_loader_for_each_epoch_also_sends_only_what_has_changed(start_pool):
+    pool, dataset = start_pool(), Rows([bytes([n % 4]) * 10_000 for n in range(2000)])
+    for dataset.offset in 1, 2, 3:
+        assert read(dataset, pool, sampler=[0]) == [dataset.offset]
+    assert received(pool)[2] < 5
+
+
+def test_a_blocked_worker_gives_its_slot_to_the_loader_that_it_waits_for(start_pool, tmp_path):
+    pool, dataset = start_pool(workers=1), Computed(3, lambda i: block_until(tmp_path / "go") or i)
+    waiting = iter(ZmqLoader(dataset, None, pools=pool.address, num_workers=1, seeding="worker"))
+    wait_until(lambda: pool.status()["busy_workers"], "it has the only slot")
+    assert list(ZmqLoader([7], None, pools=pool.address, timeout=DEADLINE / 2)) == [7]
+    (tmp_path / "go").touch()
+    assert list(waiting) == [0, 1, 2]

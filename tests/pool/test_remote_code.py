@@ -222,3 +222,35 @@ def test_a_missing_library_is_named_with_its_host_and_the_remedy(pool, monkeypat
     remedy = f"Install 'only_here' for .*python.* on {socket.gethostname()}"
     with pytest.raises(ModuleNotFoundError, match=remedy):
         list(ZmqLoader(Computed(2, lambda _: module.__name__), pools=pool.address))
+
+
+def test_importing_a_module_again_destroys_none_of_the_runs_files(pool, tmp_path):
+    files = {
+        "logs.py": """
+            import logging, shutil, tempfile
+            logging.getLogger("run").addHandler(logging.FileHandler("run.log", mode="w"))
+            shutil.rmtree(tempfile.mkdtemp())
+            def same(x): return x
+        """,
+        "fresh.py": """
+            import os
+            from shutil import rmtree
+            rmtree("out", ignore_errors=True)
+            os.mkdir("out")
+            def same(x): return x
+        """,
+        "train.py": f"""
+            import logging, logs, fresh, pytest, zmqloader
+            from torch.utils.data import DataLoader
+            logging.getLogger("run").error("kept")
+            open("out/checkpoint", "w").close()
+            zmqloader.install(pools="{pool.address}")
+            print(*DataLoader([7], None, collate_fn=logs.same, num_workers=1))
+            with pytest.raises(zmqloader.PoolError, match="module fresh deletes the folder .*out"):
+                list(DataLoader([7], None, collate_fn=fresh.same, num_workers=1))
+        """,
+    }
+    write_project(tmp_path, files)
+    assert run([sys.executable, "train.py"], cwd=tmp_path).stdout == "7\n"
+    assert (tmp_path / "run.log").read_text() == "kept\n"
+    assert (tmp_path / "out/checkpoint").exists()

@@ -155,7 +155,7 @@ def test_a_worker_that_may_not_be_killed_does_not_keep_its_slot_for_ever(worker)
     ((name, stuck),) = dispatcher.assign(0)
     dispatcher.submit(b"b", task(1))
     for now, count in (299, 0), (301, 1):
-        dispatcher.free_idle_slots(now)
+        dispatcher.free_stuck_slots(now)
         assert len(dispatcher.assign(now)) == count
     dispatcher.finish(name, stuck.ticket, 400)
     assert dispatcher.busy == 1

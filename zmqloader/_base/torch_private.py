@@ -175,3 +175,16 @@ def skip_sharing_while(is_skipped: Callable[[], bool]) -> None:
         return storage if is_skipped() else original(storage, *arguments, **keywords)
 
     storage_class.share_memory_ = share_memory_
+
+
+def skip_worker_count_warning(is_skipped: Callable[[Any], bool]) -> None:
+    """Keep the loaders for which `is_skipped` is true from warning of too many workers."""
+    from torch.utils.data import DataLoader
+
+    original = DataLoader.check_worker_number_rationality
+
+    def check(loader: Any) -> None:
+        if not is_skipped(loader):
+            original(loader)
+
+    DataLoader.check_worker_number_rationality = check  # type: ignore[method-assign, assignment]

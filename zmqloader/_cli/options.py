@@ -9,7 +9,7 @@ workers_option = click.option(
     type=click.IntRange(min=1),
     metavar="N",
     default=usable_cpus,
-    help="The number of workers.  [default: one per CPU, within any CPU quota]",
+    help="The number of workers that work at once.  [default: one per CPU, within any CPU quota]",
 )
 
 key_file_option = click.option(

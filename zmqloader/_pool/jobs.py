@@ -59,7 +59,8 @@ class _Job:
     outline: Outline
     program: _Program
     is_successor: bool  # It has taken the place of another job of its program.
-    # The pickle is of no use once it is loaded, unless the next job is likely to be much the same.
+    # The pickle is of no use once it is loaded, unless an earlier job had much the same one.
+    # The next job is then likely to need most of it too.
     keeps_pickle: bool
     trainers: dict[bytes, Open] = field(default_factory=dict)
     unanswered: set[bytes] = field(default_factory=set)  # the trainers that await Opened
@@ -116,7 +117,7 @@ class Jobs:
         job.has_successor = False
         job.keeps_pickle &= self._lasting_bytes() <= self._limit
         if (total := self._lasting_bytes()) > self._limit:
-            size = sum(part.size for part in job.outline.parts)
+            size = _size_of([job])
             self._decline(
                 job,
                 [peer],
@@ -228,8 +229,11 @@ class Jobs:
             if job.outline == outline and not (job.loaded and job.loaded.has_failed):
                 return job
         label = new_hash(request.outline).hexdigest()[:8]
-        is_successor = previous in program.jobs
-        program.jobs.append(job := _Job(label, outline, program, is_successor, is_successor))
+        blocks = {part for job in program.jobs for part in job.outline.pickle}
+        keeps_pickle = not blocks.isdisjoint(outline.pickle)
+        program.jobs.append(
+            job := _Job(label, outline, program, previous in program.jobs, keeps_pickle)
+        )
         return job
 
     def _advance(self, program: _Program) -> None:

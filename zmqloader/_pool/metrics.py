@@ -13,8 +13,8 @@ from zmqloader._wire.addresses import host_and_port, join_address
 # These are the metrics' descriptions, by their keys in the status. Anyone who can reach the port
 # can read the metrics, so they hold only counts and no names.
 _GAUGES = {
-    "workers": "Worker processes",
-    "busy_workers": "Workers that hold a task",
+    "workers": "Workers that may work at once",
+    "busy_workers": "Workers that are at work",
     "trainers": "Loaders that use the pool",
     "open_tasks": "Batches that are queued or being made",
     "draining": "1 once the pool has been told to stop",

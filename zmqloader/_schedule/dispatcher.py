@@ -19,8 +19,8 @@ it, and it takes up one of the group's slots while it holds any. These are the r
 - A worker has hung when it has spent its task's `hang_timeout` on one sample. The time in which it
   is starting does not count: that is its first sample, and every other step that it does for the
   first time.
-- A worker that may not be killed gives up its slot once it has shown no progress for 300 s, so that
-  it cannot stop the other clients for ever.
+- A worker that is blocked gives up its slot until its next task, because it may be waiting for
+  another client. So does one that may not be killed, once it has shown no progress for 300 s.
 - A worker that would begin with a repeated attempt, or that replaces a dead one, first repeats a
   task that has succeeded. Its start is then over before anybody waits for it.
 """
@@ -266,13 +266,18 @@ class Dispatcher:
             and any(held.task.worker == ANY_WORKER for held in worker.held_tasks.values())
         ]
 
-    def free_idle_slots(self, now: float) -> None:
+    def free_slot(self, worker_name: bytes) -> None:
+        worker = self.workers[worker_name]
+        self.busy -= worker.has_slot
+        worker.has_slot, worker.reserved = False, True
+
+    def free_stuck_slots(self, now: float) -> None:
         """Take the slot from each worker that has long been stuck and will not be killed for it."""
         for worker in self.workers.values():
             if worker.has_slot and now - worker.progressed_at > _START_SECONDS:
                 task = next(iter(worker.held_tasks.values())).task
                 if worker.is_starting or task.worker != ANY_WORKER:
-                    worker.has_slot, self.busy = False, self.busy - 1
+                    self.free_slot(worker.name)
 
     def stuck_workers(self, now: float) -> list[Stuck]:
         return [stuck for worker in self.workers.values() if (stuck := self._judge(worker, now))]
@@ -332,7 +337,7 @@ class Dispatcher:
             count = len(worker.held_tasks) if worker else 0
             if not count and self.busy >= self._slots:
                 break  # Later tasks must not keep the slot from it, as the loop needs it first.
-            if count < depth:
+            if not count or (count < depth and worker and worker.has_slot):
                 del client.queue[position]
                 worker = worker or self.add_worker(client_name, held.task.worker)
                 return self._assign_to(worker, held, now)

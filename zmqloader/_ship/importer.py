@@ -7,11 +7,13 @@ import linecache
 import logging
 import os
 import sys
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 
+from zmqloader._ship.import_guard import run_files_protected
 from zmqloader._ship.user_code import ModuleSource, UserCode
 
 logger = logging.getLogger("zmqloader")
@@ -22,6 +24,7 @@ class ShippedModules(importlib.abc.MetaPathFinder):
 
     def __init__(self, code: UserCode) -> None:
         self.failures = ""  # a sentence for each module that failed to import
+        self.run_started = time.time()  # when the trainer's process started
         self._sources = code.modules
         self._side_effect_modules = dict(code.side_effect_modules)  # that are yet to be imported
 
@@ -61,7 +64,7 @@ class ShippedModules(importlib.abc.MetaPathFinder):
             for parent, _, child in inside
             if parent == name
         }
-        loader = _Loader(name, source, children)
+        loader = _Loader(name, source, children, self.run_started)
         spec = importlib.machinery.ModuleSpec(name, loader, origin=source.path or None)
         spec.has_location = bool(source.path)
         spec.submodule_search_locations = None if source.folders is None else list(source.folders)
@@ -71,10 +74,13 @@ class ShippedModules(importlib.abc.MetaPathFinder):
 class _Loader(importlib.machinery.SourceFileLoader):
     """Runs a module from the source that came with a job. Its base class finds data files."""
 
-    def __init__(self, name: str, source: ModuleSource, children: dict[str, bool]) -> None:
+    def __init__(
+        self, name: str, source: ModuleSource, children: dict[str, bool], run_started: float
+    ) -> None:
         super().__init__(name, source.path or os.path.join((source.folders or [""])[0], "-"))
         self._source = source
         self._children = children
+        self._run_started = run_started
 
     def exec_module(self, module: ModuleType) -> None:
         path, folders, text = self._source
@@ -84,7 +90,8 @@ class _Loader(importlib.machinery.SourceFileLoader):
         if path:
             lines = importlib.util.decode_source(text).splitlines(keepends=True)
             linecache.cache[path] = len(text), None, lines, path  # for tracebacks
-            exec(compile(text, path, "exec", dont_inherit=True), vars(module))
+            with run_files_protected(module, self._run_started):
+                exec(compile(text, path, "exec", dont_inherit=True), vars(module))
         if self._children:
             vars(module).setdefault("__getattr__", self._import_child)
 

@@ -31,6 +31,7 @@ class TrainerSetup(NamedTuple):
     """What a worker needs besides its job. It may differ between ranks and between epochs."""
 
     folder: str  # the trainer's working folder, for messages
+    started: float  # when the trainer's process started, as from `time.time()`
     imports: list[str]
     settings: ProcessSettings
     shared_values: bytes
@@ -64,6 +65,7 @@ class JobLoader:
     def import_ahead(self, setup: TrainerSetup) -> None:
         """Import what a job will need. A module that fails will fail again where it is needed."""
         importlib.invalidate_caches()
+        self._modules.run_started = setup.started
         with setup.settings.while_loading():
             for name in setup.imports:
                 with suppress(Exception, SystemExit):

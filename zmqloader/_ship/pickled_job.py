@@ -21,7 +21,7 @@ from zmqloader._base.errors import PoolError
 from zmqloader._ship.job_pickler import dump_job
 from zmqloader._ship.loading import Program, TrainerSetup
 from zmqloader._ship.parts import PIECE_SIZE, Outline, Part, new_hash
-from zmqloader._ship.run_identity import process_identity, run_identity
+from zmqloader._ship.run_identity import process_identity, process_start, run_identity
 from zmqloader._ship.user_code import gather_user_code, is_library
 
 _SMALLEST_APART = 256  # A smaller array is copied into the pickle.
@@ -72,7 +72,9 @@ class PickledJob:
     def setup_for_epoch(self) -> bytes:
         """Return a pickled TrainerSetup, with the shared values as they are now."""
         imports, settings, shared, is_own, _ = self._dumped
-        return pickle.dumps(TrainerSetup(os.getcwd(), imports, settings, shared.read(), is_own))
+        return pickle.dumps(
+            TrainerSetup(os.getcwd(), process_start(), imports, settings, shared.read(), is_own)
+        )
 
     def _add(self, digest: bytes, size: int, read: Callable[[int, int], bytes]) -> Part:
         key = digest + b"%d" % self._digests[digest]

@@ -9,14 +9,27 @@ import re
 import secrets
 import socket
 import sys
+import time
+from contextlib import suppress
+from pathlib import Path
 
 _TOKEN = secrets.token_hex(16)
+_IMPORTED_AT = time.time()
 _RANK_OPTION = re.compile(r"--[\w-]*rank(?:=| )\d+")
 
 
 def process_identity() -> str:
     """Return text that no other process has, not even a fork of this one."""
     return f"{_TOKEN} {os.getpid()}"
+
+
+def process_start() -> float:
+    """Return when this process started, or without /proc when it imported this module."""
+    with suppress(OSError):
+        ticks = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[19])
+        age = time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
+        return time.time() - age
+    return _IMPORTED_AT
 
 
 def run_identity() -> str:

@@ -107,6 +107,7 @@ def patch_dataloader() -> None:
     _patched = True
     torch_private.replace_get_iterator(_make_iterator)
     torch_private.before_each_torch_iterator(_warn_of_own_workers)
+    torch_private.skip_worker_count_warning(_may_use_pools)
 
 
 def _make_iterator(loader: Any) -> Any:
@@ -131,6 +132,12 @@ def _warn_of_own_workers(loader: Any) -> None:
             "replace. They will use shared memory.",
             stacklevel=3,
         )
+
+
+def _may_use_pools(loader: Any) -> bool:
+    """Return True if this machine's CPUs may say nothing about the loader's number of workers."""
+    options = getattr(loader.timeout, "options", None)
+    return bool(_pools or (options and options.pools))
 
 
 def _is_ours(loader: Any) -> bool:

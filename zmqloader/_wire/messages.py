@@ -208,6 +208,12 @@ class Starting(NamedTuple):
     is_starting: bool
 
 
+class Blocked(NamedTuple):
+    """A worker tells its owner that its task has long been waiting, and is using no CPU."""
+
+    ticket: int
+
+
 class Busy(NamedTuple):
     """A worker tells the trainer how a slow task is going, so that a wait can be explained.
 
@@ -287,7 +293,7 @@ Reply = Result | Chunk | Failed | Lost | Exhausted | Busy
 Message = (
     Unsigned | Join | Welcome | Ping | Pong | Draining | Ask | Answer | Bye
     | Open | Need | JobPart | Opened | Declined | Ready | Load | Begin | Output
-    | Task | Drop | Cancel | Starting | Reply
+    | Task | Drop | Cancel | Starting | Blocked | Reply
 )  # fmt: skip
 
 # A new message takes the next number, and a row in docs/wire-protocol.md. A code is never changed
@@ -325,6 +331,7 @@ KINDS_BY_CODE: dict[int, type[Message]] = {
     29: Begin,
     30: Output,
     31: Starting,
+    32: Blocked,
 }
 _CODES = {kind: code for code, kind in KINDS_BY_CODE.items()}
 _FIELD_TYPES: dict[type, list[Any]] = {

@@ -47,6 +47,7 @@ from zmqloader._wire import sockets
 from zmqloader._wire.messages import (
     ANY_WORKER,
     Begin,
+    Blocked,
     Busy,
     Chunk,
     Exhausted,
@@ -200,7 +201,7 @@ class WorkerGroup:
                 process.launcher.end(stuck.worker, Ending.DUMP_STACK)
         for name in self.dispatcher.silent_workers(now, _SILENT_SECONDS):
             self._processes[name].launcher.end(name, Ending.KILL_IF_STOPPED)
-        self.dispatcher.free_idle_slots(now)
+        self.dispatcher.free_stuck_slots(now)
         self._dispatch()
 
     def receive(self) -> tuple[bytes, Reply | Output] | None:
@@ -228,6 +229,9 @@ class WorkerGroup:
         if isinstance(message, Starting):
             self.dispatcher.hear(name, message.ticket, self._clock.now())
             self.dispatcher.workers[name].is_starting = message.is_starting
+        elif isinstance(message, Blocked):
+            self.dispatcher.free_slot(name)
+            self._dispatch()
         elif process and isinstance(message, Ready):
             self.dispatcher.connect(name, self._clock.now())
             waiting, process.outbox = process.outbox or [], None

@@ -6,6 +6,7 @@ functions below those run in a worker or in the template, and control how that p
 
 import ctypes
 import enum
+import multiprocessing.process
 import multiprocessing.util
 import os
 import secrets
@@ -142,6 +143,19 @@ def die_with_parent() -> None:
     """
     if _prctl is not None:
         _prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+
+
+def pose_as_child_process(worker_id: int) -> None:
+    """Make `multiprocessing` say that this is a child process, as a DataLoader's worker is.
+
+    Libraries such as transformers ask it, and give each worker a seed of its own only if it is.
+    """
+    module: Any = multiprocessing.process
+    # Nothing writes to the pipe or closes it, so the parent always counts as alive.
+    current, never_ready = module.current_process(), os.pipe()[0]
+    module._parent_process = module._ParentProcess(current.name, os.getppid(), never_ready)
+    current._identity += (worker_id + 1,)
+    current.name = "Process-" + ":".join(map(str, current._identity))
 
 
 def on_sigterm(handler: Callable[[], None]) -> None:

@@ -12,10 +12,12 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from zmqloader._fetch.progress import Progress, Step, describe
-from zmqloader._wire.messages import Busy, Starting
+from zmqloader._wire.messages import Blocked, Busy, Starting
 
 _INTERVAL_SECONDS = 0.5
 _MAX_FRAMES = 30
+# A step that has lasted this long, and has used less than this much CPU time, is blocked.
+_BLOCKED_SECONDS, _BLOCKED_CPU_SECONDS = 10.0, 0.5
 
 
 class Watchdog:
@@ -28,7 +30,7 @@ class Watchdog:
     def __init__(
         self,
         progress: Progress,
-        send: Callable[[Busy | Starting], None],
+        send: Callable[[Busy | Starting | Blocked], None],
         send_output: Callable[[], None],
     ) -> None:
         self.ticket: int | None = None  # the running task's, or None between tasks
@@ -38,6 +40,7 @@ class Watchdog:
         self._send_lock = threading.Lock()
         self._kinds_of_step: set[object] = set()
         self._is_starting = True
+        self._worked_at = 0.0, 0.0  # the time and the CPU time when the task last did some work
         self._main_thread_id = threading.get_ident()
         self._last_sent: tuple[Step | None, str] = None, ""
 
@@ -61,8 +64,7 @@ class Watchdog:
         self._kinds_of_step.add(step[:2])
         if is_starting != self._is_starting and self.ticket is not None:
             self._is_starting = is_starting
-            with self._send_lock:
-                self._send(Starting(self.ticket, is_starting))
+            self._send_if_watching(Starting(self.ticket, is_starting))
 
     def _run(self) -> None:
         while True:
@@ -80,12 +82,20 @@ class Watchdog:
     def _report(self, ticket: int) -> None:
         step, stack = self._progress.step, self._stack()
         moved = step is not self._last_sent[0]
+        now = time.monotonic(), time.process_time()
+        if moved or now[1] - self._worked_at[1] > _BLOCKED_CPU_SECONDS:
+            self._worked_at = now
+        elif now[0] - self._worked_at[0] > _BLOCKED_SECONDS:
+            self._worked_at = now
+            self._send_if_watching(Blocked(ticket))
         if moved or stack != self._last_sent[1]:
             self._last_sent = step, stack
-            busy = Busy(ticket, moved, describe(step), stack)
-            with self._send_lock:
-                if ticket == self.ticket:
-                    self._send(busy)
+            self._send_if_watching(Busy(ticket, moved, describe(step), stack))
+
+    def _send_if_watching(self, message: Busy | Starting | Blocked) -> None:
+        with self._send_lock:
+            if message.ticket == self.ticket:
+                self._send(message)
 
     def _stack(self) -> str:
         """Return the main thread's stack, without the frames of worker.py and its callers."""

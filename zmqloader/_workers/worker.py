@@ -21,7 +21,7 @@ from zmqloader._wire.messages import Begin, Chunk, Load, Message, Output, Protoc
 from zmqloader._wire.signing import Session
 from zmqloader._workers.batch_maker import BatchMaker
 from zmqloader._workers.crash_log import CrashLog
-from zmqloader._workers.processes import finish_and_exit, on_sigterm
+from zmqloader._workers.processes import finish_and_exit, on_sigterm, pose_as_child_process
 from zmqloader._workers.watchdog import Watchdog
 
 _IDLE_INTERVAL_MS = 1000  # a worker frees unused memory after this long without a message
@@ -59,6 +59,7 @@ class Worker:
         self._is_new = True
         self._exit_code: int | None = None
         catalog.served_paths = setup.stores
+        pose_as_child_process(worker_id)
 
     def run(self) -> None:
         on_sigterm(lambda: self.stop(-signal.SIGTERM))

@@ -219,6 +219,7 @@ class MessageLoop:
         self.scheduler.remove_source(connection, cause)
         for worker in self._pinned.at(connection):
             self._pinned.lose(worker, cause)
+            worker.is_loss_logged = True  # The loss of its pool has been, and that is enough.
         self.dispatch()
 
     def _place_of(self, source: Source) -> Place | None:

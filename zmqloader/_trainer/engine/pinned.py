@@ -55,6 +55,7 @@ class PinnedWorker:
     is_finished: bool = False  # whether its stream has run out in this epoch
     unsent: list[tuple[int, PendingBatch]] = field(default_factory=list)  # with their tickets
     cause: str = ""  # why it was lost, until a new one has been started
+    is_loss_logged: bool = False
     crashes: int = 0  # since its last batch
     losses: int = 0
 
@@ -80,6 +81,7 @@ class PinnedWorker:
 
     def lose(self, cause: str, crashed: bool) -> None:
         self.place, self.is_started, self.cause = None, False, cause
+        self.is_loss_logged = False
         if crashed and not self.is_stream:  # A new one would only crash in the same way.
             self.position = None
         self.crashes += crashed
@@ -103,7 +105,7 @@ class PinnedWorker:
         """Return the `start` field of the worker's next task."""
         if self.is_started:
             return b""
-        if self.cause:
+        if self.cause and not self.is_loss_logged:
             has_state = self.position and self.position.state
             how = (
                 "from its last state_dict()" if has_state else "from the beginning, and catches up"
