@@ -448,3 +448,10 @@ def test_a_blocked_worker_gives_its_slot_to_the_loader_that_it_waits_for(start_p
     assert list(ZmqLoader([7], None, pools=pool.address, timeout=DEADLINE / 2)) == [7]
     (tmp_path / "go").touch()
     assert list(waiting) == [0, 1, 2]
+
+
+def test_a_pools_workers_have_exited_when_the_loop_ends(pool, monkeypatch):
+    monkeypatch.setattr("zmqloader._trainer.engine.engine._EXIT_SECONDS", DEADLINE)
+    loader = ZmqLoader(Computed(8, lambda _: os.getpid()), None, pools=pool.address)
+    for _ in range(5):
+        assert not any(map(psutil.pid_exists, list(loader)))

@@ -33,6 +33,7 @@ class JobConnection(Connection):
     share = 0.0
     draining = False
     pieces_sent = 0
+    has_ending_workers = False
     declined = ""  # why the pool does not run this epoch's job
     _offer: JobOffer | None = None  # It outlasts the epoch, as the pool may still ask for parts.
     _is_in_epoch = False
@@ -64,6 +65,7 @@ class JobConnection(Connection):
         )
 
     def end_epoch(self, keeps_workers: bool) -> None:
+        self.has_ending_workers = self.ready and not keeps_workers
         self._is_in_epoch, self._opened = False, None
         self.send_if_joined(messages.Cancel(keeps_workers))
 
@@ -94,6 +96,8 @@ class JobConnection(Connection):
             case messages.Ping(share) if 0 <= share <= self.workers:
                 self.share = share or self.share
                 self.send(messages.Pong(active))
+            case messages.Ended():
+                self.has_ending_workers = False
             case messages.Draining():
                 self.draining = True
             case _:

@@ -63,6 +63,10 @@ class PoolSet:
         return self.is_served and not any(connection.has_job for connection in self.connections)
 
     @property
+    def has_ending_workers(self) -> bool:
+        return any(each.is_serving and each.has_ending_workers for each in self.connections)
+
+    @property
     def pieces_sent(self) -> int:
         return sum(connection.pieces_sent for connection in self.connections)
 

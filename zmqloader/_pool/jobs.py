@@ -20,7 +20,7 @@ from zmqloader._pool.job_processes import DropParts, Loaded, StartTemplate, Stor
 from zmqloader._pool.job_runner import JobRunner
 from zmqloader._pool.upload import PartChanged, Upload
 from zmqloader._ship.parts import Outline, Part, new_hash
-from zmqloader._wire.messages import Declined, JobPart, Message, Open, Opened, Task
+from zmqloader._wire.messages import Declined, Ended, JobPart, Message, Open, Opened, Task
 from zmqloader._workers.group import JoinedJob, WorkerGroup
 from zmqloader._workers.launcher import Launcher
 from zmqloader._workers.processes import Exit, new_name
@@ -89,6 +89,7 @@ class Jobs:
         self._workers, self._limit, self._share = workers, limit, share
         self._programs: list[_Program] = []
         self._by_trainer: dict[bytes, _Job] = {}
+        self._ending: set[bytes] = set()  # the trainers that await Ended
 
     @property
     def has_news(self) -> bool:
@@ -156,6 +157,12 @@ class Jobs:
             job.program.upload, job.program.patience = None, _PATIENCE_TICKS
             self._advance(job.program)
 
+    def end_workers(self, peer: bytes) -> None:
+        """End a trainer's workers, and tell it when they have exited."""
+        self._group.remove(peer)
+        self._ending.add(peer)
+        self._report_ended()
+
     def leave(self, peer: bytes, kept_ticks: int = _KEPT_TICKS) -> None:
         """End a trainer's workers, and its use of its job."""
         self._group.remove(peer)
@@ -206,6 +213,13 @@ class Jobs:
             elif isinstance(event, Exit) and name in self._group.dispatcher.workers:
                 self.outbox += self._group.handle_exit(event)
                 self._release_unused()
+            self._report_ended()
+
+    def _report_ended(self) -> None:
+        if self._ending:
+            ended = self._ending - self._group.clients_with_retired_workers()
+            self.outbox += ((peer, Ended()) for peer in ended)
+            self._ending -= ended
 
     def _lasting_bytes(self) -> int:
         """Return what the pool will hold once all the ranks have moved on to their next jobs."""

@@ -159,7 +159,7 @@ class Trainers:
                 self._group.drop(peer, ticket)
             case messages.Cancel(keeps_workers):
                 self._shares.set_active(peer, False)
-                self._group.drop(peer) if keeps_workers else self._group.remove(peer)
+                self._group.drop(peer) if keeps_workers else self.jobs.end_workers(peer)
             case messages.Ask(store):
                 self._send(peer, messages.Answer(self._answer_ask(store)))
             case messages.Bye():

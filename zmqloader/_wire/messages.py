@@ -201,6 +201,10 @@ class Cancel(NamedTuple):
     keeps_workers: bool  # whether the trainer's workers are persistent
 
 
+class Ended(NamedTuple):
+    """A pool answers a Cancel that keeps no workers with this, once they have all exited."""
+
+
 class Starting(NamedTuple):
     """During its first task, a worker tells its owner whether its step counts as starting."""
 
@@ -293,7 +297,7 @@ Reply = Result | Chunk | Failed | Lost | Exhausted | Busy
 Message = (
     Unsigned | Join | Welcome | Ping | Pong | Draining | Ask | Answer | Bye
     | Open | Need | JobPart | Opened | Declined | Ready | Load | Begin | Output
-    | Task | Drop | Cancel | Starting | Blocked | Reply
+    | Task | Drop | Cancel | Ended | Starting | Blocked | Reply
 )  # fmt: skip
 
 # A new message takes the next number, and a row in docs/wire-protocol.md. A code is never changed
@@ -332,6 +336,7 @@ KINDS_BY_CODE: dict[int, type[Message]] = {
     30: Output,
     31: Starting,
     32: Blocked,
+    33: Ended,
 }
 _CODES = {kind: code for code, kind in KINDS_BY_CODE.items()}
 _FIELD_TYPES: dict[type, list[Any]] = {

@@ -185,6 +185,10 @@ class WorkerGroup:
                 self._processes[name].launcher.end(name, Ending.STOP)
             self._dispatch()
 
+    def clients_with_retired_workers(self) -> set[bytes]:
+        workers = self.dispatcher.workers.values()
+        return {worker.client for worker in workers if worker.retired_at < math.inf}
+
     def uses(self, launcher: Launcher) -> bool:
         """Return True if any worker that the launcher has started has yet to exit."""
         return any(process.launcher is launcher for process in self._processes.values())

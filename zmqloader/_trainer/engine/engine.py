@@ -28,6 +28,7 @@ logger = logging.getLogger("zmqloader")
 
 FIRST_ANSWER_SECONDS = 2.0  # how long an epoch's start waits for a pool that has never answered
 LONG_WAIT_SECONDS = 10.0  # a longer wait is logged, unless batches usually take a third as long
+_EXIT_SECONDS = 0.5  # how long an epoch's end waits for the workers on a pool
 LOG_INTERVAL_SECONDS = 60.0  # a wait this long is always logged, and then again this often
 
 T = TypeVar("T")
@@ -89,7 +90,7 @@ class Engine:
             self.close()
         else:
             self._sampler = None
-            self._with_sockets(self._messages.end)
+            self._with_sockets(self._end)
 
     def close(self) -> None:
         """Stop the workers and close the sockets. A finalizer or a signal handler may call this."""
@@ -145,6 +146,14 @@ class Engine:
         self._wait_for_pools()
         self._refill()
         self._socket_lock.start(self._step_in_background)
+
+    def _end(self) -> None:
+        """After a whole epoch, wait briefly for the pools' workers to exit, as for local ones."""
+        is_whole, clock = self._scheduler.taken == self._scheduler.added, self._messages.clock
+        self._messages.end()
+        deadline = clock.now() + _EXIT_SECONDS * is_whole
+        while self._messages.pools.has_ending_workers and (left := deadline - clock.now()) > 0:
+            self._messages.step(left)
 
     def _wait_for_pools(self) -> None:
         """At the first epoch, wait briefly for the pools, so that a refusal is reported at once."""
