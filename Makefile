@@ -9,6 +9,9 @@ INSTALLED := $(VENV)/.installed
 FRAMEWORKS_TORCH ?= torch==2.14.1
 FRAMEWORKS_VENV ?= .venv-integration
 
+# The tests start hundreds of interpreters, and each would otherwise compile zmqloader again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-quick test-integration lint bench gpu-report
 
 demo: $(INSTALLED)
@@ -24,7 +27,7 @@ test-quick: $(INSTALLED)
 		tests/vision --ignore tests/pack/test_pack.py
 
 test-integration: $(FRAMEWORKS_VENV)/.installed
-	$(FRAMEWORKS_VENV)/bin/python -m pytest tests/integration
+	$(FRAMEWORKS_VENV)/bin/python -m pytest --numprocesses 2 tests/integration
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
