@@ -6,11 +6,13 @@ os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # or importing it asks PyPI for ne
 
 import albumentations
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from samples import Computed
 from support import assert_same
 from tensordict import TensorDict
+from tokenizers import Tokenizer, models
 from torch_geometric.data import Batch, Data
 from torchvision import tv_tensors
 from transformers import BatchEncoding
@@ -87,3 +89,19 @@ def test_albumentations_is_seeded_for_each_batch(any_copy):
     batches = two_epochs(**any_copy)
     assert_same(batches, two_epochs(num_workers=3))
     assert len({batch.numpy().tobytes() for batch in batches}) == 12
+
+
+def test_state_that_libraries_leave_out_of_their_pickles(pool):
+    table = pd.DataFrame({"tags": [[1], np.nan], "name": ["a", "b"]})
+    table.split = "train"
+    names = table["name"].copy()
+    names.unit = names.str.upper()[0]
+    tokenizer = Tokenizer(models.WordLevel({"[MASK]": 0, "[UNK]": 1}, "[UNK]"))
+    tokenizer.add_special_tokens(["[MASK]"])
+    tokenizer.encode_special_tokens = True
+
+    def read():
+        is_kept = tokenizer.encode_special_tokens
+        return table.split, table.tags[1] is np.nan, names.unit, names.name, is_kept
+
+    assert delivered(read, pools=pool.address) == ("train", True, "A", "name", True)

@@ -2,12 +2,14 @@
 
 # ruff: noqa: SIM115
 import bz2
+import collections
 import csv
 import ctypes
 import functools
 import gc
 import gzip
 import io
+import math
 import mmap
 import multiprocessing
 import os
@@ -563,3 +565,115 @@ def test_a_workers_own_writes_are_warned_about_once(tmp_path, monkeypatch):
     names = {str(w.message).partition(" was written to in a worker")[0] for w in caught}
     assert names == {"dataset.count", "dataset.table", "dataset.map"}
     assert cache[MB] == 0
+
+
+def test_a_nan_keeps_its_identity(pool):
+    def read(d):
+        found = [d.labels[nan] for nan in (np.nan, math.nan, d.own)]
+        return found, d.cells[0] is np.nan, d.other in d.labels, math.copysign(1, d.other)
+
+    own, cells = float("nan"), np.array([np.nan, "x"], object)
+    labels = {np.nan: 1, math.nan: 2, own: 3}
+    dataset = holding(read, labels=labels, own=own, other=-own, cells=cells)
+    assert list(loader_of(dataset, pools=pool.address)) == [([1, 2, 3], True, False, -1)]
+
+
+def test_subclasses_of_containers_are_copied_without_their_methods(pool):
+    class Attributes(dict):
+        def __init__(self, **items):
+            super().__init__(items)
+            self.__dict__ = self
+
+    class Easy(dict):
+        def __setattr__(self, name, value):
+            value = Easy() if value == {} else [value]
+            super().__setattr__(name, value)
+            super().__setitem__(name, value)
+
+        __setitem__ = __setattr__
+
+    class Frozen(dict):
+        __slots__ = "note", "unset"
+        __getattr__, __setitem__, __iter__, items = dict.__getitem__, None, None, None
+
+    class Recent(collections.OrderedDict):
+        def __init__(self, room):
+            super().__init__(a=1, b=2)
+            self.room = room
+
+    class Groups(collections.defaultdict):
+        def __init__(self, name):
+            super().__init__(list)
+            self.name = name
+
+    class Doubling(list):
+        def extend(self, items):
+            super().extend(2 * item for item in items)
+
+    class OwnWay(dict):
+        def __reduce__(self):
+            return str, ("own",)
+
+    def read(d):
+        d.empty.a = d.full.a = 5
+        return [
+            (d.empty["a"], d.full["a"], d.full.me is d.full),
+            (d.easy.a, d.easy.a is d.easy["a"], type(d.easy.inner) is Easy),
+            (d.frozen.a, d.frozen.note),
+            (list(d.recent.items()), d.recent.room, d.groups["new"], d.groups.name),
+            (list(d.doubling), d.own),
+        ]
+
+    full, easy, frozen, recent = Attributes(a=1), Easy(), Frozen(a=1), Recent(3)
+    full.me, easy.a, easy.inner, frozen.note = full, 1, {}, "n"
+    recent.move_to_end("a")
+    dataset = holding(read, empty=Attributes(), full=full, easy=easy, frozen=frozen, recent=recent)
+    vars(dataset).update(groups=Groups("g"), doubling=Doubling([1, 2]), own=OwnWay())
+    assert next(iter(loader_of(dataset, pools=pool.address))) == [
+        (5, 5, True),
+        ([1], True, True),
+        (1, "n"),
+        ([("b", 2), ("a", 1)], 3, [], "g"),
+        ([1, 2], "own"),
+    ]
+
+
+def test_a_function_may_wrap_a_class(pool):
+    class Settings:
+        size = 3
+
+    only = Settings()
+    get = functools.wraps(Settings)(lambda: only)
+    dataset = holding(lambda _: (get().size, get.size, get.__name__))
+    assert list(loader_of(dataset, pools=pool.address)) == [(3, 3, "Settings")]
+
+
+def test_a_set_pops_in_the_trainers_order(pool):
+    def read(d):
+        popped = [d.names.pop() for _ in range(len(d.names))]
+        d.names.add("late")
+        return [*popped, d.names.pop()]
+
+    names = set(map(str, range(50)))
+    assert list(loader_of(holding(read, names=names), pools=pool.address)) == [[*names, "late"]]
+    with pytest.raises(KeyError):
+        loaded = Dump(names={"a", "b"}).load().names
+        [loaded.pop() for _ in range(3)]
+
+
+def test_a_small_text_file_has_a_descriptor_and_is_watched(tmp_path, pool):
+    (path := tmp_path / "rows.txt").write_text("a\nb\n")
+    with open(path) as file:
+        dataset = holding(lambda d: os.pread(d.file.fileno(), 3, 0), file=file)
+        loader = loader_of(dataset, pools=pool.address, persistent_workers=True)
+        assert list(loader) == [b"a\nb"]
+        path.write_text("a\nb\nc\n")
+        with pytest.warns(Warning, match=r"dataset\.file has changed"):
+            list(loader)
+
+
+def test_tiny_tensors_keep_their_shared_storage():
+    first = torch.arange(6.0)
+    loaded = Dump(all=[first, first.view(2, 3), first[2:], first.numpy()]).load().all
+    loaded[0] += 1
+    assert [float(view.sum()) for view in loaded] == [21, 21, 18, 21]

@@ -257,3 +257,30 @@ def test_each_message_goes_where_a_forked_workers_does(pool, tmp_path):
         assert lines_of(f"spawn{suffix} ") == expected
         assert lines_of(f"pool{suffix} ") == expected
     assert len(re.findall(MARK + r"(?:WARNING:root:)?pool\d ", "".join(outputs))) == 10
+
+
+def test_only_a_progress_bars_carriage_returns_are_hidden(pool, capsys):
+    def speak():
+        print("bad file 1/2.jpg\r is missing")
+        print("bad row: x.jpg\r")
+        print("step 9 of 10\rstep 10 of 10\rdone")
+        print("\rreading\rread")
+
+    call_on(pool, speak)
+    expected = [r"bad file 1/2.jpg\r is missing", r"bad row: x.jpg\r", "done", "read"]
+    assert marked(capsys.readouterr().out) == expected
+
+
+def test_loggers_that_were_built_directly_get_their_own_records(pool):
+    loggers = logging.Logger("direct"), logging.Logger("direct", logging.ERROR)
+    streams = io.StringIO(), io.StringIO()
+    for logger, stream in zip(loggers, streams, strict=True):
+        logger.addHandler(logging.StreamHandler(stream))
+
+    def speak():
+        for number, logger in enumerate(loggers):
+            logger.info("info %d", number)
+            logger.error("error %d", number)
+
+    call_on(pool, speak)
+    assert [marked(s.getvalue()) for s in streams] == [["info 0", "error 0"], ["error 1"]]

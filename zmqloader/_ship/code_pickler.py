@@ -106,7 +106,7 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         attributes = {name: getattr(function, name) for name in _FUNCTION_ATTRIBUTES + DEFAULTS}
         own_globals, imports = self._globals_of(function) if is_users else ({}, [])
         closure = tuple(self._stand_in(cell, types.CellType) for cell in cells)
-        state = imports, attributes | vars(function), contents, own_globals
+        state = imports, attributes, dict(vars(function)), contents, own_globals
         return _make_function, (code, namespace, closure), state, None, None, _fill_function
 
     def _reduce_cache(self, cached: Any) -> Any:
@@ -189,9 +189,10 @@ def _make_function(code: types.CodeType, namespace: dict[str, Any], closure: Any
 
 
 def _fill_function(function: Any, state: Any) -> None:
-    _, attributes, contents, known = state
+    _, attributes, own, contents, known = state
     for name, value in attributes.items():
         setattr(function, name, value)
+    vars(function).update(own)  # `functools.wraps` of a class puts even "__dict__" in here.
     for number, value in contents.items():
         function.__closure__[number].cell_contents = value
     for name, value in known.items():

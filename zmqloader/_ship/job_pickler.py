@@ -33,6 +33,7 @@ from zmqloader._ship.reach import (
     submodules_used_by,
 )
 from zmqloader._ship.reducers.arrays import Call
+from zmqloader._ship.reducers.nans import NanNames
 from zmqloader._ship.reducers.sets import SetOrders
 from zmqloader._ship.shared_values import SharedValues
 from zmqloader._ship.values import ValueReducer, explain_unpicklable
@@ -107,10 +108,14 @@ def load_job(stream: Any, buffers: Iterable[memoryview]) -> Any:
 
 
 class _JobUnpickler(pickle.Unpickler):
-    """Loads the sets that `_JobPickler.persistent_id` has replaced."""
+    """Loads the sets and NaNs that `_JobPickler.persistent_id` has replaced."""
+
+    def __init__(self, stream: Any, buffers: Iterable[memoryview]) -> None:
+        super().__init__(stream, buffers=buffers)
+        self._nans = NanNames()
 
     def persistent_load(self, pid: Any) -> Any:
-        return pid
+        return self._nans.find(pid) if type(pid) is bytes else pid
 
 
 class _JobPickler(CodePickler):
@@ -119,25 +124,37 @@ class _JobPickler(CodePickler):
     def __init__(self, output: Any, buffer_callback: BufferCallback, values: ValueReducer) -> None:
         super().__init__(output, buffer_callback, values)
         self.sets = SetOrders()
+        self._nans = NanNames()
         self.reach = Reach()
         self.last_reduced: Any = None
         self.left_out: dict[str, str] = {}  # a warning for each attribute that does not travel
         self.runs_users_code = self.relies_on_imports = False
         self._kinds: set[type] = set()
+        self._shortcuts: dict[type, Any] = {}  # Further instances of these need only their rule.
         self._trial: CodePickler | None = None
         self._errors: dict[int, tuple[Any, str]] = {}
 
     def persistent_id(self, value: Any) -> Any:
-        """Keep a set's order. No other hook of the pickler is shown a set."""
-        if (type(value) is set or type(value) is frozenset) and len(value) > 1:
+        """Keep a set's order and a NaN's identity. No other hook of the pickler is shown those."""
+        kind = type(value)
+        if kind is float:
+            return None if value == value else self._nans.name_of(value)
+        if (kind is set or kind is frozenset) and len(value) > 1:
             return self._stand_in(value, functools.partial(self.sets.stand_in, value))
         return None
 
     def reducer_override(self, value: Any) -> Any:
         self.last_reduced = value
         kind = type(value)
+        if (
+            kind in self._shortcuts
+            and (reduced := self._shortcuts[kind](value)) is not NotImplemented
+        ):
+            return reduced
         if kind in _CODE or kind not in self._kinds or issubclass(kind, type | types.ModuleType):
             self._kinds.add(kind)
+            if rule := self.values.rule_for_many(kind):
+                self._shortcuts[kind] = rule
             self.runs_users_code |= any(is_users_function(getattr(kind, n, 0)) for n in _HOOKS)
             self.reach.add(value)
             if place := made_by_import(value):

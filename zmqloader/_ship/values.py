@@ -16,9 +16,11 @@ from functools import partial
 from typing import Any
 
 from zmqloader._base.errors import PoolError, warn
-from zmqloader._ship.reducers import file_readers
+from zmqloader._ship.reducers import file_readers, library_state
 from zmqloader._ship.reducers.arrays import ArrayReducer
+from zmqloader._ship.reducers.containers import rule_for_container
 from zmqloader._ship.reducers.job_contents import CannotTravel, JobContents
+from zmqloader._ship.reducers.loggers import reduce_logger
 from zmqloader._ship.reducers.memory import Mappings
 from zmqloader._ship.reducers.open_files import reduce_binary_file
 from zmqloader._ship.shared_values import SharedMemoryCopy, SharedValues, with_thread_lock
@@ -76,7 +78,8 @@ class ValueReducer:
             "torch.storage.UntypedStorage": arrays.storage,
             **named(reduce_binary_file, "_io.FileIO", "_io.BufferedReader"),
             **named(reduce_binary_file, "_io.BufferedWriter", "_io.BufferedRandom"),
-            **named(file_readers.reduce_text_file, "_io.TextIOWrapper"),
+            "_io.TextIOWrapper": lambda file: file_readers.reduce_text_file(file, contents, shared),
+            "tokenizers.Tokenizer": library_state.reduce_tokenizer,
             **named(file_readers.reduce_compressed_file, "gzip.GzipFile", "bz2.BZ2File"),
             **named(file_readers.reduce_compressed_file, "lzma.LZMAFile"),
             **named(file_readers.reduce_image, "PIL.JpegImagePlugin.JpegImageFile"),
@@ -104,6 +107,8 @@ class ValueReducer:
         self._inherited: dict[str, _Rule] = {
             "numpy.ndarray": arrays.array,
             "torch.Tensor": arrays.tensor,
+            "pandas.core.generic.NDFrame": library_state.reduce_pandas,
+            "logging.Logger": reduce_logger,
             "_ctypes._CData": arrays.shared_ctype,
             **named(file_readers.reduce_image, "PIL.ImageFile.ImageFile"),
             **named(_reduce_proxy, "multiprocessing.managers.BaseProxy"),
@@ -122,6 +127,14 @@ class ValueReducer:
         rule = self._by_class[kind]
         return rule(value) if rule else NotImplemented
 
+    def rule_for_many(self, kind: type) -> _Rule | None:
+        """Return the rule for a kind of array or container, of which a job may hold millions."""
+        is_common = issubclass(kind, dict | list) or _name(kind) in (
+            "numpy.ndarray",
+            "torch.Tensor",
+        )
+        return self._rule_for(kind) if is_common else None
+
     def _rule_for(self, kind: type) -> _Rule | None:
         if kind in copyreg.dispatch_table:
             return None
@@ -132,7 +145,7 @@ class ValueReducer:
                 return self._inherited[_name(base)]
             if not _PICKLING_METHODS.isdisjoint(vars(base)):
                 break
-        return None
+        return rule_for_container(kind)
 
 
 def explain_unpicklable(job: Any, error: Exception, culprit: Any) -> PoolError:

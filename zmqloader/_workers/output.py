@@ -7,6 +7,7 @@ and kinds are for RateLimit. _trainer/engine/worker_output.py shows the bodies.
 
 import codecs
 import io
+import itertools
 import linecache
 import logging
 import numbers
@@ -24,6 +25,7 @@ from typing import Any, TextIO
 import msgpack
 
 from zmqloader._base.rate_limit import RateLimit
+from zmqloader._ship.reducers.loggers import KEY_ATTRIBUTE
 from zmqloader._workers import output_pipes
 from zmqloader._workers.output_pipes import open_output_pipes, write_all
 
@@ -34,6 +36,8 @@ INFO_RECORDS, WARNING_RECORDS, ERROR_RECORDS = "info", "warning", "error"
 _LONGEST_LINE = 4000
 _LONGEST_TEXT = 20_000  # of a warning, or of one field of a log record
 _CURSOR_MOVE = re.compile(r"\x1b\[[0-9;?]*[A-HJKhl]")
+_NUMBER = re.compile(r"[\d.]+|\s+")
+_PERCENTAGE = re.compile(r"\d ?%(?!\w)")
 _PLAIN_WORD = re.compile(r"(?<!\S)[^\W\d_]+(?=[:,.!]*(?:\s|$))")
 _FORMATTER = logging.Formatter("%(levelname)s:%(name)s:%(message)s")
 
@@ -179,7 +183,8 @@ class OutputCapture:
         text = _FORMATTER.format(record) + "\n"  # This also sets `message` and `exc_text`.
         fields = {**vars(record), "msg": record.message, "args": None, "exc_info": None}
         del fields["message"]
-        body = [logger.name, {name: _sendable(value) for name, value in fields.items()}]
+        key = getattr(logger, KEY_ATTRIBUTE, logger.name)
+        body = [key, {name: _sendable(value) for name, value in fields.items()}]
         body += _call_own_handlers(logger, record)
         group = INFO_RECORDS if record.levelno < logging.WARNING else WARNING_RECORDS
         group = ERROR_RECORDS if record.levelno >= logging.ERROR else group
@@ -187,7 +192,7 @@ class OutputCapture:
 
 
 class _Lines:
-    """Turns the bytes of one descriptor into lines, as a terminal would show them in the end."""
+    """Turns the bytes of one descriptor into lines, of which a progress bar makes only one."""
 
     def __init__(self) -> None:
         self.unfinished = ""
@@ -196,14 +201,34 @@ class _Lines:
     def feed(self, data: bytes, end_line: bool = False) -> list[str]:
         """Return the lines that these bytes complete, except for blank ones."""
         text = _CURSOR_MOVE.sub("", self.unfinished + self._decoder.decode(data))
-        *lines, rest = (text + "\n" * end_line).split("\n")
-        self.unfinished = _visible(rest) + "\r" * rest.endswith("\r")
+        *lines, rest = text.split("\n")
+        if end_line:
+            lines, rest = [*lines, rest.rstrip("\r")], ""
+        if _is_progress_bar(rest):
+            rest = "\r" + _last_drawn(rest) + "\r" * rest.endswith("\r")
+        self.unfinished = _shorten(rest, _LONGEST_LINE)
         return [line for line in map(_visible, lines) if line.strip()]
 
 
 def _visible(line: str) -> str:
-    """Return the last text that a progress bar has drawn on a line."""
-    return _shorten(line.rstrip("\r").rpartition("\r")[2], _LONGEST_LINE)
+    """Spell out the carriage returns that are not a progress bar's, as they may explain a bug."""
+    text = _last_drawn(line) if _is_progress_bar(line) else line.replace("\r", r"\r")
+    return _shorten(text, _LONGEST_LINE)
+
+
+def _is_progress_bar(line: str) -> bool:
+    """Look for a return at the start, or one after a percentage or between two similar texts."""
+    if "\r" not in line:
+        return False
+    texts = line.split("\r")
+    if not texts[0].strip() or any(map(_PERCENTAGE.search, texts[:-1])):
+        return True
+    shapes = (_NUMBER.sub("", text) for text in texts if text)
+    return any(first == second for first, second in itertools.pairwise(shapes))
+
+
+def _last_drawn(line: str) -> str:
+    return line.rstrip("\r").rpartition("\r")[2]
 
 
 def _shorten(text: str, length: int) -> str:

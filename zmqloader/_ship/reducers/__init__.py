@@ -1,9 +1,13 @@
-"""This package has the rules by which values.py pickles arrays and open files, and one for sets.
+"""This package has the rules by which values.py and job_pickler.py pickle special values.
 
 - arrays.py pickles arrays and tensors as views of memory.
 - memory.py says where an array's bytes lie, and whether they are shared or map a file.
 - open_files.py sends a file as its path, and checks that a worker finds the same one.
 - file_readers.py pickles text files, compressed files, images, HDF5 files and LMDB handles.
-- sets.py keeps the order of a set. job_pickler.py uses it.
+- sets.py keeps the order of a set.
+- nans.py keeps the identity of a NaN.
+- containers.py copies subclasses of dict and list without running their methods.
+- library_state.py adds what pandas and tokenizers leave out of their pickles.
+- loggers.py pickles a logger that was built directly.
 - job_contents.py lists the objects in a job, and names the attributes that hold them.
 """

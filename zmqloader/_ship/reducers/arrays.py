@@ -56,11 +56,17 @@ class ArrayReducer:
         self._shared = shared
         self._mappings = mappings
         self._files = MappedFiles(contents, shared)
-        # By range: what is pickled for that memory, and a span that stops the range being reused.
-        self._sent: dict[tuple[int, int], tuple[Call, Span]] = {}
+        # By range: what is pickled for that memory, and what stops the range being reused.
+        self._sent: dict[tuple[int, int], tuple[Call, Any]] = {}
+        self._layouts: dict[Any, Any] = {}  # Pickle writes one object only once.
 
     def array(self, array: Any) -> Any:
-        if _numpy_sends_it(array) or array.dtype.hasobject:
+        if _numpy_sends_it(array):
+            if array.flags.c_contiguous and array.size:  # This is faster than numpy's own way.
+                shape = self._layouts.setdefault(array.shape, array.shape)
+                return np.ndarray, (shape, array.dtype, pickle.PickleBuffer(array))
+            return NotImplemented
+        if array.dtype.hasobject:
             return NotImplemented
         span, plain = Span.of(array), np.asarray(array)
         if self._is_sparse(span, array.nbytes):
@@ -77,11 +83,24 @@ class ArrayReducer:
             with suppress(ValueError):  # An uninitialized Parameter refuses most questions.
                 self._check_device(tensor.device)
             return NotImplemented  # Torch takes it apart, and its storages come to `storage`.
+        storage, size = tensor.untyped_storage(), tensor.nbytes
+        if size and tensor.is_contiguous() and allocated_size(storage) == size:
+            return self._whole_tensor(tensor, storage, size)
         span, data = _tensor_span(tensor), tensor
         if self._is_sparse(span, tensor.nbytes):
             span = _tensor_span(data := tensor.detach().clone())
         layout = data.dtype, tuple(data.shape), data.stride(), tensor.requires_grad
         return _rebuild_tensor, (*self._locate(span, tensor), span.size, *layout)
+
+    def _whole_tensor(self, tensor: Any, storage: Any, size: int) -> Any:
+        """Reduce a tensor that is all of its storage. A dataset may hold very many of these."""
+        start = storage.data_ptr()
+        key = start, start + size
+        if key not in self._sent:
+            self._sent[key] = _private_memory(Span(*key, storage)), storage
+        layout = 0, size, tensor.dtype, tuple(tensor.shape), tensor.stride(), tensor.requires_grad
+        layout = self._layouts.setdefault(layout, layout)
+        return _rebuild_laid_out, (self._sent[key][0], layout)
 
     def storage(self, storage: Any) -> Any:
         if self._allows_devices and torch_private.device_of_storage(storage).type != "cpu":
@@ -145,10 +164,8 @@ class ArrayReducer:
                 name = self._contents.name_of(view).removesuffix("._obj").removesuffix("._buf")
                 reduced = self._shared.memory(name, whole.bytes(), whole.owner, is_file)
                 memory = Call(reduced[0], *reduced[1])
-            elif whole.size < _TINY and is_storage(whole.owner):
-                memory = Call(_copy_to_storage, whole.bytes().tobytes())
             else:
-                memory = Call(np.frombuffer, pickle.PickleBuffer(pinned(whole).bytes()), "u1")
+                memory = _private_memory(whole)
             self._sent[whole[:2]] = memory, whole
         return self._sent[whole[:2]][0], offset
 
@@ -180,6 +197,12 @@ class ArrayReducer:
             else:
                 regions.append(_Region(span))
         return regions
+
+
+def _private_memory(span: Span) -> Call:
+    if span.size < _TINY and is_storage(span.owner):
+        return Call(_copy_to_storage, ctypes.string_at(span.start, span.size))
+    return Call(np.frombuffer, pickle.PickleBuffer(pinned(span).bytes()), "u1")
 
 
 def _numpy_sends_it(array: Any) -> bool:
@@ -273,6 +296,10 @@ def _rebuild_tensor(
     storage = _rebuild_storage(memory, offset, size)
     tensor = torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape, strides)
     return tensor.requires_grad_(requires_grad)
+
+
+def _rebuild_laid_out(memory: Any, layout: Any) -> Any:
+    return _rebuild_tensor(memory, *layout)
 
 
 def _rebuild_ctype(memory: Any, offset: int, kind: Any, lengths: list[int]) -> Any:

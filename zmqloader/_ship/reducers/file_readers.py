@@ -8,7 +8,9 @@ import gc
 import io
 import os
 import sys
+import tempfile
 import types
+import weakref
 from contextlib import suppress
 from typing import Any
 
@@ -16,12 +18,28 @@ from zmqloader._base.errors import PoolError, warn
 from zmqloader._ship.reducers.job_contents import CannotTravel, JobContents
 from zmqloader._ship.reducers.memory import Mappings
 from zmqloader._ship.reducers.open_files import File, bytes_if_small
+from zmqloader._ship.shared_values import SharedValues
 from zmqloader._ship.user_code import is_library
 
 _LMDB_DATABASES = 128  # An Environment does not tell its `max_dbs`.
 
 
-def reduce_text_file(file: Any, contents: JobContents) -> Any:
+class _FileCopy(io.BytesIO):
+    """The bytes of a small text file. They are put in a real file if its descriptor is needed."""
+
+    _file: Any = None
+
+    def fileno(self) -> int:
+        if self._file is None:
+            self._file = tempfile.TemporaryFile()  # noqa: SIM115
+            self._file.write(self.getvalue())
+            self._file.flush()
+            self._file.seek(self.tell())
+            weakref.finalize(self, self._file.close)
+        return int(self._file.fileno())
+
+
+def reduce_text_file(file: Any, contents: JobContents, shared: SharedValues) -> Any:
     if file.closed:
         return _closed_text_file, ()
     if file.writable() and not isinstance(file.buffer, io.BytesIO):
@@ -40,7 +58,18 @@ def reduce_text_file(file: Any, contents: JobContents) -> Any:
     second = [item for item in gc.get_referents(file) if type(item) is str][1]
     newline = second if second in ("", "\n", "\r", "\r\n") else None
     options = file.encoding, file.errors, newline
-    return _wrap_as_text, (bytes_if_small(file.buffer), options, position), vars(file) or None
+    binary = bytes_if_small(file.buffer, _FileCopy)
+    if binary is not file.buffer:
+        sent = _version(file)
+        shared.watch(contents.name_of(file), lambda: _version(file) or sent, sent)
+    return _wrap_as_text, (binary, options, position), vars(file) or None
+
+
+def _version(file: Any) -> tuple[int, int] | None:
+    with suppress(OSError, ValueError):  # It has been closed.
+        status = os.fstat(file.fileno())
+        return status.st_size, status.st_mtime_ns
+    return None
 
 
 def _wrap_as_text(binary: Any, options: tuple[Any, ...], position: int) -> Any:

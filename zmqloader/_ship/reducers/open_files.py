@@ -186,16 +186,16 @@ def reduce_binary_file(file: Any, contents: JobContents) -> Any:
     return _reopen, (found, name, raw is not file, file.tell())
 
 
-def bytes_if_small(file: Any, largest: int = SMALL_FILE) -> Any:
+def bytes_if_small(file: Any, kind: type[io.BytesIO] = io.BytesIO) -> Any:
     """Return a BytesIO in place of a small or deleted file that is open for reading."""
     if type(getattr(file, "raw", None)) is not io.FileIO or file.closed or not file.readable():
         return file
     status = os.fstat(file.fileno())
-    if not stat.S_ISREG(status.st_mode) or (status.st_size >= largest and status.st_nlink):
+    if not stat.S_ISREG(status.st_mode) or (status.st_size >= SMALL_FILE and status.st_nlink):
         return file
     position = file.tell()
     file.seek(0)
-    copy = io.BytesIO(file.read())
+    copy = kind(file.read())
     copy.name = file.name if isinstance(file.name, str) else ""
     file.seek(position)
     return copy

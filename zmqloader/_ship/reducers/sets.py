@@ -73,6 +73,17 @@ class _Set(_InTrainersOrder, set[Any]):
     """A set from the trainer."""
 
     _plain = set
+    _to_pop: Iterator[Any] = iter(())
+
+    def pop(self) -> Any:
+        """Remove the first item, as a set does. The next call goes on from there."""
+        for _ in range(2):
+            for item in self._to_pop:
+                if item in self:
+                    self.remove(item)
+                    return item
+            self._to_pop = iter(list(self))
+        return super().pop()
 
 
 class _FrozenSet(_InTrainersOrder, frozenset[Any]):
