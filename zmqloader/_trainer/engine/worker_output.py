@@ -15,6 +15,7 @@ from contextlib import suppress
 from typing import Any
 
 from zmqloader._base.rate_limit import RateLimit
+from zmqloader._ship.reducers.loggers import find_logger
 from zmqloader._workers.output import STDERR, STDOUT, WARNINGS, unpack
 
 logger = logging.getLogger("zmqloader")
@@ -115,11 +116,11 @@ def _find_category(classes: list[list[str]]) -> type[Warning]:
 def _handle_record(
     mark: str, name: str, fields: dict[str, Any], had_handler: bool, printed: list[list[str]]
 ) -> None:
-    """Give a record to the trainer's logger of this name, whose level the worker has checked.
+    """Give a record to the trainer's logger of this name or key. The worker checked its level.
 
     `printed` has what the worker's own handlers would have printed, each with its logger's name.
     """
-    target, record = logging.getLogger(name), logging.makeLogRecord(fields)
+    target, record = find_logger(name), logging.makeLogRecord(fields)
     if target.disabled or not (passed := target.filter(record)):
         return
     record = passed if isinstance(passed, logging.LogRecord) else record
