@@ -6,8 +6,8 @@ nothing that differs between two processes which have run the same code.
 
 import builtins
 import functools
+import gc
 import importlib
-import inspect
 import pickle
 import sys
 import types
@@ -110,9 +110,10 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         return _make_function, (code, namespace, closure), state, None, None, _fill_function
 
     def _reduce_cache(self, cached: Any) -> Any:
-        # A cached function without arguments, such as `get_settings`, is in effect a global.
-        takes_nothing = not inspect.signature(cached).parameters
-        results = [cached()] if takes_nothing and cached.cache_info().currsize else []
+        # The result of a call without arguments, such as `get_settings()`, is in effect a global.
+        # The cache's dict then has the key `()`. Only the garbage collector shows that dict.
+        was_called = any(type(part) is dict and () in part for part in gc.get_referents(cached))
+        results = [cached()] if was_called else []
         results = list(filter(self._can_travel, results))
         attributes = {n: value for n, value in vars(cached).items() if n != "cache_parameters"}
         return _restore_cache, (cached.__wrapped__, cached.cache_parameters(), results), attributes
@@ -170,7 +171,9 @@ def _restore_cache(function: Any, options: dict[str, Any], results: list[Any]) -
     """Cache a function again. If it is given a result, that is the one for no arguments."""
     if not results:
         return functools.lru_cache(**options)(function)
-    cached = functools.lru_cache(**options)(lambda: results.pop() if results else function())
+    cached = functools.lru_cache(**options)(
+        lambda *args, **kwargs: results.pop() if results else function(*args, **kwargs)
+    )
     cached()
     return functools.update_wrapper(cached, function)
 
