@@ -8,6 +8,8 @@ import safetensors.torch
 import scipy.sparse
 import torch
 from samples import Computed
+from torchvision import tv_tensors
+from torchvision.transforms import v2
 
 from zmqloader import ZmqLoader
 from zmqloader._ship.pickled_job import PickledJob
@@ -38,3 +40,20 @@ def test_a_frames_columns_stay_out_of_the_pickle():
     outline = PickledJob([frame, frame.iloc[10:]], for_pools=False).outline
     assert sum(part.size for part in outline.pickle) < 10_000
     assert sum(part.size for part in outline.arrays) == 16e6
+
+
+def test_the_options_and_kernels_of_libraries_travel(pool):
+    class Flow(tv_tensors.TVTensor): ...
+
+    v2.functional.register_kernel("horizontal_flip", Flow)(lambda flow: -flow.flip(-1))
+    flip = v2.RandomHorizontalFlip(1)
+
+    def read(_):
+        flipped = flip(torch.arange(2.0).as_subclass(Flow)).tolist()
+        kind = type(tv_tensors.Image(torch.ones(1, 1)) + 1).__name__
+        return flipped, kind, pd.get_option("display.max_colwidth")
+
+    loader = ZmqLoader(Computed(1, read), collate_fn=list, pools=pool.address)
+    with tv_tensors.set_return_type("TVTensor"), pd.option_context("display.max_colwidth", 99):
+        assert list(loader) == [[([-1, 0], "Image", 99)]]
+    assert list(loader) == [[([-1, 0], "Tensor", 50)]]

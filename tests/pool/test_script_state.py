@@ -30,9 +30,46 @@ PROJECT = {
         MISSING, LOCK = object(), threading.Lock()
         RNG = np.random.default_rng(0)
         SOCKET = socket.socket()
-        model, step = None, 0
+        model, step, __mean__ = None, 0, 1
     """,
     "plugin.py": "import config\nconfig.REGISTRY.append(lambda: 'plugin')",
+    "hotfix.py": """
+        import library
+        from config import np
+
+        library.on_import, np.int = (lambda: 21), int
+
+        def apply():
+            library.on_call, library.OTHER = (lambda: 22), 23
+            setattr(library, "by_name", lambda: 24)
+    """,
+    "old.py": "import numpy as np\nKIND = np.int.__name__\ndef read(): return KIND, np.int(1.5)",
+    "kinds.py": """
+        import enum, functools, sys
+        import config, library, old
+
+        class Mode(enum.Enum):
+            A = {"size": 1}
+
+        class Transform: ...
+
+        @functools.lru_cache
+        def get_cfg(name="default"): return {"size": name}
+
+        def imported():
+            import __main__
+            return getattr(__main__, "FIRST", 1)
+
+        def looked_up(): return getattr(sys.modules["__main__"], "SECOND", 1)
+
+        def read(_):
+            return [
+                [library.call(), old.read()],
+                [get_cfg()["size"], get_cfg("other")["size"], config.__mean__, ADDED],
+                [Mode.A.value["size"], Mode.A.extra, imported(), looked_up()],
+                [kind.size for kind in Transform.__subclasses__()],
+            ]
+    """,
     "late.py": "LATE = 1",
     "lazy.py": "import config\ndef read(): return config.LAZY",
     "computed.py": "A = 1\ndef read(name): return globals()[name]",
@@ -137,8 +174,8 @@ PROJECT = {
                 }
     """,
     "train.py": """
-        import json, socket, sys, textwrap, warnings
-        import torch
+        import builtins, json, socket, sys, textwrap, warnings
+        import hotfix, kinds, torch
         import computed, config, data, held, late, library, plugin, searched
         from zmqloader import ZmqLoader
 
@@ -157,12 +194,21 @@ PROJECT = {
         textwrap.dedent = lambda text: dedent(text) + " patched"
         config.model, config.BY_NAME = socket.socket(), 19
         data.quiet = torch.no_grad()(data.quiet)
+        hotfix.apply()
+        kinds.get_cfg()["size"], config.__mean__, builtins.ADDED = 25, 26, 27
+        kinds.Mode.A.value["size"], kinds.Mode.A.extra, FIRST, SECOND = range(28, 32)
+
+        class Resize(kinds.Transform):
+            size = 33
+
+        def collate(samples):
+            return [sample | {"kinds": kinds.read(0)} for sample in samples]
 
         results = {}
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             for name, where in json.loads(sys.argv[1]).items():
-                loader = ZmqLoader(data.Crops(held), collate_fn=list, **where)
+                loader = ZmqLoader(data.Crops(held), collate_fn=collate, **where)
                 results[name] = []
                 torch.manual_seed(0)
                 for config.SIZE in 2, 20:
@@ -183,7 +229,12 @@ def placements(pool):
 def libraries(tmp_path_factory):
     """The environment variable through which trainers and the pool find two small libraries."""
     folder = tmp_path_factory.mktemp("libraries") / "site-packages"
-    write_project(folder, {"library.py": "LIMIT = 1", "pillow_plugin.py": ""})
+    library = """
+        LIMIT = OTHER = 1
+        on_import = on_call = by_name = int
+        def call(): return on_import(), on_call(), OTHER, by_name()
+    """
+    write_project(folder, {"library.py": library, "pillow_plugin.py": ""})
     return {"PYTHONPATH": str(folder)}
 
 
@@ -203,12 +254,18 @@ def test_the_state_of_the_users_modules_travels(pool, libraries, tmp_path):
     results, warned = json.loads(done.stdout)
     first, second = results["fork"]
     assert (first["module"], second["module"], first["functions"]) == (2, 20, [13, 2, 4, 14])
+    assert first["kinds"] == [
+        [[21, 22, 23, 24], ["int", 1]],
+        [25, "other", 26, 27],
+        [28, 29, 30, 31],
+        [33],
+    ]
     assert first["generators"] != second["generators"]
     assert results["spawn"] == results["pool"] == results["fork"]
     unsent, *others = [text for text in warned if "zmqloader: " in text]
     assert "config.SOCKET cannot be sent" in unsent
     assert others
-    assert all("data.quiet was wrapped" in text for text in others)
+    assert all("data.quiet was wrapped" in text for text in others), others
 
 
 SCRIPT_CLASSES = """
@@ -274,7 +331,7 @@ def test_equal_jobs_give_equal_bytes_in_every_rank_and_epoch(libraries, tmp_path
 
 
 RANKS = """
-    import csv, json, logging, warnings
+    import csv, decimal, json, logging, time, warnings
     import pillow_plugin, torch
     from PIL import Image, ImageFile
     from zmqloader import ZmqLoader
@@ -296,6 +353,9 @@ RANKS = """
             [logging.getLogger("data").level, logging.root.level, is_error],
             [os.environ.get(name) for name in ("RANK", "NAMED", "DELETED")],
             [os.environ.get("set".upper()), startup.SEEN, sys.argv[2]],
+            [torch.is_inference_mode_enabled(), str((torch.ones(1, 1).float() @ WEIGHT).dtype)],
+            [str(decimal.Decimal(1) / 3), str(np.array([1 / 3, 1])), time.localtime(0).tm_hour],
+            [os.umask(0o027), torch.utils.data.default_collate([sample]), str(np.array([1]))],
             "pillow_plugin" in sys.modules,
             [os.environ.get("BOTH"), os.environ.get("secret".upper())],
         ]
@@ -310,10 +370,17 @@ RANKS = """
     logging.getLogger("data").setLevel(15)
     logging.root.setLevel(25)
     warnings.simplefilter("error", torch.jit.TracerWarning)
-    os.environ["SET"] = "set"
+    os.environ["SET"], os.environ["TZ"] = "set", "JST-9"
+    time.tzset()
+    os.umask(0o027)
+    decimal.getcontext().prec = 3
+    np.set_printoptions(precision=2, formatter={"int": lambda _: "int"})
+    torch.utils.data._utils.collate.default_collate_fn_map[Sample] = lambda *_, **__: "rule"
+    WEIGHT = torch.ones(1, 1).float()
     del os.environ["DELETED"]
     results = {}
-    with warnings.catch_warnings(record=True) as caught, torch.no_grad():
+    torch.autocast("cpu").__enter__()
+    with warnings.catch_warnings(record=True) as caught, torch.inference_mode():
         for name, where in json.loads(sys.argv[1]).items():
             [(sample, results[name])] = ZmqLoader(dataset, None, collate_fn=describe, **where)
             assert sample == Sample(Mode.TRAIN, [55, True, True])
@@ -342,6 +409,11 @@ def test_each_rank_has_its_own_settings_and_classes(pool, libraries, tmp_path):
         ranks = list(threads.map(train, "01"))
     for rank, results in enumerate(ranks):
         assert results["fork"][:2] == [[rank, 2, "gloo"], ["torch.float64", False, "raise"]]
+        assert results["fork"][6:9] == [
+            [True, "torch.bfloat16"],
+            ["0.333", "[0.33 1.  ]", 9],
+            [0o027, "rule", "[int]"],
+        ]
         assert results["spawn"] == results["fork"]
         assert results["pool"] == [*results["fork"][:-1], ["pool", None]]
 

@@ -188,3 +188,10 @@ def skip_worker_count_warning(is_skipped: Callable[[Any], bool]) -> None:
             original(loader)
 
     DataLoader.check_worker_number_rationality = check  # type: ignore[method-assign, assignment]
+
+
+# Where torchvision keeps the choice that `tv_tensors.set_return_type` makes.
+TV_RETURN_TYPE = "torchvision.tv_tensors._torch_function_helpers", "_TORCHFUNCTION_SUBCLASS"
+# The dicts, or dicts of dicts, in which users register a function for a type.
+COLLATE_REGISTRY = COLLATE_MODULE, "default_collate_fn_map"
+KERNEL_REGISTRY = "torchvision.transforms.v2.functional._utils", "_KERNEL_REGISTRY"

@@ -34,7 +34,7 @@ class Imports(NamedTuple):
     # Those that it imports outside functions and never uses, so probably for a side effect.
     unused: list[str]
     origins: dict[str, str]  # for each global that an import binds, the dotted name of its value
-    assigned: list[str]  # the attributes of imported things that it assigns to, as dotted names
+    assigned: list[str]  # the attributes that it assigns to, as they are written in the source
     strings: frozenset[str]  # the constants outside functions that could be names
 
 
@@ -53,14 +53,13 @@ def read_imports(text: bytes, package: str) -> Imports:
     in_functions: list[str] = []
     side_effects: list[ast.AST] = []
     origins: dict[str, str] = {}
-    targets: list[ast.expr] = []
+    targets: list[str] = []
     on_import: list[ast.AST] = []
     for node, in_function in _statements(tree, in_function=False):
         for alias, origin, modules in _bindings(node, package):
             (in_functions if in_function else bound.setdefault(alias, [])).extend(modules)
             origins.setdefault(alias, origin)
-        if isinstance(node, ast.Assign):
-            targets += [target for target in node.targets if isinstance(target, ast.Attribute)]
+        targets += _assigned_attributes(node)
         if not in_function:
             side_effects += _side_effect_expressions(node)
             on_import += [part for part in ast.iter_child_nodes(node) if isinstance(part, ast.expr)]
@@ -69,7 +68,6 @@ def read_imports(text: bytes, package: str) -> Imports:
         m for alias in bound if alias in names or (alias == "*" and names) for m in bound[alias]
     }
     used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
-    paths = (ast.unparse(target).partition(".") for target in targets)
     constants = (n.value for part in on_import for n in ast.walk(part) if type(n) is ast.Constant)
     return Imports(
         [*in_functions, *(m for modules in bound.values() for m in modules)],
@@ -77,9 +75,22 @@ def read_imports(text: bytes, package: str) -> Imports:
         sorted(acted_on),
         [module for alias in bound if alias not in used for module in _innermost(bound[alias])],
         origins,
-        sorted({f"{origins[first]}.{rest}" for first, _, rest in paths if first in origins}),
+        sorted({target for target in targets if not target.startswith("self.")}),
         frozenset(text for text in constants if isinstance(text, str) and text.isidentifier()),
     )
+
+
+def _assigned_attributes(node: ast.AST) -> list[str]:
+    """Return the attributes that a statement sets, as they are written in the source."""
+    match node:
+        case ast.Assign(targets):
+            each = (one for target in targets for one in getattr(target, "elts", [target]))
+            return [ast.unparse(one) for one in each if isinstance(one, ast.Attribute)]
+        case ast.AugAssign(ast.Attribute() as target):
+            return [ast.unparse(target)]
+        case ast.Expr(ast.Call(ast.Name("setattr"), [owner, ast.Constant(str(name)), _])):
+            return [f"{ast.unparse(owner)}.{name}"]
+    return []
 
 
 def _innermost(modules: list[str]) -> list[str]:

@@ -66,8 +66,11 @@ def dump_job(
     # cloudpickle would take to be importable.
     if script := sys.modules.get("__mp_main__"):
         cloudpickle.register_pickle_by_value(script)
-    plugins = user_code.plugin_libraries()
-    pickler = _JobPickler(output, buffer_callback, ValueReducer(job, allows_devices=not for_pools))
+    running = user_code.running_imports()
+    plugins = user_code.plugin_libraries(running)
+    assigned = user_code.assigned_in_libraries(running)
+    values = ValueReducer(job, allows_devices=not for_pools)
+    pickler = _JobPickler(output, buffer_callback, values, Reach(assigned))
     try:
         pickler.dump(" ".join(plugins))
         pickler.dump(job)
@@ -82,7 +85,7 @@ def dump_job(
             warn(message)
     imports = pickler.reach.imports - set(places.SCRIPTS)
     strings = pickler.reach.strings | user_code.strings_on_import(imports)
-    settings = ProcessSettings.capture(strings, pickler.classes, pickler.sets)
+    settings = ProcessSettings.capture(strings, pickler.classes, pickler.sets, assigned)
     # Some libraries depend on the order of their imports, so the trainer's order is kept.
     in_order = [name for name in sys.modules.copy() if name in imports or name in plugins]
     return DumpedJob(
@@ -116,10 +119,12 @@ class _JobUnpickler(pickle.Unpickler):
 class _JobPickler(CodePickler):
     """Also pickles the globals and class attributes that the job's code can reach."""
 
-    def __init__(self, output: Any, buffer_callback: BufferCallback, values: ValueReducer) -> None:
+    def __init__(
+        self, output: Any, buffer_callback: BufferCallback, values: ValueReducer, reach: Reach
+    ) -> None:
         super().__init__(output, buffer_callback, values)
         self.sets = SetOrders()
-        self.reach = Reach()
+        self.reach = reach
         self.last_reduced: Any = None
         self.left_out: dict[str, str] = {}  # a warning for each attribute that does not travel
         self.runs_users_code = self.relies_on_imports = False

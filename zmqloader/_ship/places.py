@@ -4,6 +4,7 @@ The trainer describes a module, class or function as a Place. The process that l
 its own object there, and `assign` gives that object's attributes the trainer's values.
 """
 
+import enum
 import functools
 import importlib
 import os
@@ -19,6 +20,11 @@ from zmqloader._base.errors import warn
 from zmqloader._ship.user_code import is_library
 
 SCRIPTS = "__main__", "__mp_main__"  # the second is its name in a rank that multiprocessing spawned
+_MODULE_RECORDS = frozenset(
+    f"__{name}__"
+    for name in """all annotate annotations builtins cached conditional_annotations dir doc file
+    getattr loader name package path spec warningregistry""".split()
+)
 
 # What the imports had made before `assign` replaced it, by the owner's id and the attribute's name.
 # A Place means that original. Holding it also keeps its finalizer from running.
@@ -48,6 +54,19 @@ class KeepOnly(NamedTuple):
     """As a value for `assign`, the attributes of a class. Any other is deleted."""
 
     names: list[str]
+
+
+class Entry(NamedTuple):
+    """As a value for `assign`, an item to put in a dict. The attribute then serves as its label."""
+
+    table: Place
+    keys: tuple[Any, ...]  # one for each level of dicts
+    value: Any
+
+
+# A class knows its subclasses only while something else holds them, which this dict does.
+_subclasses: dict[type, None] = {}
+SUBCLASSES = Place(__name__, "_subclasses")
 
 
 class HostPath(NamedTuple):
@@ -101,6 +120,11 @@ def is_special(name: str) -> bool:
     return (len(name) > 2 and name[0] == name[-1] == "_") or name == "_abc_impl"
 
 
+def is_module_record(name: str) -> bool:
+    """Return True for a global that Python gives to a module, or reads from it."""
+    return name in _MODULE_RECORDS
+
+
 def is_importable(module: Any) -> bool:
     """Return True if another process is to import the module of this name."""
     if not isinstance(module, str) or module in SCRIPTS or module not in sys.modules:
@@ -142,6 +166,15 @@ def place_of(value: Any) -> Place | None:
         return place if found is value else None
     layer = next((n for n, layer in enumerate(layers_of(found)) if layer is value), None)
     return None if layer is None else place._replace(layer=layer)
+
+
+def owner_of(path: str) -> tuple[Any, str]:
+    """Return the object that has the attribute of this dotted name, or None, and the last name."""
+    first, *others, name = path.split(".")
+    owner = sys.modules.get(first)
+    for other in others:
+        owner = attributes_of(owner).get(other)
+    return owner if name in attributes_of(owner) else None, name
 
 
 def place_of_singleton(value: Any) -> Place | None:
@@ -193,6 +226,8 @@ def find(place: Place) -> Any:
         own = attributes_of(found)
         if replaced := _replaced.get((id(found if isinstance(found, type) else own), part)):
             found = replaced[1]
+        elif isinstance(found, enum.EnumMeta) and part in found.__members__:
+            found = found[part]
         else:
             found = own[part] if part in own else getattr(found, part)
     if place.layer is None:
@@ -232,6 +267,12 @@ def assign(owner: Any, name: str, value: Any, module: str) -> None:
         for other in own.keys() - value.names:
             if not is_special(other) or type(own[other]) is types.FunctionType:
                 assign(owner, other, Deleted, module)
+        return
+    if type(value) is Entry:
+        table = find(value.table)
+        for key in value.keys[:-1]:
+            table = table.setdefault(key, {})
+        table[value.keys[-1]] = value.value
         return
     if type(value) is HostPath:
         value = value.choose(own.get(name), module)

@@ -5,62 +5,134 @@ A library's settings wait until the worker imports that library.
 """
 
 import builtins
+import functools
+import itertools
 import logging
 import os
 import pickle
 import re
 import sys
+import time
+import types
 import warnings
 from array import array
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import cloudpickle
+
 from zmqloader._base import torch_private
+from zmqloader._base.errors import warn
 from zmqloader._base.import_hooks import when_imported
 from zmqloader._codec import pickling
+from zmqloader._ship.places import owner_of, place_of
 from zmqloader._ship.reducers import sets
+from zmqloader._ship.user_code import is_library
 
 
 class _Switch(NamedTuple):
-    """One setting of a library: an attribute, or a function to read it and another to set it."""
+    """One setting of a library: an attribute, or a function to read it and another to set it.
+
+    A function is either the name of one of the module's, or one of ours that is given the module.
+    """
 
     module: str
-    name: str
-    setter: str = ""
+    name: str | Callable[[Any], Any]
+    setter: str | Callable[[Any, Any], None] = ""
 
     def read(self, module: Any) -> Any:
+        if callable(self.name):
+            return self.name(module)
         return getattr(module, self.name)() if self.setter else getattr(module, self.name)
 
     def write(self, pickled: bytes, module: Any) -> None:
-        value = pickle.loads(pickled)
-        if not hasattr(module, self.name) or self.read(module) == value:
+        try:
+            present = self.read(module)
+        except _NO_SUCH_SETTING:
             return
-        if not self.setter:
-            setattr(module, self.name, value)
-        elif isinstance(value, dict):
-            getattr(module, self.setter)(**value)
+        if present == (value := pickle.loads(pickled)):
+            return
+        if callable(self.setter):
+            self.setter(module, value)
+        elif not self.setter:
+            setattr(module, str(self.name), value)
+        elif isinstance(value, dict):  # another version of the library may have fewer options
+            getattr(module, self.setter)(**{name: value[name] for name in value.keys() & present})
         else:
             getattr(module, self.setter)(value)
 
 
+_NO_SUCH_SETTING = KeyError, AttributeError, RuntimeError, OSError
+_inference_mode = ExitStack()
+
+
+def _set_inference_mode(torch: Any, enabled: bool) -> None:
+    _inference_mode.close()
+    if enabled:
+        _inference_mode.enter_context(torch.inference_mode())
+
+
+def _autocast(torch: Any) -> tuple[bool, Any]:
+    return torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")
+
+
+def _set_autocast(torch: Any, state: tuple[bool, Any]) -> None:
+    torch.set_autocast_enabled("cpu", state[0])
+    torch.set_autocast_dtype("cpu", state[1])
+
+
+def _umask(_os: Any) -> int:
+    """Read the mask. `os.umask` would change it for a moment, under the other threads."""
+    fields = Path("/proc/self/status").read_bytes().split()
+    return int(dict(itertools.pairwise(fields))[b"Umask:"], 8)
+
+
+def _pandas_options(pandas: Any) -> dict[str, Any]:
+    """Return the options that have been changed. `get_option` would warn of deprecated ones."""
+    config, changed = pandas._config.config, {}
+    for name, option in config._registered_options.items():
+        value = functools.reduce(dict.__getitem__, name.split("."), config._global_config)
+        if value != option.defval:
+            changed[name] = value
+    return changed
+
+
+def _set_pandas_options(pandas: Any, options: dict[str, Any]) -> None:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for name in _pandas_options(pandas).keys() - options.keys():
+            pandas.reset_option(name)
+        for name, value in options.items():
+            with suppress(KeyError):  # this version has no such option
+                pandas.set_option(name, value)
+
+
 _SWITCHES = (
+    # This one comes first, because it changes the grad mode.
+    _Switch("torch", "is_inference_mode_enabled", _set_inference_mode),
+    _Switch("torch", _autocast, _set_autocast),
     _Switch("torch", "get_default_dtype", "set_default_dtype"),
     _Switch("torch", "is_grad_enabled", "set_grad_enabled"),
     _Switch("torch", "are_deterministic_algorithms_enabled", "use_deterministic_algorithms"),
     _Switch("torch", "get_float32_matmul_precision", "set_float32_matmul_precision"),
     _Switch("torchvision", "get_image_backend", "set_image_backend"),
     _Switch("torchvision", "get_video_backend", "set_video_backend"),
+    _Switch(*torch_private.TV_RETURN_TYPE),
     _Switch("numpy", "geterr", "seterr"),
+    _Switch("numpy", "get_printoptions", "set_printoptions"),
+    _Switch("pandas", _pandas_options, _set_pandas_options),
     _Switch("PIL.Image", "MAX_IMAGE_PIXELS"),
     _Switch("PIL.ImageFile", "LOAD_TRUNCATED_IMAGES"),
     _Switch("PIL.PngImagePlugin", "MAX_TEXT_CHUNK"),
     _Switch("PIL.PngImagePlugin", "MAX_TEXT_MEMORY"),
     _Switch("cv2", "useOptimized", "setUseOptimized"),
     _Switch("csv", "field_size_limit", "field_size_limit"),
+    _Switch("decimal", "getcontext", "setcontext"),
+    _Switch("os", _umask, "umask"),
     _Switch("socket", "getdefaulttimeout", "setdefaulttimeout"),
     _Switch("sys", "getrecursionlimit", "setrecursionlimit"),
 )
@@ -100,6 +172,7 @@ class ProcessSettings:
     fallback_variables: dict[str, str]  # these count only where the worker has no such variable
     argv: list[str]
     switches: dict[_Switch, bytes]  # pickled, because loading a dtype would import torch
+    shims: dict[tuple[str, str], bytes]  # see `_shims`
     loggers: dict[str, tuple[int, bool]]  # each one's level, and whether it is disabled
     logging_disabled_up_to: int
     warning_filters: list[tuple[Any, ...]]  # with each category as its module and name
@@ -109,22 +182,23 @@ class ProcessSettings:
 
     @classmethod
     def capture(
-        cls, strings: Iterable[str], classes: Iterable[type], orders: sets.SetOrders
+        cls,
+        strings: Iterable[str],
+        classes: Iterable[type],
+        orders: sets.SetOrders,
+        assigned: Iterable[str],
     ) -> "ProcessSettings":
         """Read the settings. `strings` are those in the job's code, which may name variables."""
         now = {name: value for name, value in os.environ.items() if not _NEVER_SENT.fullmatch(name)}
         first = {n: v for n, v in _FIRST_ENVIRONMENT.items() if not _NEVER_SENT.fullmatch(n)}
         changed = {name for name, _ in now.items() ^ first.items()}
-        switches = {}
-        for switch in _SWITCHES:
-            with suppress(KeyError, AttributeError, RuntimeError):  # this process has no such one
-                switches[switch] = pickle.dumps(switch.read(sys.modules[switch.module]))
         loggers = {"": logging.root, **logging.root.manager.loggerDict}
         return cls(
             variables={name: now.get(name) for name in sorted(changed.union(_RANK_VARIABLES))},
             fallback_variables={name: now[name] for name in sorted(now.keys() & strings)},
             argv=list(map(str, sys.argv)),
-            switches=switches,
+            switches=_read_switches(),
+            shims=_shims(assigned),
             loggers={
                 name: (logger.level, logger.disabled)
                 for name, logger in loggers.items()
@@ -147,6 +221,9 @@ class ProcessSettings:
         variables = {n: os.environ.get(n) for n in (*self.variables, *self.fallback_variables)}
         argv = sys.argv.copy()
         self._apply_command_line()
+        _inference_mode.close()  # or else the job's tensors could be changed only in that mode
+        for (module, name), value in self.shims.items():  # these stay, as the imports do
+            when_imported(module, partial(_add_shim, name, value))
         try:
             yield
         finally:
@@ -187,6 +264,45 @@ class ProcessSettings:
                     when_imported(package, partial(_set_logger, name, level, disabled))
 
 
+def _read_switches() -> dict[_Switch, bytes]:
+    switches = {}
+    for switch in _SWITCHES:
+        with suppress(*_NO_SUCH_SETTING):
+            value = switch.read(sys.modules[switch.module])
+            try:
+                is_simple = value is None or type(value) in (bool, int, str)
+                switches[switch] = (pickle if is_simple else cloudpickle).dumps(value)
+            except Exception as error:
+                warn(
+                    f"zmqloader: {switch.module}'s setting {value!r} cannot be sent to a pool's or "
+                    f"spawned workers ({error}). They use the default."
+                )
+    return switches
+
+
+def _shims(assigned: Iterable[str]) -> dict[tuple[str, str], bytes]:
+    """Return the plain values that the user's code has put in libraries, as in `np.int = int`.
+
+    Any module may need them, even as it is imported. A worker adds those that its library lacks.
+    """
+    shims = {}
+    for owner, name in map(owner_of, assigned):
+        if (place := place_of(owner)) and not place.path:
+            value = vars(owner)[name]
+            is_code = isinstance(value, type | types.FunctionType | types.BuiltinFunctionType)
+            if is_code or isinstance(value, int | float | str):
+                with suppress(Exception):  # it is not where its name says, so it is not plain
+                    if is_library((value if is_code else type(value)).__module__):
+                        shims[place.module, name] = pickle.dumps(value)
+    return shims
+
+
+def _add_shim(name: str, pickled: bytes, module: Any) -> None:
+    if name not in vars(module):
+        with suppress(ImportError, AttributeError):  # code that needs it will get an error
+            setattr(module, name, pickle.loads(pickled))
+
+
 def _set_logger(name: str, level: int, disabled: bool, _module: Any = None) -> None:
     logger = logging.getLogger(name)
     logger.disabled = disabled
@@ -200,6 +316,8 @@ def _set_variables(variables: dict[str, str | None]) -> None:
             os.environ.pop(name, None)
         else:
             os.environ[name] = value
+    if "TZ" in variables and hasattr(time, "tzset"):
+        time.tzset()
 
 
 def _process_group() -> tuple[int, int, str] | None:

@@ -8,6 +8,7 @@ or a generator could get another path, and so another seed, than it has in a for
 """
 
 import abc
+import builtins
 import enum
 import functools
 import importlib.util
@@ -19,23 +20,29 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
+from zmqloader._base.torch_private import COLLATE_REGISTRY, KERNEL_REGISTRY
 from zmqloader._ship import user_code
 from zmqloader._ship.import_graph import CodeNames, read_names
 from zmqloader._ship.places import (
     SCRIPTS,
+    SUBCLASSES,
     Deleted,
+    Entry,
     KeepOnly,
     Place,
     attributes_of,
     is_importable,
+    is_module_record,
     is_special,
     layers_of,
+    owner_of,
     place_of,
 )
 
 Change = tuple[Place, str, Any]  # an owner, the name of one of its attributes, and the value
 
 DEFAULTS = "__defaults__", "__kwdefaults__"
+_FINDS_MODULES = "import_module", "__import__", "modules"
 _METHOD_TYPES = types.FunctionType, staticmethod, classmethod, property
 
 
@@ -74,7 +81,7 @@ def globals_of(function: types.FunctionType) -> dict[str, Any]:
     names = [path[0] for path in code.paths]
     # A script's `eval` mostly parses data, which is no reason to send the model and all the rest.
     if code.reads_any_global and ("globals" in code.names or known.get("__name__") not in SCRIPTS):
-        names += sorted(name for name in list(known) if not is_special(name))
+        names += sorted(name for name in list(known) if not is_module_record(name))
     return {name: known.get(name, Deleted) for name in names}
 
 
@@ -106,7 +113,7 @@ def submodules_used_by(function: types.FunctionType) -> list[Any]:
 class Reach:
     """What one job's code can reach. It never depends on the order of a set."""
 
-    def __init__(self) -> None:
+    def __init__(self, assigned: list[str]) -> None:
         self.imports: set[str] = set()  # the modules that a worker will probably import
         self.strings: set[str] = set()  # the constants that could name an environment variable
         self._seen: dict[int, Any] = {}
@@ -121,6 +128,9 @@ class Reach:
         self._held: dict[str, bool] = {}
         self._names: set[str] = set()
         self._computes_names = False
+        self._unsearched: list[type] = []  # the user's classes whose subclasses have not been sent
+        self._registries = [COLLATE_REGISTRY, KERNEL_REGISTRY]  # those that have not been read
+        self._assigned = assigned  # the attributes of libraries that the user's code assigns to
 
     def add(self, value: Any) -> None:
         """Note that the job holds this value. Only its code matters here, and not its contents."""
@@ -143,7 +153,9 @@ class Reach:
             progress = len(self._sent), len(self._held)
             for module, may_be_searched in list(self._held.items()):
                 self._read_held(module, may_be_searched and self._computes_names)
-            self._read_library_assignments()
+            self._read_libraries()
+            self._read_builtins()
+            self._read_subclasses()
             if not self._waiting and progress == (len(self._sent), len(self._held)):
                 changes, self._changes = self._changes, []
                 return changes
@@ -167,7 +179,7 @@ class Reach:
         own = attributes_of(sys.modules[module])
         names = own.keys() | user_code.words_in(module)
         for name in sorted(names if entirely else names & self._names):
-            if name == "__getattr__" or not is_special(name):
+            if name == "__getattr__" or not is_module_record(name):
                 self._send(Place(module), name, own.get(name, Deleted))
                 if issubclass(type(own.get(name)), types.ModuleType):
                     self._hold(own[name], may_be_searched=False)
@@ -175,6 +187,8 @@ class Reach:
     def _read_class(self, kind: type) -> None:
         for other in type(kind), *kind.__bases__:
             self.add(other)
+        if not user_code.is_library(kind.__module__):
+            self._unsearched.append(kind)
         if not (place := place_of(kind)):
             return  # it is pickled by value, with all of its attributes
         own = dict(attributes_of(kind))
@@ -190,6 +204,18 @@ class Reach:
                 self.add(value.fset)
         kept = [name for name in own if not is_special(name) or callable(own[name])]
         self._send(place, "", KeepOnly(sorted(kept)))
+        for label, member in kind.__members__.items() if issubclass(kind, enum.Enum) else ():
+            for name, value in sorted(vars(member).items()):
+                if not is_special(name) or (name == "_value_" and type(value).__hash__ is None):
+                    self._send(place._replace(path=f"{place.path}.{label}"), name, value)
+
+    def _read_subclasses(self) -> None:
+        while self._unsearched and "__subclasses__" in self._names:
+            subclasses: list[type] = type.__subclasses__(self._unsearched.pop())
+            for kind in subclasses:
+                entry = Entry(SUBCLASSES, (kind,), None)
+                self._changes.append((Place(kind.__module__), kind.__qualname__, entry))
+                self.add(kind)
 
     def _read_function(self, function: types.FunctionType) -> None:
         for value in _closure_values(function):
@@ -207,7 +233,7 @@ class Reach:
         # A function that is pickled by value brings its own globals along.
         if (place := made_by_import(function)) and user_code.is_users(place.module):
             for name, value in known.items():
-                if not is_special(name):
+                if not is_module_record(name):
                     self._send(Place(place.module), name, value)
             defaults = {name: getattr(function, name) for name in DEFAULTS}
             for name, value in (defaults | vars(function)).items():
@@ -227,6 +253,11 @@ class Reach:
             if issubclass(type(value), types.ModuleType):
                 self.add(value)
         self._read_imports(function, code)
+        if _gets_script_module(function, code, known):
+            script = attributes_of(sys.modules["__main__"])
+            for name in sorted((code.names | code.strings) & script.keys()):
+                if not is_module_record(name) and script[name] is not sys.modules["__main__"]:
+                    self._send(Place("__main__"), name, script[name])
 
     def _read_module(self, module: Any, names: frozenset[str]) -> None:
         """Follow a module's attributes that have one of the names that a function uses."""
@@ -237,7 +268,7 @@ class Reach:
         if is_users:
             self.add(own.get("__getattr__"))
             for name in sorted(names & own.keys() | names & user_code.words_in(place.module)):
-                if not is_special(name):
+                if not is_module_record(name):
                     self._send(place, name, own.get(name, Deleted))
         else:
             self._read_patches(place, own, names & own.keys())
@@ -256,7 +287,7 @@ class Reach:
                     self._read_import(name, code.names)
                 for name in [f"{module}.{name}" for name in taken] or [module]:
                     self._hold(sys.modules.get(name), may_be_searched=code.reads_any_attribute)
-        if not code.names.isdisjoint(("import_module", "__import__", "modules")):
+        if not code.names.isdisjoint(_FINDS_MODULES):
             own = [function.__globals__.get("__name__", "")] * ("__name__" in code.names)
             for name in *own, *sorted(code.strings):
                 self._hold(sys.modules.get(name), may_be_searched=True)
@@ -279,24 +310,60 @@ class Reach:
         for name in sorted(n for n in methods if any(map(_is_patch, layers_of(own[n])))):
             self._send(library, name, own[name])
 
-    def _read_library_assignments(self) -> None:
-        """Send what the script assigns to, in the libraries that the job uses."""
-        script = user_code.imports_of("__main__")
+    def _read_libraries(self) -> None:
+        """Send what the user's code assigns to or registers, in the libraries that the job uses."""
         used = {module.partition(".")[0] for module in self.imports} - sys.stdlib_module_names
-        for path in script.assigned if script else ():
-            first, *others, name = path.split(".")
-            if first in used and first != "zmqloader" and user_code.is_library(first):
-                owner = sys.modules.get(first)
-                for other in others:
-                    owner = attributes_of(owner).get(other)
-                if (place := place_of(owner)) and name in attributes_of(owner):
+        for path in self._assigned:
+            if path.partition(".")[0] in used:
+                owner, name = owner_of(path)
+                if place := place_of(owner):
                     self._send(place, name, attributes_of(owner)[name])
+        for module, name in self._registries.copy():
+            if module.partition(".")[0] in {*used, "torch"}:  # any job may use `default_collate`
+                self._registries.remove((module, name))
+                for keys, value in _entries(attributes_of(sys.modules.get(module)).get(name, {})):
+                    if not (_is_from_library(value) and all(map(_is_from_library, keys))):
+                        entry = Entry(Place(module, name), keys, value)
+                        self._changes.append((Place(module), f"{name}[{keys[-1]!r}]", entry))
+
+    def _read_builtins(self) -> None:
+        """Send what has been added to `builtins`. A `print` that silences some ranks stays here."""
+        for name in sorted(self._names & vars(builtins).keys() - {"print"}):
+            value = vars(builtins)[name]
+            is_original = _is_from_library(value) and value.__name__ == name
+            if not (is_original or is_special(name) or type(value).__module__ == "_sitebuiltins"):
+                self._send(Place("builtins"), name, value)
 
 
 def _closure_values(function: types.FunctionType) -> Iterator[Any]:
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # the cell is empty
             yield cell.cell_contents
+
+
+def _gets_script_module(function: Any, code: CodeNames, known: dict[str, Any]) -> bool:
+    """Return True if a function may get hold of the module `__main__`."""
+    if not code.names.isdisjoint(_FINDS_MODULES):
+        is_own = "__name__" in code.names and function.__globals__.get("__name__") in SCRIPTS
+        if is_own or "__main__" in code.strings:
+            return True
+    return "__main__" in code.names or any(v is sys.modules["__main__"] for v in known.values())
+
+
+def _is_from_library(value: Any) -> bool:
+    """Return True for a class or a function that a library defines."""
+    is_code = issubclass(type(value), type | types.FunctionType | types.BuiltinFunctionType)
+    return is_code and _is_library_code(value)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_library_code(code: Any) -> bool:
+    return user_code.is_library(code.__module__) and not _is_patch(code)
+
+
+def _entries(table: dict[Any, Any], *keys: Any) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    for key, value in list(table.items()):
+        yield from _entries(value, *keys, key) if type(value) is dict else [((*keys, key), value)]
 
 
 def _is_patch(value: Any) -> bool:

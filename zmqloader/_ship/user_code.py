@@ -109,12 +109,9 @@ def strings_on_import(modules: Iterable[str]) -> set[str]:
     return strings
 
 
-def plugin_libraries() -> list[str]:
+def plugin_libraries(running: dict[str, Imports]) -> list[str]:
     """Return the small libraries that the user's code imports and never uses, such as codecs."""
-    _forget_stale_searches()
-    loaded = sys.modules.copy()
-    sources = filter(None, [_script(), *map(_find, _loaded_user_modules(loaded))])
-    unused = {name for seen in sources for name in seen.imports.unused if name in loaded}
+    unused = {name for one in running.values() for name in one.unused if name in sys.modules}
     return [
         name
         for name in sorted(unused)
@@ -122,6 +119,26 @@ def plugin_libraries() -> list[str]:
         and is_library(name)
         and _is_small(name if _top(name) == "PIL" else _top(name))
     ]
+
+
+def assigned_in_libraries(running: dict[str, Imports]) -> list[str]:
+    """Return the dotted name of each attribute of a library that the user's code assigns to."""
+    paths = set()
+    for module, imports in running.items():
+        for first, _, rest in (path.partition(".") for path in imports.assigned):
+            # A library may have come through another module, as with `from common import *`.
+            if type(value := _attributes(module).get(first)) is type(sys):
+                paths.add(f"{value.__name__}.{rest}")
+            elif first in imports.origins:
+                paths.add(f"{imports.origins[first]}.{rest}")
+    return sorted(path for path in paths if _top(path) != "zmqloader" and is_library(_top(path)))
+
+
+def running_imports() -> dict[str, Imports]:
+    """Return what the script imports, and what each of the user's imported modules does."""
+    _forget_stale_searches()
+    modules = "__main__", *_loaded_user_modules(sys.modules.copy())
+    return {name: imports for name in modules if (imports := imports_of(name))}
 
 
 @functools.cache
