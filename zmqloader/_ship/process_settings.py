@@ -284,13 +284,15 @@ def _shims(assigned: Iterable[str]) -> dict[tuple[str, str], bytes]:
     """Return the plain values that the user's code has put in libraries, as in `np.int = int`.
 
     Any module may need them, even as it is imported. A worker adds those that its library lacks.
+    A flag is left out, because it could tell a module that its patch has already been made.
     """
     shims = {}
     for owner, name in map(owner_of, assigned):
         if (place := place_of(owner)) and not place.path:
             value = vars(owner)[name]
             is_code = isinstance(value, type | types.FunctionType | types.BuiltinFunctionType)
-            if is_code or isinstance(value, int | float | str):
+            is_constant = name.isupper() and isinstance(value, int) and type(value) is not bool
+            if is_code or is_constant:
                 with suppress(Exception):  # it is not where its name says, so it is not plain
                     if is_library((value if is_code else type(value)).__module__):
                         shims[place.module, name] = pickle.dumps(value)
