@@ -11,7 +11,7 @@ from samples import Computed
 from support import environment, run, wait_until
 
 from zmqloader import ZmqLoader
-from zmqloader._ship.user_code import gather_user_code
+from zmqloader._ship.modules.user_code import gather_user_code
 
 PROJECT = {
     "data/__init__.py": "from .things import Things",
@@ -45,7 +45,7 @@ PROJECT = {
     "train.py": """
         import sys
         import data, zmqloader
-        from zmqloader._ship.user_code import gather_user_code
+        from zmqloader._ship.modules.user_code import gather_user_code
 
         def check(thing):
             import from_script

@@ -273,7 +273,7 @@ SCRIPT_CLASSES = """
     import numpy as np
     import config, data, held
     from zmqloader._ship.job_pickler import dump_job
-    from zmqloader._ship.user_code import gather_user_code
+    from zmqloader._ship.modules.user_code import gather_user_code
 
     T = typing.TypeVar("T")
     NAMES, WRITER = {"a", "b", "c", "d"}, socket.socket()

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
-from zmqloader._ship.user_code import is_library
+from zmqloader._ship.modules.user_code import is_library
 
 _ATOMS = (str, bytes, int, float, bool, type(None), types.ModuleType)
 _LONGEST_FULLY_READ = 64

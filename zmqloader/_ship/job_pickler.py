@@ -19,8 +19,9 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from zmqloader._base.errors import warn
-from zmqloader._ship import places, user_code
+from zmqloader._ship import places
 from zmqloader._ship.code_pickler import BufferCallback, CodePickler
+from zmqloader._ship.modules import user_code
 from zmqloader._ship.places import Deleted, HostPath, KeepOnly, Place
 from zmqloader._ship.process_settings import ProcessSettings
 from zmqloader._ship.reach import (

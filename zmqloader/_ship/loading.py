@@ -10,12 +10,12 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from zmqloader._ship.importer import ShippedModules
 from zmqloader._ship.job_pickler import load_job
+from zmqloader._ship.modules.importer import ShippedModules
+from zmqloader._ship.modules.user_code import UserCode
 from zmqloader._ship.parts import Outline
 from zmqloader._ship.process_settings import ProcessSettings
 from zmqloader._ship.shared_values import nothing_shared, write_shared_values
-from zmqloader._ship.user_code import UserCode
 
 
 class Program(NamedTuple):

@@ -20,9 +20,9 @@ from typing import Any
 from zmqloader._base.errors import PoolError
 from zmqloader._ship.job_pickler import dump_job
 from zmqloader._ship.loading import Program, TrainerSetup
+from zmqloader._ship.modules.user_code import gather_user_code, is_library
 from zmqloader._ship.parts import PIECE_SIZE, Outline, Part, new_hash
 from zmqloader._ship.run_identity import process_identity, process_start, run_identity
-from zmqloader._ship.user_code import gather_user_code, is_library
 
 _SMALLEST_APART = 256  # A smaller array is copied into the pickle.
 _SMALLEST_ALONE = 1 << 20  # A smaller array shares its part with others.

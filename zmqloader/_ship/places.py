@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from zmqloader._base.errors import warn
-from zmqloader._ship.user_code import is_library
+from zmqloader._ship.modules.user_code import is_library
 
 SCRIPTS = "__main__", "__mp_main__"  # the second is its name in a rank that multiprocessing spawned
 _MODULE_RECORDS = frozenset(

@@ -5,8 +5,6 @@ A library's settings wait until the worker imports that library.
 """
 
 import builtins
-import functools
-import itertools
 import logging
 import os
 import pickle
@@ -16,126 +14,20 @@ import time
 import types
 import warnings
 from array import array
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import cloudpickle
+from typing import Any
 
 from zmqloader._base import torch_private
-from zmqloader._base.errors import warn
 from zmqloader._base.import_hooks import when_imported
 from zmqloader._codec import pickling
+from zmqloader._ship.modules.user_code import is_library
 from zmqloader._ship.places import owner_of, place_of
 from zmqloader._ship.reducers import sets
-from zmqloader._ship.user_code import is_library
-
-
-class _Switch(NamedTuple):
-    """One setting of a library: an attribute, or a function to read it and another to set it.
-
-    A function is either the name of one of the module's, or one of ours that is given the module.
-    """
-
-    module: str
-    name: str | Callable[[Any], Any]
-    setter: str | Callable[[Any, Any], None] = ""
-
-    def read(self, module: Any) -> Any:
-        if callable(self.name):
-            return self.name(module)
-        return getattr(module, self.name)() if self.setter else getattr(module, self.name)
-
-    def write(self, pickled: bytes, module: Any) -> None:
-        try:
-            present = self.read(module)
-        except _NO_SUCH_SETTING:
-            return
-        if present == (value := pickle.loads(pickled)):
-            return
-        if callable(self.setter):
-            self.setter(module, value)
-        elif not self.setter:
-            setattr(module, str(self.name), value)
-        elif isinstance(value, dict):  # another version of the library may have fewer options
-            getattr(module, self.setter)(**{name: value[name] for name in value.keys() & present})
-        else:
-            getattr(module, self.setter)(value)
-
-
-_NO_SUCH_SETTING = KeyError, AttributeError, RuntimeError, OSError
-_inference_mode = ExitStack()
-
-
-def _set_inference_mode(torch: Any, enabled: bool) -> None:
-    _inference_mode.close()
-    if enabled:
-        _inference_mode.enter_context(torch.inference_mode())
-
-
-def _autocast(torch: Any) -> tuple[bool, Any]:
-    return torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")
-
-
-def _set_autocast(torch: Any, state: tuple[bool, Any]) -> None:
-    torch.set_autocast_enabled("cpu", state[0])
-    torch.set_autocast_dtype("cpu", state[1])
-
-
-def _umask(_os: Any) -> int:
-    """Read the mask. `os.umask` would change it for a moment, under the other threads."""
-    fields = Path("/proc/self/status").read_bytes().split()
-    return int(dict(itertools.pairwise(fields))[b"Umask:"], 8)
-
-
-def _pandas_options(pandas: Any) -> dict[str, Any]:
-    """Return the options that have been changed. `get_option` would warn of deprecated ones."""
-    config, changed = pandas._config.config, {}
-    for name, option in config._registered_options.items():
-        value = functools.reduce(dict.__getitem__, name.split("."), config._global_config)
-        if value != option.defval:
-            changed[name] = value
-    return changed
-
-
-def _set_pandas_options(pandas: Any, options: dict[str, Any]) -> None:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        for name in _pandas_options(pandas).keys() - options.keys():
-            pandas.reset_option(name)
-        for name, value in options.items():
-            with suppress(KeyError):  # this version has no such option
-                pandas.set_option(name, value)
-
-
-_SWITCHES = (
-    # This one comes first, because it changes the grad mode.
-    _Switch("torch", "is_inference_mode_enabled", _set_inference_mode),
-    _Switch("torch", _autocast, _set_autocast),
-    _Switch("torch", "get_default_dtype", "set_default_dtype"),
-    _Switch("torch", "is_grad_enabled", "set_grad_enabled"),
-    _Switch("torch", "are_deterministic_algorithms_enabled", "use_deterministic_algorithms"),
-    _Switch("torch", "get_float32_matmul_precision", "set_float32_matmul_precision"),
-    _Switch("torchvision", "get_image_backend", "set_image_backend"),
-    _Switch("torchvision", "get_video_backend", "set_video_backend"),
-    _Switch(*torch_private.TV_RETURN_TYPE),
-    _Switch("numpy", "geterr", "seterr"),
-    _Switch("numpy", "get_printoptions", "set_printoptions"),
-    _Switch("pandas", _pandas_options, _set_pandas_options),
-    _Switch("PIL.Image", "MAX_IMAGE_PIXELS"),
-    _Switch("PIL.ImageFile", "LOAD_TRUNCATED_IMAGES"),
-    _Switch("PIL.PngImagePlugin", "MAX_TEXT_CHUNK"),
-    _Switch("PIL.PngImagePlugin", "MAX_TEXT_MEMORY"),
-    _Switch("cv2", "useOptimized", "setUseOptimized"),
-    _Switch("csv", "field_size_limit", "field_size_limit"),
-    _Switch("decimal", "getcontext", "setcontext"),
-    _Switch("os", _umask, "umask"),
-    _Switch("socket", "getdefaulttimeout", "setdefaulttimeout"),
-    _Switch("sys", "getrecursionlimit", "setrecursionlimit"),
-)
+from zmqloader._ship.switches import Switch, inference_mode, read_switches
 
 # Launchers tell each rank its place with these. A worker never sees the pool's own values of them.
 _RANK_VARIABLES = """
@@ -171,7 +63,7 @@ class ProcessSettings:
     variables: dict[str, str | None]  # None for one that is not set
     fallback_variables: dict[str, str]  # these count only where the worker has no such variable
     argv: list[str]
-    switches: dict[_Switch, bytes]  # pickled, because loading a dtype would import torch
+    switches: dict[Switch, bytes]  # pickled, because loading a dtype would import torch
     shims: dict[tuple[str, str], bytes]  # see `_shims`
     loggers: dict[str, tuple[int, bool]]  # each one's level, and whether it is disabled
     logging_disabled_up_to: int
@@ -197,7 +89,7 @@ class ProcessSettings:
             variables={name: now.get(name) for name in sorted(changed.union(_RANK_VARIABLES))},
             fallback_variables={name: now[name] for name in sorted(now.keys() & strings)},
             argv=list(map(str, sys.argv)),
-            switches=_read_switches(),
+            switches=read_switches(),
             shims=_shims(assigned),
             loggers={
                 name: (logger.level, logger.disabled)
@@ -221,7 +113,7 @@ class ProcessSettings:
         variables = {n: os.environ.get(n) for n in (*self.variables, *self.fallback_variables)}
         argv = sys.argv.copy()
         self._apply_command_line()
-        _inference_mode.close()  # or else the job's tensors could be changed only in that mode
+        inference_mode.close()  # or else the job's tensors could be changed only in that mode
         for (module, name), value in self.shims.items():  # these stay, as the imports do
             when_imported(module, partial(_add_shim, name, value))
         try:
@@ -262,22 +154,6 @@ class ProcessSettings:
                 # A library may set its logger's level when it is imported.
                 if name and (package := name.partition(".")[0]) not in sys.modules:
                     when_imported(package, partial(_set_logger, name, level, disabled))
-
-
-def _read_switches() -> dict[_Switch, bytes]:
-    switches = {}
-    for switch in _SWITCHES:
-        with suppress(*_NO_SUCH_SETTING):
-            value = switch.read(sys.modules[switch.module])
-            try:
-                is_simple = value is None or type(value) in (bool, int, str)
-                switches[switch] = (pickle if is_simple else cloudpickle).dumps(value)
-            except Exception as error:
-                warn(
-                    f"zmqloader: {switch.module}'s setting {value!r} cannot be sent to a pool's or "
-                    f"spawned workers ({error}). They use the default."
-                )
-    return switches
 
 
 def _shims(assigned: Iterable[str]) -> dict[tuple[str, str], bytes]:

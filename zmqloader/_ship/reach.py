@@ -21,8 +21,8 @@ from contextlib import suppress
 from typing import Any
 
 from zmqloader._base.torch_private import COLLATE_REGISTRY, KERNEL_REGISTRY
-from zmqloader._ship import user_code
-from zmqloader._ship.import_graph import CodeNames, read_names
+from zmqloader._ship.modules import user_code
+from zmqloader._ship.modules.import_graph import CodeNames, read_names
 from zmqloader._ship.places import (
     SCRIPTS,
     SUBCLASSES,

@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from zmqloader._client.discovery import PoolsArgument, parse_pools
-from zmqloader._ship.user_code import gather_user_code
+from zmqloader._ship.modules.user_code import gather_user_code
 from zmqloader._trainer.engine.device import check_device
 from zmqloader._trainer.install import with_installed_pools
 from zmqloader._trainer.iterator import BatchIterator

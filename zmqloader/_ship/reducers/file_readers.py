@@ -15,11 +15,11 @@ from contextlib import suppress
 from typing import Any
 
 from zmqloader._base.errors import PoolError, warn
+from zmqloader._ship.modules.user_code import is_library
 from zmqloader._ship.reducers.job_contents import CannotTravel, JobContents
 from zmqloader._ship.reducers.memory import Mappings
 from zmqloader._ship.reducers.open_files import File, bytes_if_small
 from zmqloader._ship.shared_values import SharedValues
-from zmqloader._ship.user_code import is_library
 
 _LMDB_DATABASES = 128  # An Environment does not tell its `max_dbs`.
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from zmqloader._ship.user_code import is_library
+from zmqloader._ship.modules.user_code import is_library
 
 _ATOMS = {str, bytes, int, float, bool, type(None), types.CodeType, types.FrameType}
 _LONGEST_FULLY_READ = 256

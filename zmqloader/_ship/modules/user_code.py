@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from zmqloader._ship.import_graph import Imports, read_imports
+from zmqloader._ship.modules.import_graph import Imports, read_imports
 
 logger = logging.getLogger("zmqloader")
 

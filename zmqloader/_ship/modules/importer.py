@@ -13,8 +13,8 @@ from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 
-from zmqloader._ship.import_guard import run_files_protected
-from zmqloader._ship.user_code import ModuleSource, UserCode
+from zmqloader._ship.modules.import_guard import run_files_protected
+from zmqloader._ship.modules.user_code import ModuleSource, UserCode
 
 logger = logging.getLogger("zmqloader")
 
