@@ -89,6 +89,7 @@ def test_the_advice_counts_the_workers_that_are_missing():
     assert advice().endswith("About 3 more workers for this loader would end the waiting.")
     assert advice(workers=0.5) == advice()  # it has had more of a pool than its share
     assert advice(spare_cpus=2).endswith("use pools.")
+    assert "A further pool" in advice(spare_cpus=2, is_remote=True)
     assert "1 more worker for this loader would shorten" in advice(epoch_batches=3)
     assert advice(workers=4, slowest=8).endswith("in_order=False, or prefetch_factor=20.")
     assert "as an epoch starts" in advice(starting=0.4)

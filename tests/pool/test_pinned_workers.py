@@ -115,6 +115,13 @@ def test_a_stream_with_a_state_goes_on_elsewhere_when_its_pool_ends(start_pool, 
     assert_same(values(loader, {12: end_pool_of}), expected)
 
 
+def test_a_plain_dataloaders_stream_goes_on_too():
+    dataset = Resumable(30)
+    ours = make(ZmqLoader, dataset, num_workers=1)
+    rebuilt = DataLoader(dataset, 2, num_workers=1, generator=ours.generator, timeout=ours.timeout)
+    assert_same(values(rebuilt, {3: kill}), values(make(DataLoader, dataset, num_workers=1)))
+
+
 def test_a_persistent_stream_that_is_lost_between_epochs_goes_on(pool):
     dataset, arguments = Resumable(7, 8), {"num_workers": 2, "persistent_workers": True}
     theirs = make(DataLoader, dataset, **arguments)

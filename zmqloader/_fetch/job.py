@@ -61,7 +61,6 @@ class Job:
     # of the same batch. Any other number: a sample whose index is below that number.
     substitutes: int | None
     block_size: int  # how many neighbouring samples this host will read soon after each other
-    saves_streams: bool  # whether an iterable dataset's state is sent along with its batches
 
     def name_samples(self, indices: Any) -> str:
         """Return the words for a batch's samples in a message."""

@@ -108,7 +108,7 @@ class Stream:
 
     def save_if_due(self) -> bytes:
         """Return the state to send with a batch, STATE_SKIPPED if too soon, or b"" if none."""
-        if self.has_run_out or not (self._job.saves_streams and any(self._stateful())):
+        if self.has_run_out or not any(self._stateful()):
             return b""
         if perf_counter() < self._next_save:
             return STATE_SKIPPED

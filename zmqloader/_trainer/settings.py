@@ -192,8 +192,6 @@ def read_job(loader: Any, options: Options) -> Job:
         else None,
         # Each pool gets only some of the batches, so whole blocks would be mostly wasted there.
         block_size=(is_sharded and not options.pools and sampler.block_size) or 1,
-        # A stream's state is needed to resume the loader, and to replace a worker on a pool.
-        saves_streams=hasattr(loader, "state_dict") or bool(options.pools),
     )
 
 

@@ -22,7 +22,7 @@ class Measurements(NamedTuple):
     workers: float
     spare_cpus: float  # on this machine
     is_remote: bool  # the source that spends longest on transfers is a pool
-    could_persist: bool  # local workers have been started again for an epoch
+    could_persist: bool  # workers have been started again for an epoch
     epoch_batches: float  # the mean number of batches in an epoch
     slowest: float  # the time of the slowest sample
 
@@ -90,6 +90,8 @@ def _about_workers(measured: Measurements, making: float) -> str:
     if (more := math.ceil(needed - workers)) < 1:
         return "More workers will not help, but quicker samples or a higher prefetch_factor may."
     text = f"About {more} more worker{'s' * (more > 1)} for this loader would {effect} the waiting."
-    if more > measured.spare_cpus:
+    if measured.is_remote:
+        text += " A further pool would add them, or more --workers if a pool has CPUs to spare."
+    elif more > measured.spare_cpus:
         text += " This machine lacks the CPUs for that, so unless they wait for I/O, use pools."
     return text

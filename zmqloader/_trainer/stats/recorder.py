@@ -112,7 +112,7 @@ class StatsRecorder:
             workers=sum(active.values()),
             spare_cpus=usable_cpus() - active.get(LOCAL, 0),
             is_remote=slowest_source not in (LOCAL, IN_PROCESS),
-            could_persist=LOCAL in active and self._epochs > 1 and not persistent,
+            could_persist=IN_PROCESS not in active and self._epochs > 1 and not persistent,
             epoch_batches=self._batches / self._firsts if self._firsts else math.inf,
             slowest=self._slowest[0][1] if self._slowest else 0,
         )
