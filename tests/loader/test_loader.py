@@ -86,7 +86,7 @@ def test_a_stalled_loop_stops_the_workers_at_the_window(idle_workers, tmp_path):
         assert len(os.listdir(reads)) == taken + 6
 
 
-def test_local_workers_and_a_pool_share_an_epoch(pool):
+def test_local_workers_and_a_pool_share_an_epoch(pool, patient):
     loader = ZmqLoader(Computed(100, lambda _: os.getppid()), num_workers=1, pools=pool.address)
     assert len(set(flatten(loader))) == 2
 

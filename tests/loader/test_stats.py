@@ -96,7 +96,7 @@ def test_the_advice_counts_the_workers_that_are_missing():
     assert advice(starting=0.4).endswith(advice().partition(". ")[2])
 
 
-def test_sources_retries_and_the_slowest_samples(start_pool, tmp_path):
+def test_sources_retries_and_the_slowest_samples(start_pool, patient, tmp_path):
     def read(index):
         if index == 9 and first_time(tmp_path / "died"):
             os._exit(1)

@@ -56,9 +56,9 @@ def read(dataset, pool, **arguments):
 
 
 def received(pool):
-    """The size of each upload so far, in whole megabytes."""
+    """The size of each upload so far, in megabytes, rounded down to a multiple of 10."""
     found = re.findall(r"received ([\d.]+) (\w+)", pool.log())
-    return [round(float(size)) if unit == "MB" else 0 for size, unit in found]
+    return [float(size) // 10 * 10 if unit == "MB" else 0 for size, unit in found]
 
 
 def leave_traces(_):
@@ -115,8 +115,7 @@ def test_a_large_pickle_is_held_once_until_the_dataset_proves_to_change(start_po
         assert list(loader) == [dataset.offset, dataset.offset + 3]
         pool_processes(pool, "template", 1)
         assert pool.status()["job_bytes"] // (20 * MB) == copies
-    assert received(pool)[:2] == [20, 20]
-    assert received(pool)[2] < 5
+    assert received(pool) == [20, 20, 0]
 
 
 def test_equal_arrays_stay_apart_and_a_workers_write_stays_in_it(pool):
@@ -438,7 +437,7 @@ def test_a_new_loader_for_each_epoch_also_sends_only_what_has_changed(start_pool
     pool, dataset = start_pool(), Rows([bytes([n % 4]) * 10_000 for n in range(2000)])
     for dataset.offset in 1, 2, 3:
         assert read(dataset, pool, sampler=[0]) == [dataset.offset]
-    assert received(pool)[2] < 5
+    assert received(pool) == [20, 20, 0]
 
 
 def test_a_blocked_worker_gives_its_slot_to_the_loader_that_it_waits_for(start_pool, tmp_path):

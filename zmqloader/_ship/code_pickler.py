@@ -8,6 +8,7 @@ import builtins
 import functools
 import gc
 import importlib
+import os
 import pickle
 import sys
 import types
@@ -62,7 +63,10 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         if issubclass(kind, type):
             return self._reduce_class(value)
         if kind is types.CodeType:
-            return _restore_code, (*self.dispatch_table[kind](value), value.co_filename)
+            # As a str, the name is the module's own `__file__` unless the code came from a .pyc
+            # file, and pickle would write those two cases differently.
+            filename = os.fsencode(value.co_filename)
+            return _restore_code, (*self.dispatch_table[kind](value), filename)
         if kind is typing.TypeVar:
             make, arguments = self.dispatch_table[kind](value)
             return make, arguments if make is getattr else (*arguments[:-1], None)
@@ -155,8 +159,8 @@ def _global_generator(name: str) -> Any:
     return pickling.global_generators()[name]
 
 
-def _restore_code(make: Any, arguments: tuple[Any, ...], filename: str) -> Any:
-    return make(*arguments).replace(co_filename=filename)
+def _restore_code(make: Any, arguments: tuple[Any, ...], filename: bytes) -> Any:
+    return make(*arguments).replace(co_filename=os.fsdecode(filename))
 
 
 def _restore_class(make: Any, arguments: tuple[Any, ...], name: str, number: int) -> type:

@@ -330,7 +330,7 @@ class Reach:
         """Send what has been added to `builtins`. A `print` that silences some ranks stays here."""
         for name in sorted(self._names & vars(builtins).keys() - {"print"}):
             value = vars(builtins)[name]
-            is_original = _is_from_library(value) and value.__name__ == name
+            is_original = _is_from_library(value) and getattr(value, "__name__", "") == name
             if not (is_original or is_special(name) or type(value).__module__ == "_sitebuiltins"):
                 self._send(Place("builtins"), name, value)
 
@@ -351,7 +351,9 @@ def _gets_script_module(function: Any, code: CodeNames, known: dict[str, Any]) -
 
 
 def _is_from_library(value: Any) -> bool:
-    """Return True for a class or a function that a library defines."""
+    """Return True for a class or a function that a library defines, or a tuple of those."""
+    if type(value) is tuple:
+        return all(map(_is_from_library, value))
     is_code = issubclass(type(value), type | types.FunctionType | types.BuiltinFunctionType)
     return is_code and _is_library_code(value)
 
