@@ -83,7 +83,7 @@ def assert_sharded(folder):
 
 
 @pytest.mark.parametrize(
-    ("given_as", "pool"), [("argument", False), ("hook", False), ("argument", True)]
+    ("given_as", "pool"), [("argument", False), ("hook", True), ("argument", True)]
 )
 def test_lightning_ddp(tmp_path, given_as, pool):
     command = [sys.executable, PROGRAMS / "with_lightning.py", given_as]

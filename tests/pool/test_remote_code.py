@@ -254,3 +254,9 @@ def test_importing_a_module_again_destroys_none_of_the_runs_files(pool, tmp_path
     assert run([sys.executable, "train.py"], cwd=tmp_path).stdout == "7\n"
     assert (tmp_path / "run.log").read_text() == "kept\n"
     assert (tmp_path / "out/checkpoint").exists()
+
+
+def test_a_submodule_that_its_library_does_not_import_is_found(pool, import_mine):
+    source = "from xml import dom\ndef read(_): return dom.Node.TEXT_NODE"
+    loader = ZmqLoader([0], None, collate_fn=import_mine("a", source).read, pools=pool.address)
+    assert list(loader) == [3]

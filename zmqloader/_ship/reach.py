@@ -87,7 +87,8 @@ def globals_of(function: types.FunctionType) -> dict[str, Any]:
 
 def imported_from_library(owner: Place, name: str, value: Any) -> Place | None:
     """Return the place of a library's object, for a global that is only another name for it."""
-    if not owner.path and owner.module not in SCRIPTS:
+    is_module = issubclass(type(value), types.ModuleType)  # Its package may not import it.
+    if not owner.path and owner.module not in SCRIPTS and not is_module:
         imports = user_code.imports_of(owner.module)
         module, _, own_name = (imports.origins.get(name, "") if imports else "").rpartition(".")
         is_same = attributes_of(sys.modules.get(module)).get(own_name, Deleted) is value

@@ -19,7 +19,11 @@ from zmqloader._trainer.install import with_installed_pools
 from zmqloader._trainer.iterator import BatchIterator
 from zmqloader._trainer.options import TaggedTimeout
 from zmqloader._trainer.resources import Resources
-from zmqloader._trainer.resume.lightning import lightning_progress, state_skipped_by_lightning
+from zmqloader._trainer.resume.lightning import (
+    arguments_not_recorded,
+    lightning_progress,
+    state_skipped_by_lightning,
+)
 from zmqloader._trainer.resume.replay import replay
 from zmqloader._trainer.resume.sampler_state import SamplerParts
 from zmqloader._trainer.resume.state import setup_of
@@ -128,25 +132,26 @@ class ZmqLoader(DataLoader[T]):
         for name in _KEYWORDS.split():
             if not hasattr(self, name):
                 setattr(self, name, getattr(options, name))
-        super().__init__(
-            dataset,
-            batch_size,
-            shuffle,
-            sampler,
-            batch_sampler,
-            num_workers,
-            collate_fn,
-            pin_memory,
-            drop_last,
-            timeout,
-            worker_init_fn,
-            multiprocessing_context,
-            generator,
-            prefetch_factor=prefetch_factor,
-            persistent_workers=persistent_workers,
-            pin_memory_device=pin_memory_device,
-            in_order=in_order,
-        )
+        with arguments_not_recorded(self):
+            super().__init__(
+                dataset,
+                batch_size,
+                shuffle,
+                sampler,
+                batch_sampler,
+                num_workers,
+                collate_fn,
+                pin_memory,
+                drop_last,
+                timeout,
+                worker_init_fn,
+                multiprocessing_context,
+                generator,
+                prefetch_factor=prefetch_factor,
+                persistent_workers=persistent_workers,
+                pin_memory_device=pin_memory_device,
+                in_order=in_order,
+            )
 
     def __setattr__(self, attr: str, val: Any) -> None:
         if attr == "timeout":

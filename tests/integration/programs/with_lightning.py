@@ -8,7 +8,7 @@ from common import Numbered, Witness, loader_arguments
 def make_loader():
     if sys.argv[1] == "unmodified":
         return torch.utils.data.DataLoader(Numbered(), 4, shuffle=True, num_workers=2)
-    from zmqloader import ZmqLoader
+    from zmqloader import ZmqLoader  # In a hook, Lightning has wrapped only the earlier classes.
 
     return ZmqLoader(Numbered(), 4, shuffle=True, **loader_arguments())
 

@@ -6,7 +6,8 @@ Lightning changes those, they answer as if Lightning were not in use.
 
 import math
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 # The fit loop is looked for only this far up the stack, so add no calls between it and here.
@@ -56,3 +57,17 @@ def _lightning_caller(method: str) -> Any:
             return frame.f_locals.get("self")
         frame = frame.f_back
     return None
+
+
+@contextmanager
+def arguments_not_recorded(loader: Any) -> Iterator[None]:
+    """Drop what Lightning records of the arguments that DataLoader's `__init__` gets in the block.
+
+    Lightning rebuilds a loader from the arguments of the first `__init__` that it has wrapped. If
+    ZmqLoader is imported inside a hook, that is DataLoader's, whose arguments lack our options.
+    """
+    before = set(vars(loader))
+    yield
+    for name in vars(loader).keys() - before:
+        if name.startswith("__pl_saved"):
+            del vars(loader)[name]
