@@ -29,8 +29,8 @@ class PoolError(ZmqLoaderError):
 
 def check_seeding(seeding: str) -> None:
     """Raise ValueError unless this is a valid value of the `seeding` option."""
-    if seeding not in ("batch", "worker"):
-        raise ValueError(f"seeding must be 'batch' or 'worker', not {seeding!r}")
+    if seeding not in ("batch", "sample", "worker"):
+        raise ValueError(f"seeding must be 'batch', 'sample' or 'worker', not {seeding!r}")
 
 
 def warn(message: str) -> None:

@@ -28,11 +28,12 @@ class _RunCommand(click.Command):
 @click.command(cls=_RunCommand, context_settings={"allow_interspersed_args": False})
 @click.option(
     "--seeding",
-    type=click.Choice(["worker", "batch"]),
+    type=click.Choice(["worker", "batch", "sample"]),
     default="worker",
     show_default=True,
     help="'worker' gives the same batches as DataLoader. 'batch' gives batches that do not depend "
-    "on the number of workers.",
+    "on the number of workers. 'sample' gives samples that do not depend on the batch size or the "
+    "number of ranks either.",
 )
 @click.option(
     "--pools",

@@ -15,9 +15,10 @@ from typing import Any
 
 from zmqloader._fetch.collate import Collator
 from zmqloader._fetch.finite import require_finite
+from zmqloader._fetch.generators import OwnedGenerators
 from zmqloader._fetch.job import Job, StreamPosition
 from zmqloader._fetch.progress import Progress, describe
-from zmqloader._fetch.seeding import BatchSeed
+from zmqloader._fetch.seeding import BatchSeed, seed_for_batch
 from zmqloader._fetch.streams import EndOfStream, Stream
 from zmqloader._wire.messages import Report
 
@@ -52,7 +53,7 @@ class StepFailed(Exception):
 class Fetcher:
     """Makes one job's batches from their indices, and times the work for `stats()`.
 
-    The caller seeds the generators first: see seeding.py. `worker_id` is None in the trainer.
+    It seeds the generators for each, as seeding.py describes. `worker_id` is None in the trainer.
     """
 
     def __init__(
@@ -62,6 +63,7 @@ class Fetcher:
         self._progress = progress
         self._worker_id = worker_id or 0
         self.stream = Stream(job, progress, worker_id)
+        self.owned = None if job.seeding == "worker" else OwnedGenerators(job)
         self._rows = collator.rows
         self._collate: Callable[[Any], Any] = collator if job.batched else collator.convert
         if job.collate_fn is not None:
@@ -78,12 +80,15 @@ class Fetcher:
         except Exception as error:
             raise StepFailed(describe(self._progress.step), error) from None
 
-    def fetch(self, indices: Any, seed: BatchSeed) -> tuple[Any, Report]:
+    def fetch(self, indices: Any, seed: BatchSeed, repeats: Sequence[int]) -> tuple[Any, Report]:
         """Return a batch and a report on it, or raise StepFailed or EndOfStream.
 
         `seed` is used only to choose substitutes.
         """
         self._seed, self._slowest, self._replaced = seed, (0.0, -1), []
+        if self.owned is not None:
+            seed_for_batch(seed)
+            self.owned.seed(seed)
         try:
             return self._fetch(indices)
         except EndOfStream:

@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 from zmqloader._codec.buffers import Rows
 from zmqloader._wire.messages import Report
 
-Seeding = Literal["batch", "worker"]
+Seeding = Literal["batch", "sample", "worker"]
 STATE_SKIPPED = b"-"  # sent in place of a stream's state that was not saved, to save time
 
 _short_repr = reprlib.Repr()

@@ -8,6 +8,9 @@ import importlib.machinery
 import importlib.util
 import os
 import sys
+from typing import Literal
+
+_SEEDINGS: dict[str, Literal["batch", "sample"]] = {"batch": "batch", "sample": "sample"}
 
 
 def _install() -> None:
@@ -16,7 +19,7 @@ def _install() -> None:
         import zmqloader
 
         try:
-            zmqloader.install(seeding="batch" if seeding == "batch" else "worker")
+            zmqloader.install(seeding=_SEEDINGS.get(seeding, "worker"))
         except ValueError as error:  # Python would only print it, and run without zmqloader.
             print(f"zmqloader: ZMQLOADER_POOLS is wrong: {error}", file=sys.stderr, flush=True)
             os._exit(2)

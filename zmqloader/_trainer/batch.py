@@ -15,6 +15,8 @@ class BatchIndices(NamedTuple):
     indices: Any
     error: Exception | None = None  # raised by the sampler, to be raised in this batch's place
     seconds: float = 0.0  # how long the sampler took
+    # Under seeding="sample", how often the epoch had each index before. Empty stands for zeros.
+    repeats: tuple[int, ...] = ()
 
 
 class BatchTiming(NamedTuple):

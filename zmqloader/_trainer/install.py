@@ -16,14 +16,14 @@ if TYPE_CHECKING:
 
 STARTUP_FOLDER = str(Path(__file__).parent.with_name("_startup"))
 
-_seeding: Literal["batch", "worker"] | None = None  # None until installed
+_seeding: Literal["batch", "sample", "worker"] | None = None  # None until installed
 _pools: "tuple[PoolSpec, ...]" = ()
 _patched = False
 
 
 def install(
     *,
-    seeding: Literal["batch", "worker"] = "worker",
+    seeding: Literal["batch", "sample", "worker"] = "worker",
     pools: "PoolsArgument" = None,
     key_file: str | os.PathLike[str] | None = None,
     encrypt: bool = False,
@@ -142,6 +142,6 @@ def _may_use_pools(loader: Any) -> bool:
 
 def _is_ours(loader: Any) -> bool:
     """Return True if zmqloader should make this loader's batches."""
-    if hasattr(loader.timeout, "options") or _seeding == "batch":
+    if hasattr(loader.timeout, "options") or _seeding in ("batch", "sample"):
         return True
     return _seeding == "worker" and loader.num_workers > 0

@@ -78,7 +78,7 @@ class BatchIterator:
         job, batch_indices = self._job, current.batch_indices()
         positions = tuple(current.position.bookmarks)
         if self._settings.has_workers:
-            can_replay = job.seeding == "batch" and hasattr(loader, "replay")
+            can_replay = job.seeding != "worker" and hasattr(loader, "replay")
             hint = partial(how_to_replay, current.epoch, current.seed) if can_replay else None
             engine = self._engines.borrow(self._settings, pinning)
             self._epoch = WorkerEpoch(self._engines, engine, float(loader.timeout), hint)

@@ -6,7 +6,7 @@ The loading itself starts in iterator.py, which plain DataLoaders use too after 
 import copy
 import dataclasses
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -62,6 +62,8 @@ class ZmqLoader(DataLoader[T]):
             default key file.
         device: deliver batches on this device. For CUDA they are pinned and copied ahead of time.
         seeding: "batch" seeds each batch anew, so that it is the same whichever worker makes it.
+            "sample" seeds each sample by its index, so that the batch size and the rank do not
+            matter either.
             "worker" gives DataLoader's own seeds and batches. An IterableDataset always uses that.
         check_finite: raise on a NaN or an infinity, naming the sample and the field.
         encrypt: refuse pools that were started without --encrypt.
@@ -95,7 +97,7 @@ class ZmqLoader(DataLoader[T]):
         pools: PoolsArgument = None,
         key_file: str | os.PathLike[str] | None = None,
         device: torch.device | str | int | None = None,
-        seeding: Literal["batch", "worker"] = "batch",
+        seeding: Literal["batch", "sample", "worker"] = "batch",
         check_finite: bool = False,
         encrypt: bool = False,
         pool_timeout: float | None = None,
@@ -185,16 +187,17 @@ class ZmqLoader(DataLoader[T]):
         epoch: int | None = None,
         seed: tuple[int, int, int] | None = None,
         indices: Any = None,
+        repeats: Sequence[int] = (),
     ) -> Any:
         """Make a batch again in this process, where a debugger can follow. The run is not affected.
 
         Args:
             batch, epoch: their numbers, from 0. By default the batch that the loop last asked for.
-            seed, indices: as an error gives them. With these it works in a new process too.
+            seed, indices, repeats: as an error gives them. With these it works in a new process.
         """
         options, resources = self._zmqloader_options, Resources.of(self)
         loaded = replay(
-            self, read_job(self, options), resources.history, batch, epoch, seed, indices
+            self, read_job(self, options), resources.history, batch, epoch, seed, indices, repeats
         )
         if options.device is None:
             return loaded

@@ -86,6 +86,7 @@ class Settings(NamedTuple):
     in_order: bool
     persistent: bool
     stateful: bool  # each worker has a state of its own, so none can stand in for another
+    seeds_samples: bool  # seeding="sample" applies
 
     @property
     def has_workers(self) -> bool:
@@ -158,6 +159,7 @@ def read_settings(loader: Any, options: Options) -> Settings:
         in_order=getattr(loader, "in_order", True),
         persistent=loader.persistent_workers or options.pool_persistent,
         stateful=stateful,
+        seeds_samples=not stateful and options.seeding == "sample",
     )
 
 

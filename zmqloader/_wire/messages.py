@@ -178,7 +178,7 @@ class Task(NamedTuple):
     epoch: int
     rank: int
     number: int  # of the batch in the epoch. This and the three fields above make the batch's seed.
-    indices: bytes  # pickled
+    indices: bytes  # a pickle of the indices and their repeat numbers
     hang_timeout: float
     worker: int = (
         ANY_WORKER  # If this is an id, the task is pinned, and only that worker can do it.

@@ -19,7 +19,6 @@ from zmqloader._codec.encoder import Payload, encode_batch
 from zmqloader._codec.failures import describe_failure
 from zmqloader._fetch.collate import Collator, accept_any_strides
 from zmqloader._fetch.fetcher import Fetcher, StepFailed
-from zmqloader._fetch.generators import OwnedGenerators
 from zmqloader._fetch.job import Job, StreamPosition
 from zmqloader._fetch.progress import Progress, describe
 from zmqloader._fetch.seeding import BatchSeed, seed_for_batch, seed_for_worker
@@ -45,7 +44,6 @@ class _StartedJob:
 
     job: Job
     fetcher: Fetcher
-    owned: OwnedGenerators | None  # None unless each batch is seeded
     epoch: int | None = None  # the epoch for which an iterable dataset was last started
 
 
@@ -103,20 +101,18 @@ class BatchMaker:
     def _make(self, started: _StartedJob, task: Task) -> tuple[bytes, list[Payload], Report]:
         job = started.job
         self.progress.enter("unpickling the sampler's indices")
-        indices = self._run_step(pickle.loads, task.indices)
+        indices, repeats = self._run_step(pickle.loads, task.indices)
         self._libraries.publish_worker_info(task.base_seed + self._id, job.dataset)
         seed = BatchSeed(task.base_seed, task.epoch, task.rank, task.number)
-        if started.owned is not None:
+        if job.seeding != "worker":
             if task.attempt >= _ONE_BY_ONE_ATTEMPT:
                 started.fetcher.load_one_by_one(indices)
-            seed_for_batch(seed)
-            started.owned.seed(seed)
         elif job.iterable and started.epoch != task.epoch:
             started.epoch = task.epoch
             # An iterable dataset has no indices, so its tasks carry the shared seed instead.
             position, self._position = self._position, StreamPosition()
             started.fetcher.start_stream(position, shared_seed=indices)
-        batch, report = started.fetcher.fetch(indices, seed)
+        batch, report = started.fetcher.fetch(indices, seed, repeats)
         if self._setup is not None:
             self._run_step(warn_if_written)
         self.progress.enter("sending", job.name_samples, indices)
@@ -173,10 +169,7 @@ class BatchMaker:
             self._failed_epoch = task.epoch if job.iterable else None
             self._run_step(job.worker_init_fn, self._id)
             self._failed_epoch = None
-        owned = OwnedGenerators(job) if job.seeding == "batch" else None
-        return _StartedJob(
-            job, Fetcher(job, Collator(self.buffers), self.progress, self._id), owned
-        )
+        return _StartedJob(job, Fetcher(job, Collator(self.buffers), self.progress, self._id))
 
 
 class _LibrarySetup:

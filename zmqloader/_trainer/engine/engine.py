@@ -276,17 +276,15 @@ class Engine:
             )
             try:
                 if batch_indices.error is None:
-                    self._scheduler.add(
-                        self._pickle_indices(batch_indices.indices), batch_indices.number
-                    )
+                    self._scheduler.add(self._pickle_indices(batch_indices), batch_indices.number)
                 else:
                     self._scheduler.add_finished(batch_indices.error)  # to be raised in its place
             except Exception as error:
                 self._scheduler.add_finished(error)
         self._messages.dispatch()
 
-    def _pickle_indices(self, indices: Any) -> bytes:
-        pickled = pickling.dumps(indices)
+    def _pickle_indices(self, batch_indices: BatchIndices) -> bytes:
+        pickled = pickling.dumps((batch_indices.indices, batch_indices.repeats))
         if self.settings.pools and len(pickled) > sockets.LARGEST_REQUEST - 1024:
             raise PoolError(
                 f"one batch's indices take {len(pickled):,} bytes, and a pool accepts "

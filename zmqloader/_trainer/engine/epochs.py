@@ -5,7 +5,7 @@
 
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -16,17 +16,17 @@ from zmqloader._base.errors import PoolError
 from zmqloader._codec.buffers import BufferPool
 from zmqloader._codec.encoder import AsTensor, Stack
 from zmqloader._codec.failures import add_context, restore_failure
-from zmqloader._fetch.collate import Collator, any_strides_accepted
+from zmqloader._fetch.collate import Collator
 from zmqloader._fetch.fetcher import Fetcher, StepFailed
-from zmqloader._fetch.generators import OwnedGenerators
 from zmqloader._fetch.job import Job, StreamPosition
 from zmqloader._fetch.progress import Progress
-from zmqloader._fetch.seeding import BatchSeed, seed_for_batch
+from zmqloader._fetch.seeding import BatchSeed
 from zmqloader._fetch.streams import EndOfStream
 from zmqloader._trainer.batch import BatchIndices, BatchTiming, LoadedBatch
 from zmqloader._trainer.engine.decoder import decode_batch
 from zmqloader._trainer.engine.engine import Engine, Engines, Taken
 from zmqloader._trainer.engine.receiver import IncomingBatch
+from zmqloader._trainer.engine.worker_conditions import as_in_a_worker
 from zmqloader._trainer.settings import EpochSeed
 from zmqloader._wire.messages import Failed, read_report
 
@@ -108,7 +108,6 @@ class InProcessEpoch:
         self._sampler = sampler
         pool = BufferPool()
         self._fetcher = Fetcher(job, Collator(pool, partial(_make_tensor, pool)), Progress())
-        self._owned = OwnedGenerators(job) if job.seeding == "batch" else None
         if isinstance(job.dataset, IterDataPipe | MapDataPipe):
             graph_settings.apply_sharding(job.dataset, *torch_private.datapipe_world())
         self.stream = self._fetcher.stream
@@ -122,10 +121,11 @@ class InProcessEpoch:
         if batch_indices.error is not None:
             raise batch_indices.error
         seed = BatchSeed(*self._seed, batch_indices.number)
-        conditions = nullcontext() if self._owned is None else _as_in_a_worker(seed, self._owned)
         try:
-            with conditions, any_strides_accepted(), _explained(batch_indices.number):
-                batch, report = self._fetcher.fetch(batch_indices.indices, seed)
+            with as_in_a_worker(self._fetcher), _explained(batch_indices.number):
+                batch, report = self._fetcher.fetch(
+                    batch_indices.indices, seed, batch_indices.repeats
+                )
         except EndOfStream:
             self.failed = None
             raise StopIteration from None
@@ -157,20 +157,3 @@ def _explained(number: int) -> Iterator[None]:
     except StepFailed as failure:
         error = add_context(failure.error, failure.explain(number))
         raise error from error.__cause__
-
-
-@contextmanager
-def _as_in_a_worker(seed: BatchSeed, owned: OwnedGenerators) -> Iterator[None]:
-    """Seed the generators and use one thread, as a worker does, and undo both afterwards.
-
-    The number of threads matters because it changes how a sum is rounded.
-    """
-    threads = torch.get_num_threads()
-    with owned.all_restored():
-        seed_for_batch(seed)
-        owned.seed(seed)
-        try:
-            torch.set_num_threads(1)
-            yield
-        finally:
-            torch.set_num_threads(threads)

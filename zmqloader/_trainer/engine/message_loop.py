@@ -339,7 +339,8 @@ class MessageLoop:
         return BatchTiming(_name_of(place), estimate.share, held, transfer, tried_before)
 
     def _name(self, pending: PendingBatch) -> str:
-        samples = f" ({self._job.name_samples(pickle.loads(pending.indices))})" if self._job else ""
+        indices, _ = pickle.loads(pending.indices)
+        samples = f" ({self._job.name_samples(indices)})" if self._job else ""
         return f"batch {pending.batch}{samples}"
 
 

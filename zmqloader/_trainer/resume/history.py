@@ -34,6 +34,9 @@ from zmqloader._wire.messages import Report
 
 _MAX_PAST_BYTES = 64 << 20  # the limit on what is remembered of past epochs, for replay()
 _USUAL_EPOCH_BYTES = 8 << 10  # the size of a PastEpoch, not counting a sampler's own state
+# seeding="sample" draws one base seed for all epochs. A later draw would depend on how many random
+# numbers the model has used, and so on the batch size.
+_SAMPLE_POLICY = SeedPolicy(keeps_seed=True, opens_twice=False)
 
 
 class PastEpoch(NamedTuple):
@@ -231,13 +234,14 @@ def open_epoch(
     loader: Any, history: History, engines: Engines, settings: Settings, seed_group: Any
 ) -> EpochRun:
     """Begin the epoch for a new iterator, from the loaded state if there is one."""
-    parts = SamplerParts.of(loader)
+    parts = SamplerParts.of(loader, counts_repeats=settings.seeds_samples)
     state = history.state_to_resume(parts)
     seed_policy = SeedPolicy(settings.persistent, settings.has_workers)
     base_seed, iter_number, last = engines.kept_seed(settings), history.iter_calls, history.current
     # Follow the saved run's policy, so that a change of workers does not change the seeds.
-    if history.seed_policy and not settings.stateful:
-        seed_policy = history.seed_policy
+    fixed_policy = _SAMPLE_POLICY if settings.seeds_samples else history.seed_policy
+    if fixed_policy and not settings.stateful:
+        seed_policy = fixed_policy
         base_seed = last.seed.base_seed if last and seed_policy.keeps_seed else None
     if state is not None:
         base_seed = state.seed[0] if state.seed and seed_policy.keeps_seed else None

@@ -3,6 +3,7 @@
 import ast
 import copy
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -29,15 +30,18 @@ def replay(
     epoch: int | None,
     seed: tuple[int, int, int] | None,
     indices: Any,
+    repeats: Sequence[int],
 ) -> Any:
     """Make a batch from the given seed and indices, or else from the loader's history."""
-    if job.seeding != "batch":
+    if job.seeding == "worker":
         raise ZmqLoaderError(
-            "replay() needs a map-style dataset and seeding='batch'. Otherwise a batch depends on "
-            "all that its worker did before."
+            "replay() needs a map-style dataset and seeding='batch' or 'sample'. Otherwise a batch "
+            "depends on all that its worker did before."
         )
     if seed is not None and indices is not None and number is not None:
-        return _make_batch(job, EpochSeed(*seed), BatchIndices(number, indices))
+        return _make_batch(
+            job, EpochSeed(*seed), BatchIndices(number, indices, repeats=(*repeats,))
+        )
     if seed is not None or indices is not None:
         raise TypeError("replay() takes a batch, seed and indices together, as an error gives them")
     if history.current is not None and epoch is None:

@@ -39,7 +39,10 @@ class SamplerConditions(TypedDict):
 class SamplerParts:
     """A loader's sampler, the samplers that it wraps, and the generators that they may use."""
 
-    def __init__(self, index_sampler: Any, dataset: Any, generator: Any) -> None:
+    def __init__(
+        self, index_sampler: Any, dataset: Any, generator: Any, counts_repeats: bool = False
+    ) -> None:
+        self.counts_repeats = counts_repeats  # each index needs its repeat number
         self.outer = index_sampler  # what the loader iterates over
         self.inner = unbatched(index_sampler)  # the same, without torch's BatchSampler around it
         self.batcher = None if self.inner is index_sampler else index_sampler
@@ -58,8 +61,9 @@ class SamplerParts:
         ]
 
     @classmethod
-    def of(cls, loader: Any) -> "SamplerParts":
-        return cls(torch_private.index_sampler_of(loader), loader.dataset, loader.generator)
+    def of(cls, loader: Any, counts_repeats: bool = False) -> "SamplerParts":
+        index_sampler = torch_private.index_sampler_of(loader)
+        return cls(index_sampler, loader.dataset, loader.generator, counts_repeats)
 
     @cached_property
     def own_generators(self) -> dict[str, Any]:
