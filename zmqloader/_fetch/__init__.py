@@ -6,7 +6,9 @@
 - finite.py has `check_finite`.
 - streams.py reads an IterableDataset, and saves and restores its position.
 - seeding.py makes a batch's seeds. Its docstring tells where every seed comes from.
-- generators.py finds and seeds a dataset's own generators, and saves and restores any generator.
-- object_graph.py is the search through a dataset's attributes that finds those generators.
+- indices.py turns an index into the key that its sample's seed is computed from.
+- generators.py seeds, saves and restores a generator of any kind.
+- owned/ finds and seeds the generators that a job draws from, other than the global ones.
+- object_graph.py is the search through a dataset's attributes that starts finding those generators.
 - progress.py records the step that is being done, for errors and for reports of slow batches.
 """

@@ -9,16 +9,18 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import repeat
 from operator import getitem, length_hint
 from time import perf_counter
 from typing import Any
 
+from zmqloader._base.errors import ZmqLoaderError
 from zmqloader._fetch.collate import Collator
 from zmqloader._fetch.finite import require_finite
-from zmqloader._fetch.generators import OwnedGenerators
 from zmqloader._fetch.job import Job, StreamPosition
+from zmqloader._fetch.owned.seeder import Seeder
 from zmqloader._fetch.progress import Progress, describe
-from zmqloader._fetch.seeding import BatchSeed, seed_for_batch
+from zmqloader._fetch.seeding import BatchSeed, seed_for_collation
 from zmqloader._fetch.streams import EndOfStream, Stream
 from zmqloader._wire.messages import Report
 
@@ -31,6 +33,7 @@ _HINTS = {
     "numpy array is negative": _COPY_THE_ARRAY,
 }
 _MAX_SUBSTITUTES = 16  # how many are tried for one failed sample
+_MAX_ATTEMPTS = 3  # A batch is made again if it has made a generator, but some make one each time.
 
 
 class StepFailed(Exception):
@@ -50,6 +53,10 @@ class StepFailed(Exception):
         return f"Raised while {self.step} for batch {number}{where}.{hint}"
 
 
+class _NotSamples(ZmqLoaderError):
+    """`__getitems__` makes whole batches, which cannot be seeded sample by sample."""
+
+
 class Fetcher:
     """Makes one job's batches from their indices, and times the work for `stats()`.
 
@@ -63,13 +70,14 @@ class Fetcher:
         self._progress = progress
         self._worker_id = worker_id or 0
         self.stream = Stream(job, progress, worker_id)
-        self.owned = None if job.seeding == "worker" else OwnedGenerators(job)
+        self.owned = None if job.seeding == "worker" else Seeder(job, worker_id is None)
         self._rows = collator.rows
         self._collate: Callable[[Any], Any] = collator if job.batched else collator.convert
         if job.collate_fn is not None:
             self._collate = job.collate_fn
         # These describe the batch that is being made.
         self._seed = BatchSeed(0, 0, 0, 0)
+        self._sample_seeds: list[bytes] = []  # empty unless each sample is seeded
         self._slowest = 0.0, -1  # the slowest sample's seconds, and its position in the batch
         self._replaced: list[list[str]] = []  # each failed sample's name and error
 
@@ -81,16 +89,18 @@ class Fetcher:
             raise StepFailed(describe(self._progress.step), error) from None
 
     def fetch(self, indices: Any, seed: BatchSeed, repeats: Sequence[int]) -> tuple[Any, Report]:
-        """Return a batch and a report on it, or raise StepFailed or EndOfStream.
-
-        `seed` is used only to choose substitutes.
-        """
-        self._seed, self._slowest, self._replaced = seed, (0.0, -1), []
-        if self.owned is not None:
-            seed_for_batch(seed)
-            self.owned.seed(seed)
+        """Return a batch and a report on it, or raise StepFailed or EndOfStream."""
+        self._seed = seed
         try:
-            return self._fetch(indices)
+            for _ in range(_MAX_ATTEMPTS):
+                self._slowest, self._replaced = (0.0, -1), []
+                self._rows.reset()
+                self._seed_batch(indices, repeats)
+                made = self._fetch(indices)
+                # A generator that was made just now has given numbers without being seeded.
+                if self.owned is None or not self.owned.found_more():
+                    break
+            return made
         except EndOfStream:
             raise
         except Exception as error:
@@ -109,6 +119,19 @@ class Fetcher:
                 with suppress(Exception):
                     self._job.dataset.__getitems__([index])
 
+    def _seed_batch(self, indices: Any, repeats: Sequence[int]) -> None:
+        """Seed the generators for the whole batch, or work out each sample's seed."""
+        if self._job.seeding == "sample":
+            self._progress.enter("seeding", self._job.name_samples, indices)
+            each = indices if self._job.batched else [indices]
+            self._sample_seeds = list(map(self._seed.for_sample, each, repeats or repeat(0)))
+        elif self.owned is not None:
+            self.owned.seed(self._seed.to_bytes())
+
+    def _seed_sample(self, position: int) -> None:
+        if self._sample_seeds and self.owned is not None:
+            self.owned.seed(self._sample_seeds[position])
+
     def _fetch(self, indices: Any) -> tuple[Any, Report]:
         job, started = self._job, perf_counter()
         if job.iterable:
@@ -116,6 +139,8 @@ class Fetcher:
         elif not job.batched:
             samples = self._load_each(partial(getitem, job.dataset), [indices])
             self._slowest = self._slowest[0], -1
+        elif job.loads_batches and self._sample_seeds:
+            samples = self._load_each(self._get_one_item, indices)
         elif job.loads_batches:
             samples = self._load_together(indices)
         else:
@@ -124,6 +149,8 @@ class Fetcher:
         count = length_hint(samples if job.iterable else indices, 1) if job.batched else 1
         loaded = perf_counter()
         self._progress.enter("collating", job.name_samples, indices)
+        if job.seeding == "sample" and self.owned is not None:
+            self.owned.seed(seed_for_collation(self._sample_seeds))
         batch = self._collate(samples if job.batched else samples[0])
         if job.check_finite and job.collate_fn is not None:
             require_finite(batch, "batch")
@@ -139,6 +166,7 @@ class Fetcher:
         samples, longest, before = [], 0.0, perf_counter()
         for rows.position, index in enumerate(indices):
             enter("loading", name, index)
+            self._seed_sample(rows.position)
             try:
                 samples.append(self._checked(load(index)))
             except Exception as error:
@@ -179,16 +207,30 @@ class Fetcher:
                 self._checked(sample)
         return samples
 
+    def _get_one_item(self, index: Any) -> Any:
+        """Load one sample through `__getitems__`, so that it can have seeds of its own."""
+        samples = self._job.dataset.__getitems__([index])
+        if not (isinstance(samples, list) and len(samples) == 1):
+            raise _NotSamples(
+                "seeding='sample' loads each sample by itself, so __getitems__ must return a list "
+                f"with one sample for each index. This {type(samples).__name__} is not that. Use "
+                "seeding='batch' for a dataset that makes whole batches."
+            )
+        return samples[0]
+
     def _substitute(
         self, error: Exception, load: Callable[[Any], Any], indices: Any, position: int
     ) -> tuple[Any, Any]:
         """Return the index and the sample that replace a failed one, or else raise `error`."""
         job = self._job
-        if job.substitutes is None or isinstance(error, MemoryError):
+        if job.substitutes is None or isinstance(error, MemoryError | _NotSamples):
             raise error
         indices = list(indices)
-        for other in _substitute_indices(job.substitutes, indices, position, self._seed):
+        seeds = self._sample_seeds
+        seed = seeds[position] if seeds else self._seed.to_bytes() + b"%d" % position
+        for other in _substitute_indices(job.substitutes, indices, position, seed):
             self._progress.enter("loading", job.name_sample, other)
+            self._seed_sample(position)
             with suppress(Exception):
                 sample = self._checked(load(other))
                 self._replaced.append([job.name_sample(indices[position]), _summarize_error(error)])
@@ -205,7 +247,7 @@ class Fetcher:
 
 
 def _substitute_indices(
-    length: int, indices: Sequence[Any], position: int, seed: BatchSeed
+    length: int, indices: Sequence[Any], position: int, seed: bytes
 ) -> Iterator[Any]:
     """Yield the indices to try in place of the one at `position`. Every attempt gets the same.
 
@@ -218,7 +260,7 @@ def _substitute_indices(
         yield from others[:_MAX_SUBSTITUTES]
         return
     for attempt in range(_MAX_SUBSTITUTES if length > 1 else 0):
-        digest = hashlib.blake2b(seed.to_bytes() + b"%d %d" % (position, attempt), digest_size=8)
+        digest = hashlib.blake2b(seed + b" %d" % attempt, digest_size=8)
         step = 1 + int.from_bytes(digest.digest(), "big") % (length - 1)
         with suppress(TypeError):
             yield (operator.index(indices[position]) + step) % length

@@ -1,14 +1,13 @@
 """This module finds, seeds, saves and restores the random generators of Python, numpy and torch.
 
-OwnedGenerators seeds those that a dataset holds, for each batch. The functions serve it, and also
-save and restore generators for resuming. seeding.py seeds the global generators.
+The functions serve the `owned` package, and also save and restore generators for resuming.
+seeding.py seeds the global generators.
 """
 
-import hashlib
 import random
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,6 @@ import numpy as np
 from zmqloader._codec.pickling import global_generators
 from zmqloader._fetch.job import Job
 from zmqloader._fetch.object_graph import find_objects
-from zmqloader._fetch.seeding import BatchSeed
 
 
 def find_generators(roots: dict[str, Any], avoid: Any = None) -> dict[str, Any]:
@@ -27,14 +25,14 @@ def find_generators(roots: dict[str, Any], avoid: Any = None) -> dict[str, Any]:
     shared = global_generators().values()
     return {
         path: generator
-        for path, generator in find_objects(roots, _is_generator, avoid).items()
+        for path, generator in find_objects(roots, is_generator, avoid).items()
         if not any(generator is other for other in shared)
     }
 
 
 def states_of(generators: Mapping[str, Any]) -> dict[str, Any]:
     """Return each generator's state, in a form that `serialize` can write."""
-    states = {name: _get_state(generator) for name, generator in generators.items()}
+    states = {name: get_state(generator) for name, generator in generators.items()}
     for name, generator in generators.items():
         if isinstance(generator, random.Random):
             version, words, gauss = states[name]
@@ -52,22 +50,25 @@ def set_states(generators: Mapping[str, Any], states: Mapping[str, Any]) -> None
             state = state[0], tuple(np.frombuffer(state[1], "<u4").tolist()), state[2]
         elif isinstance(state, bytes):
             state = sys.modules["torch"].from_numpy(np.frombuffer(state, np.uint8).copy())
-        _set_state(generator, state)
+        set_state(generator, state)
 
 
 @contextmanager
 def restored(generators: Iterable[Any]) -> Iterator[None]:
     """Put the generators back as they were when the block ends."""
-    saved = [(generator, _get_state(generator)) for generator in generators]
+    saved = [(generator, get_state(generator)) for generator in generators]
     try:
         yield
     finally:
         for generator, state in saved:
-            _set_state(generator, state)
+            set_state(generator, state)
 
 
-def _is_generator(value: Any) -> bool:
-    kind = type(value)
+def is_generator(value: Any) -> bool:
+    return is_generator_type(type(value))
+
+
+def is_generator_type(kind: type) -> bool:
     if issubclass(kind, random.Random | np.random.Generator | np.random.RandomState):
         return not issubclass(kind, random.SystemRandom)
     return "torch" in sys.modules and issubclass(kind, sys.modules["torch"].Generator)
@@ -78,9 +79,9 @@ def seed_generator(generator: Any, seed: int) -> None:
     if isinstance(generator, random.Random):
         generator.seed(seed)
     elif isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+        generator.bit_generator.__init__(seed)  # type: ignore[misc]  # This also seeds `spawn`.
     elif isinstance(generator, np.random.RandomState):
-        kind: Any = type(generator._bit_generator)
+        kind: Any = generator._bit_generator.__class__
         if kind is np.random.MT19937:
             generator.seed(seed >> 32)
         else:
@@ -89,7 +90,7 @@ def seed_generator(generator: Any, seed: int) -> None:
         generator.manual_seed(seed)
 
 
-def _get_state(generator: Any) -> Any:
+def get_state(generator: Any) -> Any:
     if isinstance(generator, random.Random):
         return generator.getstate()
     if isinstance(generator, np.random.Generator):
@@ -99,7 +100,7 @@ def _get_state(generator: Any) -> Any:
     return generator.get_state()
 
 
-def _set_state(generator: Any, state: Any) -> None:
+def set_state(generator: Any, state: Any) -> None:
     if isinstance(generator, random.Random):
         generator.setstate(state)
     elif isinstance(generator, np.random.Generator):
@@ -109,25 +110,8 @@ def _set_state(generator: Any, state: Any) -> None:
 
 
 class OwnedGenerators:
-    """The generators that a job's dataset, transforms or `collate_fn` hold.
-
-    Every worker starts with a copy of each, so without reseeding all would draw the same numbers.
-    """
+    """The generators that a job's dataset, transforms or `collate_fn` hold."""
 
     def __init__(self, job: Job) -> None:
-        # Seeds and saved states depend on these paths, so the two root names must not change.
+        # Saved states depend on these paths, so the two root names must not change.
         self.by_path = find_generators({"dataset": job.dataset, "collate_fn": job.collate_fn})
-
-    def seed(self, seed: BatchSeed) -> None:
-        """Seed each generator from a hash of the batch's seed and the generator's path."""
-        for path, generator in self.by_path.items():
-            text = seed.to_bytes() + path.encode(errors="backslashreplace")
-            digest = hashlib.blake2b(text, digest_size=8).digest()
-            seed_generator(generator, int.from_bytes(digest, "big"))
-
-    def all_restored(self) -> AbstractContextManager[None]:
-        """Restore these and the global generators when the block ends.
-
-        A trainer that makes batches itself needs this, because its model uses them too.
-        """
-        return restored([*self.by_path.values(), *global_generators().values()])

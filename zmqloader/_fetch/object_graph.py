@@ -17,7 +17,7 @@ from typing import Any
 from zmqloader._ship.modules.user_code import is_library
 
 _ATOMS = (str, bytes, int, float, bool, type(None), types.ModuleType)
-_LONGEST_FULLY_READ = 64
+LONGEST_FULLY_READ = 64
 _MAX_DEPTH = 32
 
 Children = Iterable[tuple[str, Any]]
@@ -32,15 +32,15 @@ def find_objects(
     user's own functions name. It reads a long container only if the first item holds something
     wanted, and it does not enter `avoid`. An object with several paths gets the first one found.
     """
-    search = _Search(wanted, avoid)
+    search = Search(wanted, avoid)
     search.visit("", roots, 0)
     return search.found
 
 
-class _Search:
+class Search:
     """One depth-first search, with the objects that it has found and those that it has visited."""
 
-    def __init__(self, wanted: Callable[[Any], bool], avoid: Any) -> None:
+    def __init__(self, wanted: Callable[[Any], bool], avoid: Any = None) -> None:
         self.found: dict[str, Any] = {}
         self._wanted = wanted
         # This keeps each visited object alive, so that no other object can get its id.
@@ -51,19 +51,26 @@ class _Search:
             return
         self._seen[id(value)] = value
         if self._wanted(value):
-            self.found[path] = value
+            self.add(path, value)
             return
-        count, items = _items(value)
+        self.entered(path, value, depth)
+        count, items = items_of(value)
         found_before = len(self.found)
         for name, item in items:
             self.visit(f"{path}[{name}]", item, depth + 1)
-            if count > _LONGEST_FULLY_READ and len(self.found) == found_before:
+            if count > LONGEST_FULLY_READ and len(self.found) == found_before:
                 break
         for name, referenced in sorted(_references(value), key=lambda pair: pair[0]):
             self.visit(f"{path}.{name}", referenced, depth + 1)
 
+    def add(self, path: str, value: Any) -> None:
+        self.found[path] = value
 
-def _items(value: Any) -> tuple[int, Children]:
+    def entered(self, path: str, value: Any, depth: int) -> None:
+        """Note an object that is being searched. A subclass may look further into it."""
+
+
+def items_of(value: Any) -> tuple[int, Children]:
     """Return a container's length and its labelled items, or none for any other value.
 
     It calls the built-in types' own methods, because a subclass's methods might load data.
@@ -126,7 +133,7 @@ def _function_references(function: types.FunctionType) -> Iterator[tuple[str, An
         with suppress(ValueError):  # an empty cell
             yield name, cell.cell_contents
     if not is_library(function.__module__, code.co_filename):
-        global_names, all_names = _names(code)
+        global_names, all_names = names_in(code)
         for name in global_names & function.__globals__.keys():
             value = function.__globals__[name]
             if type(value) is types.ModuleType and not is_library(value.__name__):
@@ -136,7 +143,7 @@ def _function_references(function: types.FunctionType) -> Iterator[tuple[str, An
 
 
 @functools.lru_cache(maxsize=4096)
-def _names(code: types.CodeType) -> tuple[set[str], set[str]]:
+def names_in(code: types.CodeType) -> tuple[set[str], set[str]]:
     """Return the globals that the code reads, and all the names that it uses.
 
     Only the globals that it reads are searched, because a pickled copy has no others.
@@ -145,6 +152,6 @@ def _names(code: types.CodeType) -> tuple[set[str], set[str]]:
     all_names = set(code.co_names)
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            global_names |= _names(constant)[0]
-            all_names |= _names(constant)[1]
+            global_names |= names_in(constant)[0]
+            all_names |= names_in(constant)[1]
     return global_names, all_names

@@ -9,13 +9,17 @@ worker, on any attempt, makes the same batch.
 2. Each task carries the base seed, the epoch, the rank and the batch's number. A worker puts them
    together as a BatchSeed in _workers/batch_maker.py. A trainer without workers, and `replay()`, do
    so in _trainer/engine/epochs.py, and restore the trainer's generators after the batch.
-3. `seed_for_batch` hashes the BatchSeed into one seed each for the global generators of Python,
+3. `seed_globals` hashes the BatchSeed into one seed each for the global generators of Python,
    numpy, torch and OpenCV.
-4. `OwnedGenerators.seed` in generators.py seeds each generator that the dataset or `collate_fn`
-   holds, from a hash of the BatchSeed and the generator's attribute path.
+4. `Seeder.seed` in owned/seeder.py calls that, and seeds every other generator that the job may
+   draw from, from a hash of the BatchSeed and the generator's name.
 
-The BatchSeed also chooses the samples that replace bad ones, in fetcher.py. The order of the
-samples does not come from it: that is up to the sampler.
+With `seeding="sample"`, steps 3 and 4 are done for each sample, with `BatchSeed.for_sample` in
+place of the BatchSeed, and then for `collate_fn`. The base seed is drawn once for all epochs, and
+_trainer/resume/repeats.py numbers the indices that an epoch has more than once.
+
+These seeds also choose the samples that replace bad ones, in fetcher.py. The order of the samples
+does not come from them: that is up to the sampler.
 
 With `seeding="worker"`, and for an IterableDataset, `seed_for_worker` instead seeds each worker
 once, as DataLoader does. The dataset's own generators are then left alone.
@@ -28,12 +32,14 @@ This module never imports torch or OpenCV. If the dataset imports one later, it 
 import hashlib
 import random
 import struct
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.random  # loaded lazily otherwise, which every forked worker would pay for
 
 from zmqloader._base.import_hooks import when_imported
+from zmqloader._fetch.indices import key_of
 
 _INPUT = struct.Struct(">qqqq")
 _SEEDS = struct.Struct(">QIQi")  # for Python, numpy, torch and OpenCV
@@ -53,11 +59,23 @@ class BatchSeed(NamedTuple):
     def to_bytes(self) -> bytes:
         return _INPUT.pack(*self)
 
+    def for_sample(self, index: Any, repeat: int) -> bytes:
+        """Return the seed of one sample, which depends on neither the rank nor the batch."""
+        return b"sample %d %d %d %a;" % (self.base_seed, self.epoch, repeat, key_of(index))
+
+
+def seed_for_collation(sample_seeds: Iterable[bytes]) -> bytes:
+    return b"collation " + hashlib.blake2b(b"".join(sample_seeds)).digest()
+
 
 def seed_for_batch(seed: BatchSeed) -> None:
-    """Seed the global generators of Python, numpy, torch and OpenCV for one batch."""
+    seed_globals(seed.to_bytes())
+
+
+def seed_globals(seed: bytes) -> None:
+    """Seed the global generators of Python, numpy, torch and OpenCV."""
     # Each gets its own seed, because numpy and torch turn the same seed into the same integers.
-    digest = hashlib.blake2b(seed.to_bytes(), digest_size=_SEEDS.size).digest()
+    digest = hashlib.blake2b(seed, digest_size=_SEEDS.size).digest()
     for_python, for_numpy, _latest_seeds["torch"], _latest_seeds["opencv"] = _SEEDS.unpack(digest)
     random.seed(for_python)
     np.random.seed(for_numpy)

@@ -23,6 +23,7 @@ import torch
 from zmqloader._base.errors import ZmqLoaderError
 from zmqloader._fetch.streams import is_stateful
 from zmqloader._trainer.batch import BatchIndices
+from zmqloader._trainer.resume.repeats import RepeatCounter
 from zmqloader._trainer.resume.sampler_state import (
     SamplerConditions,
     SamplerParts,
@@ -85,6 +86,7 @@ class IndexStream:
         self._exhausted = False
         self._last_indices: Any = None
         self._seek_point: SeekPoint | None = None
+        self._repeats = RepeatCounter(parts) if parts.counts_repeats else None
 
     def open(self) -> None:
         """Call iter() on the sampler, and record the conditions under which it was called."""
@@ -117,7 +119,9 @@ class IndexStream:
 
     def sampler_record(self, taken: int | None) -> SamplerRecord:
         """Return a record for resuming after `taken` batches, or with None for replaying any."""
-        snapshot = self.snapshots.first if taken is None else self.snapshots.latest(taken)
+        # Repeats are counted from the start of the epoch.
+        from_start = taken is None or self._repeats is not None
+        snapshot = self.snapshots.first if from_start else self.snapshots.latest(taken or 0)
         return {
             "origin": self.origin,
             "drawn": self.drawn,
@@ -193,7 +197,7 @@ class IndexStream:
         """Start a seekable sampler at batch `number`, perhaps with a new batch or world size."""
         sampler = self.parts.seekable
         assert sampler is not None
-        start = seek_point["start"] + (number - seek_point["number"]) * seek_point["stride"]
+        start = _start_of(seek_point, number)
         if (stride := self._stride()) != seek_point["stride"]:
             seek_point = {**seek_point, "number": number, "start": start, "stride": stride}
         self._seek_point, self.drawn = seek_point, number
@@ -203,8 +207,9 @@ class IndexStream:
     def _load_snapshot(self, snapshot: SamplerSnapshot) -> None:
         self._iterator, indices = self.snapshots.load(snapshot)
         self.drawn = snapshot.drawn
-        if snapshot.drawn == 1 and self._is_wanted(0):
-            self._backlog.append(BatchIndices(0, indices))
+        if snapshot.drawn == 1:
+            first = BatchIndices(0, indices, repeats=self._repeats_of(indices))
+            self._backlog.extend([first] * self._is_wanted(0))
 
     def _advance_to(self, count: int) -> None:
         """Run the sampler until it has given `count` batches, and keep those that are wanted."""
@@ -220,6 +225,7 @@ class IndexStream:
         started = perf_counter()
         try:
             indices = next(self._iterator) if "first" in self.origin else self._first_from_sampler()
+            repeats = self._repeats_of(indices, self.drawn)
         except StopIteration:
             self._exhausted = True
             raise
@@ -228,7 +234,14 @@ class IndexStream:
             return BatchIndices(self.drawn - 1, None, error)
         self.drawn, self._last_indices = self.drawn + 1, indices
         self.snapshots.take(self.drawn, indices, self._iterator)
-        return BatchIndices(self.drawn - 1, indices, None, perf_counter() - started)
+        return BatchIndices(self.drawn - 1, indices, None, perf_counter() - started, repeats)
+
+    def _repeats_of(self, indices: Any, number: int = 0) -> tuple[int, ...]:
+        if self._repeats is None:
+            return ()
+        point = self._seek_point
+        start = None if point is None else _start_of(point, number)
+        return self._repeats.count(number, indices, start, self.origin)
 
     def _first_from_sampler(self) -> Any:
         """Return the first batch's indices, and record the conditions that they came from."""
@@ -245,6 +258,11 @@ class IndexStream:
     def _stride(self) -> int:
         batcher = self.parts.batcher
         return int(self.parts.inner.world_size * (1 if batcher is None else batcher.batch_size))
+
+
+def _start_of(seek_point: SeekPoint, number: int) -> int:
+    """Return the position at which rank 0's batch `number` starts."""
+    return seek_point["start"] + (number - seek_point["number"]) * seek_point["stride"]
 
 
 def fingerprint(indices: Any) -> str:

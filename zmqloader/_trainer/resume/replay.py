@@ -1,15 +1,11 @@
 """Implements `ZmqLoader.replay`, which makes an earlier batch again in this process."""
 
 import ast
-import copy
-import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from zmqloader._base import torch_private
 from zmqloader._base.errors import ZmqLoaderError
-from zmqloader._codec.pickling import global_generators
 from zmqloader._fetch.generators import restored
 from zmqloader._fetch.job import Job
 from zmqloader._trainer.batch import BatchIndices
@@ -51,7 +47,9 @@ def replay(
         raise ZmqLoaderError("there is no batch to replay yet. Say which: replay(batch, epoch=...)")
     if (past := history.past_epoch(epoch)) is None:
         raise ZmqLoaderError(f"this loader has not run epoch {epoch}, or no longer knows of it")
-    return _make_batch(job, past.seed, _find_indices(loader, past.sampler_record, number, epoch))
+    return _make_batch(
+        job, past.seed, _find_indices(loader, job, past.sampler_record, number, epoch)
+    )
 
 
 def how_to_replay(epoch: int, seed: EpochSeed, batch_indices: BatchIndices) -> str:
@@ -60,6 +58,7 @@ def how_to_replay(epoch: int, seed: EpochSeed, batch_indices: BatchIndices) -> s
     with suppress(ValueError, SyntaxError):  # an index of an unknown type prints as Ellipsis
         if len(text) <= _LONGEST_INDICES and ast.literal_eval(text) is not None:
             where = f"seed={tuple(seed)}, indices={text}"
+            where += f", repeats={batch_indices.repeats}" if batch_indices.repeats else ""
     return (
         f"To make this batch again under a debugger: loader.replay({batch_indices.number}, {where})"
     )
@@ -70,21 +69,14 @@ def _make_batch(job: Job, seed: EpochSeed, batch_indices: BatchIndices) -> Any:
 
 
 def _find_indices(
-    loader: Any, sampler_record: SamplerRecord, number: int, epoch: int
+    loader: Any, job: Job, sampler_record: SamplerRecord, number: int, epoch: int
 ) -> BatchIndices:
     """Run a copy of the sampler up to a batch, as the original may be in the middle of an epoch."""
-    generators = global_generators().values()
-    not_copied = {
-        id(value): value for value in (loader.dataset, *generators, *sys.modules.values())
-    }
     try:
-        sampler, generator = copy.deepcopy(
-            (torch_private.index_sampler_of(loader), loader.generator), not_copied
-        )
+        parts = SamplerParts.of(loader, counts_repeats=job.seeding == "sample").copy()
     except Exception as error:
         raise ZmqLoaderError(f"replay() needs a copy of the sampler, and {error!r}") from error
-    with restored(generators):
-        parts = SamplerParts(sampler, loader.dataset, generator)
+    with restored(parts.global_generators.values()):
         batch_indices = IndexStream(parts).find_batch(sampler_record, number)
     if batch_indices is None:
         raise ZmqLoaderError(f"epoch {epoch} had no batch {number}, or not since it was resumed")

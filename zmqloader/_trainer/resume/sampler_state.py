@@ -5,8 +5,10 @@ sampler that follows torchdata's protocol also has its own state, behind `state_
 `load_state_dict`. `SamplerSnapshots` collects those states while the sampler gives its batches.
 """
 
+import copy
 import inspect
 import pickle
+import sys
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -39,10 +41,7 @@ class SamplerConditions(TypedDict):
 class SamplerParts:
     """A loader's sampler, the samplers that it wraps, and the generators that they may use."""
 
-    def __init__(
-        self, index_sampler: Any, dataset: Any, generator: Any, counts_repeats: bool = False
-    ) -> None:
-        self.counts_repeats = counts_repeats  # each index needs its repeat number
+    def __init__(self, index_sampler: Any, dataset: Any, generator: Any) -> None:
         self.outer = index_sampler  # what the loader iterates over
         self.inner = unbatched(index_sampler)  # the same, without torch's BatchSampler around it
         self.batcher = None if self.inner is index_sampler else index_sampler
@@ -51,6 +50,8 @@ class SamplerParts:
             len(self.chain) < _MAX_WRAPPERS and (wrapped := _wrapped_by(self.chain[-1])) is not None
         ):
             self.chain.append(wrapped)
+        self.counts_repeats = False  # each index needs its repeat number
+        self.is_batched = True  # the outer sampler gives lists of indices
         self.is_random = False  # True once the sampler has been seen to use a generator
         self.global_generators = global_generators()
         self._generator, self._dataset = generator, dataset
@@ -62,8 +63,19 @@ class SamplerParts:
 
     @classmethod
     def of(cls, loader: Any, counts_repeats: bool = False) -> "SamplerParts":
-        index_sampler = torch_private.index_sampler_of(loader)
-        return cls(index_sampler, loader.dataset, loader.generator, counts_repeats)
+        parts = cls(torch_private.index_sampler_of(loader), loader.dataset, loader.generator)
+        parts.counts_repeats, parts.is_batched = counts_repeats, torch_private.is_batched(loader)
+        return parts
+
+    def copy(self) -> "SamplerParts":
+        """Return the parts of a copy of the sampler, which can be run without disturbing it."""
+        shared = self._dataset, *self.global_generators.values(), *sys.modules.values()
+        sampler, generator = copy.deepcopy(
+            (self.outer, self._generator), {id(value): value for value in shared}
+        )
+        parts = SamplerParts(sampler, self._dataset, generator)
+        parts.counts_repeats, parts.is_batched = self.counts_repeats, self.is_batched
+        return parts
 
     @cached_property
     def own_generators(self) -> dict[str, Any]:

@@ -1,0 +1,108 @@
+"""This module seeds all generators for a batch or a sample, and restores them in a trainer."""
+
+import hashlib
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from zmqloader._codec.pickling import global_generators
+from zmqloader._fetch.generators import get_state, restored, seed_generator, set_state
+from zmqloader._fetch.job import Job
+from zmqloader._fetch.owned.first_use import arm, bits_of, can_arm, listen
+from zmqloader._fetch.owned.search import GeneratorSearch
+from zmqloader._fetch.seeding import seed_globals
+
+# A job with more generators has each seeded on its first use. The numbers drawn are the same.
+_MOST_SEEDED_AT_ONCE = 16
+
+
+class Seeder:
+    """Seeds the global generators, and those that a job's dataset or `collate_fn` may draw from."""
+
+    def __init__(self, job: Job, in_trainer: bool) -> None:
+        self._search = GeneratorSearch(job, rescans=in_trainer)
+        self._at_once: list[tuple[bytes, Any]] = []  # with their names
+        self._on_use: dict[int, bytes] = {}  # the names, by the generators' ids
+        self._bits_users: Counter[int] = Counter()
+        self._seed = b""
+        self._seeded: set[int] = set()  # the ids of those that have been used since `seed`
+        self._saved: dict[int, tuple[Any, Any, Any]] | None = None  # what is to be restored
+        self._module_count: int | None = None  # at the first `seed` since `found_more`
+        self._take_found()
+
+    def seed(self, seed: bytes) -> None:
+        """Seed each generator from a hash of `seed`, and of its name unless it is a global one."""
+        self._seed = seed
+        self._module_count = self._module_count or len(sys.modules)
+        seed_globals(seed)
+        if self._on_use:
+            self._seeded.clear()
+            listen(self._seed_on_use)
+        for name, generator in self._at_once:
+            self._seed_one(name, generator)
+
+    def found_more(self) -> bool:
+        """Return True if the job has made a generator since the last call, and so not seeded it."""
+        before, self._module_count = self._module_count or 0, None
+        imported = list(sys.modules)[before:] if len(sys.modules) > before else []
+        if not self._search.find_new(imported):
+            return False
+        self._take_found()
+        return True
+
+    @contextmanager
+    def all_restored(self) -> Iterator[None]:
+        """Restore the generators that were seeded when the block ends.
+
+        A trainer that makes batches itself needs this, because its model uses them too.
+        """
+        outer_listener = listen(None)
+        saved = self._saved = {}
+        try:
+            with restored(global_generators().values()):
+                yield
+        finally:
+            listen(None)
+            # Two generators may share their bits, so the oldest state must be set last.
+            for generator, state, seed_sequence in reversed(saved.values()):
+                if seed_sequence is not None:
+                    generator.bit_generator.__init__(seed_sequence)
+                set_state(generator, state)
+            self._saved = None
+            listen(outer_listener)
+
+    def _take_found(self) -> None:
+        """Decide when each newly found generator is to be seeded."""
+        found = self._search.found
+        new = list(found.items())[len(self._at_once) + len(self._on_use) :]
+        self._bits_users.update(id(bits) for _, one in new if (bits := bits_of(one)) is not None)
+        for path, generator in new:
+            name = path.encode(errors="backslashreplace")
+            if (
+                len(found) > _MOST_SEEDED_AT_ONCE
+                and can_arm(generator)
+                and id(generator) not in self._search.reached_inside
+                and self._bits_users[id(bits_of(generator))] <= 1
+            ):
+                self._on_use[id(generator)] = name
+                arm(generator)
+            else:
+                self._at_once.append((name, generator))
+
+    def _seed_on_use(self, generator: Any) -> None:
+        if id(generator) in self._on_use and id(generator) not in self._seeded:
+            self._seeded.add(id(generator))
+            self._seed_one(self._on_use[id(generator)], generator)
+
+    def _seed_one(self, name: bytes, generator: Any) -> None:
+        if self._saved is not None and id(generator) not in self._saved:
+            # Seeding a numpy Generator also replaces the SeedSequence that it spawns others from.
+            is_numpy = isinstance(generator, np.random.Generator)
+            seed_sequence = generator.bit_generator._seed_seq if is_numpy else None
+            self._saved[id(generator)] = generator, get_state(generator), seed_sequence
+        digest = hashlib.blake2b(self._seed + name, digest_size=8).digest()
+        seed_generator(generator, int.from_bytes(digest, "big"))
