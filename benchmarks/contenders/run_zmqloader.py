@@ -1,4 +1,6 @@
-"""ZmqLoader on a store."""
+"""ZmqLoader on a store. A third argument may give its `seeding`."""
+
+import sys
 
 from harness import BATCH_SIZE, SIDE, WORKERS, long_epoch, measure
 
@@ -8,7 +10,8 @@ from zmqloader import StoreDataset, ZmqLoader, vision
 def batches(store):
     dataset = StoreDataset(store, decoders={"image": vision.RandomResizedCrop(SIDE, hflip=0.5)})
     order = long_epoch(range(len(dataset)))
-    loader = ZmqLoader(dataset, BATCH_SIZE, sampler=order, num_workers=WORKERS)
+    seeding = sys.argv[3] if sys.argv[3:] else "batch"
+    loader = ZmqLoader(dataset, BATCH_SIZE, sampler=order, num_workers=WORKERS, seeding=seeding)
     return (batch["image"] for batch in loader)
 
 

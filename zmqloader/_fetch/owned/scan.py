@@ -51,7 +51,7 @@ def scan(items: Iterable[Any], known: Container[int], limit: int = _MAX_OBJECTS)
     """Look through the items and all that they hold, other than the objects with `known` ids."""
     code: dict[int, Any] = {}
     met: set[int] = set()
-    waiting, size = deque([iter(items)]), 0
+    waiting, size, queued = deque([iter(items)]), 0, 0
     while waiting and size < limit:
         if not (chunk := list(islice(waiting[0], _CHUNK))):
             waiting.popleft()
@@ -71,6 +71,7 @@ def scan(items: Iterable[Any], known: Container[int], limit: int = _MAX_OBJECTS)
             holders.append(value)
         if any(map(is_generator_type, set(map(type, holders)))):
             return Scan(True, [], size)
-        if size + len(waiting) * _CHUNK < limit:
-            waiting.append(iter(gc.get_referents(*holders)))
+        if queued < limit and (held := gc.get_referents(*holders)):
+            waiting.append(iter(held))
+            queued += len(held)
     return Scan(False, sorted(code.values(), key=lambda one: one.__qualname__), size)
