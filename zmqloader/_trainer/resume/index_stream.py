@@ -240,8 +240,8 @@ class IndexStream:
         if self._repeats is None:
             return ()
         point = self._seek_point
-        start = None if point is None else _start_of(point, number)
-        return self._repeats.count(number, indices, start, self.origin)
+        place = None if point is None else (point["epoch"], _start_of(point, number))
+        return self._repeats.count(number, indices, place, self.origin)
 
     def _first_from_sampler(self) -> Any:
         """Return the first batch's indices, and record the conditions that they came from."""

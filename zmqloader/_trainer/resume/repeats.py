@@ -36,25 +36,26 @@ class RepeatCounter:
         self._planned: list[tuple[Keys, list[int]]] | None = None
 
     def count(
-        self, number: int, indices: Any, start: int | None, origin: Origin
+        self, number: int, indices: Any, place: tuple[int, int] | None, origin: Origin
     ) -> tuple[int, ...]:
         """Return a batch's repeat numbers, or () if they are all 0.
 
-        A seekable sampler's batch of rank 0 has the position `start`.
+        For a seekable sampler, `place` has the epoch and the position of rank 0's batch.
         """
         sampler, batcher = self._parts.inner, self._parts.batcher
         is_plain = batcher is not None or not self._is_batched
         if is_plain and _never_repeats(sampler):
             return ()
-        if is_plain and (
-            start is not None or type(sampler).__iter__ is DistributedSampler.__iter__
-        ):
+        size = len(indices) if is_plain and self._is_batched else 1
+        if is_plain and place is not None:
+            repeats = sampler._repeats(*place, size)
+        elif is_plain and getattr(type(sampler), "__iter__", None) is DistributedSampler.__iter__:
             # Only the padding repeats, and that wraps around.
-            world_size, length = sampler.num_replicas, len(sampler.dataset)
-            if start is None:
-                start = number * world_size * (1 if batcher is None else batcher.batch_size)
-            first, size = start + sampler.rank, len(indices) if self._is_batched else 1
-            repeats = [(first + at * world_size) // length for at in range(size)]
+            first = number * (1 if batcher is None else batcher.batch_size)
+            positions = (
+                sampler.rank + at * sampler.num_replicas for at in range(first, first + size)
+            )
+            repeats = [position // len(sampler.dataset) for position in positions]
         else:
             keys = self._keys(indices)
             repeats = _count(keys, self._counts)

@@ -32,7 +32,7 @@ class Order(NamedTuple):
     def at(self, positions: Numbers) -> Numbers:
         """Return the index at each of these positions."""
         if self.block_size is None:
-            return permute(positions, self.length, self._key("samples"))
+            return permute(positions, self.length, self.key("samples"))
         lane, along = positions % self.lanes, positions // self.lanes
         shortest, longer = divmod(self.length, self.lanes)
         lane_start = lane * shortest + np.minimum(lane, longer)
@@ -42,7 +42,7 @@ class Order(NamedTuple):
         window = -(-(shortest + 1) // windows)
         before = along - along % window
         sizes = np.minimum(window, shortest + (lane < longer) - before)
-        keys = _mix((lane_start + before).astype(np.uint64) + np.uint64(self._key("windows")))
+        keys = scramble((lane_start + before).astype(np.uint64) + np.uint64(self.key("windows")))
         return self._in_blocks(lane_start + before + permute(along - before, sizes, keys))
 
     def _in_blocks(self, places: Numbers) -> Numbers:
@@ -50,16 +50,16 @@ class Order(NamedTuple):
         assert self.block_size is not None
         size = self.block_size
         blocks, rest = divmod(self.length, size)
-        short_at = self._key("short block") % (blocks + 1) * size
+        short_at = self.key("short block") % (blocks + 1) * size
         indices: Numbers = blocks * size + places - short_at
         in_full = (places < short_at) | (places >= short_at + rest)
         places = places[in_full] - rest * (places[in_full] >= short_at)
         indices[in_full] = (
-            permute(places // size, blocks, self._key("blocks")) * size + places % size
+            permute(places // size, blocks, self.key("blocks")) * size + places % size
         )
         return indices
 
-    def _key(self, purpose: str) -> int:
+    def key(self, purpose: str) -> int:
         """Derive a key from the seed and the epoch, a different one for each purpose."""
         text = f"{self.seed} {self.epoch} {purpose}".encode()
         return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "big")
@@ -83,13 +83,13 @@ def permute(positions: Numbers, lengths: Any, keys: Any) -> Numbers:
         left, right = values[waiting] >> half, values[waiting] & mask
         for number in range(_ROUNDS):
             salt = np.uint64(number * _GOLDEN % 2**64)
-            left, right = right, left ^ (_mix(right + key + salt) & mask)
+            left, right = right, left ^ (scramble(right + key + salt) & mask)
         values[waiting] = left << half | right
         waiting = waiting[values[waiting] >= lengths[waiting]]
     return values.astype(np.int64)
 
 
-def _mix(values: NDArray[Any]) -> NDArray[Any]:
+def scramble(values: NDArray[Any]) -> NDArray[Any]:
     """Scramble 64-bit values with SplitMix64's finalizer."""
     for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):
         values = (values ^ (values >> np.uint64(shift))) * np.uint64(factor)

@@ -32,6 +32,9 @@ class SeekableSampler(Protocol):
         `lanes` is the world size with which the epoch began, on which the order may depend.
         """
 
+    def _repeats(self, epoch: int, start: int, count: int) -> list[int]:
+        """Return numbers that tell apart an index's places in the epoch, for `count` indices."""
+
     def _settings(self) -> dict[str, Any]:
         """Return the arguments that the order depends on, so that a change can be detected."""
 

@@ -5,12 +5,13 @@ the name of the class, so none of them may be renamed.
 """
 
 import operator
-from collections.abc import Iterator, Sized
+from collections.abc import Iterable, Iterator, Sized
 from typing import Any
 
 import numpy as np
 from torch.utils.data import DistributedSampler, IterableDataset
 
+from zmqloader._trainer.sampler.mixing import Mixture, check_weights, lengths_of, shares_of
 from zmqloader._trainer.sampler.order import Order
 from zmqloader._trainer.sampler.ranks import rank_and_size
 
@@ -29,7 +30,13 @@ class ShardSampler(DistributedSampler[int]):
         rank, world_size: by default from torch.distributed, or else $RANK and $WORLD_SIZE.
         block_size: shuffle runs of this many neighbours, so that a large store is read in long
             stretches. Each rank mixes the samples of `open_blocks` runs at a time.
+        weights: one for each dataset of a ConcatDataset, which gets that share of the samples. No
+            sample comes again before the rest of its dataset has, even across epochs.
+        epoch_size: how many samples all ranks together take in an epoch. By default len(dataset).
     """
+
+    weights: tuple[float, ...] | None = None
+    epoch_size: int | None = None
 
     def __init__(
         self,
@@ -42,14 +49,20 @@ class ShardSampler(DistributedSampler[int]):
         world_size: int | None = None,
         block_size: int | None = None,
         open_blocks: int = 256,
+        weights: Iterable[float] | None = None,
+        epoch_size: int | None = None,
     ) -> None:
         if isinstance(dataset, IterableDataset) or not isinstance(dataset, Sized):
             raise TypeError("ShardSampler needs a map-style dataset with a length")
         counts = {"world_size": world_size, "block_size": block_size, "open_blocks": open_blocks}
-        for name, count in counts.items():
+        for name, count in (*counts.items(), ("epoch_size", epoch_size)):
             if count is not None and operator.index(count) < 1:
                 raise ValueError(f"{name} must be at least 1, not {count}")
+        if epoch_size is not None and not len(dataset):
+            raise ValueError("the dataset is empty, so it cannot fill an epoch_size")
         self.dataset: Any = dataset
+        self.weights = None if weights is None else check_weights(dataset, weights)
+        self.epoch_size = None if epoch_size is None else int(epoch_size)
         self.shuffle = bool(shuffle)
         self.seed = operator.index(seed)
         self.even = bool(even)
@@ -82,7 +95,7 @@ class ShardSampler(DistributedSampler[int]):
 
     @property
     def total_size(self) -> int:  # type: ignore[override]
-        return len(self) * self.world_size if self.even else len(self.dataset)
+        return len(self) * self.world_size if self.even else self._size
 
     def __len__(self) -> int:
         return len(self._positions(0))
@@ -96,24 +109,47 @@ class ShardSampler(DistributedSampler[int]):
 
     def _indices(self, epoch: int, start: int, lanes: int) -> Iterator[int]:
         """Yield this rank's part of the epoch's order, from position `start` on."""
-        positions, length = self._positions(start), len(self.dataset)
-        order = Order(length, self.seed, epoch, self.block_size, self.open_blocks, lanes)
+        positions, length = self._positions(start), self._size
+        order = self._order(epoch, lanes)
+        is_in_order = isinstance(order, Order) and not self.shuffle
         for first in range(0, len(positions), _CHUNK):
             part = positions[first : first + _CHUNK]
             chosen = (part.start + part.step * np.arange(len(part), dtype=np.int64)) % length
-            yield from (order.at(chosen) if self.shuffle else chosen).tolist()
+            yield from (chosen if is_in_order else order.at(chosen)).tolist()
+
+    def _repeats(self, epoch: int, start: int, count: int) -> list[int]:
+        """Return the repeat numbers of this rank's first `count` indices from position `start`."""
+        rank, world_size = self._place()
+        laps, positions = np.divmod(start + rank + world_size * np.arange(count), self._size)
+        if isinstance(order := self._order(epoch, world_size), Mixture):
+            # An epoch has fewer cycles than positions, so the padding's numbers are its own.
+            laps = laps * self._size + order.cycles_at(positions)
+        return [int(number) for number in laps]
+
+    @property
+    def _size(self) -> int:
+        """The length of an epoch's order, without the padding."""
+        return self.epoch_size or len(self.dataset)
+
+    def _order(self, epoch: int, lanes: int) -> Order | Mixture:
+        order = Order(len(self.dataset), self.seed, epoch, self.block_size, self.open_blocks, lanes)
+        if self.weights is None and self.epoch_size is None:
+            return order
+        lengths, shares = lengths_of(self.dataset, self.weights), shares_of(self.weights or [1])
+        return Mixture(lengths, shares, self._size, self.shuffle, order)
 
     def _positions(self, start: int) -> range:
         """Return this rank's positions. Those past the end are padding, and wrap around."""
-        (rank, world_size), end = self._place(), len(self.dataset)
+        (rank, world_size), end = self._place(), self._size
         if self.even and start < end:
             end += (start - end) % world_size
         return range(start + rank, end, world_size)
 
     def _settings(self) -> dict[str, Any]:
         """Return the arguments that the order depends on."""
-        names = "shuffle", "seed", "even", "block_size", "open_blocks"
-        return {name: getattr(self, name) for name in names}
+        names = "shuffle", "seed", "even", "block_size", "open_blocks", "epoch_size"
+        weights = self.weights and ":".join(map(str, shares_of(self.weights)))
+        return {**{name: getattr(self, name) for name in names}, "weights": weights}
 
     def _place(self) -> tuple[int, int]:
         """Return the rank and the world size.
