@@ -28,6 +28,8 @@ from zmqloader._fetch.owned.watchlist import CACHED_FUNCTION, Added, Watchlist
 from zmqloader._ship.modules.user_code import is_library
 
 _MAX_MADE_LATER = 20_000
+# A thread or a logger that a batch has started leads to all of the program, and not to its data.
+_PLUMBING = {"_io", "asyncio", "concurrent", "logging", "multiprocessing", "threading"}
 _NONE: dict[str, Any] = {}
 
 # The generators that were made during a batch, with their names, by id. A trainer without workers
@@ -60,9 +62,11 @@ class GeneratorSearch(Search):
         self._functions: list[types.FunctionType] = []  # the user's own
         self._packages: set[str] = set()
         self._watchlist = Watchlist()
+        self._is_late = False  # the first search is over
         # Seeds and saved states depend on these two names, so they must not change.
         self.visit("", {"dataset": job.dataset, "collate_fn": job.collate_fn}, 0)
         self._finish(reads_modules=True)
+        self._is_late = True
 
     def find_new(self, imported: list[str]) -> bool:
         """Look for generators that were made since the last call. Return True if there are any.
@@ -83,6 +87,8 @@ class GeneratorSearch(Search):
     def visit(self, path: str, value: Any, depth: int) -> None:
         if issubclass(type(value), types.ModuleType):
             self._packages.add(package_of(_namespace_of(value).get("__name__")))
+        elif self._is_late and package_of(type(value).__module__) in _PLUMBING:
+            return
         elif id(value) in _made_later and id(value) not in self._seen:
             path = _made_later[id(value)][1]
         super().visit(path, value, depth)
