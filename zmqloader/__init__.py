@@ -42,6 +42,11 @@ _LAZY = {
 def __getattr__(name: str) -> Any:
     if name == "vision":
         return import_module("zmqloader.vision")
+    if name == "ray":
+        try:
+            return import_module("zmqloader.ray")
+        except ImportError as error:  # `hasattr` expects an AttributeError.
+            raise AttributeError(str(error)) from error
     if name not in _LAZY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(_LAZY[name]), name)

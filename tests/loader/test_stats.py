@@ -153,3 +153,15 @@ def test_prometheus_metrics(start_pool):
     assert metrics["zmqloader_trainers"] >= 1
     taken = cli_error("serve", "--bind=127.0.0.1:0", "--workers=1", "--metrics", url[2])
     assert "cannot serve metrics" in taken
+
+
+@pytest.mark.parametrize("length", [0, 1, 3])
+def test_stats_can_be_asked_for_at_any_moment(anywhere, length):
+    loader = ZmqLoader(range(length), **anywhere)
+    for reset in False, True:
+        assert str(loader.stats(reset=reset))
+        batches = iter(loader)
+        assert str(loader.stats(reset=reset))
+        for count, _ in enumerate(batches, 1):
+            stats = loader.stats(reset=reset)
+            assert (stats.batches, bool(str(stats))) == (1 if reset else count, True)

@@ -36,6 +36,8 @@ def advise(measured: Measurements) -> tuple[Bottleneck, str]:
             "model",
             "The model sets the pace. The loader keeps up, and more workers will not help.",
         )
+    if not measured.step + measured.wait:
+        return "start", "The loop has taken only first batches, so it is too early to tell more."
     if measured.workers and measured.wait <= _LITTLE_WAITING * (measured.step + measured.wait):
         return "start", f"The loop waits only as an epoch starts. {_about_starts(measured)}"
     if stages["sampler"] > measured.wait / 2:

@@ -81,16 +81,18 @@ class StatsRecorder:
                 )
 
     def summarize(self, persistent: bool) -> Stats:
+        # Another thread may be adding a batch, so this works on a copy.
+        known = dict(self._sources)
         sources = {
             name: SourceStats(s.mean_workers, s.batches, s.retries, _means(s.seconds, s.batches))
-            for name, s in self._sources.items()
+            for name, s in known.items()
         }
-        totals = [sum(s.seconds[n] for s in self._sources.values()) for n in range(len(STAGES))]
+        totals = [sum(s.seconds[n] for s in known.values()) for n in range(len(STAGES))]
         stages, seconds = _means(totals, self._batches), self._in_loop + self._waited
         waiting = self._waited / seconds if seconds else 0.0
         conclusion: tuple[Bottleneck, str] = "none", "No batch has been taken yet."
-        if self._batches:
-            conclusion = advise(self._measurements(stages, waiting, persistent))
+        if self._batches and known:
+            conclusion = advise(self._measurements(known, stages, waiting, persistent))
         return Stats(
             self._batches, self._samples, seconds, self._samples / seconds if seconds else 0.0,
             waiting, stages, sources, sum(source.retries for source in sources.values()),
@@ -98,16 +100,20 @@ class StatsRecorder:
         )  # fmt: skip
 
     def _measurements(
-        self, stages: dict[str, float], waiting: float, persistent: bool
+        self,
+        sources: dict[str, _Source],
+        stages: dict[str, float],
+        waiting: float,
+        persistent: bool,
     ) -> Measurements:
-        latest = max(source.last_seen for source in self._sources.values())
-        active = {n: s.mean_workers for n, s in self._sources.items() if s.last_seen == latest}
-        slowest_source = max(self._sources, key=lambda name: self._sources[name].seconds[4])
+        latest = max(source.last_seen for source in sources.values())
+        active = {n: s.mean_workers for n, s in sources.items() if s.last_seen == latest}
+        slowest_source = max(sources, key=lambda name: sources[name].seconds[4])
         return Measurements(
             waiting=waiting,
-            starting=self._starting / (self._in_loop + self._waited),
+            starting=self._starting / ((self._in_loop + self._waited) or 1),
             step=self._in_loop / self._batches,
-            wait=(self._waited - self._starting) / max(1, self._batches - self._firsts),
+            wait=max(0, self._waited - self._starting) / max(1, self._batches - self._firsts),
             stages=stages,
             workers=sum(active.values()),
             spare_cpus=usable_cpus() - active.get(LOCAL, 0),
