@@ -16,6 +16,7 @@ from zmqloader._store.store import Store, open_store
 from zmqloader._store.values import EncodedImage
 from zmqloader.vision._crops import Crop
 from zmqloader.vision._decode import Decode, Raw, decode_image
+from zmqloader.vision._unconverted import call_checked, note_sample
 
 Decoders: TypeAlias = Mapping[Any, Callable[..., Any]]  # Keys are field names, or tuples of them.
 
@@ -25,6 +26,8 @@ _FORMS: dict[str, Callable[[dict[str, Any]], Any]] = {
     "tuple": lambda fields: tuple(fields.values()),
     "value": lambda fields: next(iter(fields.values())),
 }
+# Assigning one of these would have no effect. A subclass may have attributes of these names.
+_FIXED_ARGUMENTS = "fields", "decoders", "pools", "key_file", "pool_timeout"
 
 
 class StoreDataset:
@@ -114,7 +117,12 @@ class StoreDataset:
 
     def __getitem__(self, index: SupportsIndex) -> Any:
         sample = self._read(None, index)
-        return sample if self.transform is None else self.transform(sample)
+        return sample if self.transform is None else call_checked(self.transform, sample)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _FIXED_ARGUMENTS and type(self) is StoreDataset:
+            raise AttributeError(f"{name} cannot be assigned later. Make a new StoreDataset.")
+        super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_database": None}
@@ -141,12 +149,15 @@ class StoreDataset:
     def _read(self, rows: Rows | None, index: SupportsIndex) -> Any:
         """Return a decoded sample, before any transform. Crops write into `rows`, if given."""
         header, values = self._open().read(self._checked_index(index), self._needed)
+        note_sample(values, self._manifest.fields)
         for name, value in values.items():
             if isinstance(value, EncodedImage):
                 values[name] = value.for_decoder() if name in self._decoded else decode_image(value)
         for names, decoder in self._decoders.items():
             if present := [name for name in names if name in values]:
                 values.update(_apply_decoder(decoder, present, values, rows))
+        if rows is not None:  # A crop that is remembered would keep the batch's buffer in use.
+            note_sample({}, {})
         if self._fields is None:
             return _FORMS[header.get("form", "dict")](values)
         return tuple([values[name] for name in self._fields])
@@ -244,7 +255,7 @@ def _apply_decoder(
     if rows is not None and isinstance(decoder, Crop) and type(decoder).__call__ is Crop.__call__:
         result = decoder._crop(stored, lambda at, shape, dtype: rows.take(names[at], shape, dtype))
     else:
-        result = decoder(*stored)
+        result = call_checked(decoder, *stored)
     if len(names) == 1:
         return {names[0]: result}
     if not isinstance(result, tuple | list) or len(result) != len(names):

@@ -190,6 +190,23 @@ def skip_worker_count_warning(is_skipped: Callable[[Any], bool]) -> None:
     DataLoader.check_worker_number_rationality = check  # type: ignore[method-assign, assignment]
 
 
+def before_each_v2_step(v2: Any, callback: Callable[[Any, list[Any], list[bool]], None]) -> None:
+    """Call `callback` with each of torchvision's v2 steps, its inputs, and which it will change."""
+    original = v2.Transform._needs_transform_list
+
+    def choose(step: Any, inputs: list[Any]) -> list[bool]:
+        is_taken: list[bool] = original(step, inputs)
+        callback(step, inputs, is_taken)
+        return is_taken
+
+    v2.Transform._needs_transform_list = choose
+
+
+def v2_group_of(kind: type) -> str:
+    """Return the family of one of torchvision's v2 classes, such as "geometry" or "color"."""
+    return kind.__module__.rpartition("._")[2]
+
+
 # Where torchvision keeps the choice that `tv_tensors.set_return_type` makes.
 TV_RETURN_TYPE = "torchvision.tv_tensors._torch_function_helpers", "_TORCHFUNCTION_SUBCLASS"
 # The dicts, or dicts of dicts, in which users register a function for a type.
