@@ -106,6 +106,17 @@ def test_accelerate_with_two_processes(tmp_path, pool):
     assert_sharded(tmp_path)
 
 
+@pytest.mark.parametrize("launcher", [[], TWO_RANKS], ids=["one", "two"])
+def test_a_loader_that_accelerate_prepares_keeps_its_methods_and_resumes(tmp_path, launcher):
+    run_offline([sys.executable, *launcher, PROGRAMS / "resume_accelerate.py"], tmp_path)
+
+
+def test_torchdatas_loader_has_its_batches_and_resumes_without_shared_memory(tmp_path):
+    theirs = run_plain([script := PROGRAMS / "with_torchdata.py", "plain"], tmp_path).stdout
+    assert len(theirs.splitlines()) == 5
+    assert run_offline([*ZMQLOADER, "run", script, "served"], tmp_path).stdout == theirs
+
+
 def test_a_subclass_of_transformers_trainer(tmp_path):
     script = [*TWO_RANKS, PROGRAMS / "with_transformers.py", "subclass"]
     run_offline([sys.executable, *script], tmp_path)

@@ -1,5 +1,6 @@
 """Plain DataLoaders on our backend: `zmqloader run`, install(), and rebuilt ZmqLoaders."""
 
+import copy
 import os
 import pickle
 import sys
@@ -11,6 +12,7 @@ from torch.utils.data import DataLoader
 
 from zmqloader import ZmqLoader
 from zmqloader._trainer.iterator import BatchIterator
+from zmqloader._trainer.loader import as_zmqloader
 
 UNMODIFIED = """
     import random, sys
@@ -84,24 +86,84 @@ def test_run_keeps_the_exit_code_and_another_sitecustomize(tmp_path):
     assert "neither a script nor a command" in cli_error("run", tmp_path / "missing.py")
 
 
+FRAMEWORK = """
 def rebuilt(loader, kind=DataLoader, names=("num_workers", "timeout", "prefetch_factor")):
     return kind(loader.dataset, 2, **{name: getattr(loader, name) for name in names})
 
+def call_hook(loader, hook):
+    return hook()
+"""
+framework = {"__name__": "framework", "DataLoader": DataLoader}
+exec(compile(FRAMEWORK, "/site-packages/framework.py", "exec"), framework)
+rebuilt = framework["rebuilt"]
+NAN_AT_3 = Computed(4, lambda index: (os.getpid(), float("nan") if index == 3 else 0.0))
 
-def test_a_loader_rebuilt_from_its_attributes_keeps_its_backend_and_options(anywhere):
-    dataset = Computed(4, lambda index: (os.getpid(), float("nan") if index == 3 else 0.0))
-    batches = iter(rebuilt(ZmqLoader(dataset, check_finite=True, timeout=60, **anywhere)))
+
+class TakesKeywords(ZmqLoader):
+    def __init__(self, *arguments, **keywords):
+        super().__init__(*arguments, **keywords)
+
+
+@pytest.mark.parametrize("kind", [DataLoader, TakesKeywords])
+def test_a_loader_that_a_framework_rebuilds_keeps_its_backend_and_options(anywhere, kind):
+    batches = iter(rebuilt(ZmqLoader(NAN_AT_3, check_finite=True, timeout=60, **anywhere), kind))
     assert (next(batches)[0][0] == os.getpid()) == (anywhere == {"num_workers": 0})
     with pytest.raises(ValueError, match="not finite"):
         next(batches)
 
 
 def test_the_tag_survives_pickle_and_other_loaders_are_left_alone():
-    loader = ZmqLoader(range(4), num_workers=1)
+    loader = rebuilt(ZmqLoader(range(4), num_workers=1))
     loader.timeout = 30
-    copy = pickle.loads(pickle.dumps(rebuilt(loader)))
-    assert (copy.timeout, type(iter(copy))) == (30, BatchIterator)
+    clone = pickle.loads(pickle.dumps(loader))
+    assert (clone.timeout, isinstance(iter(clone), BatchIterator)) == (30, True)
     assert not isinstance(iter(DataLoader(range(4), num_workers=1)), BatchIterator)
+
+
+@pytest.mark.parametrize("kind", [DataLoader, ZmqLoader])
+def test_a_copied_timeout_brings_no_options(kind):
+    train = ZmqLoader(range(4), check_finite=True, timeout=60)
+
+    def given():
+        return kind(NAN_AT_3, 2, num_workers=1, timeout=train.timeout)
+
+    assigned = kind(NAN_AT_3, 2, num_workers=1)
+    assigned.timeout = train.timeout
+    for loader in given(), assigned, framework["call_hook"](train, given):
+        assert (loader.timeout, len(list(loader))) == (60, 2)
+
+
+def test_a_copied_timeout_does_not_make_a_pools_workers_persistent(pool):
+    train = ZmqLoader(range(4), pools=pool.address, persistent_workers=True)
+    loader = ZmqLoader(dataset := [0], None, pools=pool.address, timeout=train.timeout)
+    assert list(loader) == [0]
+    dataset[0] = 1
+    assert list(loader) == [1]
+
+
+def test_a_loader_that_the_user_rebuilds_keeps_only_the_transport():
+    train = ZmqLoader(NAN_AT_3, check_finite=True)
+    with pytest.warns(UserWarning, match="takes none of its options"):
+        loader = DataLoader(NAN_AT_3, 2, num_workers=1, timeout=train.timeout)
+    assert [pids.is_shared() for pids, _ in loader] == [False, False]
+
+
+def test_a_rebuild_that_drops_a_loaded_state_is_pointed_out():
+    loader = ZmqLoader(range(4))
+    loader.load_state_dict(loader.state_dict())
+    with pytest.warns(UserWarning, match="does not have the state"):
+        rebuilt(loader, ZmqLoader)
+
+
+def test_a_copy_has_options_and_resources_of_its_own():
+    original = ZmqLoader(NAN_AT_3)
+    copy.copy(original).check_finite = True
+    assert len(list(original)) == 4
+
+    original = rebuilt(original)
+    list(original)
+    list(clone := copy.copy(original))
+    assert [as_zmqloader(one).stats().batches for one in (original, clone)] == [2, 2]
 
 
 def test_a_subclass_that_brings_shared_memory_back_is_pointed_out():

@@ -2,12 +2,14 @@
 
 - loader.py defines `ZmqLoader`, and iterator.py the iterator that the loop holds.
 - settings.py defines the loader's own options, and reads a loader into settings and a job.
-- options.py carries those options over to a DataLoader that a framework rebuilds from ours.
+- options.py keeps those options on a loader, and passes them to one that a framework rebuilds.
+- renewal.py replaces persistent workers after one of their settings has been assigned anew.
 - install.py makes plain DataLoaders use zmqloader.
 - resources.py holds what a loader keeps from one epoch to the next.
 - batch.py defines a batch's indices and timing, which the packages below pass to each other.
 - old_paths.py lets old pickles find the classes that have moved.
 - engine/ gets the batches from the workers, and copies them to the device.
+- frameworks/ serves the loaders of accelerate and torchdata.
 - resume/ saves and loads states, and replays batches.
 - sampler/ holds `ShardSampler`.
 - stats/ measures where the loop's time goes.

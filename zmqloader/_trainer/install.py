@@ -3,6 +3,8 @@
 import dataclasses
 import os
 import warnings
+from functools import cache, partial
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -19,6 +21,8 @@ STARTUP_FOLDER = str(Path(__file__).parent.with_name("_startup"))
 _seeding: Literal["batch", "sample", "worker"] | None = None  # None until installed
 _pools: "tuple[PoolSpec, ...]" = ()
 _patched = False
+# The libraries whose loaders need more than DataLoader's patch, and our module for each.
+_FRAMEWORKS = {"accelerate": "accelerate", "torchdata.stateful_dataloader": "torchdata"}
 
 
 def install(
@@ -41,7 +45,12 @@ def install(
     specs = read_pools(pools)
     os.environ.update(child_environment(seeding, specs, key_file, encrypt))
     _seeding, _pools = seeding, specs
+    _watch_frameworks()  # This comes first, because one of them may be what imports torch.
     when_imported("torch", lambda _: patch_dataloader())
+
+
+def is_installed() -> bool:
+    return _seeding is not None
 
 
 def read_pools(pools: "PoolsArgument") -> "tuple[PoolSpec, ...]":
@@ -78,8 +87,21 @@ def child_environment(
     return variables
 
 
-def with_installed_pools(loader: Any, options: "Options") -> "Options":
+def has_own_options(loader: Any) -> bool:
+    """Return True for a ZmqLoader, and for a loader that was rebuilt from one."""
+    return hasattr(loader.timeout, "options")
+
+
+def options_of(loader: Any) -> "Options":
+    """Return a loader's own options, or else those of `install`."""
+    from zmqloader._trainer.settings import Options
+
+    return getattr(loader.timeout, "options", None) or Options(_seeding or "worker")
+
+
+def _options_with_pools(loader: Any) -> "Options":
     """Return a loader's options with the pools of `install`, if those are to run its workers."""
+    options = options_of(loader)
     if not _pools or options.pools:
         return options
     if not loader.num_workers:
@@ -97,7 +119,7 @@ def _warn_of_no_workers() -> None:
 
 
 def patch_dataloader() -> None:
-    """Make DataLoader ask `_make_iterator` for its iterators.
+    """Make DataLoader ask `make_iterator` for its iterators.
 
     Until `install` is called, this changes nothing for a loader without a TaggedTimeout.
     """
@@ -105,28 +127,41 @@ def patch_dataloader() -> None:
     if _patched:
         return
     _patched = True
-    torch_private.replace_get_iterator(_make_iterator)
+    torch_private.replace_get_iterator(make_iterator)
     torch_private.before_each_torch_iterator(_warn_of_own_workers)
     torch_private.skip_worker_count_warning(_may_use_pools)
+    _watch_frameworks()
 
 
-def _make_iterator(loader: Any) -> Any:
+@cache
+def _watch_frameworks() -> None:
+    for library, name in _FRAMEWORKS.items():
+        when_imported(library, partial(_patch_framework, name))
+
+
+def _patch_framework(name: str, library: Any) -> None:
+    import_module(f"zmqloader._trainer.frameworks.{name}").patch(library)
+
+
+def make_iterator(loader: Any) -> Any:
     """Return our iterator for a loader, or None to leave the loader to torch."""
-    if not _is_ours(loader):
+    if not is_ours(loader):
         if _pools:
             _warn_of_no_workers()
         return None
     # These are imported late, as the patch may be applied while they are being imported.
     from zmqloader._trainer.iterator import BatchIterator
-    from zmqloader._trainer.settings import Options
+    from zmqloader._trainer.renewal import RenewingIterator
 
-    options = getattr(loader.timeout, "options", None) or Options(_seeding or "worker")
-    return BatchIterator(loader, with_installed_pools(loader, options))
+    if has_own_options(loader):
+        return RenewingIterator(loader, _options_with_pools)
+    # A DataLoader's persistent workers ignore what is assigned later, and so must these.
+    return BatchIterator(loader, _options_with_pools(loader))
 
 
 def _warn_of_own_workers(loader: Any) -> None:
     """Warn if a loader that should use zmqloader makes one of torch's iterators itself."""
-    if loader.num_workers and _is_ours(loader):
+    if loader.num_workers and is_ours(loader):
         warnings.warn(
             f"{type(loader).__name__} starts workers of its own, which zmqloader cannot "
             "replace. They will use shared memory.",
@@ -140,8 +175,8 @@ def _may_use_pools(loader: Any) -> bool:
     return bool(_pools or (options and options.pools))
 
 
-def _is_ours(loader: Any) -> bool:
+def is_ours(loader: Any) -> bool:
     """Return True if zmqloader should make this loader's batches."""
-    if hasattr(loader.timeout, "options") or _seeding in ("batch", "sample"):
+    if has_own_options(loader) or _seeding in ("batch", "sample"):
         return True
     return _seeding == "worker" and loader.num_workers > 0

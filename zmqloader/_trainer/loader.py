@@ -6,18 +6,19 @@ The loading itself starts in iterator.py, which plain DataLoaders use too after 
 import copy
 import dataclasses
 import os
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, RandomSampler, SequentialSampler
 
+from zmqloader._base.errors import warn
 from zmqloader._client.discovery import PoolsArgument, parse_pools
 from zmqloader._ship.modules.user_code import gather_user_code
 from zmqloader._trainer.engine.device import check_device
-from zmqloader._trainer.install import with_installed_pools
-from zmqloader._trainer.iterator import BatchIterator
-from zmqloader._trainer.options import TaggedTimeout
+from zmqloader._trainer.install import make_iterator, options_of
+from zmqloader._trainer.options import TaggedTimeout, rebuilt_from
 from zmqloader._trainer.resources import Resources
 from zmqloader._trainer.resume.lightning import (
     arguments_not_recorded,
@@ -38,11 +39,11 @@ from zmqloader._trainer.settings import (
 from zmqloader._trainer.stats.recorder import StatsRecorder
 from zmqloader._trainer.stats.result import Stats
 
-# The options that also become attributes of the loader.
-_KEYWORDS = (
-    "pools key_file device seeding check_finite encrypt pool_timeout hang_timeout on_error "
-    "max_replaced"
-)
+# The options that are also attributes of the loader.
+KEYWORDS = (
+    "pools", "key_file", "device", "seeding", "check_finite", "encrypt", "pool_timeout",
+    "hang_timeout", "on_error", "max_replaced",
+)  # fmt: skip
 
 T = TypeVar("T")
 Self = TypeVar("Self", bound="ZmqLoader[Any]")
@@ -73,6 +74,9 @@ class ZmqLoader(DataLoader[T]):
         on_error: "replace" puts another sample in the place of one that raises, and logs it.
         max_replaced: raise after all, once over this fraction of an epoch's samples has failed.
     """
+
+    # The attributes that have the name of an option, but belong to a subclass.
+    _zmqloader_foreign: frozenset[str] = frozenset()
 
     def __init__(
         self,
@@ -105,35 +109,29 @@ class ZmqLoader(DataLoader[T]):
         on_error: Literal["raise", "replace"] = "raise",
         max_replaced: float = MAX_REPLACED,
     ) -> None:
-        if prefetch_factor is not None and prefetch_factor < 1:
-            raise ValueError("prefetch_factor must be at least 1")
-        specs = parse_pools(pools)
-        device = None if device is None else torch.device(device)
-        if device is not None:
-            check_device(device)
+        _checked("prefetch_factor", prefetch_factor)
         options = Options(
-            seeding, specs, key_file, device, check_finite, encrypt, pool_timeout, hang_timeout,
-            on_error, max_replaced,
+            seeding, _checked("pools", pools), key_file, _checked("device", device), check_finite,
+            encrypt, pool_timeout, hang_timeout, on_error, max_replaced,
         )  # fmt: skip
-        if specs and num_workers == 0:
+        if (source := rebuilt_from(timeout, dataset)) is not None:
+            options = _inherited(options, source)
+        if options.pools and num_workers == 0:
             # DataLoader allows these two only with local workers, but they apply to pools as well.
-            # A loader that is rebuilt from another's attributes gets them through `timeout`.
-            original = timeout.options if isinstance(timeout, TaggedTimeout) else options
             options = dataclasses.replace(
                 options,
-                pool_prefetch_factor=prefetch_factor or original.pool_prefetch_factor,
-                pool_persistent=persistent_workers or original.pool_persistent,
+                pool_prefetch_factor=prefetch_factor or options.pool_prefetch_factor,
+                pool_persistent=persistent_workers or options.pool_persistent,
             )
             prefetch_factor, persistent_workers = None, False
         check_worker_count(dataset, options, num_workers)
-        if specs:
-            gather_user_code()  # read the files now, before the user edits them for another run
-        self._zmqloader_options = options
-        # These attributes are for frameworks to read. The loader itself never reads them, because a
-        # subclass may have a `device` of its own.
-        for name in _KEYWORDS.split():
-            if not hasattr(self, name):
-                setattr(self, name, getattr(options, name))
+        # The loader never reads these attributes, as a subclass may have a `device` of its own.
+        if foreign := frozenset(name for name in KEYWORDS if hasattr(self, name)):
+            self._zmqloader_foreign = foreign
+        vars(self).update(
+            {name: getattr(options, name) for name in KEYWORDS if name not in foreign}
+        )
+        vars(self)["timeout"] = TaggedTimeout(0, options)
         with arguments_not_recorded(self):
             super().__init__(
                 dataset,
@@ -155,10 +153,33 @@ class ZmqLoader(DataLoader[T]):
                 in_order=in_order,
             )
 
+    @property
+    def _zmqloader_options(self) -> Options:
+        return options_of(self)
+
     def __setattr__(self, attr: str, val: Any) -> None:
-        if attr == "timeout":
-            val = TaggedTimeout(val, self._zmqloader_options)
+        """Check an option that is assigned later. It takes effect at the next `iter()`."""
+        is_set_up = "_iterator" in vars(self)
+        if is_set_up and attr == "device" and _is_assigned_by_subclass(self):
+            vars(self)["_zmqloader_foreign"] = self._zmqloader_foreign | {attr}
+        if is_set_up and attr not in self._zmqloader_foreign:
+            val = _checked(attr, val)
+            if attr in KEYWORDS:
+                self._change_option(attr, val)
+        if attr == "shuffle" and type(self) is ZmqLoader and _contradicts(self.sampler, val):
+            raise ValueError("shuffle cannot be changed later. Make a new loader.")
         super().__setattr__(attr, val)
+
+    def _change_option(self, name: str, value: Any) -> None:
+        before, history = self._zmqloader_options, Resources.of(self).history
+        options = dataclasses.replace(before, **{name: value})
+        check_worker_count(self.dataset, options, self.num_workers)
+        if options.seeding != before.seeding and (history.current or history.loaded_state):
+            raise ValueError(
+                "seeding cannot be changed once the loader has been iterated or given a state, "
+                "because states and replay() depend on it. Make a new loader."
+            )
+        vars(self)["timeout"] = TaggedTimeout(self.timeout, options, self.dataset)
 
     def close(self) -> None:
         """Stop the workers and disconnect from the pools now. Iterating again starts afresh."""
@@ -229,4 +250,57 @@ class ZmqLoader(DataLoader[T]):
         """DataLoader.__iter__ calls this when it needs a new iterator."""
         if (state := state_skipped_by_lightning(self)) is not None:
             self.load_state_dict(state)
-        return BatchIterator(self, with_installed_pools(self, self._zmqloader_options))
+        return make_iterator(self)
+
+
+def as_zmqloader(loader: DataLoader[T]) -> ZmqLoader[T]:
+    """Return a ZmqLoader that shares all its attributes with a DataLoader that we serve."""
+    view: ZmqLoader[T] = object.__new__(ZmqLoader)
+    object.__setattr__(view, "__dict__", vars(loader))
+    return view
+
+
+def _inherited(options: Options, source: Any) -> Options:
+    """Return the options of a loader that a framework rebuilds from `source`.
+
+    It passes on only the arguments that it knows of, so the others come from `source`.
+    """
+    if Resources.of(source).history.loaded_state is not None:
+        warn(
+            "a framework has rebuilt this loader, and the new one does not have the state that "
+            "was loaded. Leave the state to the framework's own checkpoints."
+        )
+    defaults = vars(Options("batch"))
+    given = {name: value for name, value in vars(options).items() if value != defaults[name]}
+    return dataclasses.replace(options_of(source), **given)
+
+
+def _contradicts(sampler: Any, shuffle: Any) -> bool:
+    return type(sampler) is (SequentialSampler if shuffle else RandomSampler)
+
+
+def _checked(name: str, value: Any) -> Any:
+    """Return an option's value in the form in which the loader keeps it."""
+    if name == "pools" and (value := parse_pools(value)):
+        gather_user_code()  # read the files now, before the user edits them for another run
+    elif name == "device" and value is not None:
+        check_device(value := torch.device(value))
+    elif name == "prefetch_factor" and value is not None and value < 1:
+        raise ValueError("prefetch_factor must be at least 1")
+    elif name == "num_workers" and value < 0:
+        raise ValueError("num_workers must not be negative")
+    return value
+
+
+def _is_assigned_by_subclass(loader: ZmqLoader[Any]) -> bool:
+    """Return True if the assignment now under way is in one of the loader's own methods."""
+    frame = sys._getframe(2)
+    # Lightning wraps `__setattr__` in a function called `wrapper`.
+    while frame.f_back and frame.f_code.co_name in ("__setattr__", "wrapper"):
+        frame = frame.f_back
+    code = frame.f_code
+    return (
+        code.co_argcount > 0
+        and any(code.co_name in vars(kind) for kind in type(loader).__mro__)
+        and frame.f_locals.get(code.co_varnames[0]) is loader
+    )

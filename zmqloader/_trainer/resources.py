@@ -41,13 +41,17 @@ class Resources:
         self._iterator_engines: weakref.WeakSet[Engines] = weakref.WeakSet()
         self._feeds: dict[torch.device, Feed] = {}
         self._cannot_pin = False
+        self._started_with: Any = None  # the settings of the shared engines' persistent workers
+        self._owner: int | None = None  # identifies the `__dict__` of the loader that has these
 
     @classmethod
     def of(cls, loader: Any) -> "Resources":
         """Return a loader's resources. They are made on first use, as it may be a DataLoader."""
-        if "_zmqloader" not in vars(loader):
-            vars(loader)["_zmqloader"] = cls()
-        resources: Resources = vars(loader)["_zmqloader"]
+        attributes = vars(loader)
+        resources: Resources = attributes.get("_zmqloader") or cls()
+        if resources._owner not in (None, id(attributes)):  # The loader is a copy of another.
+            resources = copy.copy(resources)
+        attributes["_zmqloader"], resources._owner = resources, id(attributes)
         return resources
 
     def __reduce__(self) -> tuple[type, tuple[History]]:
@@ -65,6 +69,15 @@ class Resources:
         engines = Engines()
         self._iterator_engines.add(engines)
         return engines
+
+    def renew_engines(self, started_with: Any) -> None:
+        """Give later iterators new shared engines, if their workers' settings have changed.
+
+        An iterator that is in use keeps the old ones.
+        """
+        if started_with != self._started_with:
+            self._iterator_engines.add(self._shared_engines)
+            self._shared_engines, self._started_with = Engines(), started_with
 
     def pinning(self, pin_memory: bool, target: torch.device | None) -> torch.device | None:
         """Return the accelerator to pin memory for, or None to use ordinary memory."""
