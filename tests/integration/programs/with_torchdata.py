@@ -41,8 +41,8 @@ def shuffled(**arguments):
     return StatefulDataLoader(Noisy(), 2, shuffle=True, num_workers=2, **arguments)
 
 
-def prepared():
-    configuration = DataLoaderConfiguration(use_stateful_dataloader=True)
+def prepared(**more):
+    configuration = DataLoaderConfiguration(use_stateful_dataloader=True, **more)
     accelerator = Accelerator(cpu=True, dataloader_config=configuration)
     return accelerator.prepare(torch.utils.data.DataLoader(Noisy(), 2, True, num_workers=2))
 
@@ -86,7 +86,13 @@ check(shuffled, saves_first=True)
 check(lambda: shuffled(persistent_workers=True))
 check(lambda: StatefulDataLoader(Stream(), 2, num_workers=2))
 check(prepared)
-if not is_served:
+if is_served:
+    loader, resumed = prepared(use_seedable_sampler=True), prepared(use_seedable_sampler=True)
+    batches = iter(loader)
+    next(batches)
+    resumed.load_state_dict(loader.state_dict())
+    assert indices(resumed) == indices(batches)
+else:
     loader = shuffled()
     batches = iter(loader)
     next(batches)

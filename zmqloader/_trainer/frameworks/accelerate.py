@@ -36,6 +36,8 @@ def patch(accelerate: Any) -> None:
     for kind in module.DataLoaderShard, module.DataLoaderDispatcher, module.SkipDataLoader:
         _serve_after_init(kind)
         _replace(kind, "__iter__", _iterate)
+    for kind in module.DataLoaderShard, module.DataLoaderDispatcher:
+        _replace(kind, "set_sampler", _set_sampler)
     _replace(module.DataLoaderAdapter, "state_dict", _save)
     _replace(module.DataLoaderAdapter, "load_state_dict", _load)
     _replace(module.DataLoaderAdapter, "__setattr__", _assign)
@@ -140,6 +142,13 @@ def _create_generator(inner: InnerLoader) -> None:
     seedable = sys.modules["accelerate.data_loader"].SeedableRandomSampler
     if isinstance(sampler, seedable) and sampler.generator is None:
         sampler.generator = torch.Generator(device=torch.get_default_device())
+
+
+def _set_sampler(outer: Any, inner: InnerLoader, original: Any, sampler: Any) -> None:
+    """Drop an epoch that a StatefulDataLoader began early, as the new sampler cannot resume it."""
+    original(outer, sampler)
+    if vars(inner.inner).get("_initial_iter_for_state_dict"):
+        inner.close()
 
 
 def _save(outer: Any, inner: InnerLoader, _: Any) -> dict[str, Any]:

@@ -219,8 +219,9 @@ class InnerLoader:
     def _skip(self) -> None:
         """Make the next iterator resume after the skipped batches, which so keep their seeds."""
         batches = iter(self.inner)  # This chooses the epoch's seed and order.
+        Resources.of(self.inner).history.loaded_state = None  # That iterator has used it.
         done = as_zmqloader(self.inner).state_dict()["batches"]
-        self._move(position=Position(max(done, self.skipped)), mid_epoch=True)
+        self._move(position=Position(max(done, self.skipped)))
         del batches
 
     def _move(self, **changes: Any) -> None:
