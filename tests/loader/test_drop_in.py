@@ -208,7 +208,7 @@ def test_pools_must_be_told_the_number_of_workers_with_a_state():
         with pytest.raises(ValueError, match="Set num_workers to the number that the pools"):
             ZmqLoader(dataset, seeding=seeding, pools="tcp://127.0.0.1:1")
     with pytest.raises(ValueError, match="seeding must be"):
-        ZmqLoader(range(3), seeding="sample")
+        ZmqLoader(range(3), seeding="epoch")
 
 
 def test_an_endless_sampler_is_read_lazily_on_the_callers_thread(anywhere):
