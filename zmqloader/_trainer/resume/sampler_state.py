@@ -88,8 +88,9 @@ class SamplerParts:
         return self.inner if can_seek(self.inner) else None
 
     @property
-    def distributed(self) -> DistributedSampler[Any] | None:
-        return next((part for part in self.chain if isinstance(part, DistributedSampler)), None)
+    def distributed(self) -> Any:
+        """The sampler that picks this rank's share of a common order, or None."""
+        return next(filter(_picks_a_share, self.chain), None)
 
     def in_batches(self, indices: Iterator[Any]) -> Iterator[Any]:
         """Group `indices` as the outer sampler would, if the inner one had given them."""
@@ -145,6 +146,11 @@ class SamplerParts:
                     self.is_random = True
                 elif name in self.global_generators or not keep_own:
                     del conditions["generators"][name]
+
+
+def _picks_a_share(sampler: Any) -> bool:
+    """Return True for a DistributedSampler, and for the sampler that accelerate shards with."""
+    return isinstance(sampler, DistributedSampler) or type(sampler).__name__ == "BatchSamplerShard"
 
 
 def _wrapped_by(sampler: Any) -> Any:
