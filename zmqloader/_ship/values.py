@@ -23,6 +23,7 @@ from zmqloader._ship.reducers.job_contents import CannotTravel, JobContents
 from zmqloader._ship.reducers.loggers import reduce_logger
 from zmqloader._ship.reducers.memory import Mappings
 from zmqloader._ship.reducers.open_files import reduce_binary_file
+from zmqloader._ship.reducers.raw_descriptors import rule_for_holder
 from zmqloader._ship.shared_values import SharedMemoryCopy, SharedValues, with_thread_lock
 
 _Rule = Callable[[Any], Any]
@@ -57,7 +58,7 @@ class ValueReducer:
 
     def __init__(self, job: Any = None, allows_devices: bool = False) -> None:
         self.shared = shared = SharedValues()
-        contents = JobContents(job)
+        self._contents = contents = JobContents(job)
         self._streams = {id(getattr(sys, name)): name for name in reversed(_STREAMS)}
         self._by_class: dict[type, _Rule | None] = {}
         arrays = ArrayReducer(contents, shared, Mappings(), allows_devices)
@@ -145,7 +146,7 @@ class ValueReducer:
                 return self._inherited[_name(base)]
             if not _PICKLING_METHODS.isdisjoint(vars(base)):
                 break
-        return rule_for_container(kind)
+        return rule_for_container(kind) or rule_for_holder(kind, self._contents)
 
 
 def explain_unpicklable(job: Any, error: Exception, culprit: Any) -> PoolError:

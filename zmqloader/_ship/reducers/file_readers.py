@@ -46,7 +46,6 @@ def reduce_text_file(file: Any, contents: JobContents, shared: SharedValues) -> 
         if "r" not in getattr(file, "mode", ""):
             raise CannotTravel("It is open for writing. Open it on first use, not in __init__.")
         warn(f"{contents.name_of(file)} is open for writing, but workers get only a copy of it.")
-        return NotImplemented
     try:
         position = file.tell()
     except OSError:
@@ -58,7 +57,7 @@ def reduce_text_file(file: Any, contents: JobContents, shared: SharedValues) -> 
     second = [item for item in gc.get_referents(file) if type(item) is str][1]
     newline = second if second in ("", "\n", "\r", "\r\n") else None
     options = file.encoding, file.errors, newline
-    binary = bytes_if_small(file.buffer, _FileCopy)
+    binary = bytes_if_small(file.buffer, _FileCopy, is_any_size=file.writable())
     if binary is not file.buffer:
         sent = _version(file)
         shared.watch(contents.name_of(file), lambda: _version(file) or sent, sent)
@@ -109,25 +108,41 @@ def reduce_npz_names(names: Any) -> Any:
 
 
 def reduce_image(image: Any, contents: JobContents) -> Any:
-    """Reduce a PIL image that is yet to be decoded. PIL itself would decode it in the trainer."""
-    if not image.tile or image.fp is None or getattr(image, "decoderconfig", None):
+    """Reduce a PIL image that is yet to be decoded, or that has other frames.
+
+    PIL itself would decode the first kind in the trainer, and send one frame of the second.
+    """
+    source = image.fp if image.tile else vars(image).get("_fp")
+    if not issubclass(type(source), io.IOBase) or source.closed:
         return NotImplemented
-    file = bytes_if_small(image.fp)
-    if type(file) not in (io.BytesIO, io.BufferedReader) or not _opens_as(image):
+    if getattr(image, "decoderconfig", None) or not (image.tile or _has_frames(image)):
+        return NotImplemented
+    file = bytes_if_small(source)
+    if type(file) not in (io.BytesIO, io.BufferedReader) or not _opens_as(image, source):
         return NotImplemented
     return _open_image, (file, type(image), image.tell(), image.filename, image.info)
 
 
-def _opens_as(image: Any) -> bool:
-    """Return False if the image is only a part of its file, or `draft` has changed it."""
-    position = image.fp.tell()
+def _has_frames(image: Any) -> bool:
+    return bool(getattr(image, "is_animated", False))
+
+
+def _opens_as(image: Any, source: Any) -> bool:
+    """Return False if the image is only a part of its file, or has been changed."""
+    position = source.tell()
     try:
-        again = _open_image(image.fp, type(image), image.tell(), "", {})
+        again = _open_image(source, type(image), image.tell(), "", {})
+        if not image.tile:
+            return bool(_pixels(again) == _pixels(image))
         return bool((again.mode, again.size, again.tile) == (image.mode, image.size, image.tile))
     except Exception:
         return False
     finally:
-        image.fp.seek(position)
+        source.seek(position)
+
+
+def _pixels(image: Any) -> Any:
+    return image.tobytes(), image.mode, image.size, image.getpalette()
 
 
 def _open_image(file: Any, kind: Any, frame: int, filename: Any, info: Any) -> Any:

@@ -186,12 +186,15 @@ def reduce_binary_file(file: Any, contents: JobContents) -> Any:
     return _reopen, (found, name, raw is not file, file.tell())
 
 
-def bytes_if_small(file: Any, kind: type[io.BytesIO] = io.BytesIO) -> Any:
+def bytes_if_small(
+    file: Any, kind: type[io.BytesIO] = io.BytesIO, is_any_size: bool = False
+) -> Any:
     """Return a BytesIO in place of a small or deleted file that is open for reading."""
     if type(getattr(file, "raw", None)) is not io.FileIO or file.closed or not file.readable():
         return file
     status = os.fstat(file.fileno())
-    if not stat.S_ISREG(status.st_mode) or (status.st_size >= SMALL_FILE and status.st_nlink):
+    is_large = status.st_size >= SMALL_FILE and status.st_nlink and not is_any_size
+    if not stat.S_ISREG(status.st_mode) or is_large:
         return file
     position = file.tell()
     file.seek(0)
