@@ -2,6 +2,7 @@
 
 - `clock.py` measures deadlines without counting the time for which the process was suspended.
 - `cpus.py` counts the usable CPUs, taking a container's quota into account.
+- `descriptors.py` notices a lack of file descriptors, and gives the remedy.
 - `errors.py` has the public exceptions, and `warn`.
 - `import_hooks.py` runs a callback when a library is imported.
 - `rate_limit.py` limits how fast the output of workers is passed on.

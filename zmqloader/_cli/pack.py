@@ -14,7 +14,7 @@ from zmqloader._pack.driver import pack_source
 from zmqloader._pack.files.names import read_classes
 from zmqloader._pack.progress import progress_bar
 from zmqloader._pack.recode import DEFAULT_QUALITY, LONGEST_JPEG_SIDE, Recoder
-from zmqloader._pack.source import PackOptions
+from zmqloader._pack.source import PackOptions, enough_descriptors
 from zmqloader._store.writer import check_destination
 
 # The order in which --help and the manual list the layouts. Any other layout follows these.
@@ -136,27 +136,28 @@ def pack(
     warnings.simplefilter("ignore", Image.DecompressionBombWarning)
     # Pillow's other warnings are about metadata, and do not say which file they mean.
     warnings.filterwarnings("ignore", module="PIL")
-    layout, source = detect_source(
-        src, PackOptions(classes=read_classes(classes) if classes else None, **options)
-    )
-    click.echo(f"Packing {src} as {source.description} (--layout {layout})")
-    while source.notes:
-        click.echo(source.notes.pop(0))
-    with progress_bar(source.count) as progress:
-
-        def advance() -> None:
-            progress.total = source.count
-            progress.update()
-
-        manifest, skipped = pack_source(
-            source,
-            store,
-            recoder,
-            workers=workers,
-            skip_bad=skip_bad,
-            overwrite=overwrite,
-            advance=advance,
+    with enough_descriptors(workers):
+        layout, source = detect_source(
+            src, PackOptions(classes=read_classes(classes) if classes else None, **options)
         )
+        click.echo(f"Packing {src} as {source.description} (--layout {layout})")
+        while source.notes:
+            click.echo(source.notes.pop(0))
+        with progress_bar(source.count) as progress:
+
+            def advance() -> None:
+                progress.total = source.count
+                progress.update()
+
+            manifest, skipped = pack_source(
+                source,
+                store,
+                recoder,
+                workers=workers,
+                skip_bad=skip_bad,
+                overwrite=overwrite,
+                advance=advance,
+            )
     for line in skipped:
         click.echo(f"Skipped {line}", err=True)
     for note in (*source.notes, *recoder.summary()):

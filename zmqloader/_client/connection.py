@@ -15,6 +15,7 @@ from contextlib import suppress
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
+from zmqloader._base import descriptors
 from zmqloader._client.discovery import Target
 from zmqloader._wire import addresses, messages, sockets
 from zmqloader._wire.messages import PROTOCOL_VERSION, Message, ProtocolError
@@ -33,6 +34,7 @@ SILENT_TICKS = 30
 _REFUSED_TICKS = 10  # the wait before another try at a pool that has refused this trainer
 _BYE_LINGER_MS = 200
 _LONGEST_RECONNECT_MS = 1000
+_DESCRIPTORS = 6  # for the socket, its monitor, the connection, and a look at the pool's greeting
 
 # This holds each connection's file descriptor and inode, for _close_inherited. libzmq may close a
 # descriptor at any time, and the inode shows whether its number has been reused since.
@@ -164,6 +166,7 @@ class Connection:
 
     def _connect(self) -> None:
         """Open a new socket, and start the handshake by sending Hello."""
+        descriptors.require(_DESCRIPTORS, f"connect to {self}")
         self.socket = sockets.open_socket(self._context, zmq.DEALER)
         self.socket.ipv6 = addresses.is_ipv6(self.target.address)
         self.socket.maxmsgsize = sockets.LARGEST_REPLY

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeAlias
 
+from zmqloader._base import descriptors
 from zmqloader._base.errors import StoreError
 from zmqloader._pack.recode import Recoder
 from zmqloader._pack.source import BadFile, PackSource, PendingSample
@@ -64,6 +65,8 @@ def _load(recode: Recoder, sample: PendingSample) -> Loaded:
     try:
         return encode_sample(sample.source, recode(sample.load()))
     except (BadFile, Unstorable) as error:
+        if descriptors.caused(error):  # The sample is not to blame, so it must not be skipped.
+            raise
         return f"{sample.where or sample.source}: {error}"
 
 

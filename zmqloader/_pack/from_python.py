@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from zmqloader._base import descriptors
 from zmqloader._base.errors import StoreError
 from zmqloader._pack.files.images import checked_image
 from zmqloader._pack.files.tree import read_file
 from zmqloader._pack.progress import progress_bar
 from zmqloader._pack.recode import Recoder
-from zmqloader._pack.source import BadFile, PackOptions
+from zmqloader._pack.source import BadFile, PackOptions, enough_descriptors
 from zmqloader._store.records import Form, encode_sample
 from zmqloader._store.values import Unstorable
 from zmqloader._store.writer import Writer
@@ -58,7 +59,8 @@ class StoreWriter:
         self._recode = Recoder(tile, max_side, quality)
         self._fields = fields
         self._is_mask = dict.fromkeys(images, False) | dict.fromkeys(masks, True)
-        self._writer = Writer(Path(path), list(map(str, classes)), overwrite)
+        with enough_descriptors(1):
+            self._writer = Writer(Path(path), list(map(str, classes)), overwrite)
         self._finished = False
 
     def write(self, sample: Any, source: str | os.PathLike[str] | None = None) -> None:
@@ -75,7 +77,8 @@ class StoreWriter:
                 fields[field] = _checked_file(field, fields, is_mask)
             encoded = encode_sample(name, self._recode(fields), form)
         except (BadFile, Unstorable) as error:
-            raise StoreError(f"cannot store sample {name}: {error}") from None
+            advice = f". {descriptors.advice()}" if descriptors.caused(error) else ""
+            raise StoreError(f"cannot store sample {name}: {error}{advice}") from None
         self._writer.append(encoded)
 
     def close(self) -> None:
@@ -167,7 +170,7 @@ def pack(
         path, fields=fields, images=images, masks=masks, classes=classes, overwrite=overwrite,
         tile=tile, max_side=max_side, quality=quality,
     )  # fmt: skip
-    with writer, progress_bar(total) as progress:
+    with writer, descriptors.explained(StoreError), progress_bar(total) as progress:
         for sample in samples:
             writer.write(sample)
             progress.update()

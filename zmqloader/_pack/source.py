@@ -1,13 +1,18 @@
 """This module has what every layout is given, and what every layout hands to the driver."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
+from zmqloader._base import descriptors
+from zmqloader._base.errors import StoreError
 from zmqloader._store.values import Unstorable, check_size
 
 Keys = Mapping[str, str]  # maps a field's name to its name in the input
+
+_DESCRIPTORS = 8  # for the store, an input that is open throughout, and imports
 
 
 class BadFile(Exception):
@@ -69,6 +74,18 @@ class PackSource:
     notes: list[str] = field(default_factory=list)  # printed before packing, or after if added late
     threaded: bool = True  # whether loading a sample takes long enough to be worth a thread
     files_used: Sequence[str] | None = None  # if given, a folder's other files are reported
+
+
+@contextmanager
+def enough_descriptors(threads: int) -> Iterator[None]:
+    """Report a lack of descriptors before or within a pack that reads on this many threads.
+
+    The check comes first because a file that cannot be opened may pass for one of another kind.
+    """
+    purpose = f"pack with {threads} workers" if threads > 1 else "pack"
+    descriptors.require(_DESCRIPTORS + threads, purpose, StoreError)
+    with descriptors.explained(StoreError):
+        yield
 
 
 def refuse_if_large(size: int, subject: str = "it") -> None:

@@ -6,6 +6,8 @@ import numpy as np
 import zmq
 import zmq.utils.garbage  # Otherwise each forked worker imports it when it sends its first chunk.
 
+from zmqloader._base import descriptors
+
 Socket: TypeAlias = "zmq.Socket[bytes]"
 Context: TypeAlias = "zmq.Context[Socket]"
 
@@ -25,6 +27,8 @@ LARGEST_REPLY = 1 << 30
 _BACKLOG = 16
 # Up to this size, copying a frame is quicker than a zero-copy send, which has to wake a thread.
 _LARGEST_COPIED = 512 << 10
+# The first zero-copy send starts that thread, which aborts the process without these descriptors.
+_ZERO_COPY_DESCRIPTORS = 10
 
 
 def new_context() -> Context:
@@ -70,7 +74,13 @@ def send(socket: Socket, envelope: bytes, chunk: Any = None) -> None:
         socket.send(envelope)
     else:
         socket.send(envelope, MORE)
-        socket.send(chunk, copy=len(chunk) <= _LARGEST_COPIED and not isinstance(chunk, zmq.Frame))
+        socket.send(chunk, copy=not isinstance(chunk, zmq.Frame) and _should_copy(len(chunk)))
+
+
+def _should_copy(size: int) -> bool:
+    return size <= _LARGEST_COPIED or not (
+        zmq.utils.garbage.gc.is_alive() or descriptors.can_open(_ZERO_COPY_DESCRIPTORS)
+    )
 
 
 def has_more(socket: Socket) -> bool:

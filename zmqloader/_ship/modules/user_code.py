@@ -14,6 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from zmqloader._base import descriptors
 from zmqloader._ship.modules.import_graph import Imports, read_imports
 
 logger = logging.getLogger("zmqloader")
@@ -162,6 +163,7 @@ def _script() -> _SeenModule | None:
 
 def gather_user_code() -> UserCode:
     """Return the user's modules that are imported, and those that their functions would import."""
+    descriptors.require(2, "read the dataset's code")  # Or a module would pass for a missing one.
     _forget_stale_searches()
     loaded = sys.modules.copy()
     pending = _loaded_user_modules(loaded)
@@ -204,7 +206,8 @@ def _acted_on(name: str, modules: dict[str, ModuleSource]) -> list[str]:
 def _forget_stale_searches() -> None:
     """Search anew for the modules that are not imported, if a folder or such a file has changed."""
     folders = [*map(os.path.abspath, sys.path)]
-    if not _times.keys() >= set(folders) or any(_time(path) != _times[path] for path in _times):
+    times = _times.copy()  # A loader on another thread may change these tables at any moment.
+    if not times.keys() >= set(folders) or any(_time(path) != times[path] for path in times):
         _searches.clear()
         _times.clear()
         _times.update({path: _time(path) for path in folders})
@@ -223,13 +226,15 @@ def _find(name: str) -> _SeenModule | None:
         spec = _attributes(name).get("__spec__")  # a reload makes a new one
         is_current = spec is not None and name in _seen and _seen[name].version is spec
         return _seen[name] if is_current else _read(name, spec)
-    if name not in _searches:
+    try:
+        return _searches[name]
+    except KeyError:
         found = _searches[name] = _read(name, None)
         package = _seen.get(name.rpartition(".")[0])
         folders = (package and package.source.folders) or []
         for path in [*folders, found.source.path] if found else folders:
             _times.setdefault(path, _time(path))
-    return _searches[name]
+        return found
 
 
 def _read(name: str, spec: Any) -> _SeenModule | None:
