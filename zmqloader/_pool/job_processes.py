@@ -29,10 +29,12 @@ from zmqloader._ship.parts import Outline, Part
 from zmqloader._ship.process_settings import fixed_hash_seed
 from zmqloader._store import catalog
 from zmqloader._workers.crash_log import CrashLog
+from zmqloader._workers.file_positions import FilePositions
 from zmqloader._workers.forking import Parent
+from zmqloader._workers.inherited import Inheritance
 from zmqloader._workers.processes import run_and_exit
 from zmqloader._workers.spawner import new_interpreter
-from zmqloader._workers.template import readable_file_positions, reopen_privately, serve_workers
+from zmqloader._workers.template import serve_workers
 from zmqloader._workers.worker import WorkerSetup
 
 
@@ -154,24 +156,24 @@ class _ProgramProcess:
                 if shares_imports:
                     self._loader.import_ahead(setup)
                     self._parent.take_signals()
-                positions = readable_file_positions()
+                positions = FilePositions()
                 self._parent.fork(name, partial(self._run_template, request, setup, positions))
 
     def _run_template(
         self,
         request: StartTemplate,
         setup: TrainerSetup,
-        file_positions: dict[int, int],
+        file_positions: FilePositions,
         crash_log: CrashLog,
     ) -> None:
         assert self._loader is not None
-        reopen_privately(file_positions)
+        file_positions.make_private()
         parent = self._connect(request.name, crash_log)
         catalog.served_paths = self._worker_setup.stores  # Unpickling may read a store.
         job = self._loader.load(request.outline, self._parts, setup)
         parent.take_signals()
         parent.report(Loaded(job.error is not None))
-        serve_workers(parent, self._worker_setup, job, readable_file_positions())
+        serve_workers(parent, self._worker_setup, job, Inheritance(job.job))
 
 
 def _allocate(size: int) -> mmap.mmap:

@@ -31,6 +31,7 @@ from zmqloader._workers.processes import (
     die_with_parent,
     flush_output,
     run_and_exit,
+    start_lock,
 )
 
 LENGTH = struct.Struct("I")  # On a control channel, this comes before each pickled message.
@@ -55,11 +56,12 @@ class ParentHandle:
     def __init__(self, main: Callable[[socket.socket], None], description: str) -> None:
         """Fork a process that calls `main` with its end of the control channel."""
         self._description = description
-        self._channel, other_end = socket.socketpair()
-        self._channel.setblocking(True)
-        control_channels.add(self._channel)
-        with other_end:
-            self.pid = _fork(lambda: main(other_end))
+        with start_lock:
+            self._channel, other_end = socket.socketpair()
+            self._channel.setblocking(True)
+            control_channels.add(self._channel)
+            with other_end:
+                self.pid = _fork(lambda: main(other_end))
 
     def fileno(self) -> int:
         """Return a descriptor that is readable when `next_exit` has something to report."""

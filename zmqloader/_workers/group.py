@@ -24,6 +24,8 @@ What happens when a worker dies:
 A worker that hangs takes the same path. Its watchdog thread (watchdog.py) reports progress, the
 dispatcher decides that it is stuck, and `tick` kills it. `tick` also kills a worker that a signal
 has stopped, or that is stuck on a task which is no longer wanted. Neither counts as a crash.
+A forked worker whose threads all wait for each other (deadlocks.py) is killed as one that hangs,
+even if it is pinned or starting.
 
 With `seeding="worker"` or an IterableDataset, tasks are pinned to workers, and the group does not
 replace a worker by itself. _trainer/engine/pinned.py decides whether a new one can take over.
@@ -64,6 +66,7 @@ from zmqloader._wire.messages import (
     Task,
 )
 from zmqloader._wire.signing import Session
+from zmqloader._workers.deadlocks import fork_advice
 from zmqloader._workers.launcher import Launcher
 from zmqloader._workers.processes import Ending, Exit, new_name
 from zmqloader._workers.worker import WorkerSetup
@@ -71,6 +74,7 @@ from zmqloader._workers.worker import WorkerSetup
 logger = logging.getLogger("zmqloader")
 
 _SILENT_SECONDS = 3  # after this long without progress, we check whether a worker is stopped
+_DEADLOCK_SECONDS = 12  # and after this long, whether it is deadlocked
 
 Frames = tuple[bytes, bytes | None]  # a signed message, and the raw frame that may follow it
 
@@ -104,6 +108,7 @@ class _Process:
     outbox: list[Frames] | None = field(default_factory=list)
     last_busy: Busy | None = None  # the watchdog's latest report on the running task
     stuck: Stuck | None = None  # set once the group has begun to kill it
+    has_answered: bool = False  # whether it has finished a task
 
 
 class WorkerGroup:
@@ -205,6 +210,10 @@ class WorkerGroup:
                 process.launcher.end(stuck.worker, Ending.DUMP_STACK)
         for name in self.dispatcher.silent_workers(now, _SILENT_SECONDS):
             self._processes[name].launcher.end(name, Ending.KILL_IF_STOPPED)
+        for name, worker in self.dispatcher.workers.items():
+            is_silent = worker.held_tasks and now - worker.progressed_at > _DEADLOCK_SECONDS
+            if is_silent and self._is_forked(worker.client):
+                self._processes[name].launcher.end(name, Ending.DUMP_STACK_IF_DEADLOCKED)
         self.dispatcher.free_stuck_slots(now)
         self._dispatch()
 
@@ -253,7 +262,10 @@ class WorkerGroup:
         step = step or ("" if worker.connected or stuck else "starting")
         cause = f"worker {worker.id} (pid {exit.pid}) {stuck.reason if stuck else exit.describe()}"
         cause += f" while {step}" if step else ""
-        report = cause + (f". Its stack:\n{stack}" if stack else ".")
+        report = f"{cause}."
+        if exit.was_deadlocked or (stuck and stuck.hung and self._is_forked(worker.client)):
+            report += f" {self._advise_on_hang()}"
+        report += f" Its stack:\n{stack}" if stack else ""
         lost = self._forget(exit.name, report, stuck.hung if stuck else exit.is_crash)
         if worker.retired_at == math.inf:
             self.restarts += 1
@@ -278,6 +290,12 @@ class WorkerGroup:
         lost = [pair for name in names for pair in self._forget(name, cause, crashed=False)]
         self._dispatch()
         return lost
+
+    def _is_forked(self, client: bytes) -> bool:
+        return client in self._clients and self._clients[client].job is None
+
+    def _advise_on_hang(self) -> str:
+        return fork_advice()
 
     def _forget(self, name: bytes, cause: str, crashed: bool) -> list[tuple[bytes, Lost]]:
         del self._processes[name]
@@ -310,6 +328,7 @@ class WorkerGroup:
         self._processes[name].last_busy = busy
         held = self.dispatcher.hear(name, reply.ticket, now, not busy or busy.moved)
         if _ends_task(reply):
+            self._processes[name].has_answered = True
             self.dispatcher.finish(name, reply.ticket, now, not isinstance(reply, Failed))
             self._dispatch()
         return held

@@ -1,15 +1,22 @@
 """This module is the worker group of a loader's local workers, which the trainer owns itself."""
 
+from zmqloader._base import descriptors
 from zmqloader._fetch.job import Job
 from zmqloader._ship.loading import join_parts
 from zmqloader._ship.pickled_job import PickledJob
 from zmqloader._wire import sockets
 from zmqloader._wire.messages import Lost
+from zmqloader._workers.deadlocks import fork_advice
 from zmqloader._workers.group import JoinedJob, WorkerGroup
+from zmqloader._workers.inherited import Inheritance
 from zmqloader._workers.spawner import SpawnLauncher
 from zmqloader._workers.template import ForkLauncher
 
 CLIENT = b""  # the name of the group's only client
+# The descriptors that a group needs besides those for each worker. A forked worker starts with all
+# of the trainer's, so this includes the worker's own.
+_SPARE_DESCRIPTORS = 16
+_DESCRIPTORS_TO_START = 6  # for a moment, to spawn a worker and to accept its connection
 
 
 class LocalWorkers(WorkerGroup):
@@ -19,13 +26,18 @@ class LocalWorkers(WorkerGroup):
         self, context: sockets.Context, size: int, depth: int, job: Job | PickledJob
     ) -> None:
         """The workers are forked if they are given a Job, and spawned if it has been pickled."""
+        each = 2 if isinstance(job, Job) else 4
+        workers = "a worker" if size == 1 else f"{size} workers"
+        descriptors.require(_SPARE_DESCRIPTORS + each * size, f"start {workers}")
         super().__init__(context, size, depth)
+        self._inheritance: Inheritance | None = None
         self._size = size
         self._joined: JoinedJob | None = None
         self._launcher: ForkLauncher | SpawnLauncher
         try:
             if isinstance(job, Job):
-                self._launcher = ForkLauncher(self.setup, job)
+                self._inheritance = Inheritance(job, has_one_worker=size == 1)
+                self._launcher = ForkLauncher(self.setup, job, self._inheritance)
             else:
                 # This is a copy, so that a replacement gets the dataset as the first workers did.
                 self._joined = JoinedJob(join_parts(job.outline, job.read_parts()))
@@ -34,6 +46,21 @@ class LocalWorkers(WorkerGroup):
             self.socket.close()
             raise
         self.exit_fd = self._launcher.fileno()
+
+    @property
+    def is_connecting(self) -> bool:
+        """True while a worker that has been started has yet to connect."""
+        return not all(worker.connected for worker in self.dispatcher.workers.values())
+
+    def advise_on_wait(self) -> str:
+        """Return the advice for a long wait, if a fork is a likely cause of it."""
+        if self._inheritance is None:
+            return ""
+        is_new = any(
+            worker.held_tasks and not self._processes[name].has_answered
+            for name, worker in self.dispatcher.workers.items()
+        )
+        return self._advise_on_hang() if is_new or self._inheritance.name_stranded() else ""
 
     def begin_epoch(self, is_pinned: bool, setup: bytes) -> None:
         self.begin(CLIENT, self._size, is_pinned, setup if self._joined else b"")
@@ -46,3 +73,12 @@ class LocalWorkers(WorkerGroup):
     def close(self) -> None:
         self.socket.close()
         self._launcher.stop()
+
+    def _advise_on_hang(self) -> str:
+        return fork_advice(self._inheritance.name_stranded() if self._inheritance else ())
+
+    def _start(self, name: bytes) -> None:
+        # libzmq aborts the process if it has no descriptor for the worker's connection.
+        waiting = sum(not worker.connected for worker in self.dispatcher.workers.values())
+        descriptors.require(_DESCRIPTORS_TO_START + waiting, "start a worker")
+        super()._start(name)

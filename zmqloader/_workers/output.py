@@ -27,6 +27,7 @@ import msgpack
 from zmqloader._base.rate_limit import RateLimit
 from zmqloader._ship.reducers.loggers import KEY_ATTRIBUTE
 from zmqloader._workers import output_pipes
+from zmqloader._workers.deadlocks import mark_as_our_thread
 from zmqloader._workers.output_pipes import open_output_pipes, write_all
 
 STDOUT, STDERR, WARNINGS = "stdout", "stderr", "warnings"
@@ -104,6 +105,7 @@ class OutputCapture:
 
     def _keep_pipes_empty(self, poll: "select.poll") -> None:
         """Read the pipes as they fill. crash_log.py recognises this thread by this name."""
+        mark_as_our_thread()
         while poll.poll():
             with self._lock:
                 size = self._read_pipes()

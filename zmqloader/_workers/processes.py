@@ -12,6 +12,7 @@ import os
 import secrets
 import signal
 import sys
+import threading
 import time
 import traceback
 import weakref
@@ -21,6 +22,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from zmqloader._workers.crash_log import CrashLog, CrashReport, dump_stack_and_kill
+from zmqloader._workers.deadlocks import is_deadlocked
 
 FORKS_BY_DEFAULT = sys.platform == "linux"  # on macOS, system libraries crash after a fork
 NAME_SIZE = 24
@@ -31,6 +33,10 @@ _prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
 # A control channel is a socket or pipe from the owner to its template or to a spawned worker. When
 # it closes, that process knows that the owner has stopped it or died. These are the owner's ends.
 control_channels: weakref.WeakSet[Any] = weakref.WeakSet()
+# This is held while a template or a spawned worker is being started. A template that another thread
+# forked meanwhile would inherit the ends of that process's channels, and keep them open.
+start_lock = threading.RLock()
+_DEADLOCKED_CHECKS = 3
 
 
 def new_name() -> bytes:
@@ -45,6 +51,7 @@ class Ending(enum.Enum):
     KILL = enum.auto()
     DUMP_STACK = enum.auto()  # the worker writes its stack to its crash log, and then dies
     KILL_IF_STOPPED = enum.auto()  # only if a signal such as SIGSTOP has stopped it
+    DUMP_STACK_IF_DEADLOCKED = enum.auto()  # only if several such requests in a row find it so
 
 
 class WorkerProcess:
@@ -53,7 +60,8 @@ class WorkerProcess:
     def __init__(self, name: bytes, pid: int, crash_log: CrashLog | None) -> None:
         self.name, self.pid, self.crash_log = name, pid, crash_log
         self._seen_stopped_at: float | None = None
-        self._killed_as_stopped = False
+        self._killed_as_stopped = self._killed_as_deadlocked = False
+        self._times_deadlocked = 0
 
     def end(self, how: Ending) -> None:
         """End the worker. If it is killed, so are the processes that it has started."""
@@ -63,6 +71,10 @@ class WorkerProcess:
                 return
             if how is Ending.KILL_IF_STOPPED and not self._stays_stopped():
                 return
+            if how is Ending.DUMP_STACK_IF_DEADLOCKED:
+                how = Ending.KILL if self._killed_as_deadlocked else Ending.DUMP_STACK
+                if not (self._killed_as_deadlocked or self._stays_deadlocked()):
+                    return
             descendants = _descendants(self.pid)  # the worker may be stuck waiting for one
             if how is Ending.DUMP_STACK and self.crash_log:
                 dump_stack_and_kill(self.pid)
@@ -78,7 +90,14 @@ class WorkerProcess:
         if self.crash_log:
             report = self.crash_log.read_report()
             self.crash_log.close()
-        return Exit(self.name, self.pid, code, self._killed_as_stopped, *report)
+        was_stopped, was_deadlocked = self._killed_as_stopped, self._killed_as_deadlocked
+        return Exit(self.name, self.pid, code, was_stopped, *report, was_deadlocked)
+
+    def _stays_deadlocked(self) -> bool:
+        """Return True if the worker is deadlocked now, and was at the last few checks."""
+        self._times_deadlocked = self._times_deadlocked + 1 if is_deadlocked(self.pid) else 0
+        self._killed_as_deadlocked = self._times_deadlocked >= _DEADLOCKED_CHECKS
+        return self._killed_as_deadlocked
 
     def _stays_stopped(self) -> bool:
         """Return True if the worker is stopped now, and was at a check less than 3 s ago.
@@ -117,6 +136,7 @@ class Exit(NamedTuple):
     # These two come from the crash log, and are empty if they are not known.
     step: str
     stack: str
+    was_deadlocked: bool = False  # we killed it because all its threads were waiting
 
     @property
     def is_crash(self) -> bool:
@@ -124,12 +144,14 @@ class Exit(NamedTuple):
 
         SIGKILL and SIGTERM are likely to come from outside the process, so they do not count.
         """
-        return self.code not in (-9, -signal.SIGTERM)
+        return self.was_deadlocked or self.code not in (-9, -signal.SIGTERM)
 
     def describe(self) -> str:
         """Return the words that follow "worker 1 (pid 4121)" in a message."""
         if self.was_stopped:
             return "had been stopped by a signal, and was killed"
+        if self.was_deadlocked:
+            return "hung in a deadlock"
         if self.code >= 0:
             return f"exited with code {self.code}"
         name = next((s.name for s in signal.Signals if s == -self.code), f"signal {-self.code}")
@@ -232,3 +254,4 @@ def _close_inherited_channels() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_close_inherited_channels)
+    os.register_at_fork(after_in_child=start_lock._at_fork_reinit)  # type: ignore[attr-defined]

@@ -29,6 +29,7 @@ from zmqloader._workers.processes import (
     die_with_parent,
     exit_now,
     run_and_exit,
+    start_lock,
 )
 from zmqloader._workers.worker import Worker, WorkerSetup
 
@@ -66,15 +67,16 @@ class SpawnLauncher:
         watcher = threading.Thread(
             target=self._start_and_wait, args=(name, hash_seed, crash_log, started), daemon=True
         )
-        watcher.start()
         try:
-            process = started.result()
+            with start_lock:
+                watcher.start()
+                process = started.result()
+                control_channels.add(process.stdin)
         except (OSError, ValueError) as error:
             if crash_log:
                 crash_log.close()
             raise PoolError(f"workers cannot start: {error}") from None
         assert process.stdin is not None
-        control_channels.add(process.stdin)
         self._running[name] = _RunningWorker(
             process, watcher, WorkerProcess(name, process.pid, crash_log)
         )

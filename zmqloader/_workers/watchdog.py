@@ -13,6 +13,7 @@ from contextlib import suppress
 
 from zmqloader._fetch.progress import Progress, Step, describe
 from zmqloader._wire.messages import Blocked, Busy, Starting
+from zmqloader._workers.deadlocks import mark_as_our_thread
 
 _INTERVAL_SECONDS = 0.5
 _MAX_FRAMES = 30
@@ -67,6 +68,7 @@ class Watchdog:
             self._send_if_watching(Starting(self.ticket, is_starting))
 
     def _run(self) -> None:
+        mark_as_our_thread()
         while True:
             ticket = self.ticket
             time.sleep(_INTERVAL_SECONDS)
