@@ -5,7 +5,9 @@ always the same as torch's.
 """
 
 import copy
+import os
 import sys
+import threading
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from contextlib import contextmanager, suppress
@@ -27,6 +29,11 @@ _NUMBER_DTYPES: dict[type, np.dtype[Any]] = {
 _ARRAYS = (np.ndarray, np.memmap)
 _DICTS = (dict, OrderedDict, defaultdict)
 _LEAVE_TO_TORCH = object()  # returned in place of a batch that only torch can collate
+# For each block of `any_strides_accepted` that is running, the rule that torch had before it.
+_previous_rules: list[Any] = []
+_rules_lock: Any = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_rules_lock._at_fork_reinit)
 
 
 class Collator:
@@ -154,11 +161,15 @@ def accept_any_strides() -> Any:
 @contextmanager
 def any_strides_accepted() -> Iterator[None]:
     """Apply `accept_any_strides` only within the block, as the trainer's process needs."""
-    previous = accept_any_strides()
+    with _rules_lock:
+        _previous_rules.append(accept_any_strides())
     try:
         yield
     finally:
-        torch_private.collate_rules()[np.ndarray] = previous
+        with _rules_lock:  # Blocks on several threads end in any order, and the last one restores.
+            previous = _previous_rules.pop()
+            if not _previous_rules:
+                torch_private.collate_rules()[np.ndarray] = previous
 
 
 def _collate_any_strides(batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any:

@@ -5,6 +5,8 @@
 - message_loop.py sends tasks to the local workers and the pools, and acts on their replies.
 - pinned.py places the workers that have their own state, and replaces them where it can.
 - socket_lock.py shares the sockets between the loop's thread and a background thread.
+- turns.py shares the global generators between the loaders on several threads.
+- worker_conditions.py lets the trainer make a batch as a worker would.
 - receiver.py reads a batch's bytes into buffers, which memory.py allocates.
 - decoder.py rebuilds the batch around those buffers. It has nothing to do with a store's decoders.
 - worker_output.py shows what pools' workers and spawned workers have printed, warned of and logged.

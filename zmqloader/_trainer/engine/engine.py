@@ -12,6 +12,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import torch
 
+from zmqloader._base import descriptors
 from zmqloader._base.errors import PoolError, ZmqLoaderError
 from zmqloader._codec import pickling
 from zmqloader._fetch.job import Job
@@ -20,6 +21,7 @@ from zmqloader._trainer.batch import BatchIndices
 from zmqloader._trainer.engine.memory import Memory, PinnedMemory, PlainMemory
 from zmqloader._trainer.engine.message_loop import MessageLoop, Outcome
 from zmqloader._trainer.engine.socket_lock import SocketLock
+from zmqloader._trainer.engine.turns import Turn
 from zmqloader._trainer.settings import EpochStart, Settings
 from zmqloader._wire import sockets
 from zmqloader._wire.messages import PING_SECONDS, Exhausted
@@ -29,6 +31,8 @@ logger = logging.getLogger("zmqloader")
 FIRST_ANSWER_SECONDS = 2.0  # how long an epoch's start waits for a pool that has never answered
 LONG_WAIT_SECONDS = 10.0  # a longer wait is logged, unless batches usually take a third as long
 _EXIT_SECONDS = 0.5  # how long an epoch's end waits for the workers on a pool
+_CONNECT_SECONDS = 5.0  # how long an epoch's start waits for local workers to connect
+_DESCRIPTORS = 12  # for the wake-up sockets and for ZeroMQ's threads, which abort without them
 LOG_INTERVAL_SECONDS = 60.0  # a wait this long is always logged, and then again this often
 
 T = TypeVar("T")
@@ -47,6 +51,7 @@ class Engine:
     """
 
     def __init__(self, settings: Settings, memory: Memory) -> None:
+        descriptors.require(_DESCRIPTORS, "start a loader")
         self.settings = settings
         self.memory = memory
         self._pid = os.getpid()
@@ -114,7 +119,8 @@ class Engine:
             raise
         except BaseException:
             self._closing = True  # even Ctrl-C can leave a message half read
-            raise
+            with descriptors.explained():
+                raise
         finally:
             if self._closing:
                 self.close()
@@ -145,6 +151,7 @@ class Engine:
         self._refill()
         self._wait_for_pools()
         self._refill()
+        self._wait_for_connections()
         self._socket_lock.start(self._step_in_background)
 
     def _end(self) -> None:
@@ -154,6 +161,13 @@ class Engine:
         deadline = clock.now() + _EXIT_SECONDS * is_whole
         while self._messages.pools.has_ending_workers and (left := deadline - clock.now()) > 0:
             self._messages.step(left)
+
+    def _wait_for_connections(self) -> None:
+        """Wait for new local workers, as the loop may use up the descriptors that they need."""
+        clock = self._messages.clock
+        deadline = clock.now() + _CONNECT_SECONDS
+        while self._messages.is_connecting and not self._closing and clock.now() < deadline:
+            self._messages.step()
 
     def _wait_for_pools(self) -> None:
         """At the first epoch, wait briefly for the pools, so that a refusal is reported at once."""
@@ -218,6 +232,7 @@ class Engine:
             if self._messages.has_workers:
                 served, warned = now, False
             else:
+                descriptors.require(1, "connect to a pool")
                 pools.check_refusals(now - served)
                 if now - served > pools.timeout:
                     raise pools.outage_error()
@@ -268,7 +283,9 @@ class Engine:
         if self._sampler is None or not self._scheduler.has_room():
             return
         while self._sampler is not None and self._scheduler.has_room():
-            if (batch_indices := next(self._sampler, None)) is None:
+            with Turn():
+                batch_indices = next(self._sampler, None)
+            if batch_indices is None:
                 self._sampler = None
                 break
             self._window_indices[self._scheduler.added] = (

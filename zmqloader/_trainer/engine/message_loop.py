@@ -21,11 +21,13 @@ from zmqloader._trainer.engine.memory import Memory
 from zmqloader._trainer.engine.pinned import PinnedWorkers, choose_pool
 from zmqloader._trainer.engine.receiver import IncomingBatch, Receiver
 from zmqloader._trainer.engine.socket_lock import SocketLock
+from zmqloader._trainer.engine.turns import Turn
 from zmqloader._trainer.engine.worker_output import WorkerOutput
 from zmqloader._trainer.sampler.ranks import rank_and_size
 from zmqloader._trainer.settings import EpochSeed, EpochStart, Settings
 from zmqloader._wire import messages, sockets
 from zmqloader._wire.messages import PING_SECONDS, Exhausted, Failed, ProtocolError, Reply
+from zmqloader._workers.deadlocks import fork_advice
 from zmqloader._workers.local import CLIENT, LocalWorkers
 
 logger = logging.getLogger("zmqloader")
@@ -77,18 +79,25 @@ class MessageLoop:
         # A pool that is draining still makes the batches that it has been asked for.
         return self.scheduler.oldest_in_flight() is not None and not self._pinned.wait_for_a_place
 
+    @property
+    def is_connecting(self) -> bool:
+        return self._group is not None and self._group.is_connecting
+
     def begin(self, job: Job, start: EpochStart) -> None:
         """Start an epoch: start the local workers if need be, and offer the job to the pools."""
         settings, now = self._settings, self.clock.now()
         self._job, self._seed, self._active = job, start.seed, True
         spawns = settings.local_workers and not settings.fork
         if (settings.pools or spawns) and not (settings.persistent and self.pickled):
-            self.pickled = PickledJob(job, bool(settings.pools), settings.enters_folder)
+            with Turn(is_exclusive=True):
+                self.pickled = PickledJob(job, bool(settings.pools), settings.enters_folder)
         setup = self.pickled.setup_for_epoch() if self.pickled else b""
         if size := settings.local_workers:
             local_job = self.pickled if spawns and self.pickled else job
             depth = settings.prefetch_factor
-            self._group = self._group or LocalWorkers(self._context, size, depth, local_job)
+            if self._group is None:
+                with Turn(is_exclusive=True):
+                    self._group = LocalWorkers(self._context, size, depth, local_job)
             self._group.begin_epoch(settings.stateful, setup)
         if settings.stateful:
             self._pinned.begin(
@@ -167,8 +176,15 @@ class MessageLoop:
         if pending is None:
             return f"a pool to load the dataset and accept tasks: {self.pools.describe()}"
         maker: object = self._place_of(self.scheduler.attempt_of(pending.tickets[0]).source)
-        maker = "a local worker" if isinstance(maker, LocalWorkers) else maker or "a pool"
-        return f"{self._name(pending)} from {maker}{pending.report}"
+        if isinstance(maker, LocalWorkers):
+            advice, maker = maker.advise_on_wait(), "a local worker"
+        else:  # A report shows that the pool has loaded the job, and has forked a worker.
+            advice = fork_advice() if pending.report and not self.scheduler.taken else ""
+        wait = f"{self._name(pending)} from {maker or 'a pool'}{pending.report}"
+        if not advice:
+            return wait
+        step, _, stack = wait.partition(":\n")
+        return f"{step}. {advice}" + (f" Its stack:\n{stack}" if stack else "")
 
     def explain(self, pending: PendingBatch) -> PoolError:
         """Return the error for a batch that the scheduler has given up."""

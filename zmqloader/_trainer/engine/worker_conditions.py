@@ -1,5 +1,6 @@
 """Gives a trainer that makes a batch itself the conditions that a worker has."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -7,6 +8,11 @@ import torch
 
 from zmqloader._fetch.collate import any_strides_accepted
 from zmqloader._fetch.fetcher import Fetcher
+from zmqloader._trainer.engine.turns import Turn
+
+# Torch's thread count as it was, for each thread in a seeded batch. While one is suspended, a new
+# thread would otherwise take that batch's count of 1 for its own, and keep it.
+_thread_counts: dict[int, int] = {}
 
 
 @contextmanager
@@ -16,14 +22,24 @@ def as_in_a_worker(fetcher: Fetcher) -> Iterator[None]:
     A seeded batch is made on one thread, because the number of threads changes how a sum is
     rounded.
     """
-    with any_strides_accepted():
-        if fetcher.owned is None:
+    if (owned := fetcher.owned) is None:
+        with Turn(), any_strides_accepted():
             yield
-            return
-        threads = torch.get_num_threads()
-        with fetcher.owned.all_restored():
-            try:
-                torch.set_num_threads(1)
-                yield
-            finally:
-                torch.set_num_threads(threads)
+        return
+    turn = Turn(seeded=lambda: owned.by_path)
+    with turn, any_strides_accepted(), owned.all_restored(), _on_one_thread():
+        yield
+
+
+@contextmanager
+def _on_one_thread() -> Iterator[None]:
+    thread = threading.get_ident()
+    if thread in _thread_counts:  # This is a loader inside a dataset.
+        yield
+        return
+    try:
+        _thread_counts[thread] = max([torch.get_num_threads(), *_thread_counts.values()])
+        torch.set_num_threads(1)
+        yield
+    finally:
+        torch.set_num_threads(_thread_counts.pop(thread))
