@@ -94,9 +94,11 @@ def test_a_sampler_and_a_base_seed_do_not_draw_from_another_threads_batch(num_wo
     assert_same(torch.get_rng_state(), after)
 
 
-def test_datasets_that_wait_for_each_other():
+@pytest.mark.parametrize("generators", [1, 40])
+def test_datasets_that_wait_for_each_other(generators):
     barrier = threading.Barrier(2)
     dataset = noisy(6, lambda: barrier.wait(DEADLINE))
+    dataset.others = [random.Random(0) for _ in range(generators)]
     results = [on_a_thread(lambda seed=seed: epoch(dataset, seed)) for seed in (0, 1)]
     together = [result() for result in results]
     barrier = threading.Barrier(1)

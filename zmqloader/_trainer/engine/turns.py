@@ -35,18 +35,20 @@ _CONDITION_WAIT = threading.Condition.wait.__code__
 class Turn:
     """A context in which this thread may use the global generators.
 
-    A turn that seeds them is given `seeded`, which returns the other generators that it seeds. It
-    must restore them all itself.
+    A turn that `seeds` them is exclusive, and must restore them itself. If it seeds others too,
+    `put_aside` undoes that while it is suspended, and returns the function that redoes it.
     """
 
     def __init__(
-        self, is_exclusive: bool = False, seeded: Callable[[], dict[str, Any]] | None = None
+        self,
+        is_exclusive: bool = False,
+        seeds: bool = False,
+        put_aside: Callable[[], Callable[[], None]] = lambda: lambda: None,
     ) -> None:
-        self._is_exclusive = is_exclusive or seeded is not None
-        self._seeded = seeded
+        self._is_exclusive, self._seeds, self._put_aside = is_exclusive or seeds, seeds, put_aside
         self._is_nested = self._is_suspended = self._is_disturbed = self._was_suspended = False
         self._outside: dict[str, Any] = {}  # the global generators' states without this turn
-        self._inside: dict[str, Any] = {}  # all its generators' states, while it is suspended
+        self._inside: dict[str, Any] = {}  # and with it, while it is suspended
         # Where its thread was last seen, since when, and with how much CPU time.
         self._seen: tuple[Any, float, float] = None, 0.0, 0.0
         self._takes_new_turn = False
@@ -54,9 +56,7 @@ class Turn:
     def __enter__(self) -> None:
         self._thread = threading.get_ident()
         self._outer = outer = _state.turns.get(self._thread)
-        self._is_nested = outer is not None and (
-            outer._seeded is not None or not self._is_exclusive
-        )
+        self._is_nested = outer is not None and (outer._seeds or not self._is_exclusive)
         if self._is_nested:
             return
         try:
@@ -64,7 +64,7 @@ class Turn:
                 _state.turns.pop(self._thread, None)
                 self._wait()
                 _state.turns[self._thread] = self
-                if self._seeded:
+                if self._seeds:
                     self._outside = states_of(global_generators())
         except BaseException:
             self.__exit__()
@@ -80,7 +80,7 @@ class Turn:
             if self._is_suspended:
                 self._is_suspended = False
                 self._note_overlap()
-            elif self._was_suspended and self._seeded:  # The others may have drawn since it began.
+            elif self._was_suspended and self._seeds:  # The others may have drawn since it began.
                 set_states(global_generators(), self._outside)
             for other in reversed(list(_state.turns.values())):
                 if other._is_suspended and not other._takes_new_turn:
@@ -142,8 +142,8 @@ class Turn:
             return False
         self._seen, self._takes_new_turn = (place, since, cpu), condition is not None
         self._is_suspended = self._was_suspended = True
-        if self._seeded:
-            self._inside = states_of(self._seeded() | global_generators())
+        if self._seeds:
+            self._inside, self._bring_back = states_of(global_generators()), self._put_aside()
             set_states(global_generators(), self._outside)
         return True
 
@@ -160,9 +160,10 @@ class Turn:
 
     def _resume(self) -> None:
         self._is_suspended, self._seen = False, (None, 0.0, 0.0)
-        if self._seeded:
+        if self._seeds:
             self._outside = states_of(global_generators())
-            set_states(self._seeded() | global_generators(), self._inside)
+            set_states(global_generators(), self._inside)
+            self._bring_back()
 
     def _place(self) -> tuple[Any, int]:
         frame = sys._current_frames()[self._thread]
@@ -174,7 +175,7 @@ class Turn:
     def _note_overlap(self, *leaving: "Turn") -> None:
         """Note that this turn's thread ran while it was suspended, which spoils seeded batches."""
         for turn in self, *self._conflicts(), *leaving:
-            turn._is_disturbed |= turn._seeded is not None
+            turn._is_disturbed |= turn._seeds
 
 
 def _after_new_turn(condition: Any) -> Callable[[Any], None]:

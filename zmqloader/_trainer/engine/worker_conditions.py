@@ -26,7 +26,7 @@ def as_in_a_worker(fetcher: Fetcher) -> Iterator[None]:
         with Turn(), any_strides_accepted():
             yield
         return
-    turn = Turn(seeded=lambda: owned.by_path)
+    turn = Turn(seeds=True, put_aside=owned.put_aside)
     with turn, any_strides_accepted(), owned.all_restored(), _on_one_thread():
         yield
 
