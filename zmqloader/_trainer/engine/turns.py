@@ -26,7 +26,7 @@ from zmqloader._codec.pickling import global_generators
 from zmqloader._fetch.generators import set_states, states_of
 
 _POLL_SECONDS = 0.005
-_WAITING_SECONDS = 0.5  # A thread that has waited for another for this long is suspended.
+_WAITING_SECONDS = 0.5  # A thread that has waited for a Condition for this long is suspended.
 _BLOCKED_SECONDS = 10.0  # So is one that has been idle in any other single call for this long.
 _IDLE_FRACTION = 0.05  # An idle thread uses less of a CPU than this.
 _CONDITION_WAIT = threading.Condition.wait.__code__
@@ -130,10 +130,11 @@ class Turn:
             return False
         frame = place[0]
         condition = frame.f_locals.get("self") if frame.f_code is _CONDITION_WAIT else None
+        this = threading.current_thread()
         if condition is not None:
             patience = 0.0 if condition in _state.conditions else _WAITING_SECONDS
-        elif frame.f_globals is vars(threading):
-            patience = _WAITING_SECONDS
+        elif frame.f_globals is vars(threading) and frame.f_locals.get("self") is this:
+            patience = 0.0  # It is waiting for this very thread to end.
         else:
             patience = _BLOCKED_SECONDS
         if now - since < patience:
