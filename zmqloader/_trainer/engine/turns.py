@@ -64,7 +64,8 @@ class Turn:
                 _state.turns.pop(self._thread, None)
                 self._wait()
                 _state.turns[self._thread] = self
-                if self._seeds:
+                # This is slow. With one thread, any other would be the dataset's own.
+                if self._seeds and threading.active_count() > 1:
                     self._outside = states_of(global_generators())
         except BaseException:
             self.__exit__()
@@ -162,7 +163,7 @@ class Turn:
     def _resume(self) -> None:
         self._is_suspended, self._seen = False, (None, 0.0, 0.0)
         if self._seeds:
-            self._outside = states_of(global_generators())
+            self._outside = self._outside and states_of(global_generators())
             set_states(global_generators(), self._inside)
             self._bring_back()
 
