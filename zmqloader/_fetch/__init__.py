@@ -3,6 +3,7 @@
 - job.py defines the job, and names its samples for error messages.
 - fetcher.py loads a batch's samples and collates them. It also has `on_error="replace"`.
 - collate.py is the default collation.
+- mismatches.py names the field and the samples that made a collation fail.
 - finite.py has `check_finite`.
 - streams.py reads an IterableDataset, and saves and restores its position.
 - seeding.py makes a batch's seeds. Its docstring tells where every seed comes from.

@@ -14,12 +14,14 @@ from operator import getitem, length_hint
 from time import perf_counter
 from typing import Any
 
+from zmqloader._base import descriptors
 from zmqloader._base.errors import ZmqLoaderError
 from zmqloader._fetch.collate import Collator
 from zmqloader._fetch.finite import require_finite
 from zmqloader._fetch.job import Job, StreamPosition
+from zmqloader._fetch.mismatches import name_mismatches
 from zmqloader._fetch.owned.seeder import Seeder
-from zmqloader._fetch.progress import Progress, describe
+from zmqloader._fetch.progress import Progress, Step, describe
 from zmqloader._fetch.seeding import BatchSeed, seed_for_collation
 from zmqloader._fetch.streams import EndOfStream, Stream
 from zmqloader._wire.messages import Report
@@ -50,6 +52,7 @@ class StepFailed(Exception):
         """Return the text to add to the error: the step, the batch's number, and any advice."""
         text = " ".join(argument for argument in self.error.args if isinstance(argument, str))
         hint = next((f" {hint}" for symptom, hint in _HINTS.items() if symptom in text), "")
+        hint += f" {descriptors.advice()}" if descriptors.caused(self.error) else ""
         return f"Raised while {self.step} for batch {number}{where}.{hint}"
 
 
@@ -80,6 +83,7 @@ class Fetcher:
         self._sample_seeds: list[bytes] = []  # empty unless each sample is seeded
         self._slowest = 0.0, -1  # the slowest sample's seconds, and its position in the batch
         self._replaced: list[list[str]] = []  # each failed sample's name and error
+        self._steps: list[Step] = []  # the step in which each sample was loaded
 
     def start_stream(self, position: StreamPosition, shared_seed: int | None) -> None:
         """Start or resume an iterable dataset. Call this before each of its epochs."""
@@ -133,7 +137,7 @@ class Fetcher:
             self.owned.seed(self._sample_seeds[position])
 
     def _fetch(self, indices: Any) -> tuple[Any, Report]:
-        job, started = self._job, perf_counter()
+        job, started, self._steps = self._job, perf_counter(), []
         if job.iterable:
             samples = self.stream.next_samples(self._checked)
         elif not job.batched:
@@ -151,7 +155,12 @@ class Fetcher:
         self._progress.enter("collating", job.name_samples, indices)
         if job.seeding == "sample" and self.owned is not None:
             self.owned.seed(seed_for_collation(self._sample_seeds))
-        batch = self._collate(samples if job.batched else samples[0])
+        try:
+            batch = self._collate(samples if job.batched else samples[0])
+        except Exception as error:
+            if job.batched:
+                name_mismatches(error, samples, self._name_loaded)
+            raise
         if job.check_finite and job.collate_fn is not None:
             require_finite(batch, "batch")
         return batch, Report(
@@ -205,7 +214,11 @@ class Fetcher:
             for index, sample in zip(indices, samples, strict=False):
                 self._progress.enter("loading", self._job.name_sample, index)
                 self._checked(sample)
+        self._steps = [("loading", self._job.name_sample, index) for index in indices]
         return samples
+
+    def _name_loaded(self, position: int) -> str:
+        return describe(self._steps[position]).removeprefix("loading ")
 
     def _get_one_item(self, index: Any) -> Any:
         """Load one sample through `__getitems__`, so that it can have seeds of its own."""
@@ -225,6 +238,8 @@ class Fetcher:
         job = self._job
         if job.substitutes is None or isinstance(error, MemoryError | _NotSamples):
             raise error
+        if descriptors.caused(error):  # The sample is not to blame.
+            raise error
         indices = list(indices)
         seeds = self._sample_seeds
         seed = seeds[position] if seeds else self._seed.to_bytes() + b"%d" % position
@@ -243,6 +258,7 @@ class Fetcher:
     def _checked(self, sample: Any) -> Any:
         if self._job.check_finite:
             require_finite(sample, "sample")
+        self._steps.append(self._progress.step)
         return sample
 
 

@@ -24,6 +24,7 @@ from functools import partial
 from typing import NamedTuple
 
 from zmqloader._base.import_hooks import when_imported
+from zmqloader._fetch.owned.search import prepare_search
 from zmqloader._ship.loading import JobLoader, TrainerSetup
 from zmqloader._ship.parts import Outline, Part
 from zmqloader._ship.process_settings import fixed_hash_seed
@@ -171,6 +172,8 @@ class _ProgramProcess:
         parent = self._connect(request.name, crash_log)
         catalog.served_paths = self._worker_setup.stores  # Unpickling may read a store.
         job = self._loader.load(request.outline, self._parts, setup)
+        if job.error is None:
+            prepare_search(job.job)
         parent.take_signals()
         parent.report(Loaded(job.error is not None))
         serve_workers(parent, self._worker_setup, job, Inheritance(job.job))

@@ -9,11 +9,12 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, IterDataPipe
 
-from zmqloader._base import torch_private
+from zmqloader._base import descriptors, torch_private
 from zmqloader._base.errors import warn
 from zmqloader._trainer.batch import LoadedBatch
 from zmqloader._trainer.engine.device import Staged
 from zmqloader._trainer.engine.epochs import InProcessEpoch, WorkerEpoch
+from zmqloader._trainer.engine.turns import Turn
 from zmqloader._trainer.resources import Resources
 from zmqloader._trainer.resume.history import open_epoch
 from zmqloader._trainer.resume.replay import how_to_replay
@@ -34,7 +35,8 @@ class BatchIterator:
     def __init__(self, loader: DataLoader[Any], options: Options) -> None:
         self._index_sampler = torch_private.index_sampler_of(loader)
         self._options = options
-        self._settings = read_settings(loader, options)
+        with descriptors.explained():  # This reads the key file.
+            self._settings = read_settings(loader, options)
         self._job = read_job(loader, options)
         self._engines = Resources.of(loader).engines(self._settings)
         self._seed_group = None
@@ -72,9 +74,10 @@ class BatchIterator:
         self._history, self._recorders = resources.history, resources.recorders
         self._on_device = 0.0  # seconds spent on pinning and copying since the last batch
 
-        self._epoch_run = current = open_epoch(
-            loader, self._history, self._engines, self._settings, self._seed_group
-        )
+        with Turn(is_exclusive=self._history.loaded_state is not None):
+            self._epoch_run = current = open_epoch(
+                loader, self._history, self._engines, self._settings, self._seed_group
+            )
         job, batch_indices = self._job, current.batch_indices()
         positions = tuple(current.position.bookmarks)
         if self._settings.has_workers:

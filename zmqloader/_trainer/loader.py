@@ -17,6 +17,7 @@ from zmqloader._base.errors import warn
 from zmqloader._client.discovery import PoolsArgument, parse_pools
 from zmqloader._ship.modules.user_code import gather_user_code
 from zmqloader._trainer.engine.device import check_device
+from zmqloader._trainer.engine.turns import Turn
 from zmqloader._trainer.install import make_iterator, options_of
 from zmqloader._trainer.options import TaggedTimeout, rebuilt_from
 from zmqloader._trainer.resources import Resources
@@ -193,12 +194,15 @@ class ZmqLoader(DataLoader[T]):
         """
         setup, parts = setup_of(self, self._zmqloader_options), SamplerParts.of(self)
         history = Resources.of(self).history
-        return history.save(setup, parts, self.generator is None, lightning_progress()).to_dict()
+        with Turn():
+            state = history.save(setup, parts, self.generator is None, lightning_progress())
+        return state.to_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next iteration resume from a saved state. This also stops the workers."""
         setup, parts = setup_of(self, self._zmqloader_options), SamplerParts.of(self)
-        Resources.of(self).history.load(decode_and_check_state(state_dict), setup, parts)
+        with Turn(is_exclusive=True):
+            Resources.of(self).history.load(decode_and_check_state(state_dict), setup, parts)
         self.close()
 
     def replay(

@@ -2,6 +2,7 @@
 
 from zmqloader._base import descriptors
 from zmqloader._fetch.job import Job
+from zmqloader._fetch.owned.search import prepare_search
 from zmqloader._ship.loading import join_parts
 from zmqloader._ship.pickled_job import PickledJob
 from zmqloader._wire import sockets
@@ -36,6 +37,7 @@ class LocalWorkers(WorkerGroup):
         self._launcher: ForkLauncher | SpawnLauncher
         try:
             if isinstance(job, Job):
+                prepare_search(job)
                 self._inheritance = Inheritance(job, has_one_worker=size == 1)
                 self._launcher = ForkLauncher(self.setup, job, self._inheritance)
             else:

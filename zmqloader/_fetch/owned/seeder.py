@@ -3,7 +3,7 @@
 import hashlib
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Reversible
 from contextlib import contextmanager
 from typing import Any
 
@@ -67,13 +67,21 @@ class Seeder:
                 yield
         finally:
             listen(None)
-            # Two generators may share their bits, so the oldest state must be set last.
-            for generator, state, seed_sequence in reversed(saved.values()):
-                if seed_sequence is not None:
-                    generator.bit_generator.__init__(seed_sequence)
-                set_state(generator, state)
+            _restore(saved.values())
             self._saved = None
             listen(outer_listener)
+
+    def put_aside(self) -> Callable[[], None]:
+        """Undo the seeding while another thread has its turn. Return the function to redo it."""
+        listener, saved = listen(None), (self._saved or {}).values()
+        seeded = [_save(generator) for generator, _, _ in saved]
+        _restore(saved)
+
+        def bring_back() -> None:
+            _restore(seeded)
+            listen(listener)
+
+        return bring_back
 
     def _take_found(self) -> None:
         """Decide when each newly found generator is to be seeded."""
@@ -100,9 +108,20 @@ class Seeder:
 
     def _seed_one(self, name: bytes, generator: Any) -> None:
         if self._saved is not None and id(generator) not in self._saved:
-            # Seeding a numpy Generator also replaces the SeedSequence that it spawns others from.
-            is_numpy = isinstance(generator, np.random.Generator)
-            seed_sequence = generator.bit_generator._seed_seq if is_numpy else None
-            self._saved[id(generator)] = generator, get_state(generator), seed_sequence
+            self._saved[id(generator)] = _save(generator)
         digest = hashlib.blake2b(self._seed + name, digest_size=8).digest()
         seed_generator(generator, int.from_bytes(digest, "big"))
+
+
+def _save(generator: Any) -> tuple[Any, Any, Any]:
+    # Seeding a numpy Generator also replaces the SeedSequence that it spawns others from.
+    is_numpy = isinstance(generator, np.random.Generator)
+    return generator, get_state(generator), generator.bit_generator._seed_seq if is_numpy else None
+
+
+def _restore(saved: Reversible[tuple[Any, Any, Any]]) -> None:
+    # Two generators may share their bits, so the oldest state must be set last.
+    for generator, state, seed_sequence in reversed(saved):
+        if seed_sequence is not None:
+            generator.bit_generator.__init__(seed_sequence)
+        set_state(generator, state)

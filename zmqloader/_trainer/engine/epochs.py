@@ -26,6 +26,7 @@ from zmqloader._trainer.batch import BatchIndices, BatchTiming, LoadedBatch
 from zmqloader._trainer.engine.decoder import decode_batch
 from zmqloader._trainer.engine.engine import Engine, Engines, Taken
 from zmqloader._trainer.engine.receiver import IncomingBatch
+from zmqloader._trainer.engine.turns import Turn
 from zmqloader._trainer.engine.worker_conditions import as_in_a_worker
 from zmqloader._trainer.settings import EpochSeed
 from zmqloader._wire.messages import Failed, read_report
@@ -107,16 +108,18 @@ class InProcessEpoch:
         self._seed = seed
         self._sampler = sampler
         pool = BufferPool()
-        self._fetcher = Fetcher(job, Collator(pool, partial(_make_tensor, pool)), Progress())
+        with Turn(is_exclusive=job.seeding != "worker"):  # This may arm the dataset's generators.
+            self._fetcher = Fetcher(job, Collator(pool, partial(_make_tensor, pool)), Progress())
         if isinstance(job.dataset, IterDataPipe | MapDataPipe):
             graph_settings.apply_sharding(job.dataset, *torch_private.datapipe_world())
         self.stream = self._fetcher.stream
         if job.iterable:
-            with _explained(0):
+            with Turn(), _explained(0):
                 self._fetcher.start_stream(position or StreamPosition(), shared_seed)
 
     def next_batch(self) -> LoadedBatch:
-        batch_indices = next(self._sampler)
+        with Turn():
+            batch_indices = next(self._sampler)
         self.failed = batch_indices.number
         if batch_indices.error is not None:
             raise batch_indices.error

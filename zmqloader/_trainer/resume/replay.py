@@ -10,6 +10,7 @@ from zmqloader._fetch.generators import restored
 from zmqloader._fetch.job import Job
 from zmqloader._trainer.batch import BatchIndices
 from zmqloader._trainer.engine.epochs import InProcessEpoch
+from zmqloader._trainer.engine.turns import Turn
 from zmqloader._trainer.resume.history import History
 from zmqloader._trainer.resume.index_stream import IndexStream, SamplerRecord, as_literal
 from zmqloader._trainer.resume.sampler_state import SamplerParts
@@ -76,7 +77,7 @@ def _find_indices(
         parts = SamplerParts.of(loader, counts_repeats=job.seeding == "sample").copy()
     except Exception as error:
         raise ZmqLoaderError(f"replay() needs a copy of the sampler, and {error!r}") from error
-    with restored(parts.global_generators.values()):
+    with Turn(seeds=True), restored(parts.global_generators.values()):
         batch_indices = IndexStream(parts).find_batch(sampler_record, number)
     if batch_indices is None:
         raise ZmqLoaderError(f"epoch {epoch} had no batch {number}, or not since it was resumed")
