@@ -11,6 +11,7 @@ from typing import Any
 import click
 
 from zmqloader import ZmqLoaderError, __version__
+from zmqloader._cli.check import check
 from zmqloader._cli.doctor import doctor
 from zmqloader._cli.info import info
 from zmqloader._cli.keygen import keygen
@@ -35,7 +36,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[pack, info, verify, keygen, serve, status, doctor, run],
+    commands=[pack, info, verify, keygen, serve, status, doctor, run, check],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="zmqloader")

@@ -1,9 +1,14 @@
-"""Defines `zmqloader run`, which starts a program with `zmqloader.install()` already in effect."""
+"""Defines `zmqloader run`, which starts a program with `zmqloader.install()` already in effect.
+
+`check` takes the same arguments, through `program_command` and `prepare_program`.
+"""
 
 import os
 import shutil
 import subprocess
 import sys
+from collections.abc import Callable
+from typing import Any
 
 import click
 
@@ -25,37 +30,49 @@ class _RunCommand(click.Command):
         return super().parse_args(ctx, args)
 
 
-@click.command(cls=_RunCommand, context_settings={"allow_interspersed_args": False})
-@click.option(
-    "--seeding",
-    type=click.Choice(["worker", "batch", "sample"]),
-    default="worker",
-    show_default=True,
-    help="'worker' gives the same batches as DataLoader. 'batch' gives batches that do not depend "
-    "on the number of workers. 'sample' gives samples that do not depend on the batch size or the "
-    "number of ranks either.",
-)
-@click.option(
-    "--pools",
-    metavar="POOLS",
-    multiple=True,
-    help="Run the program's workers on these pools: addresses, or folders in which pools announce "
-    "themselves, separated by commas.  [default: $ZMQLOADER_POOLS]",
-)
-@key_file_option
-@click.option("--encrypt", is_flag=True, help="Refuse pools that were started without --encrypt.")
-@click.argument("program", nargs=-1, required=True, metavar="(SCRIPT | -m MODULE | COMMAND) ...")
-def run(
+_PARAMETERS = [
+    click.option(
+        "--seeding",
+        type=click.Choice(["worker", "batch", "sample"]),
+        default="worker",
+        show_default=True,
+        help="'worker' gives the same batches as DataLoader. 'batch' gives batches that do not "
+        "depend on the number of workers. 'sample' gives samples that do not depend on the batch "
+        "size or the number of ranks either.",
+    ),
+    click.option(
+        "--pools",
+        metavar="POOLS",
+        multiple=True,
+        help="Run the program's workers on these pools: addresses, or folders in which pools "
+        "announce themselves, separated by commas.  [default: $ZMQLOADER_POOLS]",
+    ),
+    key_file_option,
+    click.option(
+        "--encrypt", is_flag=True, help="Refuse pools that were started without --encrypt."
+    ),
+    click.argument(
+        "program", nargs=-1, required=True, metavar="(SCRIPT | -m MODULE | COMMAND) ..."
+    ),
+]
+
+
+def program_command(function: Callable[..., None]) -> click.Command:
+    """Make a command that takes a program and its options, as arguments for `prepare_program`."""
+    for parameter in reversed(_PARAMETERS):
+        function = parameter(function)
+    settings = {"allow_interspersed_args": False}
+    return click.command(cls=_RunCommand, context_settings=settings)(function)
+
+
+def prepare_program(
     seeding: str,
     pools: tuple[str, ...],
     key_file: str | None,
     encrypt: bool,
     program: tuple[str, ...],
-) -> None:
-    """Run an unmodified program, with every DataLoader using zmqloader.
-
-    This also applies to the processes that the program starts, so COMMAND may be torchrun.
-    """
+) -> tuple[list[str], dict[str, str]]:
+    """Return the command line and the environment that start the program."""
     try:
         specs = read_pools(",".join(pools) if pools else None)
     except ValueError as error:
@@ -75,7 +92,16 @@ def run(
         command = [sys.executable, *program]
     else:
         raise click.ClickException(f"{first} is neither a script nor a command")
-    environment = {**os.environ, **child_environment(seeding, specs, key_file, encrypt)}
+    return command, {**os.environ, **child_environment(seeding, specs, key_file, encrypt)}
+
+
+@program_command
+def run(**arguments: Any) -> None:
+    """Run an unmodified program, with every DataLoader using zmqloader.
+
+    This also applies to the processes that the program starts, so COMMAND may be torchrun.
+    """
+    command, environment = prepare_program(**arguments)
     if sys.platform == "win32":  # On Windows, exec would not wait for the program to end.
         sys.exit(subprocess.call(command, env=environment))
     os.execve(command[0], command, environment)

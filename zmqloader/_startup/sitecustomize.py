@@ -2,6 +2,7 @@
 
 `zmqloader run` and `zmqloader.install()` put this folder on PYTHONPATH, and Python imports a module
 called `sitecustomize` at start-up. That is how child processes come to use zmqloader too.
+Under `zmqloader check`, it also starts to watch the process.
 """
 
 import importlib.machinery
@@ -15,6 +16,7 @@ _SEEDINGS: dict[str, Literal["batch", "sample"]] = {"batch": "batch", "sample": 
 
 def _install() -> None:
     seeding = os.environ.get("ZMQLOADER_INSTALL")
+    is_checked = "ZMQLOADER_CHECK" in os.environ
     if seeding and importlib.util.find_spec("zmqloader"):
         import zmqloader
 
@@ -23,8 +25,14 @@ def _install() -> None:
         except ValueError as error:  # Python would only print it, and run without zmqloader.
             print(f"zmqloader: ZMQLOADER_POOLS is wrong: {error}", file=sys.stderr, flush=True)
             os._exit(2)
+        if is_checked:
+            from zmqloader._check.watcher import watch
+
+            watch()
     elif seeding and importlib.util.find_spec("torch"):
         print(f"{sys.executable} lacks zmqloader, so it uses torch's DataLoader", file=sys.stderr)
+        if is_checked:  # Nothing could stop this process before it trains.
+            os._exit(3)
 
 
 def _run_the_sitecustomize_that_this_one_hides() -> None:

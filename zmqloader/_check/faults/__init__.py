@@ -1,0 +1,11 @@
+"""This package looks for faults in one loader, by making its first batches in several ways.
+
+- examination.py chooses the tests for a loader, and has the one for pools.
+- map_style.py has the tests for a map-style dataset, and streams.py those for an IterableDataset.
+- sampler.py draws the first indices, and looks for any that come twice.
+- contents.py looks for NaNs, and for constant or equal samples.
+- draws.py looks for generators whose draws repeat.
+- results.py words the findings and the notes.
+- trials.py makes batches in one way, in a process of its own, and compares two such trials.
+- fields.py reduces a sample to a small summary of each field.
+"""

@@ -1,0 +1,157 @@
+"""Tests an IterableDataset, by reading its start with other seeds, worker counts and epochs.
+
+A stream's samples have no indices, so they are told apart by the fields that are not random.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+from itertools import combinations, pairwise
+from typing import Any
+
+from zmqloader._check.faults.contents import find_constant, find_equal, key_of
+from zmqloader._check.faults.draws import in_step, repeated_draws
+from zmqloader._check.faults.results import Result, finding, note
+from zmqloader._check.faults.trials import (
+    Batch,
+    Epoch,
+    Sample,
+    Trial,
+    by_worker,
+    differing,
+    digest_of,
+    samples_of,
+)
+from zmqloader._fetch.object_graph import find_objects
+
+_LEAST_VALUES = 4
+_MOSTLY = 0.9
+_LEAST_SHARED = 0.25  # This share of two workers' first samples is not equal by chance.
+
+_SHARDING = "Give each worker its own part, by the id and num_workers of get_worker_info()."
+
+
+def examine_stream(real: Trial, epoch: Epoch) -> Iterator[Result]:
+    """`real` is the trial that reads the loader as the program would, and has given `epoch`."""
+    samples = samples_of(epoch.batches)
+    if constant := list(find_constant(samples)):
+        yield from constant
+        return
+    reseeded, next_epoch = real.like(seed=2).run_epochs(2)
+    others = samples_of(reseeded.batches)
+    resamples = bool(find_objects({"dataset": real.job.dataset}, _resamples))
+    results = []
+    if real.workers > 1 and not resamples:
+        results = list(_test_workers(real, epoch, others, samples_of(next_epoch.batches)))
+    yield from results
+    # A stream that draws with replacement gives other samples with another seed.
+    is_fixed = Counter(map(key_of, samples)) == Counter(map(key_of, others))
+    if epoch.is_whole and is_fixed and not (results or resamples):
+        yield from find_equal(samples, epoch.batches)
+    yield from _test_epochs(real, reseeded, next_epoch)
+
+
+def _resamples(value: Any) -> bool:
+    """Return True for WebDataset's lists of shards that draw with replacement."""
+    return type(value).__name__.startswith("ResampledShard")
+
+
+def _values(samples: list[Sample], name: str) -> set[int | None]:
+    return {digest_of(sample, name) for sample in samples}
+
+
+def _stable_fields(samples: list[Sample], reseeded: list[Sample]) -> list[str]:
+    """Return the fields that have mostly the same values under both seeds, in any order."""
+    stable = []
+    for name in samples[0]:
+        ours, theirs = _values(samples, name), _values(reseeded, name)
+        if len(ours) > 1 and len(ours & theirs) >= min(len(ours), len(theirs)) / 2:
+            stable.append(name)
+    return stable
+
+
+def _test_workers(
+    real: Trial, epoch: Epoch, reseeded: list[Sample], later: list[Sample]
+) -> Iterator[Result]:
+    """`reseeded` are the samples under another seed, and `later` those of a second epoch."""
+    workers, samples = by_worker(epoch.batches), samples_of(epoch.batches)
+    (single,) = real.like(workers=1).run_epochs(1)
+    are_whole = epoch.is_whole and single.is_whole
+    stable = _stable_fields(samples, reseeded)
+    names = stable or list(samples[0])
+
+    def keys(batches: list[Batch]) -> list[tuple[int | None, ...]]:
+        return [tuple(digest_of(one, name) for name in names) for one in samples_of(batches)]
+
+    def copies(batches: list[Batch]) -> int:
+        return len(keys(batches)) - len(set(keys(batches)))
+
+    between = copies(epoch.batches) - sum(map(copies, workers))
+    is_distinctive = copies(single.batches) <= (1 - _MOSTLY) * len(keys(single.batches))
+    least = copies(single.batches) + 1 if are_whole else _LEAST_SHARED * len(samples)
+    are_alike = any(
+        len(set(keys(one))) >= _LEAST_VALUES and not differing(one, other)
+        for one, other in combinations(workers, 2)
+    )
+    if are_alike or (is_distinctive and between >= least):
+        cause = f"several workers read the same samples, or draw them with one seed. {_SHARDING}"
+        seen = f"{between} of the {len(samples)} samples also came from another worker."
+        yield finding("samples come twice", names, cause, seen)
+        return
+    if are_whole:
+        ours, theirs = Counter(keys(epoch.batches)), Counter(keys(single.batches))
+        # drop_last drops each worker's last samples.
+        slack = real.workers * ((real.job.batch_size or 1) - 1) * real.job.drop_last
+        if abs(ours.total() - theirs.total()) > slack:
+            yield finding(
+                "samples depend on the worker count",
+                (),
+                f"the workers' parts overlap, or leave samples out. {_SHARDING}",
+                f"An epoch has {ours.total()} samples with {real.workers} workers, and "
+                f"{theirs.total()} with one.",
+            )
+        elif not slack:
+            fixed = {*stable} & {*_stable_fields(samples, later)}
+            pairs = {
+                name: (_values(samples, name), _values(samples_of(single.batches), name))
+                for name in fixed
+            }
+            if fields := [
+                name for name, (many, one) in pairs.items() if len(many) == len(one) and many != one
+            ]:
+                cause = "the dataset uses get_worker_info() for more than choosing its part."
+                yield finding("samples depend on the worker count", fields, cause)
+    for one, other in pairwise(workers):
+        if fields := _irregular_fields(one) - differing(one[: len(other)], other):
+            yield repeated_draws("workers", fields, in_step(one, other), real)
+            break
+
+
+def _irregular_fields(batches: list[Batch]) -> set[str]:
+    """Return the fields that seldom repeat a value, other than those that count up."""
+    samples, fields = samples_of(batches), set()
+    for name in samples[0] if len(samples) >= 2 * _LEAST_VALUES else ():
+        fills = [sample[name].fill if name in sample else None for sample in samples]
+        numbers = [fill.real for fill in fills if fill is not None]
+        counts_up = len(numbers) == len(samples) and numbers == sorted(numbers)
+        if len(_values(samples, name)) >= _MOSTLY * len(samples) and not counts_up:
+            fields.add(name)
+    return fields
+
+
+def _test_epochs(real: Trial, first: Epoch, second: Epoch) -> Iterator[Result]:
+    if first.is_whole and first.batches and not second.batches:
+        cause = "the dataset keeps one iterator, which is used up. Make a new one in __iter__."
+        yield finding("the second epoch is empty", (), cause)
+    if not (first.batches and second.batches):
+        return
+    ours, theirs = by_worker(first.batches)[0], by_worker(second.batches)[0]
+    if not (generators := in_step(ours, theirs)):
+        return
+    # If workers that go on also repeat their draws, the dataset sets the seed on purpose.
+    kept = (by_worker(one.batches) for one in real.like(persistent=True).run_epochs(2))
+    if in_step(*(workers[0] if workers else [] for workers in kept)):
+        detail = "The dataset seeds a generator as it starts. That suits validation, not training."
+        yield note("every epoch gets the same draws", detail=detail)
+    else:
+        fields = _irregular_fields(ours) - differing(ours, theirs)
+        yield repeated_draws("epochs", fields, generators, real)

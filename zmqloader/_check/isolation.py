@@ -1,0 +1,69 @@
+"""Calls a function in a forked process, so that nothing that it does changes the caller."""
+
+import gc
+import os
+import pickle
+import signal
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection, Pipe
+from typing import Any, TypeVar
+
+from zmqloader._workers.processes import die_with_parent, flush_output, run_and_exit
+from zmqloader._workers.template import readable_file_positions, reopen_privately
+
+T = TypeVar("T")
+
+
+class Failed(Exception):
+    """The function raised an error, or its process died or ran out of time. The text says which."""
+
+
+def call_in_fork(function: Callable[[], T], seconds: float | None = None) -> T:
+    """Return what `function` returns in a copy of this process, or raise Failed."""
+    positions = readable_file_positions()
+    reader, writer = Pipe(duplex=False)
+
+    def main() -> None:
+        die_with_parent()
+        gc.freeze()  # Collecting inherited objects would run the trainer's finalizers.
+        for number in signal.valid_signals():
+            if callable(signal.getsignal(number)):  # The program's handler might save a model.
+                signal.signal(number, signal.SIG_DFL)
+        reopen_privately(positions)
+        try:
+            outcome: Any = function()
+        except Exception as error:
+            outcome = error if isinstance(error, Failed) else Failed(_describe(error))
+        writer.send_bytes(pickle.dumps(outcome))
+
+    flush_output()
+    with reader:
+        with writer:
+            pid = os.fork() or run_and_exit(main)
+        try:
+            outcome = _receive(reader, seconds)
+        finally:
+            with suppress(OSError):  # The program's own code may have reaped it.
+                os.kill(pid, signal.SIGKILL)
+                os.waitpid(pid, 0)
+    if isinstance(outcome, Failed):
+        raise outcome
+    result: T = outcome
+    return result
+
+
+def _receive(reader: Connection, seconds: float | None) -> Any:
+    if not reader.poll(seconds):
+        return Failed(f"it took over {seconds:g} s.")
+    try:
+        return pickle.loads(reader.recv_bytes())
+    except EOFError:
+        return Failed("the process that read it crashed or exited.")
+
+
+def _describe(error: Exception) -> str:
+    """Return the error and its notes, with all lines but the first indented."""
+    lines = "".join(traceback.format_exception_only(error)).splitlines()
+    return "\n  ".join(line for line in lines if line.strip())

@@ -1,0 +1,34 @@
+"""Has a framework make the validation loaders that it would make only after some training.
+
+This is done just before the program is killed, so it does no harm if it confuses the framework.
+"""
+
+import sys
+from typing import Any
+
+from zmqloader._check.origins import frames
+
+_LIGHTNINGS = "lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.trainer"
+
+
+def make_late_loaders() -> None:
+    """Ask each framework's Trainer that is on this thread's stack."""
+    selves = {id(value): value for frame in frames() for value in [frame.f_locals.get("self")]}
+    for value in selves.values():
+        if _is_trainer(value, "transformers.trainer"):
+            _ask_transformers(value)
+        elif any(_is_trainer(value, module) for module in _LIGHTNINGS) and value.enable_validation:
+            value.validating = True
+            value.fit_loop.epoch_loop.val_loop.setup_data()  # A second call does nothing.
+
+
+def _is_trainer(value: Any, module: str) -> bool:
+    return module in sys.modules and isinstance(value, sys.modules[module].Trainer)
+
+
+def _ask_transformers(trainer: Any) -> None:
+    if isinstance(trainer.eval_dataset, dict):
+        for name in trainer.eval_dataset:
+            trainer.get_eval_dataloader(name)
+    elif trainer.eval_dataset is not None:
+        trainer.get_eval_dataloader()
