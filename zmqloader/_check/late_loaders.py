@@ -13,8 +13,8 @@ _LIGHTNINGS = "lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.tr
 
 def make_late_loaders() -> None:
     """Ask each framework's Trainer that is on this thread's stack."""
-    selves = {id(value): value for frame in frames() for value in [frame.f_locals.get("self")]}
-    for value in selves.values():
+    selves: list[Any] = [frame.f_locals.get("self") for frame in frames()]
+    for value in {id(value): value for value in selves}.values():
         if _is_trainer(value, "transformers.trainer"):
             _ask_transformers(value)
         elif any(_is_trainer(value, module) for module in _LIGHTNINGS) and value.enable_validation:

@@ -28,7 +28,7 @@ from zmqloader._check.events import Event, Kind, append_event
 _MOST_SECONDS = 30.0
 _MOST_BATCHES = 200
 _MOST_LOADERS = 100
-_MOST_BLIND_STEPS = 20  # optimizer steps before any loader has given a batch
+_MOST_TRAINING_CALLS = 40  # optimizer steps and backward passes, while no loader has given a batch
 _NAME = "_zmqloader_check_name"  # This attribute also goes with a copy or a pickle of a loader.
 
 
@@ -59,7 +59,7 @@ class _Watcher:
         self._places_read: set[str] = set()
         self._has_given_batch = False
         self._batches, self._since = 0, 0.0
-        self._steps = self._backward_passes = 0
+        self._training_calls = self._backward_passes = 0
         self._is_examiner = False  # This process is a fork that examines a loader.
         self._seeks_options = False
         os.register_at_fork(after_in_child=lambda: setattr(self, "_lock", threading.RLock()))
@@ -141,15 +141,17 @@ class _Watcher:
             self._stop(f"after it had read {self._batches - 1} batches without training")
 
     def _on_step(self, *_: Any) -> None:
-        self._steps += 1
-        if self._is_trainer and (self._has_given_batch or self._steps > _MOST_BLIND_STEPS):
-            self._stop("before an optimizer step")
+        self._on_training("before an optimizer step", self._has_given_batch)
 
     def _on_backward(self, *_: Any, **__: Any) -> None:
         """Catch training without torch's optimizers. A first pass may only try out the model."""
         self._backward_passes += self._has_given_batch
-        if self._is_trainer and self._backward_passes > 1:
-            self._stop("before its second backward pass")
+        self._on_training("before its second backward pass", self._backward_passes > 1)
+
+    def _on_training(self, reason: str, is_due: bool) -> None:
+        self._training_calls += 1
+        if self._is_trainer and (is_due or self._training_calls > _MOST_TRAINING_CALLS):
+            self._stop(reason if is_due else "because it trains without reading a loader")
 
     def _on_exit(self) -> None:
         if self._is_trainer:
@@ -185,6 +187,8 @@ class _Watcher:
 
     def _seek_options(self, loader: Any) -> tuple[Any, Any]:
         """Begin to read a loader, to learn what it would pass to its iterator."""
+        from zmqloader._check.isolation import Failed
+
         self._seeks_options = True
         try:
             next(iter(loader), None)
@@ -192,7 +196,7 @@ class _Watcher:
             return found.args[0], found.args[1]
         finally:
             self._seeks_options = False
-        raise NotImplementedError("its __iter__ does not use DataLoader's")
+        raise Failed("its __iter__ does not use DataLoader's.")
 
     def _examine(
         self, loader: Any, resolve: Callable[[], tuple[Any, Any]], is_at_exit: bool = False

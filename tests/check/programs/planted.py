@@ -102,6 +102,12 @@ class Unsharded(IterableDataset):
         return ({"id": number, "noise": random.random()} for number in itertools.count())
 
 
+class UnshardedWithoutIds(IterableDataset):
+    def __iter__(self):
+        labels = random.Random(0)
+        return ((torch.rand(3), labels.randrange(5)) for _ in itertools.count())
+
+
 class LosesTheRemainder(IterableDataset):
     def __iter__(self):
         worker = get_worker_info()
@@ -160,6 +166,7 @@ loaders = [
     DataLoader(Black(), 8),
     DataLoader(Raising(), 8),
     DataLoader(Unsharded(), 64, num_workers=2),
+    DataLoader(UnshardedWithoutIds(), 256, num_workers=2),
     ZmqLoader(LosesTheRemainder(), 4, num_workers=2),
     DataLoader(ScaledByWorkers(), 4, num_workers=2),
     DataLoader(StreamWithGenerator(), 4, num_workers=2),

@@ -15,7 +15,14 @@ from zmqloader._check.faults.map_style import examine_map_style
 from zmqloader._check.faults.results import Result, finding, note
 from zmqloader._check.faults.sampler import examine_sampler, first_indices
 from zmqloader._check.faults.streams import examine_stream
-from zmqloader._check.faults.trials import Batch, Epoch, Trial, samples_of
+from zmqloader._check.faults.trials import (
+    Batch,
+    Epoch,
+    Trial,
+    drop_fields,
+    fields_that_name_the_maker,
+    samples_of,
+)
 from zmqloader._check.isolation import Failed, call_in_fork
 from zmqloader._fetch.job import Job
 from zmqloader._ship.pickled_job import PickledJob
@@ -102,6 +109,8 @@ def _examine_batches(real: Trial, epoch: Epoch) -> Iterator[Result]:
         yield finding("the loader is empty", (), cause)
         return
     yield "read", _describe(real, epoch.batches)
+    real = real.like(ignored=fields_that_name_the_maker(epoch.batches))
+    drop_fields(epoch.batches, real.ignored)
     yield from find_nans(epoch.batches, real.job.batched)
     try:
         if real.job.iterable:
@@ -135,7 +144,7 @@ def _failure(what: str, error: Failed, is_at_exit: bool) -> Result:
 
 def _describe(real: Trial, batches: list[Batch]) -> str:
     return (
-        f"Read {len(samples_of(batches))} samples in {len(batches)} batches, with "
+        f"Read {len(samples_of(batches))} samples in batches of {len(batches[0].samples)}, with "
         f'num_workers={real.loader.num_workers} and seeding="{real.seeding}".'
     )
 

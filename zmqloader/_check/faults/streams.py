@@ -23,7 +23,10 @@ from zmqloader._check.faults.trials import (
 )
 from zmqloader._fetch.object_graph import find_objects
 
+Key = tuple[int | None, ...]
+
 _LEAST_VALUES = 4
+_LEAST_TURNS = 24  # Labels that change this often do not agree by chance.
 _MOSTLY = 0.9
 _LEAST_SHARED = 0.25  # This share of two workers' first samples is not equal by chance.
 
@@ -73,57 +76,76 @@ def _test_workers(
     real: Trial, epoch: Epoch, reseeded: list[Sample], later: list[Sample]
 ) -> Iterator[Result]:
     """`reseeded` are the samples under another seed, and `later` those of a second epoch."""
-    workers, samples = by_worker(epoch.batches), samples_of(epoch.batches)
+    samples = samples_of(epoch.batches)
     (single,) = real.like(workers=1).run_epochs(1)
-    are_whole = epoch.is_whole and single.is_whole
     stable = _stable_fields(samples, reseeded)
-    names = stable or list(samples[0])
+    if shared := _find_shared(epoch, single, stable or list(samples[0])):
+        yield shared
+        return
+    if epoch.is_whole and single.is_whole:
+        fixed = [name for name in _stable_fields(samples, later) if name in stable]
+        yield from _compare_counts(real, samples, samples_of(single.batches), stable, fixed)
+    for one, other in pairwise(by_worker(epoch.batches)):
+        if fields := _irregular_fields(one[: len(other)]) - differing(one, other):
+            yield repeated_draws("workers", fields, in_step(one, other), real)
+            break
 
-    def keys(batches: list[Batch]) -> list[tuple[int | None, ...]]:
+
+def _find_shared(epoch: Epoch, single: Epoch, names: list[str]) -> Result | None:
+    """Report samples that several workers give, as judged by the named fields."""
+
+    def keys(batches: list[Batch]) -> list[Key]:
         return [tuple(digest_of(one, name) for name in names) for one in samples_of(batches)]
 
     def copies(batches: list[Batch]) -> int:
         return len(keys(batches)) - len(set(keys(batches)))
 
-    between = copies(epoch.batches) - sum(map(copies, workers))
-    is_distinctive = copies(single.batches) <= (1 - _MOSTLY) * len(keys(single.batches))
-    least = copies(single.batches) + 1 if are_whole else _LEAST_SHARED * len(samples)
-    are_alike = any(
-        len(set(keys(one))) >= _LEAST_VALUES and not differing(one, other)
+    workers, total = by_worker(epoch.batches), len(keys(epoch.batches))
+    shared, natural = copies(epoch.batches) - sum(map(copies, workers)), copies(single.batches)
+    least = natural + 1 if epoch.is_whole and single.is_whole else _LEAST_SHARED * total
+    if natural <= (1 - _MOSTLY) * len(keys(single.batches)) and shared >= least:
+        seen = f"{shared} of the {total} samples that were read also came from another worker."
+    elif any(
+        _in_same_order(keys(one), keys(other))
+        or (len(set(keys(one))) >= _LEAST_VALUES and not differing(one, other))
         for one, other in combinations(workers, 2)
+    ):
+        seen = "Two workers give the same values in the same order."
+    else:
+        return None
+    cause = f"several workers read the same samples, or draw them with one seed. {_SHARDING}"
+    return finding("samples come twice", names, cause, seen)
+
+
+def _in_same_order(first: list[Key], second: list[Key]) -> bool:
+    """Return True if both begin alike, in an order that is neither a cycle nor a few long runs."""
+    keys = first[: len(second)]
+    return (
+        keys == second[: len(keys)]
+        and sum(one != other for one, other in pairwise(keys)) >= _LEAST_TURNS
+        and not any(keys[period:] == keys[:-period] for period in range(1, len(keys) // 2 + 1))
     )
-    if are_alike or (is_distinctive and between >= least):
-        cause = f"several workers read the same samples, or draw them with one seed. {_SHARDING}"
-        seen = f"{between} of the {len(samples)} samples also came from another worker."
-        yield finding("samples come twice", names, cause, seen)
-        return
-    if are_whole:
-        ours, theirs = Counter(keys(epoch.batches)), Counter(keys(single.batches))
-        # drop_last drops each worker's last samples.
-        slack = real.workers * ((real.job.batch_size or 1) - 1) * real.job.drop_last
-        if abs(ours.total() - theirs.total()) > slack:
-            yield finding(
-                "samples depend on the worker count",
-                (),
-                f"the workers' parts overlap, or leave samples out. {_SHARDING}",
-                f"An epoch has {ours.total()} samples with {real.workers} workers, and "
-                f"{theirs.total()} with one.",
-            )
-        elif not slack:
-            fixed = {*stable} & {*_stable_fields(samples, later)}
-            pairs = {
-                name: (_values(samples, name), _values(samples_of(single.batches), name))
-                for name in fixed
-            }
-            if fields := [
-                name for name, (many, one) in pairs.items() if len(many) == len(one) and many != one
-            ]:
-                cause = "the dataset uses get_worker_info() for more than choosing its part."
-                yield finding("samples depend on the worker count", fields, cause)
-    for one, other in pairwise(workers):
-        if fields := _irregular_fields(one) - differing(one[: len(other)], other):
-            yield repeated_draws("workers", fields, in_step(one, other), real)
-            break
+
+
+def _compare_counts(
+    real: Trial, many: list[Sample], one: list[Sample], stable: list[str], fixed: list[str]
+) -> Iterator[Result]:
+    """Compare whole epochs of several workers and of one. `fixed` fields ignore the epoch too."""
+    what = "samples depend on the worker count"
+    slack = real.workers * ((real.job.batch_size or 1) - 1) * real.job.drop_last  # for each worker
+    if abs(len(many) - len(one)) > slack:
+        seen = f"An epoch has {len(many)} samples with {real.workers} workers, {len(one)} with one."
+        if stable:
+            cause = f"the workers' parts overlap, or leave samples out. {_SHARDING}"
+            yield finding(what, (), cause, seen)
+        else:
+            seen += " Every field is random, so that is right only if the samples are made up."
+            yield note("the length of an epoch depends on the worker count", detail=seen)
+    elif not slack:
+        pairs = {name: (_values(many, name), _values(one, name)) for name in fixed}
+        if fields := [name for name, (a, b) in pairs.items() if len(a) == len(b) and a != b]:
+            cause = "the dataset uses get_worker_info() for more than choosing its part."
+            yield finding(what, fields, cause)
 
 
 def _irregular_fields(batches: list[Batch]) -> set[str]:

@@ -68,6 +68,7 @@ class Trial:
     seed: int = 1
     on_pools: bool = False
     may_end_early: bool = False  # It need not finish a plan that takes long.
+    ignored: frozenset[str] = frozenset()  # the fields to leave out
 
     def like(self, **changes: Any) -> "Trial":
         return dataclasses.replace(self, **changes)
@@ -77,7 +78,10 @@ class Trial:
 
     def run_epochs(self, count: int) -> list[Epoch]:
         """Raise isolation.Failed if the dataset raises an error or crashes."""
-        return _without_makers(call_in_fork(lambda: list(self._epochs(count))))
+        epochs = call_in_fork(lambda: list(self._epochs(count)))
+        for epoch in epochs:
+            drop_fields(epoch.batches, self.ignored)
+        return epochs
 
     def _epochs(self, count: int) -> Iterator[Epoch]:
         import torch
@@ -228,14 +232,17 @@ def later_epoch(holders: list[Any], steps: int) -> Iterator[None]:
             set_epoch(holder, start)
 
 
-def _without_makers(epochs: list[Epoch]) -> list[Epoch]:
-    """Drop each field that always names the process or the machine, as it is meant to differ."""
-    rows = [row for epoch in epochs for row in rows_of(epoch.batches)]
+def fields_that_name_the_maker(batches: Sequence[Batch]) -> frozenset[str]:
+    """Return the fields that always hold the pid or the host name, and so are meant to differ."""
+    rows = rows_of(batches)
     others = {name for row in rows for name, summary in row.items() if not summary.names_maker}
-    for row in rows:
-        for name in row.keys() - others:
+    return frozenset(name for row in rows for name in row) - others
+
+
+def drop_fields(batches: Sequence[Batch], names: frozenset[str]) -> None:
+    for row in rows_of(batches):
+        for name in row.keys() & names:
             del row[name]
-    return epochs
 
 
 def samples_of(batches: Sequence[Batch]) -> list[Sample]:
