@@ -33,6 +33,7 @@ PLANTED = {
     "Unseeded": (["samples differ between two runs with the same seed, in sample['x']"], "clock"),
     "ByWorkerCount": (["samples depend on the worker count, in sample['x']"], "get_worker_info"),
     "ByWorkerId": (["samples depend on the worker count, in sample['x']"], "get_worker_info"),
+    "ByWorkerIdWhenSeeded": (["samples depend on the worker count, in sample['x']"], '"batch"'),
     "InPlace": (["samples depend on what was read before, in sample['x']"], "in place"),
     "Counting": (["samples depend on what was read before, in sample['x']"], "a counter"),
     "WrappedIndex": (["samples come twice, in sample['label'], sample['x']"], "18 of the 48"),
@@ -82,7 +83,7 @@ def test_it_finds_each_planted_fault_and_no_other(tmp_path):
 def test_what_is_normal_passes_and_the_program_is_stopped_without_a_trace(tmp_path):
     done = check(tmp_path, PROGRAMS / "normal.py")
     assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.endswith("Checked 10 loaders: no findings.\n")
+    assert done.stdout.endswith("Checked 11 loaders: no findings.\n")
     assert "Note: a pool cannot take this dataset" in sections(done.stdout)["Connected"]
     assert not (tmp_path / "saved").exists()
     assert not any(psutil.pid_exists(int(pid)) for pid in (tmp_path / "pids").read_text().split())
@@ -115,7 +116,7 @@ def test_the_options_of_run_apply(tmp_path, pool):
     done = cli("check", *options, "-m", "script", cwd=tmp_path, check=False)
     assert done.returncode == 1, done.stderr
     assert re.findall(r"FINDING: (.*)", done.stdout) == ["a pool cannot take this dataset"]
-    assert "Connected.connection" in sections(done.stdout)["Connected"]
+    assert ".connection cannot be pickled" in sections(done.stdout)["Connected"]
     assert "after it had read 200 batches without training" in done.stdout
     assert pool.status()["batches"] > before + 200
 

@@ -81,6 +81,11 @@ class Endless(IterableDataset):
             yield {"id": number, "position": position, "label": position % 2, "x": torch.rand(3)}
 
 
+class MadeUp(IterableDataset):
+    def __iter__(self):
+        return ((torch.randn(3), random.randrange(3)) for _ in range(30))
+
+
 class OneShot(Rows):
     """Its file and its generator show whether the check has read the trainer's own copy."""
 
@@ -107,6 +112,7 @@ loaders = [
     DataLoader(Connected(), 2, sampler=[*range(41), 0, 1, 2]),
     DataLoader(NanRemoved(), 8, collate_fn=lambda rows: torch.stack(rows).nan_to_num()),
     DataLoader(Huge(), 256),
+    DataLoader(MadeUp(), 8, num_workers=2),
     DataLoader(Endless(), 64, num_workers=2),
 ]
 

@@ -57,6 +57,10 @@ class ByWorkerId(Rows):
         return self.rows[index] + get_worker_info().id
 
 
+class ByWorkerIdWhenSeeded(ByWorkerId):
+    pass
+
+
 class InPlace(Rows):
     def load(self, index):
         self.rows[index] += np.random.rand(20)
@@ -157,6 +161,7 @@ loaders = [
     ZmqLoader(Unseeded(), 8),
     ZmqLoader(ByWorkerCount(), 8, num_workers=2),
     DataLoader(ByWorkerId(), 8, num_workers=2),
+    ZmqLoader(ByWorkerIdWhenSeeded(), 48, num_workers=2),
     Subclass(InPlace()),
     ZmqLoader(Counting(), 8, seeding="sample"),
     DataLoader(WrappedIndex(), 8),

@@ -47,7 +47,7 @@ def repeated_draws(
         remedy = "The loader seeds that generator itself, so remove the call."
     else:
         path = name.removeprefix("[").replace("]", "", 1)
-        others = f" So it is with {len(generators) - 1} more." * (len(generators) > 1)
+        others = f" The same holds for {len(generators) - 1} more." * (len(generators) > 1)
         when = "every worker" if between == "workers" else "each epoch's new workers"
         cause = f"the generator {path} starts from the same state in {when}.{others}"
     return finding(f"draws repeat between {between}", fields, f"{cause} {remedy}")

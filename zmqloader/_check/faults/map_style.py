@@ -26,23 +26,33 @@ def examine_map_style(real: Trial, batches: list[Batch]) -> Iterator[Result]:
     """`real` is the trial that reads the loader as the program would, and has given `batches`."""
     samples = distinct_samples(batches, real.job.batched)
     constant = list(find_constant(samples))
-    yield from constant or find_equal(samples, batches)
+    yield from constant
     groups = _groups(real.plan, real.job.batched)
     real = real.like(plan=groups[0], may_end_early=False)
     other_count = real.like(workers=1 if real.workers > 1 else 2 * real.workers)
-    if real.seeding != "worker":
+    dependent: set[str] = set()
+    repeats: list[Result] = []
+    if real.seeding == "worker":
+        with_other_count = other_count.run()
+        seeded = differing(with_other_count, other_count.like(seed=2).run())
+        explained = yield from _test_history(real, groups, seeded)
+        if real.workers:
+            each, next_epoch = _read_in_rounds(real, 2)
+            repeats = list(_find_repeats(real, each, next_epoch, explained))
+            dependent = _depend_on_worker(real, each, with_other_count) - seeded
+    else:
         explained = yield from _test_history(real, groups, set())
         if real.workers:
-            plan = [indices for group in groups for indices in group]
-            plan += [batch.indices for batch in batches[len(plan) : 2 * _MOST_WORKERS]]
-            if fields := differing(batches, other_count.like(plan=plan).run()) - explained:
-                yield finding("samples depend on the worker count", fields, _WORKER_CAUSE)
-        return
-    with_other_count = other_count.run()
-    seeded = differing(with_other_count, other_count.like(seed=2).run())
-    explained = yield from _test_history(real, groups, seeded)
-    if real.workers:
-        yield from _test_workers(real, with_other_count, seeded, explained)
+            plan = [batch.indices for batch in batches[:_MOST_WORKERS]]
+            dependent = differing(batches, other_count.like(plan=plan).run())
+        if real.workers > 1:  # Only seeding="worker" lets us choose the worker for a batch.
+            (each,) = _read_in_rounds(real.like(seeding="worker"), 1)
+            dependent |= _depend_on_worker(real, each, each[0])
+    if fields := dependent - explained:
+        yield finding("samples depend on the worker count", fields, _WORKER_CAUSE)
+    yield from repeats
+    if not (constant or repeats) and real.job.substitutes is None:  # Each explains equal samples.
+        yield from find_equal(samples, batches)
 
 
 def _groups(plan: Any, is_batched: bool) -> list[list[Any]]:
@@ -132,20 +142,23 @@ def _find_reseeding(
         yield note("a sample gets the same draws in every epoch", detail=detail)
 
 
-def _test_workers(
-    real: Trial, with_other_count: list[Batch], seeded: set[str], explained: set[str]
+def _read_in_rounds(real: Trial, epochs: int) -> list[list[list[Batch]]]:
+    """Have every worker read the plan several times. Return the batches by epoch and by worker."""
+    workers = min(real.workers, _MOST_WORKERS)
+    rounds = 1 + math.ceil(_REREAD_SAMPLES / _count(real.plan, real.job.batched))
+    plan = [indices for indices in list(real.plan) * rounds for _ in range(workers)]
+    trial = real.like(plan=plan, workers=workers)
+    return [by_worker(epoch.batches) for epoch in trial.run_epochs(epochs)]
+
+
+def _find_repeats(
+    real: Trial, each: list[list[Batch]], next_epoch: list[list[Batch]], explained: set[str]
 ) -> Iterator[Result]:
-    """Under seeding="worker", have every worker read one group several times, in two epochs."""
-    group, workers = real.plan, min(real.workers, _MOST_WORKERS)
-    rounds = 1 + math.ceil(_REREAD_SAMPLES / _count(group, real.job.batched))
-    plan = [indices for indices in list(group) * rounds for _ in range(workers)]
-    epochs = real.like(plan=plan, workers=workers).run_epochs(2)
-    each, next_epoch = (by_worker(epoch.batches) for epoch in epochs)
-    first = each[0]
-    # A field is random if it changes from one round to the next.
-    counts = Counter(changes(first, first[len(group) :]))
+    """Report random fields and generators that go the same way in two workers, or two epochs."""
+    first, length = each[0], len(real.plan)
+    counts = Counter(changes(first, first[length:]))  # A random field changes between rounds.
     often = {name for name, count in counts.items() if count >= _LEAST_CHANGES} - explained
-    last_of_rounds = slice(len(group) - 1, None, len(group))
+    last_of_rounds = slice(length - 1, None, length)
     for between, others in ("workers", each[1:]), ("epochs", next_epoch[:1]):
         for other in others:
             generators = in_step(first[last_of_rounds], other[last_of_rounds])
@@ -154,7 +167,9 @@ def _test_workers(
                 fields = (same or counts.keys()) if generators else same & often
                 yield repeated_draws(between, fields, generators, real)
                 break
-    varying = {name for one in each + next_epoch for name in changes(one, one[len(group) :])}
-    fields = {name for other in [with_other_count, *each[1:]] for name in changes(first, other)}
-    if fields := fields - varying - seeded - explained:
-        yield finding("samples depend on the worker count", fields, _WORKER_CAUSE)
+
+
+def _depend_on_worker(real: Trial, each: list[list[Batch]], reference: list[Batch]) -> set[str]:
+    """Return the fields that differ from `reference`, and that are the same in every round."""
+    varying = {name for one in each for name in changes(one, one[len(real.plan) :])}
+    return {name for one in each for name in changes(one, reference)} - varying

@@ -26,6 +26,7 @@ from zmqloader._fetch.object_graph import find_objects
 Key = tuple[int | None, ...]
 
 _LEAST_VALUES = 4
+_MANY_VALUES = 32
 _LEAST_TURNS = 24  # Labels that change this often do not agree by chance.
 _MOSTLY = 0.9
 _LEAST_SHARED = 0.25  # This share of two workers' first samples is not equal by chance.
@@ -62,6 +63,10 @@ def _values(samples: list[Sample], name: str) -> set[int | None]:
     return {digest_of(sample, name) for sample in samples}
 
 
+def _tally(samples: list[Sample], name: str) -> Counter[int | None]:
+    return Counter(digest_of(sample, name) for sample in samples)
+
+
 def _stable_fields(samples: list[Sample], reseeded: list[Sample]) -> list[str]:
     """Return the fields that have mostly the same values under both seeds, in any order."""
     stable = []
@@ -83,6 +88,13 @@ def _test_workers(
         yield shared
         return
     if epoch.is_whole and single.is_whole:
+        # A random label takes the same few values under any seed, but not equally often.
+        stable = [
+            name
+            for name in stable
+            if _tally(samples, name) == _tally(reseeded, name)
+            or len(_values(samples, name)) >= _MANY_VALUES
+        ]
         fixed = [name for name in _stable_fields(samples, later) if name in stable]
         yield from _compare_counts(real, samples, samples_of(single.batches), stable, fixed)
     for one, other in pairwise(by_worker(epoch.batches)):

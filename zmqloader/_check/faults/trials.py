@@ -25,6 +25,7 @@ from zmqloader._codec.pickling import global_generators
 from zmqloader._fetch.collate import Collator
 from zmqloader._fetch.generators import find_generators, states_of
 from zmqloader._fetch.job import Job, Seeding
+from zmqloader._fetch.object_graph import find_objects
 
 if TYPE_CHECKING:
     from zmqloader._trainer.settings import Options
@@ -89,9 +90,13 @@ class Trial:
         random.seed(self.seed)
         np.random.seed(self.seed)
         torch.default_generator.manual_seed(self.seed)
-        loader = self._make_loader()
+        loader, dataset = self._make_loader(), self.job.dataset
+        # A wrapper such as Subset has no set_epoch, so the loop would call that of its contents.
+        holders = (
+            list(find_objects({"dataset": dataset}, _sets_epoch).values()) if count > 1 else []
+        )
         for number in range(count):
-            with later_epoch([self.job.dataset], number):
+            with later_epoch(holders or [dataset], number):
                 yield self._read(iter(loader))
         loader.stop()
 
@@ -203,6 +208,10 @@ class _Summarizer:
         hashes = {name: xxhash.xxh3_64_intdigest(pickle.dumps(states[name])) for name in states}
         worker = get_worker_info()
         return pickle.dumps(Batch(worker.id if worker else 0, summaries, collated, hashes))
+
+
+def _sets_epoch(value: Any) -> bool:
+    return hasattr(type(value), "set_epoch")
 
 
 @contextmanager
