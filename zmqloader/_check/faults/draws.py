@@ -28,7 +28,7 @@ def same_globals(first: Batch, second: Batch) -> list[str]:
     return [
         words
         for name, words in GLOBAL_GENERATORS.items()
-        if first.generators[name] == second.generators[name]
+        if name in first.generators and first.generators[name] == second.generators.get(name)
     ]
 
 

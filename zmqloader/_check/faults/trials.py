@@ -9,7 +9,7 @@ import math
 import pickle
 import random
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import islice
@@ -130,13 +130,14 @@ class Trial:
         if not job.iterable:
             plan = _Plan(self.plan)
             batching = {"batch_sampler": plan} if job.batched else {"sampler": plan, **batching}
+        summarizer = _Summarizer(job, self.loader.worker_init_fn)
         return TrialLoader(
             job.dataset,
             **batching,
             num_workers=self.workers,
-            collate_fn=_Summarizer(job),
+            collate_fn=summarizer,
             timeout=float(self.loader.timeout) if self.workers else 0,
-            worker_init_fn=self.loader.worker_init_fn,
+            worker_init_fn=summarizer.start_worker,
             multiprocessing_context=self.loader.multiprocessing_context if self.workers else None,
             generator=torch.Generator().manual_seed(self.seed),
             persistent_workers=self.persistent and self.workers > 0,
@@ -187,14 +188,19 @@ class _Plan:
 class _Summarizer:
     """A collate_fn that calls the real one, and returns a pickled Batch in place of its result."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, worker_init_fn: Callable[[int], None] | None) -> None:
+        self._worker, self._worker_init_fn = 0, worker_init_fn
         self._roots = {"dataset": job.dataset, "collate_fn": job.collate_fn}
         self._is_batched = job.batched
         self._generators: dict[str, Any] | None = None
 
-    def __call__(self, loaded: Any) -> bytes:
-        from torch.utils.data import get_worker_info
+    def start_worker(self, worker: int) -> None:
+        """Note the worker's id. Asking torch for it would import torch in a spawned worker."""
+        self._worker = worker
+        if self._worker_init_fn is not None:
+            self._worker_init_fn(worker)
 
+    def __call__(self, loaded: Any) -> bytes:
         # `__getitems__` may return a whole batch, which then counts as one sample.
         samples = loaded if self._is_batched and isinstance(loaded, list) else [loaded]
         summaries, collated = [summarize(sample, "sample") for sample in samples], {}
@@ -206,8 +212,7 @@ class _Summarizer:
             self._generators = dict(islice(find_generators(self._roots).items(), _MOST_GENERATORS))
         states = states_of(self._generators | global_generators())
         hashes = {name: xxhash.xxh3_64_intdigest(pickle.dumps(states[name])) for name in states}
-        worker = get_worker_info()
-        return pickle.dumps(Batch(worker.id if worker else 0, summaries, collated, hashes))
+        return pickle.dumps(Batch(self._worker, summaries, collated, hashes))
 
 
 def _sets_epoch(value: Any) -> bool:
