@@ -54,6 +54,13 @@ def before_each_torch_iterator(callback: Callable[[Any], None]) -> None:
     _BaseDataLoaderIter.__init__ = start  # type: ignore[method-assign, assignment]
 
 
+def base_iterator_class() -> type:
+    """Return the class from which all of torch's own iterators derive."""
+    from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+    return _BaseDataLoaderIter
+
+
 def pin_batch(batch: Any) -> Any:
     """Pin the batch as DataLoader does. Tensors that are pinned already are not copied."""
     from torch.utils.data._utils.pin_memory import pin_memory

@@ -10,8 +10,8 @@ from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, TypeVar
 
+from zmqloader._workers.file_positions import FilePositions
 from zmqloader._workers.processes import die_with_parent, flush_output, run_and_exit
-from zmqloader._workers.template import readable_file_positions, reopen_privately
 
 T = TypeVar("T")
 
@@ -22,7 +22,7 @@ class Failed(Exception):
 
 def call_in_fork(function: Callable[[], T], seconds: float | None = None) -> T:
     """Return what `function` returns in a copy of this process, or raise Failed."""
-    positions = readable_file_positions()
+    positions = FilePositions()
     reader, writer = Pipe(duplex=False)
 
     def main() -> None:
@@ -31,7 +31,7 @@ def call_in_fork(function: Callable[[], T], seconds: float | None = None) -> T:
         for number in signal.valid_signals():
             if callable(signal.getsignal(number)):  # The program's handler might save a model.
                 signal.signal(number, signal.SIG_DFL)
-        reopen_privately(positions)
+        positions.make_private()
         try:
             outcome: Any = function()
         except Exception as error:
