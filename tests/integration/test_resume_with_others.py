@@ -1,10 +1,13 @@
+import itertools
 import sys
 
+import datasets
 import pytest
+import webdataset
 from resuming import assert_resumes
 from samples import noisy
 from test_frameworks import PROGRAMS, run_offline
-from torch.utils.data import RandomSampler
+from torch.utils.data import RandomSampler, default_collate
 from torchdata.stateful_dataloader import sampler as stateful
 
 from zmqloader import ZmqLoader
@@ -20,6 +23,58 @@ DATASET = noisy(11, size=2)
 )
 def test_lightnings_checkpoints(tmp_path, kind, devices):
     run_offline([sys.executable, PROGRAMS / "resume_lightning.py", kind, devices], tmp_path)
+
+
+def test_lightning_makes_its_iterator_before_it_restores(tmp_path):
+    run_offline([sys.executable, PROGRAMS / "resume_lightning_early.py"], tmp_path)
+
+
+def hugging_face_stream(shuffled):
+    stream = datasets.Dataset.from_dict({"n": range(12)}).to_iterable_dataset(num_shards=4)
+    return stream.shuffle(0, buffer_size=4) if shuffled else stream
+
+
+def as_tuple(samples):
+    return (default_collate(samples)["n"],)
+
+
+@pytest.mark.parametrize("shuffled", [False, True])
+@pytest.mark.parametrize("sets_epoch", [False, True])
+@pytest.mark.parametrize("arguments", [{}, {"num_workers": 2, "persistent_workers": True}], ids=str)
+def test_a_hugging_face_stream(shuffled, sets_epoch, arguments):
+    def make():
+        return ZmqLoader(hugging_face_stream(shuffled), 4, collate_fn=as_tuple, **arguments)
+
+    def set_epoch(loader, epoch):
+        loader.dataset.set_epoch(epoch)
+
+    every = 4 if arguments else 1
+    batches = assert_resumes(make, {}, {}, every=every, set_epoch=sets_epoch and set_epoch)
+    assert sorted(n for _, (batch,) in batches for n in batch) == sorted([*range(12)] * 2)
+
+
+@pytest.mark.parametrize("taken", [0, 1])
+def test_a_hugging_face_stream_keeps_the_place_and_the_epoch_that_it_was_given(taken):
+    used, stream = hugging_face_stream(False), hugging_face_stream(False)
+    for one in used, stream:
+        one.set_epoch(3)
+    samples = iter(used)
+    list(itertools.islice(samples, 5))
+    stream.load_state_dict(used.state_dict())
+    first, second = ZmqLoader(stream, None), ZmqLoader(hugging_face_stream(False), None)
+    before = list(itertools.islice(first, taken))
+    second.load_state_dict(first.state_dict())
+    assert before + list(second) == list(samples)
+
+
+def test_a_webdataset_pipeline_that_counts_its_epochs():
+    def make():
+        shards = webdataset.SimpleShardList(list("0123456"))
+        stages = webdataset.detshuffle(4), webdataset.map(lambda shard: (int(shard["url"]),))
+        return ZmqLoader(webdataset.DataPipeline(shards, *stages), 3)
+
+    batches = assert_resumes(make, {}, {}, epochs=3)
+    assert batches[0][1] != batches[3][1]
 
 
 SAMPLERS = {

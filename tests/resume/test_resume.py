@@ -15,6 +15,7 @@ from support import TESTS
 from torch.utils import data
 
 from zmqloader import ShardSampler, StoreDataset, ZmqLoader, ZmqLoaderError, pack
+from zmqloader._trainer.resume import history
 
 LENGTH = 11
 DATASET = noisy(LENGTH, size=2)
@@ -350,7 +351,7 @@ def midway(loader):
         ({}, {"dataset": range(21)}, "length was 20 and is now 21"),
         ({}, {"batch_size": 3}, "batch_size was 2 and is now 3"),
         ({}, {"shuffle": True}, "'SequentialSampler' and is now 'RandomSampler'"),
-        ({"seeding": "worker"}, {"seeding": "worker"}, "random states of its own"),
+        ({"seeding": "worker"}, {}, "seeding was 'worker' and is now 'batch'"),
         (
             {"sampler": data.DistributedSampler(range(20), 2, 0)},
             {"sampler": data.DistributedSampler(range(20), 3, 0)},
@@ -382,6 +383,46 @@ def test_another_store_is_refused_within_an_epoch_and_noted_between_two(tmp_path
         second.load_state_dict(first.state_dict())
     assert caught[0].filename == __file__
     assert len(list(second)) == 6
+
+
+@pytest.mark.parametrize(
+    "arguments", [{}, {"num_workers": 2}, {"num_workers": 1, "persistent_workers": True}], ids=str
+)
+def test_under_worker_seeding_the_indices_resume_and_no_draw_is_repeated(arguments):
+    def run(state):
+        seed_all(0)  # as the script would in both runs
+        dataset = Computed(8, lambda index: (index, random.random()))
+        return train(ZmqLoader(dataset, 2, True, seeding="worker", **arguments), 3, state)
+
+    batches, states = run(None)
+    places = [states[2], states[8]] + [states[5]] * ("persistent_workers" in arguments)
+    for count, state in places:
+        with pytest.warns(UserWarning, match="random draws will differ") as caught:
+            rest, _ = run(state)
+        assert sum("draws" in str(one.message) for one in caught) == 1
+        assert [batch[0] for _, batch in rest] == [batch[0] for _, batch in batches[count:]]
+        draws = [draw for _, batch in batches[:count] + rest for draw in batch[1]]
+        assert len(set(draws)) == 24
+
+
+def test_a_peek_inside_a_resumed_epoch_does_not_hold_the_state_back():
+    loader = ZmqLoader(range(20), 2)
+    loader.load_state_dict(midway(ZmqLoader(range(20), 2)))
+    batches = iter(loader)
+    next(iter(loader))
+    next(batches), next(batches)
+    assert loader.state_dict()["batches"] == 4
+
+
+def test_an_epoch_that_is_run_twice_counts_once_against_the_memory_for_replay(monkeypatch):
+    monkeypatch.setattr(history, "_MAX_PAST_BYTES", 2 * history._USUAL_EPOCH_BYTES)
+    loader = ZmqLoader(range(4), 2)
+    list(loader)
+    state = loader.state_dict()
+    for _ in range(2):
+        list(loader), list(loader)
+        loader.load_state_dict(state)
+    assert loader.replay(1, epoch=0).tolist() == [2, 3]
 
 
 def test_a_sampler_that_shares_a_generator_with_the_model_cannot_be_exact():

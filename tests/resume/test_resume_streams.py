@@ -6,8 +6,10 @@ import random
 import numpy as np
 import pytest
 import torch
-from resuming import assert_resumes
+from resuming import assert_resumes, plain, seed_all, through_a_file
+from samples import block_until
 from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data.datapipes.iter import IterableWrapper
 
 from zmqloader import ZmqLoader, ZmqLoaderError
 from zmqloader._fetch import streams
@@ -103,14 +105,205 @@ def test_num_workers_must_not_change():
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_without_a_state_it_resumes_only_between_epochs(workers):
-    first, second = (ZmqLoader(Stateless(), 2, num_workers=workers) for _ in "12")
-    with pytest.raises(ZmqLoaderError, match="neither the IterableDataset nor its iterator"):
-        second.load_state_dict(midway(first))
+def test_without_a_state_it_reads_past_what_was_delivered(workers):
+    assert_resumes(lambda: ZmqLoader(Stateless(), 2, num_workers=workers), {}, {}, every=2)
+
+
+def test_a_shuffle_from_the_generator_that_the_model_uses_too():
+    class Shuffled(IterableDataset):
+        def __iter__(self):
+            for value in torch.randperm(9):
+                yield (value,)
+
+    def run(state):
+        loader = ZmqLoader(Shuffled(), 2)
+        loader.load_state_dict(state) if state else None
+        batches, steps = iter(loader), []
+        torch.rand(0 if state else 5)
+        for batch in batches:
+            steps.append((plain(batch), torch.rand(()).item(), loader.state_dict()))
+        return steps
+
+    whole = run(None)
+    assert [step[:2] for step in run(whole[1][2])] == [step[:2] for step in whole[2:]]
+
+
+class Made(IterableDataset):
+    """Has no state, and gives what a function returns."""
+
+    def __init__(self, function):
+        self.function = function
+
+    def __iter__(self):
+        return iter(self.function())
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize(
+    ("samples", "message"),
+    [
+        (lambda: [(7, n + 1) for n in range(9)], r"sample\[1\] is not what it was"),
+        (lambda: [(7, n) for n in range(3)], "gave 3 samples in place of 4"),
+    ],
+)
+def test_a_stream_that_gives_other_samples_is_refused(workers, samples, message):
+    first = ZmqLoader(Made(lambda: [(7, n) for n in range(9)]), 2, num_workers=workers)
+    second = ZmqLoader(Made(samples), 2, num_workers=workers)
+    second.load_state_dict(midway(first))
+    with pytest.raises(ZmqLoaderError, match=message):
+        next(iter(second))
+
+
+def test_only_other_noise_on_the_same_samples_is_a_warning():
+    def noise():
+        return torch.from_numpy(np.random.default_rng().random(3))
+
+    first, second = (ZmqLoader(Made(lambda: [(n, noise()) for n in range(6)]), 2) for _ in "12")
+    second.load_state_dict(midway(first))
+    with pytest.warns(UserWarning, match=r"same order, but sample\[1\] is not"):
+        assert [numbers.tolist() for numbers, _ in second] == [[4, 5]]
+    first, second = (ZmqLoader(Made(lambda: [(7, noise()) for _ in range(6)]), 2) for _ in "12")
+    second.load_state_dict(midway(first))
+    with pytest.raises(ZmqLoaderError, match="would repeat some samples"):
+        iter(second)
+
+
+class Numbers(IterableDataset):
+    """Each worker goes on from `given`, in its own hundred."""
+
+    def __init__(self, given=0, gate=None):
+        self.given, self.gate = given, gate
+
+    def __iter__(self):
+        worker = get_worker_info().id if get_worker_info() else 0
+        if worker and self.gate:
+            block_until(self.gate)
+        while self.given < 20:
+            self.given += 1
+            yield 100 * worker + self.given - 1
+        self.given = 0
+
+    def state_dict(self):
+        return {"given": self.given}
+
+    def load_state_dict(self, state):
+        self.given = state["given"]
+
+
+def numbers(batches):
+    return [number for batch in batches for number in batch.tolist()]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize(("place", "taken"), [(12, None), (12, 0), (12, 1), (19, 1)])
+def test_a_place_that_the_user_has_set_is_saved(workers, place, taken):
+    first, second = (ZmqLoader(Numbers(n), 2, num_workers=workers) for n in (place, 0))
+    before = [] if taken is None else numbers(itertools.islice(first, taken))
+    second.load_state_dict(through_a_file(first.state_dict()))
+    assert before + numbers(second) == list(range(place, 20))
+
+
+@pytest.mark.parametrize("starts", [False, True])
+def test_a_place_that_the_user_has_set_between_epochs_is_saved(starts):
+    first, second = ZmqLoader(Numbers(), 2), ZmqLoader(Numbers(), 2)
     list(first)
-    state, expected = first.state_dict(), [draws.tolist() for _, draws in first]
-    second.load_state_dict(state)
-    assert [draws.tolist() for _, draws in second] == expected
+    first.dataset.load_state_dict({"given": 16})
+    iter(first) if starts else None
+    second.load_state_dict(first.state_dict())
+    assert numbers(second) == [16, 17, 18, 19]
+
+
+def test_set_epoch_after_loading_has_its_effect():
+    class WithEpoch(Restarting):
+        epoch = 0
+
+        def __iter__(self):
+            return ((self.epoch, value) for (value,) in super().__iter__())
+
+        def state_dict(self):
+            return {**super().state_dict(), "epoch": self.epoch}
+
+        def load_state_dict(self, state):
+            super().load_state_dict(state)
+            self.epoch = state["epoch"]
+
+    def set_epoch(loader, epoch):
+        loader.dataset.epoch = epoch
+
+    assert_resumes(lambda: ZmqLoader(WithEpoch(), 2), {}, {}, set_epoch=set_epoch)
+
+
+def skip_two(_):
+    get_worker_info().dataset.given += 2
+
+
+def test_a_worker_that_has_not_produced_keeps_its_place(workers, tmp_path):
+    arguments = {**workers, "num_workers": 2, "in_order": False, "worker_init_fn": skip_two}
+    first = ZmqLoader(Numbers(10, tmp_path / "go"), 2, **arguments)
+    batches, second = iter(first), ZmqLoader(Numbers(), 2, **arguments)
+    before = numbers([next(batches)])
+    second.load_state_dict(first.state_dict())
+    (tmp_path / "go").touch()
+    first.close()
+    assert sorted(before + numbers(second)) == [*range(12, 20), *range(112, 120)]
+
+
+class Restarting(IterableDataset):
+    """Starts over at each iter(), unless it has just been given a state."""
+
+    given = start = 0
+
+    def __iter__(self):
+        self.given, self.start = self.start, 0
+        for value in my_samples()[self.given :]:
+            self.given += 1
+            yield (value,)
+
+    def state_dict(self):
+        return {"given": self.given}
+
+    def load_state_dict(self, state):
+        self.start = state["given"]
+
+
+class Carrying(IterableDataset):
+    """Has no state, but counts its epochs and shuffles a list in place."""
+
+    def __init__(self):
+        self.epoch, self.files = 0, list("abcdefg")
+
+    def __iter__(self):
+        self.epoch += 1
+        random.shuffle(self.files)
+        for value, name in zip(my_samples(), self.files, strict=False):
+            yield value, ord(name), self.epoch
+
+
+@pytest.mark.parametrize("kind", [Rewinding, Restarting, Carrying])
+@pytest.mark.parametrize(
+    "arguments", [{}, {"num_workers": 2, "persistent_workers": True, "prefetch_factor": 1}], ids=str
+)
+def test_at_the_start_of_an_epoch_after_whole_and_broken_off_ones(kind, arguments):
+    seed_all(0)
+    first, cases = ZmqLoader(kind(), 2, **arguments), []
+    for length in 1, 2, None, 0, None:
+        batches = iter(first)
+        state = first.state_dict()
+        cases.append((state, length, list(map(plain, itertools.islice(batches, length)))))
+    for state, length, expected in cases[1:3] + cases[4:]:
+        seed_all(99)
+        with ZmqLoader(kind(), 2, **arguments) as second:
+            second.load_state_dict(through_a_file(state))
+            iter(second)  # An iterator that is dropped unused changes nothing.
+            assert list(map(plain, itertools.islice(second, length))) == expected
+
+
+def test_a_datapipe_resumes():
+    def make():
+        pipe = IterableWrapper(range(9)).shuffle(buffer_size=4).sharding_filter().batch(1)
+        return ZmqLoader(pipe.map(tuple), 2, num_workers=1, persistent_workers=True)
+
+    assert_resumes(make, {}, {}, every=5)
 
 
 def test_a_state_dict_that_raises_does_not_stop_training():

@@ -9,39 +9,74 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
+import msgpack
+
 from zmqloader._codec.buffers import Rows
 from zmqloader._wire.messages import Report
 
 Seeding = Literal["batch", "sample", "worker"]
-STATE_SKIPPED = b"-"  # sent in place of a stream's state that was not saved, to save time
+TO_THE_END = -1  # stands for the number of batches in an epoch that was read to its end
 
 _short_repr = reprlib.Repr()
 _short_repr.maxlist = _short_repr.maxtuple = 64
 
 
+class StreamNews(NamedTuple):
+    """What a batch tells about the position of its iterable dataset. streams.py has the terms."""
+
+    state: bytes  # the state after the batch, or empty if none was saved
+    origin: bytes = b""  # comes with an epoch's first batch, unless the history is needed instead
+    digest: bytes = b""  # of the epoch's samples so far, if the dataset has no state
+
+    def pack(self) -> bytes:
+        packed: bytes = msgpack.packb(self)
+        return packed
+
+    @classmethod
+    def of(cls, report: Report) -> "StreamNews":
+        return cls(*msgpack.unpackb(report.stream))
+
+
 class StreamPosition(NamedTuple):
     """A position in one worker's copy of an iterable dataset.
 
-    To get there, a worker loads `state`, reads to the end of the dataset `ends_since` times, and
-    then reads `batches_since` batches. Saved states hold these fields in this order.
+    To get there, a worker loads `state` and reads the `earlier_epochs`. It then begins the current
+    epoch from `origin`, unless `state` is from that epoch, and reads `batches_since` batches or to
+    the end. Saved states hold these fields in this order.
 
     No state is saved once a dataset has run out. Some datasets have gone back to their start by
     then and some have not, so the meaning of such a state would be unknown. The last few samples
     are read again instead.
     """
 
-    state: bytes = b""  # saved after a full batch, or empty for the very start
-    ends_since: int = 0  # how often the dataset has run out since that state
+    state: bytes = b""  # saved after a full batch, or an earlier epoch's origin, or empty
+    ends_since: int = 0  # how often the dataset has run out since the epochs in `history`
     is_over: bool = False  # the last of those ends was in the current epoch
-    batches_since: int = 0  # the batches made since that state, or since the last end
+    batches_since: int = 0  # the batches made since that state, or since this epoch began
+    history: tuple[int, ...] = ()  # the batches since that state, in each epoch that has been left
+    origin: bytes = b""  # empty if the epoch begins wherever the dataset is
+    digest: bytes = b""  # as in StreamNews
 
-    def after(self, report: Report) -> "StreamPosition | None":
-        """Return the position after the next batch, or None if the dataset has no state."""
+    @property
+    def earlier_epochs(self) -> tuple[int, ...]:
+        """How many batches to read in each epoch before the current one."""
+        return self.history + (TO_THE_END,) * (self.ends_since - self.is_over)
+
+    def after(self, report: Report) -> "StreamPosition":
+        """Return the position after the next batch."""
+        news = StreamNews.of(report)
+        if news.state:
+            return StreamPosition(news.state)
+        old = StreamPosition(origin=news.origin) if news.origin else self
         if report.ran_out:
-            return StreamPosition(self.state, self.ends_since + 1, True)
-        if report.stream == STATE_SKIPPED:
-            return self._replace(batches_since=self.batches_since + 1)
-        return StreamPosition(report.stream) if report.stream else None
+            ends = old.ends_since + 1
+            return old._replace(ends_since=ends, is_over=True, batches_since=0, digest=news.digest)
+        return old._replace(batches_since=old.batches_since + 1, digest=news.digest)
+
+    def restarted_after(self, batches: int) -> "StreamPosition":
+        """Return the start of the next epoch, if this one is left with that `batches_since`."""
+        state = self.state if self.state or self.earlier_epochs else self.origin
+        return StreamPosition(state, history=(*self.earlier_epochs, batches))
 
 
 @dataclass(frozen=True)

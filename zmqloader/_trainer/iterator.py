@@ -11,12 +11,15 @@ from torch.utils.data import DataLoader, IterDataPipe
 
 from zmqloader._base import torch_private
 from zmqloader._base.errors import warn
+from zmqloader._fetch.job import StreamPosition
+from zmqloader._fetch.stream_tracker import StreamTracker
 from zmqloader._trainer.batch import LoadedBatch
 from zmqloader._trainer.engine.device import Staged
 from zmqloader._trainer.engine.epochs import InProcessEpoch, WorkerEpoch
 from zmqloader._trainer.resources import Resources
-from zmqloader._trainer.resume.history import open_epoch
+from zmqloader._trainer.resume.opening import open_epoch
 from zmqloader._trainer.resume.replay import how_to_replay
+from zmqloader._trainer.resume.trainer_copy import is_placed_on_loading, restore_collate_fn
 from zmqloader._trainer.settings import EpochStart, Options, read_job, read_settings
 
 
@@ -72,29 +75,44 @@ class BatchIterator:
         self._history, self._recorders = resources.history, resources.recorders
         self._on_device = 0.0  # seconds spent on pinning and copying since the last batch
 
+        if self._history.loaded_state and self._settings.stateful and self._settings.persistent:
+            self._engines.close()  # Workers that an unused iterator started have read ahead.
         self._epoch_run = current = open_epoch(
             loader, self._history, self._engines, self._settings, self._seed_group
         )
         job, batch_indices = self._job, current.batch_indices()
-        positions = tuple(current.position.bookmarks)
+        current.collate_fn = job.collate_fn
+        if (state := self._history.loaded_state) and state.place:
+            restore_collate_fn(job, state.place)
         if self._settings.has_workers:
             can_replay = job.seeding != "worker" and hasattr(loader, "replay")
             hint = partial(how_to_replay, current.epoch, current.seed) if can_replay else None
             engine = self._engines.borrow(self._settings, pinning)
             self._epoch = WorkerEpoch(self._engines, engine, float(loader.timeout), hint)
-            engine.begin(
-                job, EpochStart(current.seed, current.position.turn, positions), batch_indices
-            )
+            current.trackers = tuple(map(StreamTracker, current.position.bookmarks))
+            start = EpochStart(current.seed, current.position.turn, current.trackers)
+            engine.begin(job, start, batch_indices)
         else:
-            # Unless a state has been loaded, the dataset itself is at its position already.
-            position = positions[0] if positions and self._history.loaded_state else None
-            self._epoch = InProcessEpoch(
-                job, current.seed, batch_indices, current.shared_seed, position
-            )
-            current.in_process_stream = weakref.ref(self._epoch.stream) if job.iterable else None
+            self._epoch = InProcessEpoch(job, current.seed, batch_indices)
+            if job.iterable:
+                self._start_stream(self._epoch)
         self._recorders.replacements.start_epoch()
         self._recorders.recorder.start_epoch(perf_counter() - started)
         self._left_at: float | None = None  # when __next__ last returned to the loop
+
+    def _start_stream(self, epoch: InProcessEpoch) -> None:
+        """Start an IterableDataset in this process, and note where it has started."""
+        current, state = self._epoch_run, self._history.loaded_state
+        place, (position,) = self._history.place_of(self._job.dataset), current.position.bookmarks
+        # Unless a state has been loaded, the dataset itself is at its position already.
+        must_move = state is not None and not is_placed_on_loading(state)
+        epoch.start_stream(place, position if must_move else StreamPosition(), current.shared_seed)
+        if (origin := epoch.stream.origin) and not position.origin:
+            position = position if place.needs_history else StreamPosition()
+            current.position.bookmarks[0] = position = position._replace(origin=origin)
+        epoch.tracker = StreamTracker(position)
+        epoch.repeats_a_batch = bool(state and state.looks_ahead and state.mid_epoch)
+        current.trackers, current.in_process_stream = (epoch.tracker,), weakref.ref(epoch.stream)
 
     def __iter__(self) -> "BatchIterator":
         return self

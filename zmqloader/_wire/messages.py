@@ -13,7 +13,7 @@ import msgpack
 
 from zmqloader._base.errors import PoolError
 
-PROTOCOL_VERSION = 3
+PROTOCOL_VERSION = 4
 PYTHON_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
 PING_SECONDS = 1.0  # the time between ticks, at which each side does its regular work
 ANY_WORKER = -1  # the `worker` of a task that is not pinned to one
@@ -240,7 +240,7 @@ class Report(NamedTuple):
     slowest: float  # the slowest sample's seconds, or 0 if the samples were not timed one by one
     slowest_at: int  # that sample's position in the batch, or -1 if it is not in a batch
     replaced: list[list[str]]  # the name and the error of each sample that was replaced
-    stream: bytes  # an iterable dataset's state after this batch, or b"-" if it was not taken
+    stream: bytes  # an iterable dataset's packed StreamNews, or b"" for a map-style dataset
     ran_out: bool  # whether the iterable dataset ran out during this batch
 
 
@@ -289,6 +289,7 @@ class Exhausted(NamedTuple):
     """A worker tells the trainer that its copy of an iterable dataset has no more batches."""
 
     ticket: int
+    next_origin: bytes = b""  # what the copy's next epoch starts from, if that can be told
 
 
 Unsigned = Hello | Challenge | Refused

@@ -88,7 +88,8 @@ class BatchMaker:
             self._started = self._started or self._start(task)
             description, payloads, report = self._make(self._started, task)
         except EndOfStream:
-            return Exhausted(task.ticket), []
+            stream = self._started.fetcher.stream if self._started else None
+            return Exhausted(task.ticket, stream.next_origin() if stream else b""), []
         except StepFailed as failure:
             where = (
                 f", in zmqloader worker {self._id} (pid {os.getpid()} on {socket.gethostname()})"

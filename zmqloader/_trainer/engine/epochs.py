@@ -16,11 +16,15 @@ from zmqloader._base.errors import PoolError
 from zmqloader._codec.buffers import BufferPool
 from zmqloader._codec.encoder import AsTensor, Stack
 from zmqloader._codec.failures import add_context, restore_failure
+from zmqloader._codec.pickling import global_generators
 from zmqloader._fetch.collate import Collator
+from zmqloader._fetch.dataset_place import DatasetPlace
 from zmqloader._fetch.fetcher import Fetcher, StepFailed
+from zmqloader._fetch.generators import restored, set_states
 from zmqloader._fetch.job import Job, StreamPosition
 from zmqloader._fetch.progress import Progress
 from zmqloader._fetch.seeding import BatchSeed
+from zmqloader._fetch.stream_tracker import StreamTracker
 from zmqloader._fetch.streams import EndOfStream
 from zmqloader._trainer.batch import BatchIndices, BatchTiming, LoadedBatch
 from zmqloader._trainer.engine.decoder import decode_batch
@@ -95,14 +99,7 @@ class WorkerEpoch:
 class InProcessEpoch:
     """An epoch without workers, which makes each batch in this process when it is asked for."""
 
-    def __init__(
-        self,
-        job: Job,
-        seed: EpochSeed,
-        sampler: Iterator[BatchIndices],
-        shared_seed: int | None = None,
-        position: StreamPosition | None = None,
-    ) -> None:
+    def __init__(self, job: Job, seed: EpochSeed, sampler: Iterator[BatchIndices]) -> None:
         self.failed: int | None = None
         self._seed = seed
         self._sampler = sampler
@@ -111,11 +108,28 @@ class InProcessEpoch:
         if isinstance(job.dataset, IterDataPipe | MapDataPipe):
             graph_settings.apply_sharding(job.dataset, *torch_private.datapipe_world())
         self.stream = self._fetcher.stream
-        if job.iterable:
-            with _explained(0):
-                self._fetcher.start_stream(position or StreamPosition(), shared_seed)
+        self.tracker: StreamTracker | None = None  # None for a map-style dataset
+        # The saved run had made the stream's next batch, which a framework had fetched ahead.
+        self.repeats_a_batch = False
+
+    def start_stream(
+        self, place: DatasetPlace, position: StreamPosition, shared_seed: int | None
+    ) -> None:
+        """Bring an IterableDataset to `position`. The caller then sets `tracker`."""
+        self.stream.place = place
+        with _explained(0):
+            self._fetcher.start_stream(position, shared_seed)
 
     def next_batch(self) -> LoadedBatch:
+        if not self.repeats_a_batch:
+            return self._make_batch()
+        # The trainer's generators were saved after that batch's draws.
+        self.repeats_a_batch = False
+        with restored(global_generators().values()):
+            set_states(global_generators(), self.stream.caught_up_with)
+            return self._make_batch()
+
+    def _make_batch(self) -> LoadedBatch:
         batch_indices = next(self._sampler)
         self.failed = batch_indices.number
         if batch_indices.error is not None:
@@ -128,8 +142,16 @@ class InProcessEpoch:
                 )
         except EndOfStream:
             self.failed = None
+            if self.tracker:
+                self.tracker.record_end()
             raise StopIteration from None
+        except BaseException:
+            if self.tracker:
+                self.tracker.record(None)
+            raise
         self.failed = None
+        if self.tracker:
+            self.tracker.record(report)
         return LoadedBatch(batch, batch_indices, report, BatchTiming())
 
     def next_batch_if_ready(self) -> LoadedBatch | None:

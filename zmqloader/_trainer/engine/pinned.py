@@ -6,7 +6,7 @@ take a lost one's place in two cases:
 
 - The lost one had made nothing yet, so the new one starts in the same way.
 - It was reading a stream that has `state_dict`. The new one goes on after the last batch that came.
-  If the state is known to be incomplete, the new one reads up to there from the stream's start.
+  If the state is known to be incomplete, the new one reads up to there from the epoch's start.
 """
 
 import logging
@@ -17,8 +17,9 @@ from typing import Any, TypeVar
 
 from zmqloader._base.clock import AwakeClock
 from zmqloader._base.errors import PoolError
-from zmqloader._fetch.job import Job, StreamPosition
-from zmqloader._fetch.streams import has_incomplete_state
+from zmqloader._fetch.job import Job, StreamNews, StreamPosition
+from zmqloader._fetch.stream_parts import has_incomplete_state
+from zmqloader._fetch.stream_tracker import StreamTracker
 from zmqloader._schedule.scheduler import MAX_CRASHES, MAX_LOSSES, PendingBatch, Scheduler
 from zmqloader._store.records import deserialize
 from zmqloader._trainer.engine.receiver import IncomingBatch, Receiver
@@ -32,10 +33,6 @@ _STREAM_REMEDY = (
     "No other worker can take its place, because the IterableDataset's position is not known. Give "
     "the dataset state_dict() and load_state_dict(), and a new worker will go on where it stopped."
 )
-_BUFFER_REMEDY = (
-    "No other worker can take its place, because the stream's state leaves out its shuffle buffer. "
-    "With persistent_workers=False, a new worker can read the epoch again up to where it stopped."
-)
 _SEEDING_REMEDY = (
     "Under seeding='worker' no other worker can take its place. With seeding='batch', or "
     "`zmqloader run --seeding batch`, any worker can make any batch."
@@ -47,9 +44,9 @@ class PinnedWorker:
     """One worker, where it runs, and how a new one would start in its place."""
 
     id: int
-    is_stream: bool
-    has_incomplete_state: bool
-    position: StreamPosition | None = None  # where a new worker would start, if one can
+    has_state: bool  # its stream is known to have a state, even if that is incomplete
+    tracker: StreamTracker | None = None  # None for a map-style dataset
+    has_history: bool = False  # a new worker without a state would make other batches
     place: Any = None  # the local worker group or a pool's connection, or None if it has none yet
     is_started: bool = False  # whether its place has been sent a task for it
     is_finished: bool = False  # whether its stream has run out in this epoch
@@ -60,30 +57,33 @@ class PinnedWorker:
     losses: int = 0
 
     @property
+    def position(self) -> StreamPosition:
+        """Where a new worker would start."""
+        return self.tracker.position if self.tracker else StreamPosition()
+
+    @property
     def is_replaceable(self) -> bool:
-        if self.position is None:
+        # In place of a state that cannot be saved, there is a sentence that says why.
+        if self.position.state and isinstance(deserialize(self.position.state), str):
             return False
-        # In place of a state that cannot be saved, a worker sends a sentence that says why.
-        return not self.position.state or not isinstance(deserialize(self.position.state), str)
+        return self.has_state or not self.has_history
 
     def record(self, report: Report | None) -> None:
         """Note the worker's next batch. `report` is None if it raised an error."""
-        self.crashes = self.losses = 0
-        if report is None or not self.is_stream:
-            self.position = None
-            return
-        self.is_finished = report.ran_out
-        if not self.has_incomplete_state:
-            position = (self.position or StreamPosition()).after(report)
-            self.position = position if position and position.state else None
-        elif self.position is not None:
-            self.position = self.position._replace(batches_since=self.position.batches_since + 1)
+        self.crashes, self.losses, self.has_history = 0, 0, True
+        if self.tracker:
+            self.tracker.record(report)
+            if report is not None:
+                self.is_finished = report.ran_out
+                self.has_state |= not StreamNews.of(report).digest
 
     def lose(self, cause: str, crashed: bool) -> None:
         self.place, self.is_started, self.cause = None, False, cause
         self.is_loss_logged = False
-        if crashed and not self.is_stream:  # A new one would only crash in the same way.
-            self.position = None
+        if self.tracker:
+            self.tracker.forget_open_tasks()
+        elif crashed:  # A new one would only crash in the same way.
+            self.has_history = True
         self.crashes += crashed
         self.losses += 1
 
@@ -97,19 +97,19 @@ class PinnedWorker:
                 f"it. The last time, {self.cause}"
             )
         if not self.is_replaceable:
-            remedy = _STREAM_REMEDY if self.is_stream else _SEEDING_REMEDY
-            remedy = _BUFFER_REMEDY if self.has_incomplete_state else remedy
+            remedy = _STREAM_REMEDY if self.tracker else _SEEDING_REMEDY
             raise PoolError(f"zmqloader lost worker {self.id}: {self.cause}\n{remedy}")
 
     def start(self) -> bytes:
-        """Return the `start` field of the worker's next task."""
+        """Count the worker's next task, and return its `start` field."""
+        if self.tracker:
+            self.tracker.count_task()
         if self.is_started:
             return b""
         if self.cause and not self.is_loss_logged:
-            has_state = self.position and self.position.state
-            how = (
-                "from its last state_dict()" if has_state else "from the beginning, and catches up"
-            )
+            how = "from its last state_dict()"
+            if not self.position.state:
+                how = "from the beginning, and catches up"
             cause = self.cause.partition(". Its stack")[0].rstrip(".")
             logger.warning("zmqloader lost worker %d: %s. A new one starts %s", self.id, cause, how)
         self.is_started, self.cause = True, ""
@@ -132,19 +132,17 @@ class PinnedWorkers:
     def at(self, place: object) -> list[PinnedWorker]:
         return [worker for worker in self.workers if worker.place is place]
 
-    def begin(self, job: Job, count: int, first: int, positions: Sequence[StreamPosition]) -> None:
+    def begin(self, job: Job, count: int, first: int, trackers: Sequence[StreamTracker]) -> None:
         """Start an epoch with new workers, unless there are persistent ones.
 
-        `positions` is empty unless the dataset is iterable.
+        `trackers` is empty unless the dataset is iterable.
         """
         if not self.workers:
             is_incomplete = job.iterable and has_incomplete_state(job.dataset)
-            self.workers = [PinnedWorker(n, job.iterable, is_incomplete) for n in range(count)]
+            self.workers = [PinnedWorker(n, is_incomplete) for n in range(count)]
         for worker in self.workers:
-            position = positions[worker.id] if positions else StreamPosition()
-            has_history = worker.is_started or (worker.cause and worker.position is None)
-            is_known = position.state and not worker.has_incomplete_state
-            worker.position = position if is_known or not has_history else None
+            worker.tracker = trackers[worker.id] if trackers else None
+            worker.has_history |= worker.is_started
             worker.is_finished, worker.unsent = False, []
         for offset in range(count):
             self._scheduler.set_source((first + offset) % count, 1, 1, self._clock.now())
@@ -168,6 +166,8 @@ class PinnedWorkers:
         worker = self.workers[worker_id]
         if isinstance(outcome, Exhausted):
             worker.is_finished = True
+            if worker.tracker:
+                worker.tracker.record_end(outcome.next_origin)
             self._scheduler.retire(worker_id)
         else:
             worker.record(

@@ -7,9 +7,12 @@ checks the state and leaves it in the loader's `History`. The next `iter(loader)
 sampler back to the saved position, without reading any sample. An IterableDataset has no indices,
 so each worker's copy of it saves and restores its own position: see `_fetch/streams.py`.
 
-- history.py is the place to start: `History.save`, `History.load`, and `open_epoch` for `iter()`.
+- history.py is the place to start: it has `History.save` and `History.load`.
+- opening.py chooses an epoch's seed and its first batch at each `iter()`.
 - state.py defines what a state holds, and builds one from the current epoch.
 - state_checks.py refuses a state that is damaged, or that does not fit the loader.
+- data_identity.py describes a dataset's parts, so that a state is refused on other data.
+- trainer_copy.py saves and restores the trainer's own copy of an IterableDataset.
 - epoch_run.py tracks which of an epoch's batches the loop has taken.
 - index_stream.py runs the sampler, and brings it back to a saved position.
 - sampler_state.py saves and restores a sampler's generators, epoch counters and own state.

@@ -9,11 +9,13 @@ import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import count, repeat
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from zmqloader._fetch.job import StreamPosition
+from zmqloader._fetch.stream_tracker import StreamTracker
 from zmqloader._fetch.streams import Stream
 from zmqloader._trainer.batch import BatchIndices
+from zmqloader._trainer.resume.data_identity import DataIdentity
 from zmqloader._trainer.resume.index_stream import IndexStream
 from zmqloader._trainer.settings import EpochSeed
 from zmqloader._wire.messages import Report
@@ -40,6 +42,10 @@ class Position:
         # worker with that worker's position and `turn` from before the batch.
         self._last_number: int | None = None
         self._last_stream: tuple[int, StreamPosition, int] | None = None
+
+    @property
+    def taken(self) -> int:
+        return self.done + len(self.ahead)
 
     def is_untaken(self, number: int) -> bool:
         return number >= self.done and number not in self.ahead
@@ -68,18 +74,6 @@ class Position:
             earlier.bookmarks[worker] = stream_position
         return earlier
 
-    def next_stream_positions(self) -> list[StreamPosition]:
-        """Return where each copy of an IterableDataset starts, if it lives on into the next epoch.
-
-        The copies start afresh if the loop left this epoch early, or if their positions are not
-        known.
-        """
-        if not self.finished or self.obstacle:
-            return [StreamPosition()] * len(self.bookmarks)
-        return [
-            StreamPosition(one.state, one.ends_since + (not one.is_over)) for one in self.bookmarks
-        ]
-
     def _advance_stream(self, report: Report | None) -> None:
         """Move the position of the worker that made a batch to the end of that batch."""
         if report is None:
@@ -88,13 +82,7 @@ class Position:
         old = self.bookmarks[report.worker]
         self._last_stream = report.worker, old, self.turn
         self.turn = (report.worker + 1) % len(self.bookmarks)
-        if (new := old.after(report)) is not None:
-            self.bookmarks[report.worker] = new
-        else:
-            self.obstacle = (
-                "neither the IterableDataset nor its iterator has state_dict() and "
-                "load_state_dict()"
-            )
+        self.bookmarks[report.worker] = old.after(report)
 
 
 class SeedPolicy(NamedTuple):
@@ -108,6 +96,14 @@ class SeedPolicy(NamedTuple):
 
 
 @dataclass
+class Unchanging:
+    """The fields that all of an epoch's states share. Only the first state works them out."""
+
+    data: DataIdentity | None = None
+    place: dict[str, Any] | None = None
+
+
+@dataclass
 class EpochRun:
     """One iteration over a loader: its seeds, its indices, and how far the loop has got."""
 
@@ -118,16 +114,29 @@ class EpochRun:
     position: Position
     seed_policy: SeedPolicy
     load_count: int  # how often the loader had loaded a state when this began
+    has_workers: bool
+    taken_before: int  # the batches that the loop had taken before this epoch was resumed
     last_asked: int | None = None  # the number of the last batch, delivered or failed
     failed: bool = False  # that batch raised, and counts as taken only if the loop goes on
-    in_process_stream: weakref.ref[Stream] | None = (
-        None  # set for an IterableDataset without workers
-    )
+    # These three are for an IterableDataset. It has a tracker for each copy.
+    trackers: tuple[StreamTracker, ...] = ()
+    in_process_stream: weakref.ref[Stream] | None = None
+    collate_fn: Any = None
+    unchanging: Unchanging = field(default_factory=Unchanging)  # shared with any shallow copy
 
     @property
     def is_peek(self) -> bool:
         """Whether at most one batch was taken, as by `next(iter(loader))`. That is no epoch."""
-        return self.position.done + len(self.position.ahead) <= 1 and not self.position.finished
+        return self.position.taken <= 1 and not self.position.finished
+
+    @property
+    def is_resumed_peek(self) -> bool:
+        """The same, but leaving out the batches that were taken before the epoch was resumed."""
+        return self.position.taken - self.taken_before <= 1 and not self.position.finished
+
+    def next_stream_positions(self) -> list[StreamPosition]:
+        """Return where each copy of an IterableDataset starts, if it lives on to the next epoch."""
+        return [tracker.next_start() for tracker in self.trackers]
 
     def batch_indices(self) -> Iterator[BatchIndices]:
         """Return what goes into the task of each batch that is still to be made."""

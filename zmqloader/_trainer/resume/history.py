@@ -1,26 +1,19 @@
-"""Keeps track of a loader's epochs, and begins each one: afresh, or from a loaded state.
+"""Keeps track of a loader's epochs.
 
-`History` holds what one epoch leaves for the next, and saves and loads states. `open_epoch` uses it
-at each `iter(loader)` to choose the epoch's seed and its first batch. An iterator that gives at
-most one batch, as in `next(iter(loader))`, is called a peek, and does not count as an epoch.
+`History` holds what one epoch leaves for the next, and saves and loads states. An iterator that
+gives at most one batch, as in `next(iter(loader))`, is called a peek, and is no epoch.
 """
 
-import copy
 import dataclasses
 from typing import Any, NamedTuple
 
-import torch
-from torch.utils.data import IterableDataset, IterDataPipe
-
-from zmqloader._base import torch_private
 from zmqloader._base.errors import warn
+from zmqloader._fetch.dataset_place import DatasetPlace
 from zmqloader._fetch.generators import restored
-from zmqloader._fetch.job import StreamPosition
-from zmqloader._trainer.engine.engine import Engines
-from zmqloader._trainer.resume.epoch_run import EpochRun, Position, SeedPolicy
+from zmqloader._trainer.resume.data_identity import identify_data
+from zmqloader._trainer.resume.epoch_run import EpochRun, SeedPolicy
 from zmqloader._trainer.resume.index_stream import (
     IndexStream,
-    NotRepeatable,
     SamplerRecord,
     fingerprint,
 )
@@ -28,15 +21,16 @@ from zmqloader._trainer.resume.lightning import LightningProgress
 from zmqloader._trainer.resume.sampler_state import SamplerConditions, SamplerParts
 from zmqloader._trainer.resume.state import LoaderSetup, State, state_of
 from zmqloader._trainer.resume.state_checks import check_state_fits
-from zmqloader._trainer.sampler.ranks import rank_and_size
-from zmqloader._trainer.settings import EpochSeed, Settings
+from zmqloader._trainer.resume.trainer_copy import (
+    restore_trainer_copy,
+    save_trainer_copy,
+    with_trainer_copy,
+)
+from zmqloader._trainer.settings import EpochSeed
 from zmqloader._wire.messages import Report
 
 _MAX_PAST_BYTES = 64 << 20  # the limit on what is remembered of past epochs, for replay()
 _USUAL_EPOCH_BYTES = 8 << 10  # the size of a PastEpoch, not counting a sampler's own state
-# seeding="sample" draws one base seed for all epochs. A later draw would depend on how many random
-# numbers the model has used, and so on the batch size.
-_SAMPLE_POLICY = SeedPolicy(keeps_seed=True, opens_twice=False)
 
 
 class PastEpoch(NamedTuple):
@@ -70,6 +64,7 @@ class History:
         self._globals_used: set[str] = set()
         self._last_order: str | None = None  # identifies the last epoch's order
         self._has_warned = False  # of a missing set_epoch()
+        self._place: DatasetPlace | None = None
 
     def __reduce__(self) -> tuple[type, tuple[int, State | None]]:
         return History, (self.iter_calls, self.loaded_state)
@@ -80,6 +75,12 @@ class History:
         if self.current is None:
             return self.loaded_state.epoch if self.loaded_state else 0
         return self.current.epoch + (not self.current.is_peek)
+
+    def place_of(self, dataset: Any) -> DatasetPlace:
+        """Return the place of the trainer's copy of an IterableDataset. It outlives the epochs."""
+        if self._place is None or self._place.dataset is not dataset:
+            self._place = DatasetPlace(dataset)
+        return self._place
 
     def begin(self, current: EpochRun) -> None:
         """Make `current` the current epoch, and remember the previous one unless it was a peek."""
@@ -97,7 +98,8 @@ class History:
         That uses up a loaded state, and makes a batch that had raised an error count as taken.
         """
         if epoch_run is not self.current:
-            if self.current and self.current.is_peek and epoch_run.load_count == self.load_count:
+            is_after_peek = self.current and self.current.is_resumed_peek
+            if is_after_peek and epoch_run.load_count == self.load_count:
                 self.current = epoch_run  # the loop goes on after a peek that was made inside it
         elif self.loaded_state and not (
             self.loaded_state.looks_ahead and epoch_run.last_asked is None
@@ -134,13 +136,17 @@ class History:
         """
         if self.loaded_state is not None:
             return self.loaded_state
-        globals_used = set(parts.global_generators)
+        globals_used, dataset = set(parts.global_generators), parts._dataset
+        place = None if setup["streams"] is None else self.place_of(dataset)
         if (current := self.current) is None:
-            return State(setup, 0, self.iter_calls, parts.conditions(globals_used))
+            now, data = parts.conditions(globals_used), identify_data(dataset)
+            saved_place = None if place is None else save_trainer_copy(place)
+            return State(setup, 0, self.iter_calls, now, data=data, place=saved_place)
         current.index_stream.ensure_snapshot()
-        if setup["streams"] or (
-            setup["streams"] is None and "first" in current.index_stream.origin
-        ):
+        data = current.unchanging.data = current.unchanging.data or identify_data(dataset)
+        # Without workers, seeding="worker" lets the dataset draw from any global generator.
+        draws_here = setup["seeding"] == "worker" and not current.has_workers
+        if not draws_here and (place or "first" in current.index_stream.origin):
             # Either workers read an IterableDataset, or a map-style dataset's sampler has started.
             # In both cases we know which global generators the loader uses, and save only those.
             globals_used = (
@@ -151,11 +157,20 @@ class History:
         now = parts.conditions(globals_used)
         if lightning.epoch_is_over:  # Lightning calls set_epoch only after its first iter()
             now["epochs"] = parts.next_epochs()
-        return state_of(current, State(setup, 0, self.iter_calls, now), lightning)
+        start = State(setup, 0, self.iter_calls, now, data=data)
+        state = state_of(current, start, lightning, bool(place and place.needs_history))
+        return state if place is None else with_trainer_copy(state, current, place)
 
     def load(self, state: State, setup: LoaderSetup, parts: SamplerParts) -> None:
         """Check a state, restore what can be restored now, and keep it for the next `iter()`."""
-        state = check_state_fits(state, setup, parts)
+        state = check_state_fits(state, setup, parts, identify_data(parts._dataset))
+        if state.loses_draws:
+            warn(
+                "under seeding='worker' the samples resume in the right order, but their random "
+                "draws will differ from the first run's. With seeding='batch' they are the same."
+            )
+        if setup["streams"] is not None:
+            restore_trainer_copy(self.place_of(parts._dataset), state)
         # A sampler with its own state must finish the last epoch, as it did in the first run.
         if state.trail and not state.mid_epoch:
             with restored(parts.global_generators.values()):
@@ -175,6 +190,11 @@ class History:
         """
         if (state := self.loaded_state) is None:
             return None
+        dropped = self.current
+        is_here = dropped and dropped.position.bookmarks and not dropped.has_workers
+        if dropped and is_here and (state.mid_epoch or dropped.last_asked is not None):
+            # An iterator that the loop has not used has moved the trainer's copy of the stream.
+            restore_trainer_copy(self.place_of(parts._dataset), state)
         generators: SamplerConditions = {**state.now, "epochs": []}
         if state.mid_epoch and state.trail:
             saved = [state.now, *state.trail["origin"].values()]
@@ -184,7 +204,9 @@ class History:
                     "but set_epoch has since chosen another order. The rest of that epoch is "
                     "skipped. To finish it, start the loop at state['epoch']."
                 )
-                state = State(state.setup, state.epoch + 1, state.passes, generators)
+                state = State(
+                    state.setup, state.epoch + 1, state.passes, generators, data=state.data
+                )
                 parts.restore(generators)
         elif self.current is None:
             # This is the first iter() since the load. Note the generators, in case this iterator is
@@ -199,6 +221,8 @@ class History:
     def _remember(self, last: EpochRun) -> None:
         """Keep an epoch for `replay`, and forget the oldest ones if they take too much memory."""
         past = PastEpoch(last.seed, last.index_stream.sampler_record(None))
+        if (earlier := self._past_epochs.pop(last.epoch, None)) is not None:
+            self._past_bytes -= earlier.size
         self._past_epochs[last.epoch] = past
         self._past_bytes += past.size
         while self._past_bytes > _MAX_PAST_BYTES and len(self._past_epochs) > 1:
@@ -228,97 +252,3 @@ def _globals_used_by(index_stream: IndexStream) -> set[str]:
         name for conditions in index_stream.origin.values() for name in conditions["generators"]
     }
     return names & index_stream.parts.global_generators.keys()
-
-
-def open_epoch(
-    loader: Any, history: History, engines: Engines, settings: Settings, seed_group: Any
-) -> EpochRun:
-    """Begin the epoch for a new iterator, from the loaded state if there is one."""
-    parts = SamplerParts.of(loader, counts_repeats=settings.seeds_samples)
-    state = history.state_to_resume(parts)
-    seed_policy = SeedPolicy(settings.persistent, settings.has_workers)
-    base_seed, iter_number, last = engines.kept_seed(settings), history.iter_calls, history.current
-    # Follow the saved run's policy, so that a change of workers does not change the seeds.
-    fixed_policy = _SAMPLE_POLICY if settings.seeds_samples else history.seed_policy
-    if fixed_policy and not settings.stateful:
-        seed_policy = fixed_policy
-        base_seed = last.seed.base_seed if last and seed_policy.keeps_seed else None
-    if state is not None:
-        base_seed = state.seed[0] if state.seed and seed_policy.keeps_seed else None
-    if state is not None and state.mid_epoch and state.seed:
-        # Continue the saved epoch.
-        (base_seed, iter_number), shared_seed = state.seed, state.shared_seed
-        index_stream, position = _resume_index_stream(state, parts), copy.deepcopy(state.position)
-    else:
-        # Start a new epoch. Copies of an IterableDataset that outlived the last one carry on.
-        stream_positions = state.position.bookmarks if state else []
-        if last and (base_seed is not None or not settings.has_workers):
-            stream_positions = last.position.next_stream_positions()
-        copies = max(1, settings.num_workers) * isinstance(loader.dataset, IterableDataset)
-        stream_positions = (
-            list(stream_positions)
-            if len(stream_positions) == copies
-            else [StreamPosition()] * copies
-        )
-        index_stream, position = IndexStream(parts), Position(bookmarks=stream_positions)
-        base_seed, shared_seed = _open_and_draw_seeds(
-            loader, index_stream, base_seed, seed_policy, seed_group
-        )
-    engines.base_seed = base_seed
-    seed = EpochSeed(base_seed, iter_number, rank_and_size()[0])
-    current = EpochRun(
-        history.next_epoch,
-        seed,
-        shared_seed,
-        index_stream,
-        position,
-        seed_policy,
-        history.load_count,
-    )
-    history.begin(current)
-    return current
-
-
-def _resume_index_stream(state: State, parts: SamplerParts) -> IndexStream:
-    """Return the indices that were still to come, and leave the generators as at the save."""
-    assert state.trail is not None
-    index_stream, position = IndexStream(parts), copy.deepcopy(state.position)
-    try:
-        with restored(parts.global_generators.values()):
-            index_stream.resume(state.trail, position.done, position.is_untaken)
-    except NotRepeatable:
-        if not state.trail["anchor"]:
-            raise
-        warn("the sampler was given its state, but gives other indices than in the first run.")
-    parts.restore(state.now)
-    parts.is_random = state.sampler_is_random
-    return index_stream
-
-
-def _open_and_draw_seeds(
-    loader: Any,
-    index_stream: IndexStream,
-    base_seed: int | None,
-    seed_policy: SeedPolicy,
-    seed_group: Any,
-) -> tuple[int, int | None]:
-    """Start the sampler, and return the base seed and the shared seed.
-
-    This draws random numbers and calls iter() in the same order as DataLoader, so that the same
-    seed gives the same samples and leaves the generators in the same state.
-    """
-    shared_seed = _draw_shared_seed(loader, seed_group)
-    index_stream.open()
-    if base_seed is None:
-        base_seed = int(torch.empty((), dtype=torch.int64).random_(generator=loader.generator))
-        if seed_policy.opens_twice:
-            index_stream.open()
-            _draw_shared_seed(loader, seed_group)
-    return base_seed, shared_seed
-
-
-def _draw_shared_seed(loader: Any, seed_group: Any) -> int | None:
-    """Return the seed with which all ranks shuffle a DataPipe before they shard it, or None."""
-    if not isinstance(loader.dataset, IterDataPipe):
-        return None
-    return torch_private.draw_datapipe_seed(loader.generator, seed_group)

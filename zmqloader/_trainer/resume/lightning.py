@@ -6,8 +6,9 @@ Lightning changes those, they answer as if Lightning were not in use.
 
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 # The fit loop is looked for only this far up the stack, so add no calls between it and here.
@@ -36,15 +37,49 @@ def state_skipped_by_lightning(loader: Any) -> Any:
     """Return the loader's state from Lightning's checkpoint, if Lightning has not loaded it.
 
     Lightning loads no state that was saved at the end of an epoch. Without that state, the loader
-    would repeat the order of the first epoch.
+    would repeat the order of the first epoch. If Lightning has yet to restore its checkpoint, this
+    arranges for the state to be loaded when the fit loop starts.
     """
     with suppress(AttributeError, ValueError):
         loop = _lightning_caller("setup_data")
-        if loop._last_train_dl_reload_epoch == -math.inf:  # later loaders are not the saved ones
-            savers = [one for one in loop._combined_loader.flattened if hasattr(one, "state_dict")]
-            pairs = list(zip(savers, loop._combined_loader_states_to_load, strict=True))
-            return next((state for saver, state in pairs if saver is loader), None)
+        is_first = loop._last_train_dl_reload_epoch == -math.inf  # later ones were not saved
+        states = loop._combined_loader_states_to_load
+        loop.run = partial(_run_with_states, loop)
+        if is_first and _has_trained(loop):
+            loop._zmqloader_used_states = states
+            return next((state for saver, state in _with_savers(loop) if saver is loader), None)
     return None
+
+
+def _run_with_states(loop: Any) -> Any:
+    """Run the fit loop, after loading any states that it has restored since it made its iterator.
+
+    `trainer.estimated_stepping_batches`, for one, makes that iterator before the restore. Lightning
+    would then keep the iterator, and never load the states.
+    """
+    loop.setup_data()
+    states = loop._combined_loader_states_to_load
+    is_new = states is not getattr(loop, "_zmqloader_used_states", None)
+    loop._zmqloader_used_states = states
+    if states and is_new and _has_trained(loop) and loop._combined_loader is not None:
+        loop._load_combined_loader_states()  # This skips states from the end of an epoch.
+        with suppress(ValueError):
+            for saver, state in _with_savers(loop):
+                if isinstance(state, Mapping) and {"version", "details"} <= state.keys():
+                    saver.load_state_dict(state)
+        iter(loop._data_fetcher)
+    return type(loop).run(loop)
+
+
+def _has_trained(loop: Any) -> bool:
+    """Return False for the states that the Tuner saves and restores before any training."""
+    return bool(loop.epoch_progress.total.ready)
+
+
+def _with_savers(loop: Any) -> list[tuple[Any, Any]]:
+    """Pair each loader with its state. Raise ValueError unless each has one that is not loaded."""
+    savers = [one for one in loop._combined_loader.flattened if hasattr(one, "state_dict")]
+    return list(zip(savers, loop._combined_loader_states_to_load, strict=True))
 
 
 def _lightning_caller(method: str) -> Any:

@@ -16,6 +16,7 @@ from zmqloader._base import torch_private
 from zmqloader._base.errors import warn
 from zmqloader._fetch.job import StreamPosition
 from zmqloader._store.records import deserialize, serialize
+from zmqloader._trainer.resume.data_identity import DataIdentity, store_id
 from zmqloader._trainer.resume.epoch_run import EpochRun, Position, SeedPolicy
 from zmqloader._trainer.resume.index_stream import SamplerRecord
 from zmqloader._trainer.resume.lightning import LightningProgress
@@ -25,10 +26,6 @@ from zmqloader._trainer.sampler.seekable import as_seekable
 from zmqloader._trainer.settings import Options, length_of, seeding_of, unbatched
 
 STATE_VERSION = 1
-# The obstacle to an exact resume that seeding="worker" brings.
-_WORKER_SEEDING = (
-    "under seeding='worker' each worker has random states of its own, which are not saved"
-)
 
 
 class LoaderSetup(TypedDict):
@@ -60,13 +57,10 @@ def setup_of(loader: Any, options: Options) -> LoaderSetup:
             getattr(sampler, "rank", rank),
             getattr(sampler, "num_replicas", world_size),
         )
-    manifest = (
-        getattr(dataset, "_manifest", None) if hasattr(type(dataset), "_zmqloader_batch") else None
-    )
     size = getattr(batcher, "batch_size", None)
     return LoaderSetup(
         length=None if is_stream else length_of(dataset),
-        store=manifest and manifest.content_id,
+        store=store_id(dataset),
         sampler=type(sampler).__name__,
         batch_size=int(size) if isinstance(size, int | np.integer) else None,
         drop_last=bool(getattr(batcher, "drop_last", False)),
@@ -104,6 +98,15 @@ class State:
     obstacle: str = ""  # why the state cannot be resumed exactly, or "" if it can
     # The framework fetches one batch ahead, so asking for a batch does not mean using it.
     looks_ahead: bool = False
+    data: DataIdentity | None = None  # States of release 0.1.0 lack this field and the next.
+    place: dict[str, Any] | None = None  # that of the trainer's copy of an IterableDataset
+
+    @property
+    def loses_draws(self) -> bool:
+        """Whether generators that seeding="worker" does not save had been drawn from."""
+        if self.setup["seeding"] != "worker" or self.setup["streams"] is not None or not self.seed:
+            return False
+        return bool(self.position.taken or (self.habit and self.habit.keeps_seed))
 
     def to_dict(self) -> dict[str, Any]:
         """Encode the state as plain values. `state_checks.decode_and_check_state` reverses this."""
@@ -118,25 +121,35 @@ class State:
         return {
             "version": STATE_VERSION,
             "epoch": self.epoch,
-            "batches": position.done + len(position.ahead),
+            "batches": position.taken,
             "details": base64.b64encode(serialize(details)).decode(),
         }
 
 
-def state_of(current: EpochRun, start: State, lightning: LightningProgress) -> State:
+def state_of(
+    current: EpochRun, start: State, lightning: LightningProgress, needs_history: bool
+) -> State:
     """Return the state after the last batch that the loop took from `current`.
 
     `start` supplies the fields that do not depend on the epoch. If an exact resume is impossible,
     the state records the obstacle and nothing is raised, because the run may never be resumed.
+    `needs_history` is that of an IterableDataset's `DatasetPlace`.
     """
-    index_stream, position, setup = current.index_stream, current.position, start.setup
+    index_stream, position = current.index_stream, current.position
     stream = current.in_process_stream() if current.in_process_stream else None
+    keeps_seed = current.seed_policy.keeps_seed
     if lightning.looks_ahead and not lightning.epoch_is_over:
         position = position.without_last_batch()
+    is_over = position.finished or lightning.epoch_is_over
+    if is_over:
+        # Only copies of an IterableDataset that live on into the next epoch have a position.
+        lives_on = keeps_seed if current.has_workers else needs_history
+        position = Position(position.done, bookmarks=current.next_stream_positions() * lives_on)
     elif (
         stream
+        and stream.has_state
         and position.bookmarks[0].batches_since
-        and not (stream.has_run_out or current.failed)
+        and not (stream.has_run_out or current.failed or lightning.looks_ahead)
     ):
         # The dataset's last state is some batches old. It is in this process, so ask it for a new
         # one.
@@ -162,34 +175,13 @@ def state_of(current: EpochRun, start: State, lightning: LightningProgress) -> S
         obstacle=unsaved or position.obstacle,
         looks_ahead=lightning.looks_ahead,
     )
-    if position.finished or lightning.epoch_is_over:
-        return _between_epochs(
-            state, current.seed_policy.keeps_seed, index_stream.snapshots.obstacle
-        )
-    if setup["seeding"] == "worker" and not position.bookmarks:
-        return replace(state, obstacle=_WORKER_SEEDING)
-    if not setup["in_order"] and (setup["streams"] or 0) > 1:
-        return replace(state, obstacle="with in_order=False the order is by chance")
-    return state
-
-
-def _between_epochs(state: State, persistent: bool, obstacle: str) -> State:
-    """Turn the state at the end of an epoch into the state before the next epoch."""
-    stream_positions = []
-    if persistent or state.setup["streams"] == 0:
-        # These copies of an IterableDataset live on into the next epoch, so their positions matter.
-        stream_positions = state.position.next_stream_positions()
-    if state.obstacle or not any(map(any, stream_positions)):
-        stream_positions = []
-        obstacle = (
-            _WORKER_SEEDING if persistent and state.setup["seeding"] == "worker" else obstacle
-        )
+    if not is_over:
+        return state
     return replace(
         state,
         epoch=state.epoch + 1,
         mid_epoch=False,
-        position=Position(bookmarks=stream_positions),
-        trail=state.trail if state.trail and state.trail["anchor"] else None,
-        seed=state.seed if persistent else None,
-        obstacle=obstacle,
+        position=Position(bookmarks=position.bookmarks),
+        trail=sampler_record if sampler_record["anchor"] else None,
+        seed=state.seed if keeps_seed else None,
     )

@@ -14,6 +14,7 @@ from typing import Any
 from zmqloader._base.errors import ZmqLoaderError, warn
 from zmqloader._fetch.job import StreamPosition
 from zmqloader._store.records import DamagedRecord, deserialize
+from zmqloader._trainer.resume.data_identity import DataIdentity, data_mismatch
 from zmqloader._trainer.resume.epoch_run import Position, SeedPolicy
 from zmqloader._trainer.resume.sampler_state import SamplerParts
 from zmqloader._trainer.resume.state import STATE_VERSION, LoaderSetup, State
@@ -47,7 +48,7 @@ def decode_and_check_state(state: Any) -> State:
         raise ZmqLoaderError("the loader's state is damaged") from None
     done, ahead, stream_positions, next_worker = details.pop("position")
     position = Position(
-        done, set(ahead), False, list(map(StreamPosition._make, stream_positions)), next_worker
+        done, set(ahead), False, [StreamPosition(*one) for one in stream_positions], next_worker
     )
     if (state.get("epoch"), state.get("batches")) != (details["epoch"], done + len(ahead)):
         raise ZmqLoaderError("the state's epoch or batches were changed, but they are read-only")
@@ -57,7 +58,9 @@ def decode_and_check_state(state: Any) -> State:
     return State(position=position, **{k: v for k, v in details.items() if k in known})
 
 
-def check_state_fits(state: State, setup: LoaderSetup, parts: SamplerParts) -> State:
+def check_state_fits(
+    state: State, setup: LoaderSetup, parts: SamplerParts, data: DataIdentity
+) -> State:
     """Compare a state with the loader, and return as much of it as the loader can use.
 
     In the middle of an epoch, a mismatch is an error. Between epochs no sample can be lost, so a
@@ -67,9 +70,12 @@ def check_state_fits(state: State, setup: LoaderSetup, parts: SamplerParts) -> S
         state.obstacle
         or _setup_mismatch(state, setup, parts)
         or _rank_mismatch(state, setup, parts)
+        or _data_mismatch(state, setup, parts, data)
     )
     if not mismatch:
-        return state if setup["rank"] == state.setup["rank"] else _for_another_rank(state, setup)
+        return (
+            state if setup["rank"] == state.setup["rank"] else _for_another_rank(state, setup, data)
+        )
     if state.mid_epoch:
         raise ZmqLoaderError(
             f"cannot resume epoch {state.epoch} exactly after {state.position.done} batches: "
@@ -83,7 +89,7 @@ def check_state_fits(state: State, setup: LoaderSetup, parts: SamplerParts) -> S
     if setup["rank"] != state.setup["rank"] or setup["sampler"] != state.setup["sampler"]:
         # With the saved generators, all ranks might draw the same numbers.
         now = {"generators": {}, "epochs": now["epochs"]}
-    return State(setup, state.epoch, state.passes, now)
+    return State(setup, state.epoch, state.passes, now, data=data)
 
 
 def _setup_mismatch(state: State, setup: LoaderSetup, parts: SamplerParts) -> str:
@@ -111,6 +117,15 @@ def _setup_mismatch(state: State, setup: LoaderSetup, parts: SamplerParts) -> st
     return ""
 
 
+def _data_mismatch(
+    state: State, setup: LoaderSetup, parts: SamplerParts, data: DataIdentity
+) -> str:
+    """Describe a change to the dataset's parts, or return ""."""
+    # Unless the sampler divides the data among the ranks, each rank has a dataset of its own.
+    is_other_share = state.setup["rank"] != setup["rank"] and parts.distributed is None
+    return "" if state.data is None or is_other_share else data_mismatch(state.data, data)
+
+
 def _rank_mismatch(state: State, setup: LoaderSetup, parts: SamplerParts) -> str:
     """Say why this rank cannot use a state that another rank saved, or return "" if it can."""
     if state.setup["rank"] == setup["rank"]:
@@ -129,8 +144,8 @@ def _rank_mismatch(state: State, setup: LoaderSetup, parts: SamplerParts) -> str
     )
 
 
-def _for_another_rank(state: State, setup: LoaderSetup) -> State:
-    """Return the state without the parts that describe the indices of the rank that saved it."""
+def _for_another_rank(state: State, setup: LoaderSetup, data: DataIdentity) -> State:
+    """Return the state without the parts that describe only the rank that saved it."""
     sampler_record = state.trail
     if sampler_record is not None:
         # The key "anchor" holds a snapshot of the sampler. If the loop has taken no batch yet, that
@@ -141,4 +156,4 @@ def _for_another_rank(state: State, setup: LoaderSetup) -> State:
             "fingerprints": [],
             "anchor": None if has_indices else sampler_record["anchor"],
         }
-    return dataclasses.replace(state, setup=setup, trail=sampler_record)
+    return dataclasses.replace(state, setup=setup, trail=sampler_record, data=data, place=None)

@@ -1,0 +1,70 @@
+"""Saves and restores the trainer's own copy of an IterableDataset.
+
+A new worker starts from that copy, and a loader without workers reads it. So its place decides
+where a stream starts for as long as the stream has given no batch.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from zmqloader._fetch.dataset_place import DatasetPlace
+from zmqloader._fetch.generators import find_generators, set_states, states_of
+from zmqloader._fetch.job import Job
+from zmqloader._fetch.progress import Progress
+from zmqloader._fetch.streams import Stream
+from zmqloader._trainer.resume.epoch_run import EpochRun
+from zmqloader._trainer.resume.state import State
+
+
+def save_trainer_copy(place: DatasetPlace, collate_fn: Any = None) -> dict[str, Any]:
+    """Return the value for `State.place`."""
+    return {**place.save(), "generators": states_of(_generators(place.dataset, collate_fn))}
+
+
+def with_trainer_copy(state: State, current: EpochRun, place: DatasetPlace) -> State:
+    """Return a state of the epoch `current`, with its `place` filled in."""
+    if not state.mid_epoch:
+        return replace(state, place=save_trainer_copy(place, current.collate_fn))
+    if not current.has_workers:  # The copy is being read, and its position says the rest.
+        return replace(state, place={"hugging_face": place.hugging_face.save()})
+    known = current.unchanging
+    known.place = known.place or save_trainer_copy(place, current.collate_fn)
+    return replace(state, place=known.place)
+
+
+def restore_trainer_copy(place: DatasetPlace, state: State) -> None:
+    """Put the dataset where it was when `state` was saved.
+
+    This is done as the state is loaded, so that a later `set_epoch` on the dataset has its effect.
+    """
+    if state.place is None:
+        return
+    place.carried.undo()
+    if is_placed_on_loading(state):
+        size, drop_last = state.setup["batch_size"], state.setup["drop_last"]
+        job = Job(place.dataset, True, True, size, drop_last, None, None, "worker", False, None, 1)
+        stream = Stream(job, Progress(), None)
+        stream.place = place
+        for position in state.position.bookmarks:
+            stream.repeat_earlier_epochs(
+                position, state.place, lambda: stream.next_samples(lambda one: one)
+            )
+    place.load(state.place)
+    set_states(_generators(place.dataset, None), state.place.get("generators", {}))
+
+
+def restore_collate_fn(job: Job, place: Mapping[str, Any]) -> None:
+    """Restore the generators of `collate_fn`, which is not known while a state is loaded."""
+    saved = place.get("generators", {})
+    if states := {path: one for path, one in saved.items() if path.startswith("[collate_fn]")}:
+        set_states(_generators(job.dataset, job.collate_fn), states)
+
+
+def is_placed_on_loading(state: State) -> bool:
+    """Return True if `restore_trainer_copy` leaves nothing for the next `iter()` to read past."""
+    return state.place is not None and state.setup["streams"] == 0 and not state.mid_epoch
+
+
+def _generators(dataset: Any, collate_fn: Any) -> dict[str, Any]:
+    return find_generators({"dataset": dataset, "collate_fn": collate_fn})
