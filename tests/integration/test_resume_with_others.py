@@ -67,6 +67,17 @@ def test_a_hugging_face_stream_keeps_the_place_and_the_epoch_that_it_was_given(t
     assert before + list(second) == list(samples)
 
 
+def test_a_state_that_lacks_the_shuffle_buffer_says_so(monkeypatch):
+    first, second = (ZmqLoader(hugging_face_stream(True), 2) for _ in "12")
+    with monkeypatch.context() as patch:  # Release 0.1.0 saved the stream's own state.
+        patch.setattr("zmqloader._fetch.dataset_place.has_incomplete_state", lambda _: False)
+        next(iter(first))
+        state = first.state_dict()
+    second.load_state_dict(state)
+    with pytest.warns(UserWarning, match="will lack those samples"):
+        iter(second)
+
+
 def test_a_webdataset_pipeline_that_counts_its_epochs():
     def make():
         shards = webdataset.SimpleShardList(list("0123456"))

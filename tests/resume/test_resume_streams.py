@@ -8,11 +8,17 @@ import pytest
 import torch
 from resuming import assert_resumes, plain, seed_all, through_a_file
 from samples import block_until
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from torch.utils.data.datapipes.iter import IterableWrapper
 
 from zmqloader import ZmqLoader, ZmqLoaderError
 from zmqloader._fetch import streams
+from zmqloader._trainer.iterator import BatchIterator
+from zmqloader._trainer.resources import Resources
+from zmqloader._trainer.resume.sampler_state import SamplerParts
+from zmqloader._trainer.resume.state import setup_of
+from zmqloader._trainer.resume.state_checks import decode_and_check_state
+from zmqloader._trainer.settings import Options
 
 
 def my_samples():
@@ -213,9 +219,13 @@ def test_a_place_that_the_user_has_set_between_epochs_is_saved(starts):
     assert numbers(second) == [16, 17, 18, 19]
 
 
-def test_set_epoch_after_loading_has_its_effect():
+@pytest.mark.parametrize("workers", [0, 1])
+def test_set_epoch_has_its_effect_before_and_after_loading(workers):
     class WithEpoch(Restarting):
         epoch = 0
+
+        def set_epoch(self, epoch):
+            self.epoch = epoch
 
         def __iter__(self):
             return ((self.epoch, value) for (value,) in super().__iter__())
@@ -228,9 +238,17 @@ def test_set_epoch_after_loading_has_its_effect():
             self.epoch = state["epoch"]
 
     def set_epoch(loader, epoch):
-        loader.dataset.epoch = epoch
+        loader.dataset.set_epoch(epoch)
 
-    assert_resumes(lambda: ZmqLoader(WithEpoch(), 2), {}, {}, set_epoch=set_epoch)
+    def make():
+        return ZmqLoader(WithEpoch(), 2, num_workers=workers)
+
+    assert_resumes(make, {}, {}, every=1 + 2 * workers, set_epoch=set_epoch)
+    first, second = make(), make()
+    list(first)
+    second.dataset.set_epoch(1)
+    second.load_state_dict(first.state_dict())
+    assert plain(next(iter(second))) == [[1, 1], [0, 1]]
 
 
 def skip_two(_):
@@ -296,6 +314,19 @@ def test_at_the_start_of_an_epoch_after_whole_and_broken_off_ones(kind, argument
             second.load_state_dict(through_a_file(state))
             iter(second)  # An iterator that is dropped unused changes nothing.
             assert list(map(plain, itertools.islice(second, length))) == expected
+
+
+def test_a_plain_dataloader_with_persistent_workers_resumes():
+    first = ZmqLoader(Numbers(10), 2, num_workers=1, persistent_workers=True)
+    state = decode_and_check_state(midway(first))
+    second = DataLoader(Numbers(), 2, num_workers=1, persistent_workers=True)
+    options = Options("worker")
+    batches = BatchIterator(second, options)
+    next(batches)
+    Resources.of(second).history.load(state, setup_of(second, options), SamplerParts.of(second))
+    batches._reset(second)
+    assert numbers(batches) == [14, 15, 16, 17, 18, 19]
+    batches._shutdown_workers()
 
 
 def test_a_datapipe_resumes():

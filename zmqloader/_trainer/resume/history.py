@@ -159,7 +159,9 @@ class History:
             now["epochs"] = parts.next_epochs()
         start = State(setup, 0, self.iter_calls, now, data=data)
         state = state_of(current, start, lightning, bool(place and place.needs_history))
-        return state if place is None else with_trainer_copy(state, current, place)
+        if place is None:
+            return state
+        return with_trainer_copy(state, current, place, lightning.epoch_is_over)
 
     def load(self, state: State, setup: LoaderSetup, parts: SamplerParts) -> None:
         """Check a state, restore what can be restored now, and keep it for the next `iter()`."""

@@ -22,8 +22,16 @@ def save_trainer_copy(place: DatasetPlace, collate_fn: Any = None) -> dict[str, 
     return {**place.save(), "generators": states_of(_generators(place.dataset, collate_fn))}
 
 
-def with_trainer_copy(state: State, current: EpochRun, place: DatasetPlace) -> State:
-    """Return a state of the epoch `current`, with its `place` filled in."""
+def with_trainer_copy(
+    state: State, current: EpochRun, place: DatasetPlace, may_be_remade: bool
+) -> State:
+    """Return a state of the epoch `current`, with its `place` filled in.
+
+    `may_be_remade` says that a framework may make the next epoch's dataset before it loads a state.
+    """
+    if not state.mid_epoch and current.has_workers:
+        # Only the user changes this copy, so the next run is left to seed it for its epoch.
+        return state if may_be_remade else replace(state, place={**place.save(), "carried": {}})
     if not state.mid_epoch:
         return replace(state, place=save_trainer_copy(place, current.collate_fn))
     if not current.has_workers:  # The copy is being read, and its position says the rest.
@@ -40,6 +48,8 @@ def restore_trainer_copy(place: DatasetPlace, state: State) -> None:
     """
     if state.place is None:
         return
+    parts = place.dataset, *place.hugging_face.by_path.values()
+    epochs = [] if state.mid_epoch else [(part, _epoch_of(part)) for part in parts]
     place.carried.undo()
     if is_placed_on_loading(state):
         size, drop_last = state.setup["batch_size"], state.setup["drop_last"]
@@ -52,6 +62,9 @@ def restore_trainer_copy(place: DatasetPlace, state: State) -> None:
             )
     place.load(state.place)
     set_states(_generators(place.dataset, None), state.place.get("generators", {}))
+    for part, epoch in epochs:
+        if epoch > _epoch_of(part):  # The user has set the next epoch already.
+            part.set_epoch(epoch)
 
 
 def restore_collate_fn(job: Job, place: Mapping[str, Any]) -> None:
@@ -64,6 +77,12 @@ def restore_collate_fn(job: Job, place: Mapping[str, Any]) -> None:
 def is_placed_on_loading(state: State) -> bool:
     """Return True if `restore_trainer_copy` leaves nothing for the next `iter()` to read past."""
     return state.place is not None and state.setup["streams"] == 0 and not state.mid_epoch
+
+
+def _epoch_of(dataset: Any) -> int:
+    """Return the number that the dataset's `set_epoch` was last given, or -1 if that is unknown."""
+    epoch = getattr(dataset, "epoch", None) if hasattr(type(dataset), "set_epoch") else None
+    return epoch if isinstance(epoch, int) else -1
 
 
 def _generators(dataset: Any, collate_fn: Any) -> dict[str, Any]:
