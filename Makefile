@@ -54,5 +54,5 @@ $(INSTALLED): pyproject.toml
 
 $(FRAMEWORKS_VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(FRAMEWORKS_VENV)
-	$(FRAMEWORKS_VENV)/bin/python -m pip install --quiet '$(FRAMEWORKS_TORCH)' --editable '.[dev,integration]'
+	$(FRAMEWORKS_VENV)/bin/python -m pip install --quiet --no-compile '$(FRAMEWORKS_TORCH)' --editable '.[dev,integration]'
 	touch $@

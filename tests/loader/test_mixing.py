@@ -129,6 +129,14 @@ def test_a_mixture_resumes_on_another_world_size_with_the_same_samples():
         loader_of(5, weights=(1, 1), rank=0, world_size=2).load_state_dict(first.state_dict())
 
 
+def test_a_dataset_of_weight_0_gives_no_replacement():
+    dataset = ConcatDataset([Computed(8, lambda index: 1 // (index % 4) * 0), range(1, 100)])
+    sampler = ShardSampler(dataset, weights=(1, 0), epoch_size=8)
+    assert (
+        next(iter(ZmqLoader(dataset, 8, sampler=sampler, on_error="replace"))).tolist() == [0] * 8
+    )
+
+
 @pytest.mark.parametrize(
     ("dataset", "options", "message"),
     [

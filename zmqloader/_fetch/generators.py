@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 
 from zmqloader._codec.pickling import global_generators
-from zmqloader._fetch.job import Job
 from zmqloader._fetch.object_graph import find_objects
 
 
@@ -107,11 +106,3 @@ def set_state(generator: Any, state: Any) -> None:
         generator.bit_generator.state = state
     else:
         generator.set_state(state)
-
-
-class OwnedGenerators:
-    """The generators that a job's dataset, transforms or `collate_fn` hold."""
-
-    def __init__(self, job: Job) -> None:
-        # Saved states depend on these paths, so the two root names must not change.
-        self.by_path = find_generators({"dataset": job.dataset, "collate_fn": job.collate_fn})

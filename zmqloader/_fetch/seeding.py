@@ -5,7 +5,7 @@ worker, on any attempt, makes the same batch.
 
 1. At the start of an epoch, the trainer draws the base seed from the loader's `generator`, or from
    torch's global one, as DataLoader does. Persistent workers keep their base seed, and a resumed
-   epoch takes it from the state. See `open_epoch` in _trainer/resume/history.py.
+   epoch takes it from the state. See `open_epoch` in _trainer/resume/opening.py.
 2. Each task carries the base seed, the epoch, the rank and the batch's number. A worker puts them
    together as a BatchSeed in _workers/batch_maker.py. A trainer without workers, and `replay()`, do
    so in _trainer/engine/epochs.py, and restore the trainer's generators after the batch.

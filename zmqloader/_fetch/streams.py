@@ -15,7 +15,7 @@ from zmqloader._base.errors import warn
 from zmqloader._codec.pickling import global_generators
 from zmqloader._fetch.dataset_place import DatasetPlace, with_changes
 from zmqloader._fetch.dataset_place import is_stateful as is_stateful
-from zmqloader._fetch.generators import OwnedGenerators, restored, set_states, states_of
+from zmqloader._fetch.generators import find_generators, restored, set_states, states_of
 from zmqloader._fetch.job import TO_THE_END, Job, StreamNews, StreamPosition
 from zmqloader._fetch.progress import Progress
 from zmqloader._fetch.sample_digest import SampleDigest
@@ -260,7 +260,9 @@ class Stream:
     def _generators(self) -> dict[str, Any]:
         """Return all generators by name. The dataset may make new ones when its epoch starts."""
         if self._owned is None:
-            self._owned = OwnedGenerators(self._job).by_path
+            # Saved states depend on the paths, so these two names must not change.
+            roots = {"dataset": self._job.dataset, "collate_fn": self._job.collate_fn}
+            self._owned = find_generators(roots)
         return self._owned | global_generators()
 
 

@@ -25,7 +25,8 @@ from torch.utils.data import (
 from zmqloader._base import torch_private
 from zmqloader._base.errors import check_seeding
 from zmqloader._client.discovery import PoolSpec, key_for
-from zmqloader._fetch.job import Job, Seeding, StreamPosition
+from zmqloader._fetch.job import Job, Seeding
+from zmqloader._fetch.stream_tracker import StreamTracker
 from zmqloader._trainer.sampler.shard import ShardSampler
 from zmqloader._wire.keys import Key
 from zmqloader._workers.processes import FORKS_BY_DEFAULT
@@ -106,7 +107,7 @@ class EpochStart(NamedTuple):
 
     seed: EpochSeed
     first_worker: int  # the stateful worker whose batch comes first
-    stream_positions: tuple[StreamPosition, ...]  # for each worker's copy of an IterableDataset
+    stream_positions: tuple[StreamTracker, ...]  # for each worker's copy of an IterableDataset
 
 
 def seeding_of(dataset: Any, options: Options) -> Seeding:
@@ -206,5 +207,5 @@ def _covered_length(sampler: Any, dataset: Any) -> int:
     if type(sampler) in (SequentialSampler, RandomSampler):
         source = sampler.data_source
     elif type(sampler) in (DistributedSampler, ShardSampler):
-        source = sampler.dataset
+        source = sampler.dataset if all(getattr(sampler, "weights", None) or ()) else None
     return (length_of(dataset) or 0) if length_of(source) == length_of(dataset) else 0

@@ -40,5 +40,6 @@ model.train(
     pretrained=False,
     amp=False,
     plots=False,
+    project=os.path.abspath("runs"),
 )
 Path("losses0.json").write_text(json.dumps(losses))

@@ -102,7 +102,8 @@ def _setup_mismatch(state: State, setup: LoaderSetup, parts: SamplerParts) -> st
     if can_redivide or not (state.position.bookmarks or (state.trail and state.trail["drawn"])):
         may_differ |= {"world_size", "batch_size", "drop_last", "streams"}
     before: dict[str, Any] = {k: v for k, v in state.setup.items() if k not in may_differ}
-    before |= state.setup["sharding"]
+    # A setting that an older release did not save was None then.
+    before |= dict.fromkeys(setup["sharding"]) | state.setup["sharding"]
     after = {**setup, **setup["sharding"]}
     for key, value in before.items():
         if after.get(key) != value:
