@@ -19,7 +19,7 @@ demo: $(INSTALLED)
 
 # More processes than cores, as many tests wait for a timeout.
 test: $(INSTALLED)
-	$(BIN)/python -m pytest --numprocesses 3
+	$(BIN)/python -m pytest --numprocesses 3 --dist worksteal
 
 # The parts that start few processes or none: scheduling, encoding, stores, packing and images.
 test-quick: $(INSTALLED)
@@ -27,7 +27,7 @@ test-quick: $(INSTALLED)
 		tests/vision --ignore tests/pack/test_pack.py
 
 test-integration: $(FRAMEWORKS_VENV)/.installed
-	$(FRAMEWORKS_VENV)/bin/python -m pytest --numprocesses 2 tests/integration
+	$(FRAMEWORKS_VENV)/bin/python -m pytest --numprocesses 2 --dist worksteal tests/integration
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -3,11 +3,13 @@
 import copy
 import functools
 import importlib
+import os
 import pickle
 import random
 import sys
 import textwrap
 import threading
+import types
 from collections import defaultdict
 
 import numpy as np
@@ -17,6 +19,7 @@ from samples import Computed
 
 from zmqloader import ZmqLoader
 from zmqloader._fetch.owned import seeder
+from zmqloader._fetch.owned.search import GeneratorSearch
 
 LIBRARY = {
     "noisy_core/__init__.py": """
@@ -151,6 +154,26 @@ def closed_over(rng):
     return lambda: rng.random()
 
 
+class Comparing(type):
+    def __eq__(cls, other):
+        return cls is other
+
+
+class Slotted:
+    __slots__ = ("rng",)
+
+
+def made_in_a_cell():
+    rng = None
+
+    def draw():
+        nonlocal rng
+        rng = rng or random.Random(0)
+        return rng.random()
+
+    return draw
+
+
 class Hidden:
     """Keeps generators where a quick search would not look."""
 
@@ -165,6 +188,9 @@ class Hidden:
         self.array = np.array([Jitter()], dtype=object)
         self.bits = np.random.SFC64(0)
         self.parent = np.random.default_rng(0)
+        self.sequence = np.random.SeedSequence(0)
+        self.frozen = types.MappingProxyType({"step": Jitter()})
+        self.unhashable = [Comparing("Odd", (), {})()] * 100
 
     def __len__(self):
         return 12
@@ -181,6 +207,8 @@ class Hidden:
             "key": next(iter(self.weights))(),
             "array": self.array[0](),
             "bit generator": np.random.Generator(self.bits).random(),
+            "sequence": np.random.default_rng(self.sequence.spawn(1)[0]).random(),
+            "read-only dict": self.frozen["step"](),
             "spawned": self.parent.spawn(1)[0].random(),
         }
 
@@ -194,6 +222,11 @@ class Lazy:
         self.appended = []
         self.cached = functools.cache(lambda label: np.random.RandomState(0))
         self.local = threading.local()
+        self.parts = [Jitter(None) for _ in range(100)]
+        self.empty, self.named, self.slotted = [None] * 100, {"rng": None}, Slotted()
+        self.slotted.rng, self.in_a_cell = None, made_in_a_cell()
+        self.pid, self.replaced, self.by_pid = os.getpid(), Jitter(), defaultdict(Jitter)
+        self.by_object = functools.lru_cache(lambda owner: Jitter())
 
     @functools.cached_property
     def computed(self):
@@ -206,7 +239,20 @@ class Lazy:
         self.appended += [] if self.appended else [Jitter()]
         if not hasattr(self.local, "rng"):
             self.local.rng = random.Random(0)
+        if self.pid != os.getpid():
+            self.pid, self.replaced = os.getpid(), Jitter()
+        self.empty[index % 3] = self.empty[index % 3] or Jitter()
+        self.named["rng"] = self.named["rng"] or random.Random(0)
+        self.slotted.rng = self.slotted.rng or random.Random(0)
         return {
+            "one of many": self.parts[index % 3](),
+            "empty item": self.empty[index % 3](),
+            "empty key": self.named["rng"].random(),
+            "slot": self.slotted.rng.random(),
+            "cell": self.in_a_cell(),
+            "replaced": self.replaced(),
+            "by pid": self.by_pid[os.getpid()](),
+            "cached transform": self.by_object(self)(),
             "None at first": self.none_at_first(),
             "by label": self.by_label[index // 5].random(),
             "appended": self.appended[0](),
@@ -243,6 +289,34 @@ def test_a_generator_that_is_made_for_each_sample_keeps_its_own_seed():
 
     expected = [random.Random(index).random() for index in range(4)]
     assert draws_of(Fixed(), num_workers=1) == draws_of(Fixed()) == {"value": expected * 2}
+
+
+def test_fixed_copies_stay_fixed_and_an_iterator_loses_nothing():
+    class Fixed:
+        def __init__(self):
+            self.bits, self.numbers = np.random.PCG64(7), iter(range(99))
+
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            self.rng = np.random.Generator(self.bits.jumped(index))
+            return {"noise": self.rng.random(), "number": next(self.numbers)}
+
+    noise = [np.random.Generator(np.random.PCG64(7).jumped(n)).random() for n in range(4)]
+    assert draws_of(Fixed()) == {"noise": noise * 2, "number": list(range(8))}
+
+
+def test_only_the_item_of_a_long_list_that_has_a_generator_is_visited(monkeypatch):
+    items, visited = [{"box": [n]} for n in range(5000)], []
+    items[4321]["rng"] = random.Random(0)
+    entered = GeneratorSearch.entered
+    monkeypatch.setattr(GeneratorSearch, "entered", lambda *a: visited.append(a) or entered(*a))
+    drawn = draws_of(Computed(4, lambda _: {"x": items[4321]["rng"].random()}), epochs=1)
+    assert len(visited) < 100
+    assert drawn == draws_of(
+        Computed(4, lambda _: {"x": items[4321]["rng"].random()}), 1, num_workers=2
+    )
 
 
 def test_an_item_that_is_replaced_between_epochs_is_seen():
@@ -282,6 +356,7 @@ class Crowd:
         drawn += [one[0].random() for one in (python, legacy, modern)]
         drawn += [modern[index + 100].bit_generator.random_raw(), self.bits.random_raw()]
         drawn += [legacy[index + 100].choice(1000), modern[index + 120].spawn(1)[0].random()]
+        self.bound[2:] = self.bound[2:] or [python[150].random]
         drawn += [draw() for draw in self.bound] + [twin.random() for twin in self.twins]
         return {"drawn": np.array([*drawn, *shuffled], np.float64)}
 
@@ -290,7 +365,7 @@ class Crowd:
 def test_seeding_on_first_use_draws_what_seeding_at_once_draws(workers, monkeypatch):
     drawn = draws_of(Crowd(), num_workers=workers)
     monkeypatch.setattr(seeder, "_MOST_SEEDED_AT_ONCE", 10**9)
-    assert drawn == draws_of(Crowd())
+    assert drawn == draws_of(Crowd(), num_workers=workers)
 
 
 def test_of_thousands_only_those_that_are_used_are_seeded(monkeypatch):

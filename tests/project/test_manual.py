@@ -84,12 +84,13 @@ def test_the_readme(tmp_path):
     )
     lines = [line.partition("#")[0] for block in blocks("sh") for line in block.splitlines()]
     commands = [line + "&" * ("serve" in line) for line in lines if line.startswith("zmqloader")]
-    assert len(commands) == 4
+    assert len(commands) == 5
     output = run_shell("\n".join([*commands, "python readme.py"]), tmp_path)
     for text in (
         "Tiled 12 of 12",
         "intact",
         "5 run",
+        "Checked 1 loader",
         "2 batches",
         "12 samples in",
         "[12, 3, 224, 224]",

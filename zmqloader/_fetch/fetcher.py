@@ -102,7 +102,7 @@ class Fetcher:
                 self._seed_batch(indices, repeats)
                 made = self._fetch(indices)
                 # A generator that was made just now has given numbers without being seeded.
-                if self.owned is None or not self.owned.found_more():
+                if self.owned is None or not self.owned.should_make_again():
                     break
             return made
         except EndOfStream:

@@ -79,6 +79,8 @@ def seed_generator(generator: Any, seed: int) -> None:
         generator.seed(seed)
     elif isinstance(generator, np.random.Generator):
         generator.bit_generator.__init__(seed)  # type: ignore[misc]  # This also seeds `spawn`.
+    elif isinstance(generator, np.random.SeedSequence):
+        generator.__init__(seed)  # type: ignore[misc]
     elif isinstance(generator, np.random.RandomState):
         kind: Any = generator._bit_generator.__class__
         if kind is np.random.MT19937:

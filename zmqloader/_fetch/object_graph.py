@@ -109,10 +109,10 @@ def _references(value: Any) -> Iterator[tuple[str, Any]]:
             yield "bases", value.__bases__
     else:
         yield "class", kind
-        yield from _attributes(value)
+        yield from attributes_of(value)
 
 
-def _attributes(value: Any) -> Iterator[tuple[str, Any]]:
+def attributes_of(value: Any) -> Iterator[tuple[str, Any]]:
     """Yield the contents of an object's `__dict__` and slots, bypassing its `__getattr__`."""
     with suppress(AttributeError, TypeError):
         attributes = object.__getattribute__(value, "__dict__")

@@ -13,6 +13,7 @@ import types
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from zmqloader._codec.pickling import global_generators
 from zmqloader._fetch.owned.scan import scan
 from zmqloader._fetch.owned.watchlist import CACHED_FUNCTION
 from zmqloader._ship.modules.user_code import is_library
@@ -117,7 +118,9 @@ def _read_namespace(path: str, namespace: Mapping[str, Any], contents: _Contents
 
 
 def _has_generator(value: Any) -> bool:
-    return value is not None and scan([value], (), _MAX_OBJECTS).has_generator
+    """Return True if a value holds any generator but the global ones, which scipy's objects do."""
+    known = set(map(id, global_generators().values()))
+    return value is not None and scan([value], known, _MAX_OBJECTS).has_generator
 
 
 def _imports_of(code: types.CodeType) -> Iterator[str]:

@@ -1,8 +1,7 @@
 """This module tells quickly whether a large amount of data holds any generator.
 
-It looks at the types of many objects at once, which is about 50 times faster than the search that
-names them. Looking at an object writes its reference count, so a forked worker would copy the
-memory. The results are therefore remembered, and workers inherit them from whoever forks them.
+It looks at the types of many objects at once, which is much faster than the search that
+names them.
 """
 
 import gc
@@ -14,10 +13,8 @@ from typing import Any, NamedTuple
 
 from zmqloader._fetch.generators import is_generator_type
 
-_MAX_OBJECTS = 4_000_000  # A scan ends here. It has then seen those nearest to its start.
-_CHEAP_OBJECTS = 100_000  # A scan of fewer is repeated for each epoch.
+MAX_OBJECTS = 4_000_000  # A scan ends here. It has then seen those nearest to its start.
 _CHUNK = 1024
-_MAX_REMEMBERED = 4096
 _LEAVES = (str, bytes, int, float, type(None), type, types.ModuleType, types.FrameType)
 
 
@@ -29,25 +26,7 @@ class Scan(NamedTuple):
     size: int  # how many objects
 
 
-_remembered: dict[tuple[int, int], Scan] = {}
-
-
-def scan_container(container: Any, items: Iterable[Any], size: int, known: Container[int]) -> Scan:
-    """Scan a container's items, unless that has been done while it had the same `size`."""
-    key = id(container), size
-    if key not in _remembered:
-        _remembered[key] = scan(items, known)
-    return _remembered[key]
-
-
-def forget_cheap_scans() -> None:
-    """Have small containers scanned again, as their items may have been replaced."""
-    for key, result in list(_remembered.items()):
-        if result.size < _CHEAP_OBJECTS or len(_remembered) > _MAX_REMEMBERED:
-            _remembered.pop(key, None)
-
-
-def scan(items: Iterable[Any], known: Container[int], limit: int = _MAX_OBJECTS) -> Scan:
+def scan(items: Iterable[Any], known: Container[int], limit: int = MAX_OBJECTS) -> Scan:
     """Look through the items and all that they hold, other than the objects with `known` ids."""
     code: dict[int, Any] = {}
     met: set[int] = set()
@@ -57,10 +36,10 @@ def scan(items: Iterable[Any], known: Container[int], limit: int = _MAX_OBJECTS)
             waiting.popleft()
             continue
         size += len(chunk)
-        kinds = {kind for kind in set(map(type, chunk)) if not issubclass(kind, _LEAVES)}
-        code.update((id(kind), kind) for kind in kinds)
+        kinds = {at: kind for at, kind in _types_of(chunk).items() if not issubclass(kind, _LEAVES)}
+        code.update(kinds)
         holders = []
-        for value in compress(chunk, map(kinds.__contains__, map(type, chunk))):
+        for value in compress(chunk, map(kinds.__contains__, map(id, map(type, chunk)))):
             if type(value) is not tuple:  # A cycle cannot be made of tuples alone.
                 if id(value) in known or id(value) in met:
                     continue
@@ -69,9 +48,15 @@ def scan(items: Iterable[Any], known: Container[int], limit: int = _MAX_OBJECTS)
                 code[id(value.__code__)] = value
                 value = value.__closure__, value.__defaults__, value.__kwdefaults__
             holders.append(value)
-        if any(map(is_generator_type, set(map(type, holders)))):
+        if any(map(is_generator_type, _types_of(holders).values())):
             return Scan(True, [], size)
         if queued < limit and (held := gc.get_referents(*holders)):
             waiting.append(iter(held))
             queued += len(held)
     return Scan(False, sorted(code.values(), key=lambda one: one.__qualname__), size)
+
+
+def _types_of(values: list[Any]) -> dict[int, type]:
+    """Return the values' types by their ids, as a class need not be hashable."""
+    kinds = list(map(type, values))
+    return dict(zip(map(id, kinds), kinds, strict=True))

@@ -17,7 +17,7 @@ from zmqloader._fetch.owned.search import GeneratorSearch
 from zmqloader._fetch.seeding import seed_globals
 
 # A job with more generators has each seeded on its first use. The numbers drawn are the same.
-_MOST_SEEDED_AT_ONCE = 16
+_MOST_SEEDED_AT_ONCE = 64
 
 
 class Seeder:
@@ -26,13 +26,14 @@ class Seeder:
     def __init__(self, job: Job, in_trainer: bool) -> None:
         self._search = GeneratorSearch(job, rescans=in_trainer)
         self._at_once: list[tuple[bytes, Any]] = []  # with their names
-        self._on_use: dict[int, bytes] = {}  # the names, by the generators' ids
+        self._on_use: dict[int, tuple[bytes, Any]] = {}  # the same, by the generators' ids
+        self._reached_count = 0
         self._bits_users: Counter[int] = Counter()
         self._seed = b""
         self._seeded: set[int] = set()  # the ids of those that have been used since `seed`
         self._saved: dict[int, tuple[Any, Any, Any]] | None = None  # what is to be restored
-        self._module_count: int | None = None  # at the first `seed` since `found_more`
-        self._take_found()
+        self._module_count: int | None = None  # at the first `seed` of a batch
+        self._add(self._search.found)
 
     def seed(self, seed: bytes) -> None:
         """Seed each generator from a hash of `seed`, and of its name unless it is a global one."""
@@ -45,14 +46,14 @@ class Seeder:
         for name, generator in self._at_once:
             self._seed_one(name, generator)
 
-    def found_more(self) -> bool:
-        """Return True if the job has made a generator since the last call, and so not seeded it."""
+    def should_make_again(self) -> bool:
+        """Return True if the last batch has made a generator, and so drawn from it unseeded."""
         before, self._module_count = self._module_count or 0, None
         imported = list(sys.modules)[before:] if len(sys.modules) > before else []
-        if not self._search.find_new(imported):
-            return False
-        self._take_found()
-        return True
+        new = self._search.find_new(imported)
+        if new or self._reached_count != len(self._search.reached_inside):
+            self._add(new)
+        return bool(new) and not self._search.has_iterator
 
     @contextmanager
     def all_restored(self) -> Iterator[None]:
@@ -83,28 +84,29 @@ class Seeder:
 
         return bring_back
 
-    def _take_found(self) -> None:
-        """Decide when each newly found generator is to be seeded."""
-        found = self._search.found
-        new = list(found.items())[len(self._at_once) + len(self._on_use) :]
-        self._bits_users.update(id(bits) for _, one in new if (bits := bits_of(one)) is not None)
-        for path, generator in new:
-            name = path.encode(errors="backslashreplace")
+    def _add(self, new: dict[str, Any]) -> None:
+        """Take in new generators, and decide anew which can wait for their first use."""
+        reached, self._reached_count = self._search.reached_inside, len(self._search.reached_inside)
+        self._bits_users.update(id(bits) for one in new.values() if (bits := bits_of(one)))
+        are_many = len(self._at_once) + len(self._on_use) + len(new) > _MOST_SEEDED_AT_ONCE
+        for path, generator in new.items():
+            name, bits = path.encode(errors="backslashreplace"), id(bits_of(generator) or generator)
             if (
-                len(found) > _MOST_SEEDED_AT_ONCE
+                are_many
                 and can_arm(generator)
-                and id(generator) not in self._search.reached_inside
-                and self._bits_users[id(bits_of(generator))] <= 1
+                and self._bits_users[bits] <= 1
+                and bits not in reached
             ):
-                self._on_use[id(generator)] = name
+                self._on_use[id(generator)] = name, generator
                 arm(generator)
             else:
                 self._at_once.append((name, generator))
+        self._at_once += map(self._on_use.pop, sorted(self._on_use.keys() & reached))
 
     def _seed_on_use(self, generator: Any) -> None:
         if id(generator) in self._on_use and id(generator) not in self._seeded:
             self._seeded.add(id(generator))
-            self._seed_one(self._on_use[id(generator)], generator)
+            self._seed_one(*self._on_use[id(generator)])
 
     def _seed_one(self, name: bytes, generator: Any) -> None:
         if self._saved is not None and id(generator) not in self._saved:
@@ -114,6 +116,8 @@ class Seeder:
 
 
 def _save(generator: Any) -> tuple[Any, Any, Any]:
+    if isinstance(generator, np.random.SeedSequence):
+        return generator, generator.state, None
     # Seeding a numpy Generator also replaces the SeedSequence that it spawns others from.
     is_numpy = isinstance(generator, np.random.Generator)
     return generator, get_state(generator), generator.bit_generator._seed_seq if is_numpy else None
@@ -124,4 +128,7 @@ def _restore(saved: Reversible[tuple[Any, Any, Any]]) -> None:
     for generator, state, seed_sequence in reversed(saved):
         if seed_sequence is not None:
             generator.bit_generator.__init__(seed_sequence)
-        set_state(generator, state)
+        if isinstance(generator, np.random.SeedSequence):
+            generator.__init__(**state)  # type: ignore[misc]
+        else:
+            set_state(generator, state)

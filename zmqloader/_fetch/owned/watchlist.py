@@ -2,32 +2,33 @@
 
 import functools
 import gc
-from collections.abc import Mapping
-from itertools import islice, pairwise, repeat
-from operator import is_
-from types import MappingProxyType
+import os
+import pickle
+import re
+import threading
+from collections.abc import Callable, Mapping
+from itertools import islice, pairwise
 from typing import Any
-
-from zmqloader._fetch.generators import is_generator
 
 CACHED_FUNCTION = type(functools.cache(len))
 _MAX_WATCHED = 20_000  # Checking this many takes about a millisecond.
 _MAX_CACHED = 64  # A function's cache is no longer watched once it has this many results.
+_MAX_SOURCES = 64
 
 Added = tuple[str, Any, bool]  # a value's path, the value, and whether it is an attribute
 
 
 class Watchlist:
-    """Holds containers that may grow, and names whose value is None for now."""
+    """Holds containers that may grow, and places whose value may be replaced."""
 
     def __init__(self) -> None:
-        # These are parallel lists, so that a check runs no Python code for each entry.
+        # These are parallel lists, so that a check runs little Python code for each entry.
         self._holders: list[Any] = []
         self._sizes: list[int] = []
         self._paths: list[tuple[str, bool]] = []  # and whether the holder is a namespace
-        self._namespaces: list[Mapping[str, Any]] = []
-        self._names: list[str] = []
-        self._empty: dict[str, None] = {}  # the path of each name
+        # By path: what reads a place, the value that it had, and whether it is an attribute.
+        self._places: dict[str, tuple[Callable[[], Any], Any, bool]] = {}
+        self._sources: dict[str, tuple[Any, bytes]] = {}  # by path, with their states
 
     def watch_container(self, path: str, container: Any, is_namespace: bool = False) -> None:
         if len(self._holders) < _MAX_WATCHED:
@@ -35,22 +36,28 @@ class Watchlist:
             self._sizes.append(len(container))
             self._paths.append((path, is_namespace))
 
-    def watch_namespace(self, path: str, namespace: Mapping[str, Any]) -> None:
-        self.watch_container(path, namespace, is_namespace=True)
-        for name, value in list(namespace.items()):
-            if value is None and not str(name).startswith("__"):
-                self.watch_name(path, namespace, name)
+    def watch_place(self, path: str, read: Callable[[], Any], is_attribute: bool = True) -> None:
+        """Report the first time that `read` gives another object than it does now."""
+        if len(self._places) < _MAX_WATCHED:
+            self._places[path] = read, read(), is_attribute
 
     def watch_name(self, path: str, namespace: Mapping[str, Any], name: str) -> None:
-        if len(self._names) < _MAX_WATCHED and f"{path}.{name}" not in self._empty:
-            self._empty[f"{path}.{name}"] = None
-            self._namespaces.append(MappingProxyType(namespace))
-            self._names.append(name)
+        self.watch_place(f"{path}.{name}", functools.partial(namespace.get, name))
 
     def watch_cache(self, path: str, function: Any) -> list[Added]:
         """Watch the results of a function under `lru_cache`, and return those that it has now."""
         self.watch_container(path, results := _CachedResults(function))
         return _last_items(path, results, len(results), False)
+
+    def watch_source(self, path: str, source: Any) -> None:
+        """Watch the state of a bit generator or a SeedSequence, for `advanced`."""
+        if len(self._sources) < _MAX_SOURCES:
+            self._sources[path] = source, pickle.dumps(source.state)
+
+    def advanced(self) -> dict[str, Any]:
+        """Return the watched sources that have been drawn from, and watch them no more."""
+        paths = [p for p, (one, old) in self._sources.items() if pickle.dumps(one.state) != old]
+        return {path: self._sources.pop(path)[0] for path in paths}
 
     def added(self) -> list[Added]:
         """Return what has been added or assigned since the last call."""
@@ -61,12 +68,9 @@ class Watchlist:
                 if new > old:
                     added += _last_items(path, holder, new - old, is_namespace)
             self._sizes = sizes
-        values = list(map(MappingProxyType.get, self._namespaces, self._names))  # type: ignore[arg-type]
-        if not all(map(is_, values, repeat(None))):
-            for at, path in reversed(list(enumerate(self._empty))):
-                if values[at] is not None:
-                    added.append((path, values[at], True))
-                    del self._empty[path], self._namespaces[at], self._names[at]
+        for path in [path for path, (read, old, _) in self._places.items() if read() is not old]:
+            read, _, is_attribute = self._places.pop(path)
+            added.append((path, read(), is_attribute))
         return added
 
 
@@ -77,12 +81,19 @@ def _last_items(path: str, holder: Any, count: int, is_namespace: bool) -> list[
     elif isinstance(holder, _CachedResults):
         pairs = holder.items()
     else:
-        pairs = islice(
-            reversed(dict.items(holder) if isinstance(holder, dict) else holder.items()), count
-        )
+        items = dict.items(holder) if isinstance(holder, dict) else holder.items()
+        pairs = islice(reversed(items), count)
     if is_namespace:
         return [(f"{path}.{key}", value, True) for key, value in pairs]
-    return [(f"{path}[{key!r}]", value, False) for key, value in pairs]
+    return [(f"{path}[{_label(key)}]", value, False) for key, value in pairs]
+
+
+def _label(key: Any) -> str:
+    """Return a key's text, without the addresses and ids that differ between processes."""
+    text = repr(key)
+    if type(key) is int and key in (os.getpid(), threading.get_ident()) and key > 1000:
+        return "id"
+    return re.sub(" at 0x[0-9a-fA-F]+", "", text) if " at 0x" in text else text
 
 
 class _CachedResults:
@@ -95,9 +106,11 @@ class _CachedResults:
         return min(int(self._function.cache_info().currsize), _MAX_CACHED)
 
     def items(self) -> list[tuple[Any, Any]]:
-        held = gc.get_referents(self._function)
-        if self._function.cache_info().maxsize is not None:
-            # A bounded cache lists each result right after its key.
-            return [(key, result) for key, result in pairwise(held) if is_generator(result)]
-        caches = [one for one in held if type(one) is dict and one is not vars(self._function)]
-        return list(islice(caches[0].items(), _MAX_CACHED)) if caches else []
+        held, own = gc.get_referents(self._function), vars(self._function)
+        size = self._function.cache_info().currsize
+        caches = [one for one in held if type(one) is dict and one is not own and len(one) == size]
+        if not caches or self._function.cache_info().maxsize is None:
+            return list(islice(caches[-1].items(), _MAX_CACHED)) if caches else []
+        # A bounded cache lists each result right after its key.
+        keys = set(map(id, caches[-1]))
+        return [pair for pair in pairwise(held) if id(pair[0]) in keys][:_MAX_CACHED]
