@@ -108,7 +108,7 @@ loaders = [
     DataLoader(Rows(), 8, num_workers=2),
     DataLoader(Augmented(), 8, shuffle=True, num_workers=2, worker_init_fn=give_generator),
     ZmqLoader(OwnGenerator(), 8, sampler=RandomSampler(Rows(), True), num_workers=2),
-    DataLoader(SeededByIndex(), 8, sampler=Balanced()),
+    DataLoader(SeededByIndex(), 16, sampler=Balanced()),
     DataLoader(Connected(), 2, sampler=[*range(41), 0, 1, 2]),
     DataLoader(NanRemoved(), 8, collate_fn=lambda rows: torch.stack(rows).nan_to_num()),
     DataLoader(Huge(), 256),

@@ -157,7 +157,7 @@ overlapping = [list(range(start, start + 9)) for start in range(0, 40, 8)]
 loaders = [
     DataLoader(CopiedGenerator(), 8, num_workers=2),
     DataLoader(SeededByWorkerId(), 8, num_workers=2, worker_init_fn=np.random.seed),
-    ZmqLoader(ConstantSeed(), 8, shuffle=True),
+    ZmqLoader(ConstantSeed(), 16, shuffle=True),
     ZmqLoader(Unseeded(), 8),
     ZmqLoader(ByWorkerCount(), 8, num_workers=2),
     DataLoader(ByWorkerId(), 8, num_workers=2),

@@ -133,7 +133,9 @@ def _find_reseeding(
         return
     rest = [*itself[1:], *others]
     different = [batch for batch in rest if batch.samples[-1:] != itself[0].samples[-1:]]
-    if different and (always := same_globals(itself[0], different[-1])):
+    # The other group had the same seeds as the first, so its unused generators match too.
+    matching = same_globals(itself[0], different[-1]) if different else []
+    if always := [words for words in generators if words in matching]:
         cause = f"the dataset or collate_fn seeds {always[0]} with a constant. Remove that call."
         seen = "It affects every field that draws from that generator."
         yield finding("draws repeat in every batch", (), cause, seen)
