@@ -86,6 +86,22 @@ class MadeUp(IterableDataset):
         return ((torch.randn(3), random.randrange(3)) for _ in range(30))
 
 
+class ByRankAndWorker(IterableDataset):
+    def __iter__(self):
+        worker, rank, ranks = get_worker_info(), 1, 2
+        first, step = rank * worker.num_workers + worker.id, ranks * worker.num_workers
+        return ((Rows.rows[index], index % 2) for index in range(first, 40, step))
+
+
+class Packed(IterableDataset):
+    """Two workers give 15 samples, and one gives 16."""
+
+    def __iter__(self):
+        worker = get_worker_info()
+        tokens = Rows.rows[worker.id :: worker.num_workers].ravel()
+        return (tokens[end - 51 : end] for end in range(51, len(tokens), 51))
+
+
 class OneShot(Rows):
     """Its file and its generator show whether the check has read the trainer's own copy."""
 
@@ -114,6 +130,8 @@ loaders = [
     DataLoader(Huge(), 256),
     DataLoader(MadeUp(), 8, num_workers=2),
     DataLoader(Endless(), 64, num_workers=2),
+    DataLoader(ByRankAndWorker(), 4, num_workers=2),
+    DataLoader(Packed(), 4, num_workers=2),
 ]
 
 dataset = OneShot()

@@ -143,21 +143,36 @@ def _compare_counts(
     real: Trial, many: list[Sample], one: list[Sample], stable: list[str], fixed: list[str]
 ) -> Iterator[Result]:
     """Compare whole epochs of several workers and of one. `fixed` fields ignore the epoch too."""
+    from zmqloader._trainer.sampler.ranks import rank_and_size
+
     what = "samples depend on the worker count"
     slack = real.workers * ((real.job.batch_size or 1) - 1) * real.job.drop_last  # for each worker
-    if abs(len(many) - len(one)) > slack:
-        seen = f"An epoch has {len(many)} samples with {real.workers} workers, {len(one)} with one."
-        if stable:
-            cause = f"the workers' parts overlap, or leave samples out. {_SHARDING}"
-            yield finding(what, (), cause, seen)
-        else:
-            seen += " Every field is random, so that is right only if the samples are made up."
-            yield note("the length of an epoch depends on the worker count", detail=seen)
-    elif not slack:
-        pairs = {name: (_values(many, name), _values(one, name)) for name in fixed}
-        if fields := [name for name, (a, b) in pairs.items() if len(a) == len(b) and a != b]:
+    excess = abs(len(many) - len(one)) - slack
+    seen = f"An epoch has {len(many)} samples with {real.workers} workers, {len(one)} with one."
+    pairs = {name: (_values(many, name), _values(one, name)) for name in stable}
+    ids = [
+        (a, b)
+        for a, b in pairs.values()
+        if len(a) >= _MOSTLY * len(many) and len(b) >= _MOSTLY * len(one)
+    ]
+    has_same_items = any(a <= b or b <= a for a, b in ids)
+    # A rank's part may have any length, and a worker that packs may drop a last partial sample.
+    may_be_regrouped = rank_and_size()[1] > 1 or (bool(ids) and excess <= real.workers)
+    changed = [name for name in fixed if pairs[name][0] != pairs[name][1]]
+    if excess > 0 and not stable:
+        seen += " Every field is random, so that is right only if the samples are made up."
+        yield note("the length of an epoch depends on the worker count", detail=seen)
+    elif excess > 0 and (has_same_items or not may_be_regrouped):
+        cause = f"the workers' parts overlap, or leave samples out. {_SHARDING}"
+        yield finding(what, (), cause, seen)
+    elif has_same_items:
+        fields = [name for name in changed if len(pairs[name][0]) == len(pairs[name][1])]
+        if fields and not slack:
             cause = "the dataset uses get_worker_info() for more than choosing its part."
             yield finding(what, fields, cause)
+    elif excess > 0 or (ids and changed):
+        seen += " That is right if each worker packs its part, or if the ranks' parts change."
+        yield note("another worker count gives other samples", changed, seen)
 
 
 def _irregular_fields(batches: list[Batch]) -> set[str]:
