@@ -37,6 +37,7 @@ PLANTED = {
     "InPlace": (["samples depend on what was read before, in sample['x']"], "in place"),
     "Counting": (["samples depend on what was read before, in sample['x']"], "a counter"),
     "WrappedIndex": (["samples come twice, in sample['label'], sample['x']"], "18 of the 48"),
+    "ReusedWithLabel": (["samples come twice, in sample['x']"], "overwrites it"),
     "OverlappingBatches": (["indices come twice in an epoch"], "45 indices only 41"),
     "Nan": (["NaN or infinite values, in sample['x']"], "at index 37"),
     "NanInCollate": (["NaN or infinite values, in batch['mean']"], "collate_fn divides"),
@@ -83,7 +84,7 @@ def test_it_finds_each_planted_fault_and_no_other(tmp_path):
 def test_what_is_normal_passes_and_the_program_is_stopped_without_a_trace(tmp_path):
     done = check(tmp_path, PROGRAMS / "normal.py")
     assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.endswith("Checked 13 loaders: no findings.\n")
+    assert done.stdout.endswith("Checked 14 loaders: no findings.\n")
     assert "Note: a pool cannot take this dataset" in sections(done.stdout)["Connected"]
     assert not (tmp_path / "saved").exists()
     assert not any(psutil.pid_exists(int(pid)) for pid in (tmp_path / "pids").read_text().split())

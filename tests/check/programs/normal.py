@@ -66,6 +66,11 @@ class NanRemoved(Rows):
         return torch.tensor([index, np.nan])
 
 
+class OneQueryInEachBatch(Rows):
+    def __getitem__(self, index):
+        return self.rows[index // 8], self.rows[index]
+
+
 class Huge:
     def __len__(self):
         return 10**15
@@ -127,6 +132,7 @@ loaders = [
     DataLoader(SeededByIndex(), 16, sampler=Balanced()),
     DataLoader(Connected(), 2, sampler=[*range(41), 0, 1, 2]),
     DataLoader(NanRemoved(), 8, collate_fn=lambda rows: torch.stack(rows).nan_to_num()),
+    DataLoader(OneQueryInEachBatch(), 8),
     DataLoader(Huge(), 256),
     DataLoader(MadeUp(), 8, num_workers=2),
     DataLoader(Endless(), 64, num_workers=2),

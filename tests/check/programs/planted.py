@@ -78,6 +78,14 @@ class WrappedIndex(Rows):
         return self.rows[index % 30]
 
 
+class ReusedWithLabel(Rows):
+    buffer = np.zeros(20)
+
+    def load(self, index):
+        self.buffer[:] = self.rows[index]
+        return self.buffer
+
+
 class OverlappingBatches(Rows):
     pass
 
@@ -165,6 +173,7 @@ loaders = [
     Subclass(InPlace()),
     ZmqLoader(Counting(), 8, seeding="sample"),
     DataLoader(WrappedIndex(), 8),
+    DataLoader(ReusedWithLabel(), 8),
     DataLoader(OverlappingBatches(), batch_sampler=overlapping),
     DataLoader(Nan(), 8),
     DataLoader(NanInCollate(), 8, collate_fn=lambda samples: {"mean": torch.zeros(0).mean()}),

@@ -4,6 +4,7 @@
 - map_style.py has the tests for a map-style dataset, and streams.py those for an IterableDataset.
 - sampler.py draws the first indices, and looks for any that come twice.
 - contents.py looks for NaNs, and for constant or equal samples.
+- overwriting.py looks for one object that is returned again and again.
 - draws.py looks for generators whose draws repeat.
 - results.py words the findings and the notes.
 - trials.py makes batches in one way, in a process of its own, and compares two such trials.

@@ -106,7 +106,7 @@ def find_constant(samples: list[Sample]) -> Iterator[Result]:
         yield finding("blank samples", [name], cause, seen)
 
 
-def find_equal(samples: list[Sample], batches: Sequence[Batch]) -> Iterator[Result]:
+def find_equal(samples: list[Sample]) -> Iterator[Result]:
     """Report samples that are equal in every field, although they should be different ones."""
     counts = Counter(map(key_of, samples))
     if not (copies := len(samples) - len(counts)) or not _is_legible(samples):
@@ -116,8 +116,6 @@ def find_equal(samples: list[Sample], batches: Sequence[Batch]) -> Iterator[Resu
     seen = f"{copies} of the {len(samples)} samples that were read are copies of others."
     if is_regular or (is_large and copies >= max(2, _LEAST_SHARE * len(samples))):
         cause = "the dataset maps several indices to one item, or lists its files more than once."
-        if all(len(set(map(key_of, batch.samples))) == 1 < len(batch.samples) for batch in batches):
-            cause = "the dataset returns one object each time, and overwrites it. Return a copy."
         yield finding("samples come twice", samples[0], cause, seen)
     elif is_large:
         yield note("a few samples are equal", detail=seen)

@@ -12,6 +12,7 @@ from zmqloader._base import torch_private
 from zmqloader._base.import_hooks import when_imported
 from zmqloader._check.faults.contents import distinct_samples, find_constant, find_nans
 from zmqloader._check.faults.map_style import examine_map_style
+from zmqloader._check.faults.overwriting import find_overwritten
 from zmqloader._check.faults.results import Result, finding, note
 from zmqloader._check.faults.sampler import examine_sampler, first_indices
 from zmqloader._check.faults.streams import examine_stream
@@ -113,7 +114,9 @@ def _examine_batches(real: Trial, epoch: Epoch) -> Iterator[Result]:
     drop_fields(epoch.batches, real.ignored)
     yield from find_nans(epoch.batches, real.job.batched)
     try:
-        if real.job.iterable:
+        if overwritten := list(find_overwritten(real, epoch.batches)):
+            yield from overwritten  # The other tests would only see its effects.
+        elif real.job.iterable:
             yield from examine_stream(real, epoch)
         else:
             yield from examine_map_style(real, epoch.batches)

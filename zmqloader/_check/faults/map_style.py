@@ -52,7 +52,7 @@ def examine_map_style(real: Trial, batches: list[Batch]) -> Iterator[Result]:
         yield finding("samples depend on the worker count", fields, _WORKER_CAUSE)
     yield from repeats
     if not (constant or repeats) and real.job.substitutes is None:  # Each explains equal samples.
-        yield from find_equal(samples, batches)
+        yield from find_equal(samples)
 
 
 def _groups(plan: Any, is_batched: bool) -> list[list[Any]]:

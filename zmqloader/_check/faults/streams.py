@@ -50,7 +50,7 @@ def examine_stream(real: Trial, epoch: Epoch) -> Iterator[Result]:
     # A stream that draws with replacement gives other samples with another seed.
     is_fixed = Counter(map(key_of, samples)) == Counter(map(key_of, others))
     if epoch.is_whole and is_fixed and not (results or resamples):
-        yield from find_equal(samples, epoch.batches)
+        yield from find_equal(samples)
     yield from _test_epochs(real, reseeded, next_epoch)
 
 
