@@ -124,7 +124,7 @@ def test_the_options_of_run_apply(tmp_path, pool):
 
 def test_a_dataset_that_hangs_and_a_program_that_fails_are_no_pass(tmp_path):
     source = """
-        import time
+        import queue, threading, time
         from torch.utils.data import DataLoader
         from zmqloader._check import events
 
@@ -134,6 +134,14 @@ def test_a_dataset_that_hangs_and_a_program_that_fails_are_no_pass(tmp_path):
             def __getitem__(self, index):
                 time.sleep(1000)
 
+        class FedByThread(Hanging):
+            items = queue.Queue(1)
+            def __getitem__(self, index):
+                return self.items.get()
+
+        fill = lambda: [FedByThread.items.put(number) for number in range(4)]
+        threading.Thread(target=fill, daemon=True).start()
+        assert len(list(DataLoader(FedByThread()))) == 4
         events.LOADER_SECONDS = 1
         loader = DataLoader(Hanging())
         raise SystemExit(1)
@@ -141,6 +149,7 @@ def test_a_dataset_that_hangs_and_a_program_that_fails_are_no_pass(tmp_path):
     done = check(tmp_path, *write_script(tmp_path, source))
     assert done.returncode == 3
     assert "NOT CHECKED: it took over 1 s" in sections(done.stdout)["Hanging"]
+    assert "NOT CHECKED: it waits for another thread" in sections(done.stdout)["FedByThread"]
     assert "The program failed: it exited with status 1" in done.stdout
 
 

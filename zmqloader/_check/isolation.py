@@ -4,20 +4,29 @@ import gc
 import os
 import pickle
 import signal
+import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, TypeVar
 
+from zmqloader._workers.deadlocks import is_deadlocked
 from zmqloader._workers.file_positions import FilePositions
 from zmqloader._workers.processes import die_with_parent, flush_output, run_and_exit
 
 T = TypeVar("T")
 
+_POLL_SECONDS = 0.2
+_DEADLOCKED_CHECKS = 5
+
 
 class Failed(Exception):
     """The function raised an error, or its process died or ran out of time. The text says which."""
+
+
+class Deadlocked(Failed):
+    """The function waits for a thread that the fork did not copy."""
 
 
 def call_in_fork(function: Callable[[], T], seconds: float | None = None) -> T:
@@ -43,7 +52,7 @@ def call_in_fork(function: Callable[[], T], seconds: float | None = None) -> T:
         with writer:
             pid = os.fork() or run_and_exit(main)
         try:
-            outcome = _receive(reader, seconds)
+            outcome = _receive(reader, pid, seconds)
         finally:
             with suppress(OSError):  # The program's own code may have reaped it.
                 os.kill(pid, signal.SIGKILL)
@@ -54,9 +63,18 @@ def call_in_fork(function: Callable[[], T], seconds: float | None = None) -> T:
     return result
 
 
-def _receive(reader: Connection, seconds: float | None) -> Any:
-    if not reader.poll(seconds):
-        return Failed(f"it took over {seconds:g} s.")
+def _receive(reader: Connection, pid: int, seconds: float | None) -> Any:
+    started, times_deadlocked = time.monotonic(), 0
+    while not reader.poll(_POLL_SECONDS):
+        times_deadlocked = times_deadlocked + 1 if is_deadlocked(pid) else 0
+        if times_deadlocked >= _DEADLOCKED_CHECKS:
+            return Deadlocked(
+                "it waits for another thread of the program, or for a lock that one holds.\n  "
+                "The check reads in a forked process, which has no such thread. To have it\n  "
+                "checked, start the thread in __iter__, or when the first sample is read."
+            )
+        if seconds is not None and time.monotonic() - started > seconds:
+            return Failed(f"it took over {seconds:g} s.")
     try:
         return pickle.loads(reader.recv_bytes())
     except EOFError:

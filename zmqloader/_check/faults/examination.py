@@ -24,7 +24,7 @@ from zmqloader._check.faults.trials import (
     fields_that_name_the_maker,
     samples_of,
 )
-from zmqloader._check.isolation import Failed, call_in_fork
+from zmqloader._check.isolation import Deadlocked, Failed, call_in_fork
 from zmqloader._fetch.job import Job
 from zmqloader._ship.pickled_job import PickledJob
 
@@ -138,6 +138,8 @@ def _without_local_batches(
 
 
 def _failure(what: str, error: Failed, is_at_exit: bool) -> Result:
+    if isinstance(error, Deadlocked):
+        return "unchecked", str(error)
     if "CUDA" in str(error):
         return "unchecked", f"it uses the GPU, which a forked process cannot do.\n  {error}"
     if is_at_exit and _GONE.search(str(error)):
