@@ -17,13 +17,22 @@ def make_late_loaders() -> None:
     for value in {id(value): value for value in selves}.values():
         if _is_trainer(value, "transformers.trainer"):
             _ask_transformers(value)
-        elif any(_is_trainer(value, module) for module in _LIGHTNINGS) and value.enable_validation:
-            value.validating = True
-            value.fit_loop.epoch_loop.val_loop.setup_data()  # A second call does nothing.
+        elif any(_is_trainer(value, module) for module in _LIGHTNINGS):
+            _ask_lightning(value)
 
 
 def _is_trainer(value: Any, module: str) -> bool:
     return module in sys.modules and isinstance(value, sys.modules[module].Trainer)
+
+
+def _ask_lightning(trainer: Any) -> None:
+    """Set up the loops' data. A loop that already has its data does nothing."""
+    if trainer.sanity_checking:  # A validation step that takes gradients has stopped the program.
+        trainer.training = True
+        trainer.fit_loop.setup_data()
+    if trainer.enable_validation:
+        trainer.validating = True
+        trainer.fit_loop.epoch_loop.val_loop.setup_data()
 
 
 def _ask_transformers(trainer: Any) -> None:

@@ -71,6 +71,7 @@ class _Watcher:
         # Some subclasses do not call DataLoader.__init__, but all set the same attributes.
         _call_before(DataLoader, "__setattr__", self._on_attribute)
         _call_before(torch.autograd, "backward", self._on_backward)
+        _call_before(torch.autograd, "grad", self._on_backward)
         _call_before(torch_private.base_iterator_class(), "__next__", self._on_batch)
         torch_private.before_each_torch_iterator(lambda loader: self._on_iterator(loader, None))
         register_optimizer_step_pre_hook(self._on_step)
@@ -145,6 +146,8 @@ class _Watcher:
 
     def _on_backward(self, *_: Any, **__: Any) -> None:
         """Catch training without torch's optimizers. A first pass may only try out the model."""
+        if sys.modules["torch"].compiler.is_compiling():  # Tracing a model does not train it.
+            return
         self._backward_passes += self._has_given_batch
         self._on_training("before its second backward pass", self._backward_passes > 1)
 

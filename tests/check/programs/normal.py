@@ -160,7 +160,8 @@ orphan = subprocess.check_output([sys.executable, "-Ic", start_orphan], start_ne
 Path("pids").write_text(f"{os.getpid()} {int(orphan)}")
 weight = torch.zeros(20, requires_grad=True)
 try:
-    for batch in ZmqLoader(AfterAPeek(), 8, num_workers=1):
-        (batch["x"] * weight).sum().backward()
+    weight.sum().backward()  # With the first call of grad, this makes two backward passes.
+    for batch in ZmqLoader(AfterAPeek(), 41, num_workers=1):
+        torch.autograd.grad((batch["x"] * weight).sum(), weight)
 finally:
     save()
