@@ -41,7 +41,7 @@ PLANTED = {
     "OverlappingBatches": (["indices come twice in an epoch"], "45 indices only 41"),
     "Nan": (["NaN or infinite values, in sample['x']"], "at index 37"),
     "NanInCollate": (["NaN or infinite values, in batch['mean']"], "collate_fn divides"),
-    "Black": (["constant samples, in sample['x']"], "a cast"),
+    "Black": (["constant samples, in sample['resized_pose']"], "a cast"),
     "Raising": (["making a batch fails"], "the sample at index 47"),
     "Unsharded": (["samples come twice, in sample['id']"], "its own part"),
     "UnshardedWithoutIds": (["samples come twice, in sample[1]"], "same order"),

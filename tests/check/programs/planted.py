@@ -100,8 +100,9 @@ class NanInCollate(Rows):
 
 
 class Black(Rows):
-    def load(self, index):
-        return self.rows[index].astype(np.uint8)
+    def __getitem__(self, index):
+        image = self.rows[index].astype(np.uint8)
+        return {"positionIds": np.arange(40), "resized_pose": image, "label": index % 3}
 
 
 class Raising(Rows):

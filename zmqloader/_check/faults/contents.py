@@ -11,8 +11,12 @@ from zmqloader._check.faults.trials import Batch, Sample, digest_of
 _LEAST_SAMPLES = 4
 _LEAST_SHARE = 0.1  # Real datasets have a few equal or blank samples.
 _LEAST_SIZE = 16  # Samples with fewer elements may well be equal by chance.
-# A field with such a name is not the model's input, and may be the same in all samples.
-_NOT_AN_INPUT = re.compile(r"mask|pad|pos|type|segment|label|target|weight|shape|size", re.I)
+# A field with such a word in its name is not the model's input, and may be the same in all samples.
+_NOT_AN_INPUT = re.compile(
+    r"(.*mask|pad(ding)?|pos(ition(al)?)?|type|segment(ation)?|label|target|weight|shape|size)s?",
+    re.IGNORECASE,
+)
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 
 
 def label_samples(batch: Batch, is_batched: bool) -> list[str]:
@@ -88,7 +92,7 @@ def find_constant(samples: list[Sample]) -> Iterator[Result]:
         return
     first = samples[0]
     arrays = [name for name, summary in first.items() if summary.is_array]
-    inputs = [name for name in arrays if not _NOT_AN_INPUT.search(name) and first[name].fill != 1]
+    inputs = [name for name in arrays if _may_be_input(name) and first[name].fill != 1]
     if not inputs or first[name := inputs[0]].size < _LEAST_SAMPLES:
         return
     cause = (
@@ -104,6 +108,10 @@ def find_constant(samples: list[Sample]) -> Iterator[Result]:
     if is_often_blank and fills.keys() == {0, None} and first[name].size >= _LEAST_SIZE:
         seen = f"It holds only zeros in {fills[0]} of the {len(samples)} samples that were read."
         yield finding("blank samples", [name], cause, seen)
+
+
+def _may_be_input(name: str) -> bool:
+    return not any(map(_NOT_AN_INPUT.fullmatch, _WORD.findall(name)))
 
 
 def find_equal(samples: list[Sample]) -> Iterator[Result]:
