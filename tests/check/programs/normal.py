@@ -61,6 +61,17 @@ class Connected(Rows):
         return self.rows[index], self.connection is None
 
 
+class Piped(Rows):
+    cat = subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
+
+    def __init__(self):
+        self.pipes = self.cat.stdin, self.cat.stdout
+
+    def __getitem__(self, index):
+        self.pipes[0].write(bytes([index]))
+        return self.rows[self.pipes[1].read(1)[0]]
+
+
 class NanRemoved(Rows):
     def __getitem__(self, index):
         return torch.tensor([index, np.nan])
@@ -133,6 +144,7 @@ loaders = [
     DataLoader(Connected(), 2, sampler=[*range(41), 0, 1, 2]),
     DataLoader(NanRemoved(), 8, collate_fn=lambda rows: torch.stack(rows).nan_to_num()),
     DataLoader(OneQueryInEachBatch(), 8),
+    DataLoader(Piped(), 16, num_workers=1),
     DataLoader(Huge(), 256),
     DataLoader(MadeUp(), 8, num_workers=2),
     DataLoader(Endless(), 64, num_workers=2),

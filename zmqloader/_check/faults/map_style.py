@@ -10,6 +10,7 @@ from zmqloader._check.faults.draws import in_step, repeated_draws, same_globals
 from zmqloader._check.faults.results import Result, finding, note
 from zmqloader._check.faults.sampler import size_of
 from zmqloader._check.faults.trials import SKIP, Batch, Trial, by_worker, changes, differing
+from zmqloader._check.isolation import Failed
 
 _GROUP_SAMPLES = 16
 _REREAD_SAMPLES = 32
@@ -30,6 +31,12 @@ def examine_map_style(real: Trial, batches: list[Batch]) -> Iterator[Result]:
     groups = _groups(real.plan, real.job.batched)
     real = real.like(plan=groups[0], may_end_early=False)
     other_count = real.like(workers=1 if real.workers > 1 else 2 * real.workers)
+    if real.workers == 1:
+        try:
+            other_count.run()
+        except Failed as error:
+            yield note("it can be read by one worker, but not by two", detail=str(error))
+            other_count = real
     dependent: set[str] = set()
     repeats: list[Result] = []
     if real.seeding == "worker":
