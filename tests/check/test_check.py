@@ -119,6 +119,7 @@ def test_the_options_of_run_apply(tmp_path, pool):
     assert re.findall(r"FINDING: (.*)", done.stdout) == ["a pool cannot take this dataset"]
     assert ".connection cannot be pickled" in sections(done.stdout)["Connected"]
     assert "after it had read 200 batches without training" in done.stdout
+    assert "NOT CHECKED: the program had not begun to train" in done.stdout
     assert pool.status()["batches"] > before + 200
 
 

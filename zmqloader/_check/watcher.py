@@ -30,6 +30,10 @@ _MOST_BATCHES = 200
 _MOST_LOADERS = 100
 _MOST_TRAINING_CALLS = 40  # optimizer steps and backward passes, while no loader has given a batch
 _NAME = "_zmqloader_check_name"  # This attribute also goes with a copy or a pickle of a loader.
+_NOT_TRAINING = (
+    "the program had not begun to train with torch when it was stopped.\n  "
+    "If it was in a pass that comes before training, skip or shorten that pass for the check."
+)
 
 
 def watch() -> None:
@@ -139,6 +143,7 @@ class _Watcher:
         self._has_given_batch = True
         self._batches += 1
         if self._batches > _MOST_BATCHES or time.monotonic() - self._since > _MOST_SECONDS:
+            self._tell("unchecked", "Any loader that the program makes later", _NOT_TRAINING)
             self._stop(f"after it had read {self._batches - 1} batches without training")
 
     def _on_step(self, *_: Any) -> None:
