@@ -26,12 +26,12 @@ def _leaves(value: Any, path: str, seen: set[int]) -> Iterator[tuple[str, Any]]:
         yield path, value
     elif id(value) not in seen:
         seen.add(id(value))
-        for step, part in _parts(value):
+        for step, part in parts_of(value):
             yield from _leaves(part, path + step, seen)
         seen.discard(id(value))
 
 
-def _parts(value: Any) -> list[tuple[str, Any]]:
+def parts_of(value: Any) -> list[tuple[str, Any]]:
     """Return the items or attributes of `value`, each with the text that it adds to a path."""
     if isinstance(value, Mapping):
         return [(f"[{key!r}]", item) for key, item in value.items()]

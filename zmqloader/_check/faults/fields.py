@@ -13,7 +13,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from zmqloader._fetch.collate import is_namedtuple
+from zmqloader._fetch.finite import parts_of
 
 _MOST_FIELDS = 64
 _MAX_DEPTH = 6
@@ -62,19 +62,11 @@ def _parts(value: Any) -> list[tuple[str, Any]] | None:
     if isinstance(value, np.ndarray):
         names = value.dtype.names
         return [(f"[{n!r}]", value[n]) for n in names] if names else [("", value.tolist())]
-    if isinstance(value, Mapping):
-        return [(f"[{key!r}]", item) for key, item in value.items()]
-    if is_namedtuple(value):
-        return [(f".{name}", item) for name, item in zip(value._fields, value, strict=True)]
-    if isinstance(value, list | tuple):
-        return [(f"[{position}]", item) for position, item in enumerate(value)]
-    if isinstance(value, type):
-        return None
-    if dataclasses.is_dataclass(value):
-        return [(f".{f.name}", getattr(value, f.name, None)) for f in dataclasses.fields(value)]
-    if hasattr(type(value), "to_dict"):  # as for a row of pandas, or a graph of PyG
-        return [("", value.to_dict())]
-    return [(f".{name}", item) for name, item in getattr(value, "__dict__", {}).items()] or None
+    if isinstance(value, Mapping | list | tuple):
+        return parts_of(value)
+    if hasattr(type(value), "to_dict") and not dataclasses.is_dataclass(value):
+        return [("", value.to_dict())]  # as for a row of pandas, or a graph of PyG
+    return parts_of(value) or None
 
 
 def _as_array(value: Any) -> NDArray[Any] | None:
