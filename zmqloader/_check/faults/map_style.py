@@ -10,7 +10,6 @@ from zmqloader._check.faults.draws import in_step, repeated_draws, same_globals
 from zmqloader._check.faults.results import Result, finding, note
 from zmqloader._check.faults.sampler import size_of
 from zmqloader._check.faults.trials import SKIP, Batch, Trial, by_worker, changes, differing
-from zmqloader._check.isolation import Failed
 
 _GROUP_SAMPLES = 16
 _REREAD_SAMPLES = 32
@@ -30,13 +29,8 @@ def examine_map_style(real: Trial, batches: list[Batch]) -> Iterator[Result]:
     yield from constant
     groups = _groups(real.plan, real.job.batched)
     real = real.like(plan=groups[0], may_end_early=False)
-    other_count = real.like(workers=1 if real.workers > 1 else 2 * real.workers)
-    if real.workers == 1:
-        try:
-            other_count.run()
-        except Failed as error:
-            yield note("it can be read by one worker, but not by two", detail=str(error))
-            other_count = real
+    # A loader is never given more workers than it has, as its dataset may hold a pipe or a socket.
+    other_count = real.like(workers=min(real.workers, 1))
     dependent: set[str] = set()
     repeats: list[Result] = []
     if real.seeding == "worker":
@@ -49,10 +43,10 @@ def examine_map_style(real: Trial, batches: list[Batch]) -> Iterator[Result]:
             dependent = _depend_on_worker(real, each, with_other_count) - seeded
     else:
         explained = yield from _test_history(real, groups, set())
-        if real.workers:
+        if real.workers > 1:
             plan = [batch.indices for batch in batches[:_MOST_WORKERS]]
             dependent = differing(batches, other_count.like(plan=plan).run())
-        if real.workers > 1:  # Only seeding="worker" lets us choose the worker for a batch.
+            # Only seeding="worker" lets us choose the worker for a batch.
             (each,) = _read_in_rounds(real.like(seeding="worker"), 1)
             dependent |= _depend_on_worker(real, each, each[0])
     if fields := dependent - explained:
