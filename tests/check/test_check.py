@@ -42,6 +42,7 @@ PLANTED = {
     "Nan": (["NaN or infinite values, in sample['x']"], "at index 37"),
     "NanInCollate": (["NaN or infinite values, in batch['mean']"], "collate_fn divides"),
     "Black": (["constant samples, in sample['resized_pose']"], "a cast"),
+    "Placeholders": (["blank samples, in sample['x']"], "12 of the 48"),
     "Raising": (["making a batch fails"], "the sample at index 47"),
     "Unsharded": (["samples come twice, in sample['id']"], "its own part"),
     "UnshardedWithoutIds": (["samples come twice, in sample[1]"], "same order"),
@@ -84,7 +85,7 @@ def test_it_finds_each_planted_fault_and_no_other(tmp_path):
 def test_what_is_normal_passes_and_the_program_is_stopped_without_a_trace(tmp_path):
     done = check(tmp_path, PROGRAMS / "normal.py")
     assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.endswith("Checked 15 loaders: no findings.\n")
+    assert done.stdout.endswith("Checked 17 loaders: no findings.\n")
     assert "Note: a pool cannot take this dataset" in sections(done.stdout)["Connected"]
     assert "depend on" not in sections(done.stdout)["Piped"]
     assert not (tmp_path / "saved").exists()

@@ -82,6 +82,19 @@ class OneQueryInEachBatch(Rows):
         return self.rows[index // 8], self.rows[index]
 
 
+class Dropout(Rows):
+    def __getitem__(self, index):
+        return self.rows[index] * (random.random() > 0.3)
+
+
+class Categories:
+    def __len__(self):
+        return 32
+
+    def __getitem__(self, index):
+        return np.array([index % 2, index // 2 % 2]), index // 4 % 2
+
+
 class Huge:
     def __len__(self):
         return 10**15
@@ -145,6 +158,8 @@ loaders = [
     DataLoader(NanRemoved(), 8, collate_fn=lambda rows: torch.stack(rows).nan_to_num()),
     DataLoader(OneQueryInEachBatch(), 8),
     DataLoader(Piped(), 16, num_workers=1),
+    DataLoader(Dropout(), 16),
+    DataLoader(Categories(), 16),
     DataLoader(Huge(), 256),
     DataLoader(MadeUp(), 8, num_workers=2),
     DataLoader(Endless(), 64, num_workers=2),

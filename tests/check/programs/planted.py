@@ -105,6 +105,11 @@ class Black(Rows):
         return {"positionIds": np.arange(40), "resized_pose": image, "label": index % 3}
 
 
+class Placeholders(Rows):
+    def load(self, index):
+        return self.rows[index] + random.random() if index % 4 else np.zeros(20)
+
+
 class Raising(Rows):
     def load(self, index):
         return self.rows[index + 1]
@@ -179,6 +184,7 @@ loaders = [
     DataLoader(Nan(), 8),
     DataLoader(NanInCollate(), 8, collate_fn=lambda samples: {"mean": torch.zeros(0).mean()}),
     DataLoader(Black(), 8),
+    DataLoader(Placeholders(), 16),
     DataLoader(Raising(), 8),
     DataLoader(Unsharded(), 64, num_workers=2),
     DataLoader(UnshardedWithoutIds(), 256, num_workers=2),

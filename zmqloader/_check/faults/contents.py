@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from zmqloader._check.faults.results import Result, finding, note
@@ -79,8 +79,13 @@ def _not_finite(row: Sample) -> list[str]:
     ]
 
 
-def find_constant(samples: list[Sample]) -> Iterator[Result]:
-    """Report samples that are all the same, or whose input is the same or is often blank."""
+def find_constant(
+    samples: list[Sample], reseeded: Callable[[], list[Sample]] = list
+) -> Iterator[Result]:
+    """Report samples that are all the same, or whose input is the same or is often blank.
+
+    `reseeded` reads the same samples with another seed, or gives none if that cannot be done.
+    """
     if len(samples) < _LEAST_SAMPLES:
         return
     names = list({name: None for sample in samples for name in sample})
@@ -107,7 +112,17 @@ def find_constant(samples: list[Sample]) -> Iterator[Result]:
     is_often_blank = fills[0] >= max(2, _LEAST_SHARE * len(samples))
     if is_often_blank and fills.keys() == {0, None} and first[name].size >= _LEAST_SIZE:
         seen = f"It holds only zeros in {fills[0]} of the {len(samples)} samples that were read."
-        yield finding("blank samples", [name], cause, seen)
+        pairs = zip(samples, reseeded(), strict=False)
+        again = [_is_blank(other, name) for one, other in pairs if _is_blank(one, name)]
+        if sum(again) < (1 - _LEAST_SHARE) * len(again):
+            seen += " That suits dropout, but not a transform whose errors are hidden."
+            yield note("samples are blank at random", [name], seen)
+        else:
+            yield finding("blank samples", [name], cause, seen)
+
+
+def _is_blank(sample: Sample, name: str) -> bool:
+    return name in sample and sample[name].fill == 0
 
 
 def _may_be_input(name: str) -> bool:
@@ -121,12 +136,14 @@ def find_equal(samples: list[Sample]) -> Iterator[Result]:
         return
     is_large = sum(summary.size for summary in samples[0].values()) >= _LEAST_SIZE
     is_regular = len(counts) >= _LEAST_SAMPLES and len(set(counts.values())) == 1
+    # In a table of categories, the rows differ only in how they combine their fields' few values.
+    has_id = any(len({digest_of(one, n) for one in samples}) == len(counts) for n in samples[0])
     seen = f"{copies} of the {len(samples)} samples that were read are copies of others."
-    if is_regular or (is_large and copies >= max(2, _LEAST_SHARE * len(samples))):
+    if (is_regular and has_id) or (is_large and copies >= max(2, _LEAST_SHARE * len(samples))):
         cause = "the dataset maps several indices to one item, or lists its files more than once."
         yield finding("samples come twice", samples[0], cause, seen)
-    elif is_large:
-        yield note("a few samples are equal", detail=seen)
+    elif is_large or is_regular:
+        yield note("some samples are equal", detail=seen)
 
 
 def _is_legible(samples: list[Sample]) -> bool:

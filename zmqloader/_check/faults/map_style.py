@@ -25,7 +25,10 @@ _WORKER_CAUSE = (
 def examine_map_style(real: Trial, batches: list[Batch]) -> Iterator[Result]:
     """`real` is the trial that reads the loader as the program would, and has given `batches`."""
     samples = distinct_samples(batches, real.job.batched)
-    constant = list(find_constant(samples))
+    reseeded = real.like(seed=2)
+    constant = list(
+        find_constant(samples, lambda: distinct_samples(reseeded.run(), real.job.batched))
+    )
     yield from constant
     groups = _groups(real.plan, real.job.batched)
     real = real.like(plan=groups[0], may_end_early=False)
