@@ -87,6 +87,7 @@ def test_what_is_normal_passes_and_the_program_is_stopped_without_a_trace(tmp_pa
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.endswith("Checked 17 loaders: no findings.\n")
     assert "Note: a pool cannot take this dataset" in sections(done.stdout)["Connected"]
+    assert re.findall(r"normal.py:\d+ calls np.random.default_rng\((\d+)", done.stdout) == ["42"]
     assert "depend on" not in sections(done.stdout)["Piped"]
     assert not (tmp_path / "saved").exists()
     assert not any(psutil.pid_exists(int(pid)) for pid in (tmp_path / "pids").read_text().split())

@@ -46,7 +46,7 @@ class OwnGenerator(Rows):
 class SeededByIndex(Rows):
     def __getitem__(self, index):
         np.random.seed(index)
-        return np.random.rand(20)
+        return np.random.rand(20) + np.random.default_rng(index).random()
 
 
 class Balanced:
@@ -79,7 +79,7 @@ class NanRemoved(Rows):
 
 class OneQueryInEachBatch(Rows):
     def __getitem__(self, index):
-        return self.rows[index // 8], self.rows[index]
+        return self.rows[index // 8], np.random.default_rng(42).permutation(self.rows)[index]
 
 
 class Dropout(Rows):

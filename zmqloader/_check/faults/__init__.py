@@ -6,6 +6,7 @@
 - contents.py looks for NaNs, and for constant or equal samples.
 - overwriting.py looks for one object that is returned again and again.
 - draws.py looks for generators whose draws repeat.
+- fixed_seeds.py looks for a generator that is made with one seed for every sample.
 - results.py words the findings and the notes.
 - trials.py makes batches in one way, in a process of its own, and compares two such trials.
 - fields.py reduces a sample to a small summary of each field.

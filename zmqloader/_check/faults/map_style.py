@@ -7,6 +7,7 @@ from typing import Any
 
 from zmqloader._check.faults.contents import distinct_samples, find_constant, find_equal
 from zmqloader._check.faults.draws import in_step, repeated_draws, same_globals
+from zmqloader._check.faults.fixed_seeds import find_fixed_seeds
 from zmqloader._check.faults.results import Result, finding, note
 from zmqloader._check.faults.sampler import size_of
 from zmqloader._check.faults.trials import SKIP, Batch, Trial, by_worker, changes, differing
@@ -39,13 +40,13 @@ def examine_map_style(real: Trial, batches: list[Batch]) -> Iterator[Result]:
     if real.seeding == "worker":
         with_other_count = other_count.run()
         seeded = differing(with_other_count, other_count.like(seed=2).run())
-        explained = yield from _test_history(real, groups, seeded)
+        explained = yield from find_fixed_seeds(_test_history(real, groups, seeded))
         if real.workers:
             each, next_epoch = _read_in_rounds(real, 2)
             repeats = list(_find_repeats(real, each, next_epoch, explained))
             dependent = _depend_on_worker(real, each, with_other_count) - seeded
     else:
-        explained = yield from _test_history(real, groups, set())
+        explained = yield from find_fixed_seeds(_test_history(real, groups, set()))
         if real.workers > 1:
             plan = [batch.indices for batch in batches[:_MOST_WORKERS]]
             dependent = differing(batches, other_count.like(plan=plan).run())
