@@ -37,10 +37,12 @@ PLANTED = {
     "InPlace": (["samples depend on what was read before, in sample['x']"], "in place"),
     "Counting": (["samples depend on what was read before, in sample['x']"], "a counter"),
     "WrappedIndex": (["samples come twice, in sample['label'], sample['x']"], "18 of the 48"),
+    "ReusedWithLabel": (["samples come twice, in sample['x']"], "overwrites it"),
     "OverlappingBatches": (["indices come twice in an epoch"], "45 indices only 41"),
     "Nan": (["NaN or infinite values, in sample['x']"], "at index 37"),
     "NanInCollate": (["NaN or infinite values, in batch['mean']"], "collate_fn divides"),
-    "Black": (["constant samples, in sample['x']"], "a cast"),
+    "Black": (["constant samples, in sample['resized_pose']"], "a cast"),
+    "Placeholders": (["blank samples, in sample['x']"], "12 of the 48"),
     "Raising": (["making a batch fails"], "the sample at index 47"),
     "Unsharded": (["samples come twice, in sample['id']"], "its own part"),
     "UnshardedWithoutIds": (["samples come twice, in sample[1]"], "same order"),
@@ -83,8 +85,10 @@ def test_it_finds_each_planted_fault_and_no_other(tmp_path):
 def test_what_is_normal_passes_and_the_program_is_stopped_without_a_trace(tmp_path):
     done = check(tmp_path, PROGRAMS / "normal.py")
     assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.endswith("Checked 11 loaders: no findings.\n")
+    assert done.stdout.endswith("Checked 17 loaders: no findings.\n")
     assert "Note: a pool cannot take this dataset" in sections(done.stdout)["Connected"]
+    assert re.findall(r"normal.py:\d+ calls np.random.default_rng\((\d+)", done.stdout) == ["42"]
+    assert "depend on" not in sections(done.stdout)["Piped"]
     assert not (tmp_path / "saved").exists()
     assert not any(psutil.pid_exists(int(pid)) for pid in (tmp_path / "pids").read_text().split())
 
@@ -118,12 +122,13 @@ def test_the_options_of_run_apply(tmp_path, pool):
     assert re.findall(r"FINDING: (.*)", done.stdout) == ["a pool cannot take this dataset"]
     assert ".connection cannot be pickled" in sections(done.stdout)["Connected"]
     assert "after it had read 200 batches without training" in done.stdout
+    assert "NOT CHECKED: the program had not begun to train" in done.stdout
     assert pool.status()["batches"] > before + 200
 
 
 def test_a_dataset_that_hangs_and_a_program_that_fails_are_no_pass(tmp_path):
     source = """
-        import time
+        import queue, threading, time
         from torch.utils.data import DataLoader
         from zmqloader._check import events
 
@@ -133,6 +138,14 @@ def test_a_dataset_that_hangs_and_a_program_that_fails_are_no_pass(tmp_path):
             def __getitem__(self, index):
                 time.sleep(1000)
 
+        class FedByThread(Hanging):
+            items = queue.Queue(1)
+            def __getitem__(self, index):
+                return self.items.get()
+
+        fill = lambda: [FedByThread.items.put(number) for number in range(4)]
+        threading.Thread(target=fill, daemon=True).start()
+        assert len(list(DataLoader(FedByThread()))) == 4
         events.LOADER_SECONDS = 1
         loader = DataLoader(Hanging())
         raise SystemExit(1)
@@ -140,6 +153,7 @@ def test_a_dataset_that_hangs_and_a_program_that_fails_are_no_pass(tmp_path):
     done = check(tmp_path, *write_script(tmp_path, source))
     assert done.returncode == 3
     assert "NOT CHECKED: it took over 1 s" in sections(done.stdout)["Hanging"]
+    assert "NOT CHECKED: it waits for another thread" in sections(done.stdout)["FedByThread"]
     assert "The program failed: it exited with status 1" in done.stdout
 
 

@@ -30,6 +30,10 @@ _MOST_BATCHES = 200
 _MOST_LOADERS = 100
 _MOST_TRAINING_CALLS = 40  # optimizer steps and backward passes, while no loader has given a batch
 _NAME = "_zmqloader_check_name"  # This attribute also goes with a copy or a pickle of a loader.
+_NOT_TRAINING = (
+    "the program had not begun to train with torch when it was stopped.\n  "
+    "If it was in a pass that comes before training, skip or shorten that pass for the check."
+)
 
 
 def watch() -> None:
@@ -71,6 +75,7 @@ class _Watcher:
         # Some subclasses do not call DataLoader.__init__, but all set the same attributes.
         _call_before(DataLoader, "__setattr__", self._on_attribute)
         _call_before(torch.autograd, "backward", self._on_backward)
+        _call_before(torch.autograd, "grad", self._on_backward)
         _call_before(torch_private.base_iterator_class(), "__next__", self._on_batch)
         torch_private.before_each_torch_iterator(lambda loader: self._on_iterator(loader, None))
         register_optimizer_step_pre_hook(self._on_step)
@@ -138,6 +143,7 @@ class _Watcher:
         self._has_given_batch = True
         self._batches += 1
         if self._batches > _MOST_BATCHES or time.monotonic() - self._since > _MOST_SECONDS:
+            self._tell("unchecked", "Any loader that the program makes later", _NOT_TRAINING)
             self._stop(f"after it had read {self._batches - 1} batches without training")
 
     def _on_step(self, *_: Any) -> None:
@@ -145,6 +151,8 @@ class _Watcher:
 
     def _on_backward(self, *_: Any, **__: Any) -> None:
         """Catch training without torch's optimizers. A first pass may only try out the model."""
+        if sys.modules["torch"].compiler.is_compiling():  # Tracing a model does not train it.
+            return
         self._backward_passes += self._has_given_batch
         self._on_training("before its second backward pass", self._backward_passes > 1)
 

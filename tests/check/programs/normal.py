@@ -46,7 +46,7 @@ class OwnGenerator(Rows):
 class SeededByIndex(Rows):
     def __getitem__(self, index):
         np.random.seed(index)
-        return np.random.rand(20)
+        return np.random.rand(20) + np.random.default_rng(index).random()
 
 
 class Balanced:
@@ -61,9 +61,38 @@ class Connected(Rows):
         return self.rows[index], self.connection is None
 
 
+class Piped(Rows):
+    cat = subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
+
+    def __init__(self):
+        self.pipes = self.cat.stdin, self.cat.stdout
+
+    def __getitem__(self, index):
+        self.pipes[0].write(bytes([index]))
+        return self.rows[self.pipes[1].read(1)[0]]
+
+
 class NanRemoved(Rows):
     def __getitem__(self, index):
         return torch.tensor([index, np.nan])
+
+
+class OneQueryInEachBatch(Rows):
+    def __getitem__(self, index):
+        return self.rows[index // 8], np.random.default_rng(42).permutation(self.rows)[index]
+
+
+class Dropout(Rows):
+    def __getitem__(self, index):
+        return self.rows[index] * (random.random() > 0.3)
+
+
+class Categories:
+    def __len__(self):
+        return 32
+
+    def __getitem__(self, index):
+        return np.array([index % 2, index // 2 % 2]), index // 4 % 2
 
 
 class Huge:
@@ -84,6 +113,22 @@ class Endless(IterableDataset):
 class MadeUp(IterableDataset):
     def __iter__(self):
         return ((torch.randn(3), random.randrange(3)) for _ in range(30))
+
+
+class ByRankAndWorker(IterableDataset):
+    def __iter__(self):
+        worker, rank, ranks = get_worker_info(), 1, 2
+        first, step = rank * worker.num_workers + worker.id, ranks * worker.num_workers
+        return ((Rows.rows[index], index % 2) for index in range(first, 40, step))
+
+
+class Packed(IterableDataset):
+    """Two workers give 15 samples, and one gives 16."""
+
+    def __iter__(self):
+        worker = get_worker_info()
+        tokens = Rows.rows[worker.id :: worker.num_workers].ravel()
+        return (tokens[end - 51 : end] for end in range(51, len(tokens), 51))
 
 
 class OneShot(Rows):
@@ -108,12 +153,18 @@ loaders = [
     DataLoader(Rows(), 8, num_workers=2),
     DataLoader(Augmented(), 8, shuffle=True, num_workers=2, worker_init_fn=give_generator),
     ZmqLoader(OwnGenerator(), 8, sampler=RandomSampler(Rows(), True), num_workers=2),
-    DataLoader(SeededByIndex(), 8, sampler=Balanced()),
+    DataLoader(SeededByIndex(), 16, sampler=Balanced()),
     DataLoader(Connected(), 2, sampler=[*range(41), 0, 1, 2]),
     DataLoader(NanRemoved(), 8, collate_fn=lambda rows: torch.stack(rows).nan_to_num()),
+    DataLoader(OneQueryInEachBatch(), 8),
+    DataLoader(Piped(), 16, num_workers=1),
+    DataLoader(Dropout(), 16),
+    DataLoader(Categories(), 16),
     DataLoader(Huge(), 256),
     DataLoader(MadeUp(), 8, num_workers=2),
     DataLoader(Endless(), 64, num_workers=2),
+    DataLoader(ByRankAndWorker(), 4, num_workers=2),
+    DataLoader(Packed(), 4, num_workers=2),
 ]
 
 dataset = OneShot()
@@ -136,7 +187,8 @@ orphan = subprocess.check_output([sys.executable, "-Ic", start_orphan], start_ne
 Path("pids").write_text(f"{os.getpid()} {int(orphan)}")
 weight = torch.zeros(20, requires_grad=True)
 try:
-    for batch in ZmqLoader(AfterAPeek(), 8, num_workers=1):
-        (batch["x"] * weight).sum().backward()
+    weight.sum().backward()  # With the first call of grad, this makes two backward passes.
+    for batch in ZmqLoader(AfterAPeek(), 41, num_workers=1):
+        torch.autograd.grad((batch["x"] * weight).sum(), weight)
 finally:
     save()

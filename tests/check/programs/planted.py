@@ -78,6 +78,14 @@ class WrappedIndex(Rows):
         return self.rows[index % 30]
 
 
+class ReusedWithLabel(Rows):
+    buffer = np.zeros(20)
+
+    def load(self, index):
+        self.buffer[:] = self.rows[index]
+        return self.buffer
+
+
 class OverlappingBatches(Rows):
     pass
 
@@ -92,8 +100,14 @@ class NanInCollate(Rows):
 
 
 class Black(Rows):
+    def __getitem__(self, index):
+        image = self.rows[index].astype(np.uint8)
+        return {"positionIds": np.arange(40), "resized_pose": image, "label": index % 3}
+
+
+class Placeholders(Rows):
     def load(self, index):
-        return self.rows[index].astype(np.uint8)
+        return self.rows[index] + random.random() if index % 4 else np.zeros(20)
 
 
 class Raising(Rows):
@@ -157,7 +171,7 @@ overlapping = [list(range(start, start + 9)) for start in range(0, 40, 8)]
 loaders = [
     DataLoader(CopiedGenerator(), 8, num_workers=2),
     DataLoader(SeededByWorkerId(), 8, num_workers=2, worker_init_fn=np.random.seed),
-    ZmqLoader(ConstantSeed(), 8, shuffle=True),
+    ZmqLoader(ConstantSeed(), 16, shuffle=True),
     ZmqLoader(Unseeded(), 8),
     ZmqLoader(ByWorkerCount(), 8, num_workers=2),
     DataLoader(ByWorkerId(), 8, num_workers=2),
@@ -165,10 +179,12 @@ loaders = [
     Subclass(InPlace()),
     ZmqLoader(Counting(), 8, seeding="sample"),
     DataLoader(WrappedIndex(), 8),
+    DataLoader(ReusedWithLabel(), 8),
     DataLoader(OverlappingBatches(), batch_sampler=overlapping),
     DataLoader(Nan(), 8),
     DataLoader(NanInCollate(), 8, collate_fn=lambda samples: {"mean": torch.zeros(0).mean()}),
     DataLoader(Black(), 8),
+    DataLoader(Placeholders(), 16),
     DataLoader(Raising(), 8),
     DataLoader(Unsharded(), 64, num_workers=2),
     DataLoader(UnshardedWithoutIds(), 256, num_workers=2),

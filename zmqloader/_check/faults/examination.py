@@ -12,6 +12,7 @@ from zmqloader._base import torch_private
 from zmqloader._base.import_hooks import when_imported
 from zmqloader._check.faults.contents import distinct_samples, find_constant, find_nans
 from zmqloader._check.faults.map_style import examine_map_style
+from zmqloader._check.faults.overwriting import find_overwritten
 from zmqloader._check.faults.results import Result, finding, note
 from zmqloader._check.faults.sampler import examine_sampler, first_indices
 from zmqloader._check.faults.streams import examine_stream
@@ -23,7 +24,7 @@ from zmqloader._check.faults.trials import (
     fields_that_name_the_maker,
     samples_of,
 )
-from zmqloader._check.isolation import Failed, call_in_fork
+from zmqloader._check.isolation import Deadlocked, Failed, call_in_fork
 from zmqloader._fetch.job import Job
 from zmqloader._ship.pickled_job import PickledJob
 
@@ -113,7 +114,9 @@ def _examine_batches(real: Trial, epoch: Epoch) -> Iterator[Result]:
     drop_fields(epoch.batches, real.ignored)
     yield from find_nans(epoch.batches, real.job.batched)
     try:
-        if real.job.iterable:
+        if overwritten := list(find_overwritten(real, epoch.batches)):
+            yield from overwritten  # The other tests would only see its effects.
+        elif real.job.iterable:
             yield from examine_stream(real, epoch)
         else:
             yield from examine_map_style(real, epoch.batches)
@@ -135,6 +138,8 @@ def _without_local_batches(
 
 
 def _failure(what: str, error: Failed, is_at_exit: bool) -> Result:
+    if isinstance(error, Deadlocked):
+        return "unchecked", str(error)
     if "CUDA" in str(error):
         return "unchecked", f"it uses the GPU, which a forked process cannot do.\n  {error}"
     if is_at_exit and _GONE.search(str(error)):

@@ -7,6 +7,7 @@ from typing import Any
 
 from zmqloader._check.faults.contents import distinct_samples, find_constant, find_equal
 from zmqloader._check.faults.draws import in_step, repeated_draws, same_globals
+from zmqloader._check.faults.fixed_seeds import find_fixed_seeds
 from zmqloader._check.faults.results import Result, finding, note
 from zmqloader._check.faults.sampler import size_of
 from zmqloader._check.faults.trials import SKIP, Batch, Trial, by_worker, changes, differing
@@ -25,34 +26,38 @@ _WORKER_CAUSE = (
 def examine_map_style(real: Trial, batches: list[Batch]) -> Iterator[Result]:
     """`real` is the trial that reads the loader as the program would, and has given `batches`."""
     samples = distinct_samples(batches, real.job.batched)
-    constant = list(find_constant(samples))
+    reseeded = real.like(seed=2)
+    constant = list(
+        find_constant(samples, lambda: distinct_samples(reseeded.run(), real.job.batched))
+    )
     yield from constant
     groups = _groups(real.plan, real.job.batched)
     real = real.like(plan=groups[0], may_end_early=False)
-    other_count = real.like(workers=1 if real.workers > 1 else 2 * real.workers)
+    # A loader is never given more workers than it has, as its dataset may hold a pipe or a socket.
+    other_count = real.like(workers=min(real.workers, 1))
     dependent: set[str] = set()
     repeats: list[Result] = []
     if real.seeding == "worker":
         with_other_count = other_count.run()
         seeded = differing(with_other_count, other_count.like(seed=2).run())
-        explained = yield from _test_history(real, groups, seeded)
+        explained = yield from find_fixed_seeds(_test_history(real, groups, seeded))
         if real.workers:
             each, next_epoch = _read_in_rounds(real, 2)
             repeats = list(_find_repeats(real, each, next_epoch, explained))
             dependent = _depend_on_worker(real, each, with_other_count) - seeded
     else:
-        explained = yield from _test_history(real, groups, set())
-        if real.workers:
+        explained = yield from find_fixed_seeds(_test_history(real, groups, set()))
+        if real.workers > 1:
             plan = [batch.indices for batch in batches[:_MOST_WORKERS]]
             dependent = differing(batches, other_count.like(plan=plan).run())
-        if real.workers > 1:  # Only seeding="worker" lets us choose the worker for a batch.
+            # Only seeding="worker" lets us choose the worker for a batch.
             (each,) = _read_in_rounds(real.like(seeding="worker"), 1)
             dependent |= _depend_on_worker(real, each, each[0])
     if fields := dependent - explained:
         yield finding("samples depend on the worker count", fields, _WORKER_CAUSE)
     yield from repeats
     if not (constant or repeats) and real.job.substitutes is None:  # Each explains equal samples.
-        yield from find_equal(samples, batches)
+        yield from find_equal(samples)
 
 
 def _groups(plan: Any, is_batched: bool) -> list[list[Any]]:
@@ -133,7 +138,9 @@ def _find_reseeding(
         return
     rest = [*itself[1:], *others]
     different = [batch for batch in rest if batch.samples[-1:] != itself[0].samples[-1:]]
-    if different and (always := same_globals(itself[0], different[-1])):
+    # The other group had the same seeds as the first, so its unused generators match too.
+    matching = same_globals(itself[0], different[-1]) if different else []
+    if always := [words for words in generators if words in matching]:
         cause = f"the dataset or collate_fn seeds {always[0]} with a constant. Remove that call."
         seen = "It affects every field that draws from that generator."
         yield finding("draws repeat in every batch", (), cause, seen)
