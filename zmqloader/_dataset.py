@@ -149,15 +149,14 @@ class StoreDataset:
     def _read(self, rows: Rows | None, index: SupportsIndex) -> Any:
         """Return a decoded sample, before any transform. Crops write into `rows`, if given."""
         header, values = self._open().read(self._checked_index(index), self._needed)
-        note_sample(values, self._manifest.fields)
         for name, value in values.items():
             if isinstance(value, EncodedImage):
                 values[name] = value.for_decoder() if name in self._decoded else decode_image(value)
+        note_sample(values, self._manifest.fields)
         for names, decoder in self._decoders.items():
             if present := [name for name in names if name in values]:
                 values.update(_apply_decoder(decoder, present, values, rows))
-        if rows is not None:  # A crop that is remembered would keep the batch's buffer in use.
-            note_sample({}, {})
+                note_sample(values, self._manifest.fields)
         if self._fields is None:
             return _FORMS[header.get("form", "dict")](values)
         return tuple([values[name] for name in self._fields])

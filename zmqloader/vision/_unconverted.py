@@ -1,11 +1,11 @@
-"""Raises where a transform of torchvision's v2 would silently mistreat a store's values.
+"""Reports a transform of torchvision's v2 that would silently mistreat a store's values.
 
 v2 passes numpy arrays and bytes through untouched, and `ToImage` takes every array for an image.
 The user may call v2 from anywhere, so we check each of its steps against the sample that this
-thread last read from a store. The check changes no value and draws no random number.
+thread last read from a store. What is certainly wrong raises, and what is likely wrong warns once.
+The check changes no value and draws no random number.
 """
 
-import threading
 from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
@@ -14,8 +14,10 @@ import numpy as np
 from PIL import Image
 
 from zmqloader._base import torch_private
+from zmqloader._base.errors import warn
 from zmqloader._base.import_hooks import when_imported
 from zmqloader._store.fields import Field
+from zmqloader.vision._last_sample import Array, LastSample, Origin, with_classes
 
 # These steps are not meant to change an image.
 _NOT_FOR_IMAGES = {
@@ -24,30 +26,19 @@ _NOT_FOR_IMAGES = {
 }  # fmt: skip
 # These move nothing that is measured in fractions of the image.
 _ONLY_RESIZE = {"RandomResize", "RandomShortestSize", "Resize", "ScaleJitter"}
-_REMEDIES = {
-    "image": "Convert it first, with v2.ToImage().",
-    "mask": "Wrap it first in a tv_tensors.Mask.",
-    "boxes": "Wrap it first in a tv_tensors.BoundingBoxes, with coordinates in pixels.",
-}
+# These change an image's values, as do all steps of the groups "color" and "auto_augment".
+_CHANGE_VALUES = {"GaussianBlur", "GaussianNoise", "JPEG", "LinearTransformation", "Normalize"}
+# The class of `tv_tensors` for each role that is no image.
+_WRAPPERS = {"mask": "Mask", "map": "Mask", "boxes": "BoundingBoxes", "points": "KeyPoints"}
 
-
-class _LastSample(threading.local):
-    """What this thread last read from a store."""
-
-    def __init__(self) -> None:
-        self.values: Mapping[str, Any] = {}
-        self.fields: Mapping[str, Field] = {}
-        self.in_callback = False  # a StoreDataset's decoder or transform is running
-        self.taken_for_images: dict[int, str] = {}  # fields, by their place in ToImage's input
-
-
-_last = _LastSample()
+_last = LastSample()
+_warned: set[tuple[str, str]] = set()
 
 
 def note_sample(values: Mapping[str, Any], fields: Mapping[str, Field]) -> None:
-    """Remember a sample's values, which may still be decoded in place, for later checks."""
+    """Remember a sample's arrays for later checks, without keeping them alive."""
     _watch_torchvision()
-    _last.values, _last.fields, _last.taken_for_images = values, fields, {}
+    _last.note(values, fields)
 
 
 def call_checked(function: Callable[..., Any], *values: Any) -> Any:
@@ -67,94 +58,149 @@ def _watch_torchvision() -> None:
 
 
 def _check_step(step: Any, inputs: list[Any], is_taken: list[bool]) -> None:
-    """Raise TypeError if a step is about to mistreat one of its inputs."""
+    """Raise TypeError, or warn, if a step is about to mistreat one of its inputs."""
     kind = next(one for one in type(step).__mro__ if one.__module__.startswith("torchvision."))
     name, group = kind.__name__, torch_private.v2_group_of(kind)
-    if not _last.values or name in _NOT_FOR_IMAGES or isinstance(vars(step).get("dtype"), dict):
+    if not _last.fields or name in _NOT_FOR_IMAGES:
         return
     taken = [value for value, is_used in zip(inputs, is_taken, strict=True) if is_used]
+    if not taken and any(_is_image(one) and not isinstance(one, np.ndarray) for one in inputs):
+        return  # The step has an image, and nothing to do to it.
     for place, value in enumerate(inputs):
+        slot = len(inputs), place
         if not is_taken[place]:
-            if found := _left_out(value, taken, name, group):
-                field, role = found
-                form = "bytes" if isinstance(value, bytes) else "a numpy array"
-                raise TypeError(
-                    f"torchvision's v2.{name} would pass {field} through untouched, because it is "
-                    f"{form}. {'Decode it first, with vision.Decode(). ' * (form == 'bytes')}"
-                    f"{_REMEDIES[role]}"
-                )
+            if not isinstance(vars(step).get("dtype"), dict):
+                _check_left_out(value, taken, name, group)
         elif name == "ToImage" and isinstance(value, np.ndarray):
-            _note_conversion(place, value)
-        elif place in _last.taken_for_images and type(value).__name__ == "Image":
-            field = _last.taken_for_images[place]
-            if value.shape[0] == 1 and _harms(step, group, _role_of(field)):
-                raise TypeError(
-                    f"torchvision's v2.{name} would treat the field {field!r} as an image, because "
-                    f"v2.ToImage() makes one of every numpy array. {_REMEDIES[_role_of(field)]}"
-                )
+            _note_conversion(slot, value)
+        elif type(value).__name__ == "Image" and (origin := _follow(slot, value)):
+            _check_converted(step, name, group, origin, value)
 
 
-def _left_out(value: Any, taken: list[Any], name: str, group: str) -> tuple[str, str] | None:
-    """Return the description and the role of a value that a step must not skip, or None."""
-    if isinstance(value, bytes):
-        return ("an image's file", "image") if _last.in_callback and not taken else None
-    if not isinstance(value, np.ndarray) or value.ndim < 2:
-        return None
-    if (field := _field_of(value)) is None:
-        return ("an image", "image") if _last.in_callback and not taken else None
-    role, images = _role_of(field), sum(map(_is_image, taken))
-    if role == "array":  # It may or may not be an image.
-        is_missed = not taken or (not images and value.ndim == 3 and value.dtype == np.uint8)
-    elif role == "image":
-        # If each image has been converted, this is an original that the user keeps on purpose.
-        expected = sum(_role_of(other) == "image" for other in _last.values)
-        is_missed = not images or (group == "geometry" and images < expected)
+def _check_left_out(value: Any, taken: list[Any], name: str, group: str) -> None:
+    """Check a value that a step passes through untouched."""
+    if isinstance(value, bytes) and _last.in_callback and not taken:
+        raise TypeError(
+            f"torchvision's v2.{name} would pass an image's file through untouched, because it is "
+            f"bytes. Decode it first, with vision.Decode(). {_remedy('image')}"
+        )
+    if not isinstance(value, np.ndarray):
+        return
+    origin, images = _last.origin_of(value), sum(map(_is_image, taken))
+    role, is_certain = (origin.role, origin.is_certain) if origin else ("", False)
+    if role in _WRAPPERS or (role == "image" and images):
+        if group != "geometry" or _is_spare(role, taken) or _is_relative(value, role, name):
+            return
+        # Targets may keep their size on purpose, for evaluation. Another input may stand for them.
+        has_wrapped = any(type(other).__name__ == _WRAPPERS.get(role) for other in taken)
+        is_alone = not has_wrapped and images <= max(1, _last.count("image"))
+        is_certain = is_certain and is_alone and not (taken and name in _ONLY_RESIZE)
+    elif not taken and value.ndim >= 2:
+        is_certain = is_certain or _last.in_callback
+    elif role == "image" or (origin and not images and value.ndim == 3 and value.dtype == np.uint8):
+        has_only_labels = all(getattr(other, "ndim", 2) < 2 for other in taken)
+        is_certain = is_certain and (role == "image" or has_only_labels)
     else:
-        is_relative = role == "boxes" and name in _ONLY_RESIZE and not (value[..., -4:] > 1).any()
-        is_missed = group == "geometry" and not is_relative
-    return (f"the field {field!r}", role if role in _REMEDIES else "image") if is_missed else None
+        return
+    what = origin.description if origin else "an image"
+    problem = f"pass {what} through untouched, because it is a numpy array"
+    # A step that the user has written may be meant for other values only.
+    _report(name, problem, role, is_certain and group != "transform")
 
 
-def _note_conversion(place: int, value: np.ndarray[Any, Any]) -> None:
-    """Remember if ToImage is given boxes or class numbers. A black and white mask is a picture."""
-    field = _field_of(value)
-    role = field and _role_of(field)
-    if field and (role == "boxes" or (role == "mask" and not np.isin(value, (0, 255)).all())):
-        _last.taken_for_images[place] = field
+def _is_spare(role: str, taken: list[Any]) -> bool:
+    """Return True if the step has all values of this role, so that another is a kept original."""
+    if role == "image":
+        return sum(map(_is_image, taken)) >= _last.count(role)
+    wrapped = sum(type(value).__name__ == _WRAPPERS[role] for value in taken)
+    roles = [other for other, wrapper in _WRAPPERS.items() if wrapper == _WRAPPERS[role]]
+    has_every_field = len(taken) >= max(2, _last.count("image", *_WRAPPERS))
+    return has_every_field or wrapped >= _last.count(*roles)
 
 
-def _harms(step: Any, group: str, role: str) -> bool:
-    """Return True if this step spoils boxes or a mask that it takes for an image."""
-    if group in ("color", "auto_augment") or role == "boxes":
-        return group in ("color", "auto_augment", "geometry")
-    interpolation = getattr(step, "interpolation", "nearest")
-    return "nearest" not in str(interpolation).lower() and interpolation != 0
+def _is_relative(array: Array, role: str, name: str) -> bool:
+    """Return True for coordinates in fractions of the image, which a resize leaves right."""
+    if role not in ("boxes", "points") or name not in _ONLY_RESIZE:
+        return False
+    return not ((array[..., -4:] if role == "boxes" else array[..., :2]) > 1).any()
 
 
-def _field_of(array: np.ndarray[Any, Any]) -> str | None:
-    """Return the field that an array is, or else one that it may be a copy of."""
-    alike = [
-        name
-        for name, value in _last.values.items()
-        if isinstance(value, np.ndarray) and value.shape == array.shape
-    ]
-    return next((name for name in alike if _last.values[name] is array), next(iter(alike), None))
+def _note_conversion(slot: tuple[int, int], array: Array) -> None:
+    """Note what ToImage is given, unless `_follow` will recognise its result by the memory."""
+    if array.ndim < 3 or array.shape[2] == 1:
+        _last.converted.pop(slot, None)
+        origin = _last.origin_of(array)
+        is_shared = array.flags.c_contiguous and any(array is a for a in _last.living().values())
+        if origin and not is_shared and (origin := _if_no_picture(origin, array)):
+            _last.converted[slot] = origin
 
 
-def _role_of(field: str) -> str:
-    """Return "image", "mask", "boxes", or "array" if the store does not tell."""
-    kind = _last.fields[field].kind if field in _last.fields else None
-    if kind in ("image", "native", "mask"):
-        return "mask" if kind == "mask" else "image"
-    shape: tuple[int, ...] = getattr(_last.values[field], "shape", ())
-    if "box" in field.lower() and len(shape) == 2 and shape[1] in (4, 5):
-        return "boxes"
-    return "mask" if "mask" in field.lower() and _has_size_of_an_image(shape) else "array"
+def _follow(slot: tuple[int, int], image: Any) -> Origin | None:
+    """Return the origin of an Image that is no picture, and note its place for the next step."""
+    if isinstance(image, Image.Image) or image.shape[:-2] != (1,):
+        return None
+    if not ((living := _last.living()) or _last.in_callback):
+        return None
+    # What ToImage makes of an array with one channel shares that array's memory.
+    for array in living.values():
+        if array.size and array.ctypes.data == image.data_ptr():
+            origin = _last.origin_of(array)
+            if origin and (origin := _if_no_picture(origin, array)):
+                # A step with one input may be followed by a step on quite another value.
+                is_certain = origin.is_certain and slot[0] > 1
+                _last.converted[slot] = origin._replace(is_certain=is_certain)
+            else:
+                _last.converted.pop(slot, None)
+            return origin
+    return _last.converted.get(slot)
 
 
-def _has_size_of_an_image(shape: tuple[int, ...]) -> bool:
-    shapes = (getattr(value, "shape", ()) for value in _last.values.values())
-    return any(len(other) == 3 and other[:2] == shape for other in shapes)
+def _if_no_picture(origin: Origin, array: Array) -> Origin | None:
+    if origin.role in ("mask", "map"):
+        return with_classes(origin, array)
+    return origin if origin.role in _WRAPPERS else None
+
+
+def _check_converted(step: Any, name: str, group: str, origin: Origin, image: Any) -> None:
+    """Check a step that takes class numbers or coordinates for an image."""
+    is_certain, verb = origin.is_certain, "treat"
+    if group in ("color", "auto_augment") or name in _CHANGE_VALUES:
+        is_harmed = True
+    elif name in ("ToDtype", "ConvertImageDtype"):
+        dtype = step.dtype
+        if isinstance(dtype, dict):
+            dtype = dtype.get(type(image), dtype.get("others"))
+        is_changed = dtype not in (None, image.dtype) and not image.is_floating_point()
+        # The program may multiply the numbers back.
+        is_harmed, is_certain, verb = is_changed and getattr(step, "scale", True), False, "scale"
+    elif origin.classes:
+        interpolation = getattr(step, "interpolation", "nearest")
+        is_blended = "nearest" not in str(interpolation).lower() and interpolation != 0
+        is_harmed = is_blended and origin.classes > 1  # No integer lies between 0 and 1.
+    else:
+        is_harmed = group == "geometry"
+    if is_harmed:
+        problem = (
+            f"{verb} {origin.description} as an image, "
+            "because v2.ToImage() makes one of every numpy array"
+        )
+        _report(name, problem, origin.role, is_certain)
+
+
+def _report(step: str, problem: str, role: str, is_certain: bool) -> None:
+    message = f"torchvision's v2.{step} would {problem}. {_remedy(role)}"
+    if is_certain:
+        raise TypeError(message)
+    if (problem, role) not in _warned:
+        warn(f"{message} Ignore this warning if that is what you intend.")
+        _warned.add((problem, role))
+
+
+def _remedy(role: str) -> str:
+    if role not in _WRAPPERS:
+        return "Convert it first, with v2.ToImage()."
+    unit = ", with coordinates in pixels" if role in ("boxes", "points") else ""
+    return f"Wrap it first in a tv_tensors.{_WRAPPERS[role]}{unit}."
 
 
 def _is_image(value: Any) -> bool:
