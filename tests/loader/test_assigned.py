@@ -98,21 +98,57 @@ def test_what_cannot_take_effect_is_refused_by_name(name, value):
     assert len(list(loader)) == 2
 
 
-def test_a_subclass_keeps_a_device_that_it_assigns_itself():
-    class Moving(ZmqLoader):
-        def move_to(self, device):
-            self.device, self.check_finite = device, True
+class Assigning(ZmqLoader):
+    def assign(self, name, value):
+        self.__assign(name, value)
 
-    loader = Moving([0.0, math.nan])
-    loader.move_to("meta")
-    loader.device = "not even a device"
+    def __assign(self, name, value):
+        setattr(self, name, value)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("on_error", "skip"), ("pools", [[0, 1]]), ("seeding", True), ("max_replaced", "all"),
+        ("device", "meta"), ("device", "tpu 3"), ("check_finite", True), ("pools", ["max", "avg"]),
+    ],
+)  # fmt: skip
+def test_a_subclass_keeps_what_it_assigns_and_is_told_that_it_is_no_option(name, value):
+    loader = Assigning([math.nan])
+    with pytest.warns(UserWarning, match=f"Assigning.{name} .*pass {name}=") as caught:
+        loader.assign(name, value)
+    assert len(caught) == 1
+    assert getattr(loader, name) is value
+    assert next(iter(loader)).isnan()
+
+
+@pytest.mark.filterwarnings("error:.*the subclass's own attribute")
+def test_a_subclass_is_not_warned_where_its_meaning_is_plain():
+    class Declaring(Assigning):
+        on_error, device = "skip", "meta"
+
+    loader = Declaring([0.0, math.nan], check_finite=True)
+    loader.assign("check_finite", True)
+    loader.assign("pools", None)
+    loader.on_error, loader.device = "retry", "not even a device"
     batches = iter(loader)
     assert next(batches).is_cpu
     with pytest.raises(ValueError, match="not finite"):
         next(batches)
-    loader = Moving([0.0])
+    with pytest.warns(UserWarning, match="check_finite"):
+        loader.check_finite = False
+
+
+def test_an_option_of_a_subclass_is_assigned_from_outside_and_not_in_the_class():
+    loader = Assigning([0.0])
     loader.device = "meta"
     assert next(iter(loader)).is_meta
+
+    class Checking(ZmqLoader):
+        check_finite = True
+
+    with pytest.warns(UserWarning, match="Checking.check_finite"):
+        Checking([0.0])
 
 
 def test_a_stores_transform_reaches_persistent_workers(store, persistent):

@@ -129,6 +129,8 @@ class ZmqLoader(DataLoader[T]):
         # The loader never reads these attributes, as a subclass may have a `device` of its own.
         if foreign := frozenset(name for name in KEYWORDS if hasattr(self, name)):
             self._zmqloader_foreign = foreign
+        for name in sorted(foreign):
+            _warn_if_meant_as_option(self, options, name, getattr(self, name))
         vars(self).update(
             {name: getattr(options, name) for name in KEYWORDS if name not in foreign}
         )
@@ -161,9 +163,11 @@ class ZmqLoader(DataLoader[T]):
     def __setattr__(self, attr: str, val: Any) -> None:
         """Check an option that is assigned later. It takes effect at the next `iter()`."""
         is_set_up = "_iterator" in vars(self)
-        if is_set_up and attr == "device" and _is_assigned_by_subclass(self):
+        is_foreign = attr in self._zmqloader_foreign
+        if is_set_up and (is_foreign or (attr in KEYWORDS and _is_assigned_by_subclass(self))):
+            _warn_if_meant_as_option(self, self._zmqloader_options, attr, val)
             vars(self)["_zmqloader_foreign"] = self._zmqloader_foreign | {attr}
-        if is_set_up and attr not in self._zmqloader_foreign:
+        elif is_set_up:
             val = _checked(attr, val)
             if attr in KEYWORDS:
                 self._change_option(attr, val)
@@ -296,6 +300,28 @@ def _checked(name: str, value: Any) -> Any:
     return value
 
 
+def _warn_if_meant_as_option(owner: ZmqLoader[Any], now: Options, name: str, value: Any) -> None:
+    """Warn that a subclass's attribute is not our option of that name, unless that is evident."""
+    is_declared = name in owner._zmqloader_foreign
+    if is_declared and name == "device":  # Many subclasses move their batches themselves.
+        return
+    try:
+        if name == "pools":
+            value = parse_pools(value)
+        elif name == "device" and value is not None:
+            value = torch.device(value)
+        if dataclasses.replace(now, **{name: value}) == now:
+            return
+    except (TypeError, ValueError, RuntimeError):
+        if is_declared:
+            return
+    warn(
+        f"{type(owner).__name__}.{name} is the subclass's own attribute, and does not set "
+        f"ZmqLoader's option of that name. To set the option, pass {name}= to ZmqLoader.__init__. "
+        "Otherwise, rename the attribute or ignore this warning."
+    )
+
+
 def _is_assigned_by_subclass(loader: ZmqLoader[Any]) -> bool:
     """Return True if the assignment now under way is in one of the loader's own methods."""
     frame = sys._getframe(2)
@@ -303,8 +329,6 @@ def _is_assigned_by_subclass(loader: ZmqLoader[Any]) -> bool:
     while frame.f_back and frame.f_code.co_name in ("__setattr__", "wrapper"):
         frame = frame.f_back
     code = frame.f_code
-    return (
-        code.co_argcount > 0
-        and any(code.co_name in vars(kind) for kind in type(loader).__mro__)
-        and frame.f_locals.get(code.co_varnames[0]) is loader
-    )
+    is_method = any(code.co_name in vars(kind) for kind in type(loader).__mro__)
+    first = code.co_varnames[0] if is_method and code.co_argcount else "self"
+    return frame.f_locals.get(first) is loader
