@@ -2,6 +2,8 @@
 
 # ruff: noqa: SIM115
 import csv
+import fcntl
+import functools
 import gzip
 import http.client
 import http.server
@@ -23,11 +25,13 @@ from types import SimpleNamespace
 
 import h5py
 import lmdb
+import numpy as np
 import pytest
 from PIL import Image
 from support import DEADLINE
+from torch.utils.data import get_worker_info
 
-from zmqloader import PoolError, ZmqLoader
+from zmqloader import PoolError, ZmqLoader, ZmqLoaderError
 
 COUNT = 12
 LINES = [f"{number:02} é{'x' * 9000}\n" for number in range(COUNT)]  # longer than a buffer
@@ -166,13 +170,14 @@ def test_other_workers_read_a_file_or_name_it(keep, pool):
 @pytest.mark.parametrize("mode", ["w", "a", "w+", "a+"])
 def test_a_log_gets_each_line_once(keep, mode):
     def read(log, index):
-        print(index, file=log, flush=True)
+        print(index, file=log, flush=index < 3)
         return index
 
     dataset = Lazy(lambda: keep(open("log", mode)), read)
     dataset.handle.write("100\n")
     load(dataset, num_workers=3)
     dataset[101]
+    dataset.handle.flush()
     assert sorted(map(int, Path("log").read_text().split())) == [0, *range(COUNT), 100, 101]
 
 
@@ -194,30 +199,132 @@ def test_so_does_a_log_that_the_dataset_does_not_hold(keep):
 def test_a_scratch_file_that_another_worker_has_overwritten_is_named(keep):
     def read(file, index):
         file.seek(0)
-        file.write(b"%02d" % index)
+        file.write(bytes(70_000) + b"%02d" % index)
         if os.getpid() != trainer:
             both_have_written.wait(DEADLINE)
         file.seek(0)
-        return int(file.read(2))
+        return int(file.read()[-2:])
 
     trainer, both_have_written = os.getpid(), multiprocessing.Barrier(2)
-    dataset = Lazy(lambda: keep(tempfile.TemporaryFile(buffering=0)), read)
+    dataset = Lazy(lambda: keep(open("scratch", "w+b", buffering=0)), read)
     with pytest.raises(RuntimeError, match=r"dataset\.handle is one file for all the workers"):
-        load(dataset, num_workers=2, seeding="worker")
+        list(ZmqLoader(dataset, None, sampler=[0, 1], num_workers=2, timeout=DEADLINE))
 
 
-def test_a_pipe_is_read_by_one_worker_or_named(keep):
-    Path("numbers").write_text("".join(f"{number}\n" for number in [0, *range(COUNT)]))
-    command = ["cat", "numbers"]
-    dataset = Lazy(
-        lambda: keep(subprocess.Popen(command, stdout=subprocess.PIPE)),
-        lambda process, _: int(process.stdout.readline()),
-    )
-    with pytest.raises(ValueError, match=r"has closed dataset\.handle\.stdout"):
-        load(dataset, num_workers=2)
-    assert load(dataset, num_workers=1) == list(range(COUNT))
+def overlapping(dataset):
+    """Load two samples, of which the second is read while the first waits in its `pause`."""
+    paused, done, read = multiprocessing.Event(), multiprocessing.Event(), dataset.read
+
+    def read_in_order(handle, index):
+        if index == 0:
+            return read(handle, index, lambda: paused.set() or done.wait(DEADLINE))
+        try:
+            assert paused.wait(DEADLINE)
+            return read(handle, index)
+        finally:
+            done.set()
+
+    dataset.read = read_in_order
+    return ZmqLoader(dataset, None, sampler=[0, 1], num_workers=2, seeding="worker")
+
+
+def test_a_temporary_file_is_rewritten_by_one_worker_at_a_time(keep):
+    def read(file, index, pause=list):
+        file.seek(0)
+        file.truncate()
+        np.save(file, np.full(3000, index))
+        file.flush()
+        pause()
+        return np.load(file.name)[-1]
+
+    def read_with_a_lock(file, index):
+        with lock:
+            return read(file, index)
+
+    lock = multiprocessing.Lock()
+    dataset = Lazy(lambda: keep(tempfile.NamedTemporaryFile()), read_with_a_lock)
+    assert load(dataset, num_workers=2) == list(range(COUNT))
+    dataset.read = read
+    batches = iter(overlapping(dataset))
+    assert next(batches) == 0
+    with pytest.raises(ZmqLoaderError, match=r"dataset\.handle\S* is one file for all the workers"):
+        next(batches)
+
+
+def start_cat(keep, *arguments, **options):
+    process = keep(subprocess.Popen(["cat", *arguments], stdin=-1, stdout=-1, **options))
+    keep(closing(SimpleNamespace(close=process.kill)))
+    return process
+
+
+def ask_cat(process, index, pause=list):
+    process.stdin.write(b"%02d" % index)
+    process.stdin.flush()
+    pause()
+    return int(process.stdout.read(2))
+
+
+@pytest.mark.parametrize("encoding", [None, "utf-8"])
+def test_a_pipe_is_read_by_one_worker_or_named(keep, encoding):
+    def read(process, _):
+        line = next(process.stdout)
+        assert len(line) == (1010 if encoding else 2017)
+        return int(line[:2])
+
+    # The trainer reads ahead, up to the middle of a character.
+    lines = "".join(f"{number:02} {'é' * 1006}\r\n" for number in [0, *range(COUNT)])
+    Path("numbers").write_bytes(lines.encode())
+    dataset = Lazy(lambda: start_cat(keep, "numbers", encoding=encoding), read)
     dataset.read = lambda _, index: index
     assert load(dataset, num_workers=2) == list(range(COUNT))
+    dataset.read = read
+    assert load(dataset, num_workers=1) == list(range(COUNT))
+    with pytest.raises(ZmqLoaderError, match=r"dataset\.handle\.stdout was opened before"):
+        list(ZmqLoader(dataset, None, sampler=[0, 1], num_workers=2, seeding="worker"))
+
+
+def test_no_worker_gets_the_reply_to_anothers_request(keep):
+    dataset = Lazy(lambda: start_cat(keep), ask_cat)
+    dataset.unrelated = multiprocessing.Lock()
+    batches = iter(overlapping(dataset))
+    for _ in range(2):
+        with pytest.raises(ZmqLoaderError, match=r"dataset\.handle\.stdout was opened before"):
+            next(batches)
+
+
+def test_nor_does_the_worker_of_another_loader(keep):
+    paused, done = multiprocessing.Event(), multiprocessing.Event()
+
+    def read(process, index):
+        return ask_cat(process, index, lambda: index == 1 and (paused.set() or done.wait(DEADLINE)))
+
+    dataset = Lazy(lambda: start_cat(keep), read)
+    first = iter(ZmqLoader(dataset, None, sampler=[1], num_workers=1))
+    assert paused.wait(DEADLINE)
+    for batches in ZmqLoader(dataset, None, sampler=[2], num_workers=1), first:
+        with pytest.raises(ZmqLoaderError, match="without taking turns"):
+            list(batches)
+        done.set()
+
+
+def test_pipes_that_are_used_in_turn_work_in_each_epoch(keep):
+    def read(processes, index):
+        worker = get_worker_info().id if get_worker_info() else 0
+        with open("lock", "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            shared = ask_cat(processes[2], index)
+            taken = processes[3].stdout.read(1)
+        processes[4 + worker].stdout.read(1)
+        assert shared == index and taken
+        return ask_cat(processes[worker], index)
+
+    processes = [start_cat(keep, stderr=-1) for _ in range(3)]
+    processes += [start_cat(keep, "lines", bufsize=0) for _ in range(3)]
+    # This thread holds the lock of the file's buffer during each fork.
+    threading.Thread(target=processes[0].stderr.read, daemon=True).start()
+    dataset = Lazy(lambda: processes, read)
+    for _ in range(2):
+        assert load(dataset, num_workers=2) == list(range(COUNT))
 
 
 def test_a_connection_is_made_anew_or_named(keep):
@@ -229,8 +336,9 @@ def test_a_connection_is_made_anew_or_named(keep):
                 b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\n%02d" % int(self.path[1:])
             )
 
-    def ask(connection, index):
+    def ask(connection, index, pause=list):
         connection.request("GET", f"/{index}")
+        pause()
         return int(connection.getresponse().read())
 
     def ask_as_a_pool_of_connections_does(connection, index):
@@ -245,9 +353,27 @@ def test_a_connection_is_made_anew_or_named(keep):
     assert load(dataset, num_workers=1) == list(range(COUNT))
     dataset.read = ask_as_a_pool_of_connections_does
     assert load(dataset, num_workers=2) == list(range(COUNT))
+    local = threading.local()
+
+    def connect(_):
+        return keep(closing(http.client.HTTPConnection(*server.server_address)))
+
+    def ask_hidden(caches, index):
+        for connection in local.connection, *(cache(0) for cache in caches):
+            if get_worker_info():
+                assert ask_as_a_pool_of_connections_does(connection, index) == index
+                assert connection.sock.getsockname() not in inherited
+            else:
+                ask(connection, index)
+                inherited.append(connection.sock.getsockname())
+        return index
+
+    local.connection, inherited = connect(0), []
+    hidden = Lazy(lambda: [functools.lru_cache(connect), functools.cache(connect)], ask_hidden)
+    assert load(hidden, num_workers=2) == list(range(COUNT))
     dataset.read = ask
-    with pytest.raises(ConnectionError, match=r"dataset\.handle\.sock was connected before"):
-        load(dataset, num_workers=2)
+    with pytest.raises(ConnectionError, match=r"dataset\.handle\.sock was opened before"):
+        list(overlapping(dataset))
     server.shutdown()
 
 
@@ -262,7 +388,7 @@ def test_a_connection_can_be_written_to_but_not_read_through_a_file(keep):
     assert load(dataset, num_workers=2) == list(range(COUNT))
     assert sorted(peer.recv(100)) == [0, *range(COUNT)]
     dataset.read = lambda file, _: file.read(1)
-    with pytest.raises(ConnectionError, match=r"dataset\.handle was connected before"):
+    with pytest.raises(ConnectionError, match="was opened before"):
         load(dataset, num_workers=2)
 
 

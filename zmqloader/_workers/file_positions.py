@@ -9,17 +9,20 @@ import io
 import os
 import stat
 import sys
+import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from zmqloader._base import descriptors
+from zmqloader._base.claims import ProcessLocks, Record
 from zmqloader._base.errors import ZmqLoaderError
 
 if sys.platform == "linux":
     import fcntl
 
-_MOST_COMPARED = 4096
+_BLOCK = 1 << 16  # A read is checked by reading again each written block that it touches.
+_MOST_BLOCKS = 256  # Only this many of the latest blocks are remembered.
 
 
 class _OpenFile(NamedTuple):
@@ -79,38 +82,58 @@ class FilePositions:
             os.close(private)
 
 
-def guard_writes(raw: io.FileIO, name: Callable[[], str], takes_turns: bool) -> None:
+def guard_writes(
+    raw: io.FileIO, name: Callable[[], str], locks: ProcessLocks, record: Record | None
+) -> None:
     """Keep the writes to an updatable file right. Call this before `make_private`.
 
     Until the worker reads or seeks, the file may be a log, so writes go to the shared position.
-    After that they go to the worker's own. Unless the workers take turns, it is then an error to
-    read back what another has overwritten.
+    After that they go to the worker's own. Unless it holds one of the `locks`, it is then an error
+    to read back what another has overwritten.
+
+    A temporary file has a `record`. It may be read by its name or its descriptor, which no guard
+    sees. So a worker that rewrites it from the start claims it for the rest of its batch.
     """
     if "write" in vars(raw):  # It lies under two file objects, or has been forked twice.
         return
-    guard = _WriteGuard(raw, name, takes_turns)
+    guard = _WriteGuard(raw, name, locks, record)
     # The buffered layer looks these methods up on the raw file each time.
-    vars(raw).update(write=guard.write, seek=guard.seek)
+    vars(raw).update(write=guard.write, seek=guard.seek, truncate=guard.truncate)
     vars(raw).update({method: guard.reader(method) for method in ("read", "readall", "readinto")})
 
 
 class _WriteGuard:
     """Stands in for the methods of one raw file."""
 
-    def __init__(self, raw: io.FileIO, name: Callable[[], str], takes_turns: bool) -> None:
-        self._raw, self._name, self._takes_turns = raw, name, takes_turns
+    def __init__(
+        self, raw: io.FileIO, name: Callable[[], str], locks: ProcessLocks, record: Record | None
+    ) -> None:
+        self._raw, self._name, self._locks, self._record = raw, name, locks, record
         self._shared = io.FileIO(os.dup(raw.fileno()), "r+")
-        self._last_write = 0, b""  # its position, and its first bytes
+        self._written: list[tuple[int, int, int]] = []  # each block's start, end and checksum
 
     def write(self, data: Any) -> int:
         if not self._shared.closed:
             count = self._shared.write(data)
             io.FileIO.seek(self._raw, self._shared.tell())
             return count
-        position, count = self._raw.tell(), io.FileIO.write(self._raw, data)
-        if not self._takes_turns:
-            self._last_write = position, bytes(memoryview(data).cast("B")[:count][:_MOST_COMPARED])
+        if not (start := self._raw.tell()):
+            self._claim()
+        count = io.FileIO.write(self._raw, data)
+        view, end = memoryview(data).cast("B")[:count], start + count
+        self._written = [one for one in self._written if one[1] <= start or end <= one[0]]
+        for offset in range(0, count, _BLOCK):
+            block = view[offset : offset + _BLOCK]
+            self._written.append((start + offset, start + offset + len(block), zlib.crc32(block)))
+        del self._written[:-_MOST_BLOCKS]
         return count
+
+    def truncate(self, size: int | None = None) -> int:
+        end = self._raw.tell() if size is None else size
+        if not end:
+            self._claim()
+        self._written = [one for one in self._written if one[1] <= end]
+        return io.FileIO.truncate(self._raw, size)
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         if (offset, whence) != (0, os.SEEK_CUR):  # The buffered layer does that before it writes.
@@ -120,14 +143,26 @@ class _WriteGuard:
     def reader(self, method: str) -> Callable[..., Any]:
         def read(*arguments: Any) -> Any:
             self._shared.close()
-            start, result = self._raw.tell(), getattr(io.FileIO, method)(self._raw, *arguments)
-            position, written = self._last_write
-            overlaps = start < position + len(written) and position <= self._raw.tell()
-            if overlaps and os.pread(self._raw.fileno(), len(written), position) != written:
-                raise ZmqLoaderError(
-                    f"{self._name()} is one file for all the workers, and another has overwritten "
-                    "what this one wrote. Give each its own file, by opening it in worker_init_fn."
-                )
+            first, result = self._raw.tell(), getattr(io.FileIO, method)(self._raw, *arguments)
+            last, descriptor = self._raw.tell(), self._raw.fileno()
+            if any(
+                zlib.crc32(os.pread(descriptor, end - start, start)) != checksum
+                for start, end, checksum in self._written
+                if first < end and start <= last
+            ):
+                self._refuse("has overwritten what this one wrote")
+                self._written.clear()
             return result
 
         return read
+
+    def _claim(self) -> None:
+        if self._record is not None and not self._record.claim():
+            self._refuse("is using it for its own data")
+
+    def _refuse(self, reason: str) -> None:
+        if not self._locks.is_any_held():
+            raise ZmqLoaderError(
+                f"{self._name()} is one file for all the workers, and another {reason}. Give each "
+                "its own file, by opening it in worker_init_fn."
+            )

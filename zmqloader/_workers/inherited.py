@@ -1,32 +1,34 @@
 """This module deals with the handles that a job holds when its workers are forked.
 
 A fork copies no thread, and leaves each file's position and each connection shared. So a worker
-gets positions of its own (file_positions.py) and new threads for its thread pools. If there are
-several workers, it also closes the pipes and connections from which it would take others' data.
+gets positions of its own (file_positions.py), new threads for its thread pools, and guards on the
+pipes and connections from which it could take others' data (_base/shared_streams.py).
 """
 
 import gc
 import io
 import logging
+import multiprocessing.util
 import os
 import queue
 import socket
 import stat
+import subprocess
+import tempfile
 import threading
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
+from itertools import islice
 from typing import Any
 
-from zmqloader._fetch.object_graph import find_objects
+from zmqloader._base.claims import ProcessLocks, Record, record_of
+from zmqloader._base.shared_streams import SharedStream, guard_file, guard_socket, unread
+from zmqloader._fetch.object_graph import Search
+from zmqloader._fetch.owned.watchlist import CACHED_FUNCTION
 from zmqloader._ship.reducers.job_contents import JobContents
 from zmqloader._workers.file_positions import FilePositions, guard_writes
 
-_ON_FIRST_USE = (
-    "Open it in worker_init_fn, or on first use in each worker and again if os.getpid() has "
-    "changed. A look at a sample in the trainer, such as dataset[0], counts as a first use."
-)
 _FILES = (
     io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.BufferedRWPair,
     io.FileIO,
@@ -41,17 +43,14 @@ _WITH_THREADS = {
     "multiprocessing.pool.Pool",
     "multiprocessing.pool.ThreadPool",
 }
-_PROCESS_LOCKS = {"multiprocessing.synchronize.Lock", "multiprocessing.synchronize.RLock"}
-_FILE_READS = "peek", "read", "read1", "readinto", "readinto1", "readline"
-_SOCKET_READS = "read", "recv", "recv_into", "recvfrom", "recvfrom_into", "recvmsg", "recvmsg_into"
-_SOCKET_WRITES = "send", "sendall", "sendfile", "sendmsg", "write"
+_MOST_CACHED = 1024  # Of a larger cache, only about this many keys and results are searched.
 _MOST_NAMED = 3
 
 
 class Inheritance:
     """A job's handles. Make this just before the template is forked, or in the template."""
 
-    def __init__(self, job: Any, has_one_worker: bool = False) -> None:
+    def __init__(self, job: Any) -> None:
         self._job = job
         # Loggers come first, so that one which a sample's class uses does not pass for a handle
         # in each item of a long list. A job that could not be unpickled is None.
@@ -59,8 +58,13 @@ class Inheritance:
             "loggers": [logging.root, *logging.root.manager.loggerDict.values()]
         }
         roots |= {name: getattr(job, name, None) for name in ("dataset", "collate_fn")}
-        found = find_objects(roots, _is_handle).values()
-        self._handles = [handle for handle in found if not issubclass(type(handle), _LOGGERS)]
+        (search := _HandleSearch()).visit("", roots, 0)
+        self._handles = [one for one in search.found.values() if not isinstance(one, _LOGGERS)]
+        self._decompressors = search.decompressors
+        # A pair hides its reader and its socket.
+        if any(isinstance(_lowest_layer(one), io.BufferedRWPair) for one in self._handles):
+            readers = [one for one in gc.get_objects() if type(one) is io.BufferedReader]
+            self._handles += [one for one in readers if _socket_of(one) and one.raw.writable()]
         self._files = [(file, raw) for file in self._handles if (raw := _raw_file(file))]
         # A log that is open as "w+" may belong to any part of the program.
         if others := FilePositions().at_their_ends() - {raw.fileno() for _, raw in self._files}:
@@ -70,11 +74,9 @@ class Inheritance:
             with suppress(OSError, ValueError):
                 if raw.writable():  # Otherwise each worker would write what is in the buffer.
                     file.flush()
+        self._records: dict[Any, Record] = {}  # by raw file or socket
+        self._note_shared(search)
         self._positions = FilePositions()
-        # A job that has a lock for processes is trusted to use its handles one worker at a time.
-        self._takes_turns = has_one_worker or any(
-            _name(handle) in _PROCESS_LOCKS for handle in self._handles
-        )
         self._stranded = [handle for handle in self._handles if _needs_threads(handle)]
 
     def name_stranded(self) -> list[str]:
@@ -85,38 +87,103 @@ class Inheritance:
             for handle in self._stranded[:_MOST_NAMED]
         ]
 
-    def adopt(self) -> str:
-        """Make the handles fit for a new worker. Return text to add to each of its errors."""
-        contents, closed = JobContents(self._job), []
+    def adopt(self) -> None:
+        """Make the handles fit for a new worker."""
+        contents = JobContents(self._job)
+        locks = ProcessLocks([one for one in self._handles if _is_for_processes(one)])
         for file, raw in self._files:
-            if raw.closed:  # Another of the files was on top of it.
-                continue
-            if self._positions.is_updatable(raw.fileno()):
-                guard_writes(raw, partial(contents.name_of, file), self._takes_turns)
-            elif not self._takes_turns and raw.readable() and _is_stream(raw.fileno()):
-                closed.append(contents.name_of(file))
-                file.close()  # This also discards what is in its buffer.
-                raw.close()
+            if not raw.closed and self._positions.is_updatable(raw.fileno()):
+                guard_writes(raw, partial(contents.name_of, file), locks, self._records.get(raw))
         self._positions.make_private()
+        self._guard_streams(contents, locks)
         for handle in self._handles:
             if isinstance(handle, ThreadPoolExecutor):
                 _forget_threads(handle)
-            elif self._takes_turns:
+        multiprocessing.util.Finalize(None, self._flush, exitpriority=0)
+
+    def _note_shared(self, search: "_HandleSearch") -> None:
+        """Give a record to each connection, readable pipe and temporary file."""
+        self._sources: dict[Any, Any] = {}  # where the replies to each stream's writes are read
+        for _, raw in self._files:
+            status = os.fstat(raw.fileno())
+            if stat.S_ISFIFO(status.st_mode) or stat.S_ISSOCK(status.st_mode):
+                if raw.readable():
+                    self._sources[raw] = raw
+            elif raw.writable() and (not status.st_nlink or raw in search.temporary_files):
+                self._records[raw] = record_of(raw)
+        for process in search.processes:
+            requests, replies = _raw_file(process.stdin), _raw_file(process.stdout)
+            if requests and replies:
+                self._sources[requests] = replies
+        for connection in filter(None, map(_socket_of, self._handles)):
+            with suppress(OSError):  # It is closed, or has no connection.
+                connection.getpeername()
+                if connection.type == socket.SOCK_STREAM:
+                    self._sources[connection] = connection
+        self._records |= {source: record_of(source) for source in self._sources.values()}
+
+    def _guard_streams(self, contents: JobContents, locks: ProcessLocks) -> None:
+        streams: dict[Any, SharedStream] = {}
+        for handle in self._handles:
+            raw = _lowest_layer(handle)
+            if (source := self._sources.get(_socket_of(handle) or _raw_file(handle))) is None:
                 continue
-            elif isinstance(
-                pair := _lowest_layer(handle), io.BufferedRWPair
-            ):  # It hides its socket.
-                refuse = partial(_refuse, partial(contents.name_of, handle))
-                vars(pair).update(dict.fromkeys(_FILE_READS, refuse))
-            elif (connection := _socket_of(handle)) is not None:
-                with suppress(OSError):  # It is closed, or has no connection.
-                    _disconnect(connection, partial(contents.name_of, handle))
-        if not closed:
-            return ""
-        return (
-            f" This worker has closed {', '.join(closed[:_MOST_NAMED])}, because workers that read "
-            f"one pipe would each get only a part of its data. {_ON_FIRST_USE}"
-        )
+            if source not in streams or source is raw:
+                name = partial(contents.name_of, handle)
+                stream = SharedStream(self._records[source], source, name, locks)
+                streams.setdefault(source, stream).name = name
+            below = handle.buffer if isinstance(handle, io.TextIOWrapper) else handle
+            if type(below) is io.BufferedReader and below.raw is raw:
+                unread(handle, raw)
+                if isinstance(raw, socket.SocketIO):
+                    guard_file(raw, streams[source])
+        for layer in self._decompressors:  # Each has a buffer of its own.
+            if (raw := _raw_file(layer)) in streams:
+                guard_file(layer, streams[raw])
+        for handle, source in self._sources.items():
+            if isinstance(handle, socket.socket):
+                guard_socket(handle, streams[source])
+            else:
+                guard_file(handle, streams[source])
+
+    def _flush(self) -> None:
+        """Write what the worker has left in the buffers of its logs, but not of a compressor."""
+        for file, raw in self._files:
+            with suppress(OSError, RuntimeError, ValueError):
+                if raw.writable() and type(getattr(file, "buffer", file)) in _LAYERS:
+                    file.flush()
+
+
+class _HandleSearch(Search):
+    """Finds handles, also those in a `threading.local` or among the results of an `lru_cache`."""
+
+    def __init__(self) -> None:
+        super().__init__(_is_handle)
+        self.processes: list[Any] = []
+        self.decompressors: list[Any] = []
+        self.temporary_files: list[Any] = []  # the raw files of those that have names
+
+    def add(self, path: str, value: Any) -> None:
+        self.found[str(len(self.found))] = value  # Two keys of a dict may give the same path.
+        if type(value) is io.TextIOWrapper and type(value.buffer) not in _LAYERS:
+            self.decompressors.append(value.buffer)
+
+    def entered(self, path: str, value: Any, depth: int) -> None:
+        kind = type(value)
+        if issubclass(kind, threading.local):
+            self.visit(path, threading.local.__getattribute__(value, "__dict__"), depth)
+        elif kind is CACHED_FUNCTION:
+            # A bounded cache refers to each key and result, and any other to a dict of them.
+            for held in gc.get_referents(value)[:_MOST_CACHED]:
+                results = islice(held.values(), _MOST_CACHED) if type(held) is dict else ()
+                for one in *results, held:
+                    self.visit(path, one, depth + 1)
+        elif issubclass(kind, subprocess.Popen):
+            self.processes.append(value)
+        elif kind is tempfile._TemporaryFileWrapper:
+            self.temporary_files.append(_raw_file(value.file))
+        elif io.BufferedIOBase in kind.__mro__:
+            self.decompressors.append(value)
 
 
 def _name(value: Any) -> str:
@@ -130,8 +197,11 @@ def _is_handle(value: Any) -> bool:
     if issubclass(kind, _LOGGERS):
         return True
     # The search must not enter a multiprocessing queue or connection, which is made to be shared.
-    is_for_processes = str(kind.__module__).startswith("multiprocessing.")
-    return is_for_processes or _name(value) in _WITH_THREADS
+    return _is_for_processes(value) or _name(value) in _WITH_THREADS
+
+
+def _is_for_processes(value: Any) -> bool:
+    return str(type(value).__module__).startswith("multiprocessing.")
 
 
 def _lowest_layer(file: Any) -> Any:
@@ -154,11 +224,6 @@ def _socket_of(handle: Any) -> socket.socket | None:
     return handle if isinstance(handle, socket.socket) else None
 
 
-def _is_stream(descriptor: int) -> bool:
-    mode = os.fstat(descriptor).st_mode
-    return stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)
-
-
 def _needs_threads(handle: Any) -> bool:
     if isinstance(handle, threading.Thread):
         return handle.is_alive() and handle is not threading.current_thread()
@@ -174,35 +239,3 @@ def _forget_threads(executor: Any) -> None:
     """Make an executor start threads anew. Otherwise it would wait for those of the parent."""
     executor._threads, executor._work_queue = set(), queue.SimpleQueue()
     executor._idle_semaphore, executor._shutdown_lock = threading.Semaphore(0), threading.Lock()
-
-
-def _refuse(name: Callable[[], str], *_: Any, **__: Any) -> None:
-    raise ConnectionError(
-        f"{name()} was connected before the workers were forked, so they would get each other's "
-        f"replies. {_ON_FIRST_USE}"
-    )
-
-
-def _disconnect(connection: socket.socket, name: Callable[[], str]) -> None:
-    """Make a connection look dropped, so that a client library makes a new one.
-
-    Reading from it is an error. Plain writes still reach the peer, as a log's must.
-    """
-    if connection.type != socket.SOCK_STREAM or type(connection).__module__ == __name__:
-        return
-    connection.getpeername()
-    kind, descriptor = type(connection), connection.fileno()
-    shared = socket.socket(fileno=os.dup(descriptor))
-    shared.settimeout(connection.gettimeout())
-    dropped, peer = socket.socketpair()
-    with dropped, peer:
-        os.dup2(dropped.fileno(), descriptor, inheritable=False)
-    refuse = partial(_refuse, name)
-    methods: dict[str, Any] = dict.fromkeys((*_SOCKET_READS, *_SOCKET_WRITES), refuse)
-    if kind is socket.socket:
-        methods |= {each: getattr(shared, each, None) for each in _SOCKET_WRITES}
-    members = {
-        each: staticmethod(method) for each, method in methods.items() if hasattr(kind, each)
-    }
-    members["__module__"] = __name__  # type: ignore[assignment]
-    connection.__class__ = type(kind.__name__, (kind,), {"__slots__": (), **members})

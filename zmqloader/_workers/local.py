@@ -38,7 +38,7 @@ class LocalWorkers(WorkerGroup):
         try:
             if isinstance(job, Job):
                 prepare_search(job)
-                self._inheritance = Inheritance(job, has_one_worker=size == 1)
+                self._inheritance = Inheritance(job)
                 self._launcher = ForkLauncher(self.setup, job, self._inheritance)
             else:
                 # This is a copy, so that a replacement gets the dataset as the first workers did.

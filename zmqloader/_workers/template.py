@@ -48,11 +48,11 @@ def serve_workers(
 
     def become_worker(request: StartWorker, crash_log: CrashLog) -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
-        adopted = job._replace(hint=job.hint + inheritance.adopt())
+        inheritance.adopt()
         multiprocessing.process._children.clear()  # type: ignore[attr-defined]
         # Without this, a Manager proxy in the dataset would share one connection with the trainer.
         multiprocessing.util._run_after_forkers()  # type: ignore[attr-defined]
-        Worker(setup, request.worker_id, request.name, crash_log, adopted).run()
+        Worker(setup, request.worker_id, request.name, crash_log, job).run()
 
     def start_worker(request: StartWorker) -> None:
         in_pool = setup.stores is not None

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 
 import zmq
 
+from zmqloader._base.claims import release_claims
 from zmqloader._codec.buffers import Bytes
 from zmqloader._codec.encoder import Payload
 from zmqloader._fetch.progress import describe
@@ -98,6 +99,7 @@ class Worker:
             progress.listeners.append(self._watchdog.report_if_starting)
         self._watchdog.watch(task.ticket)
         reply, payloads = self._maker.make(task)
+        release_claims()
         self._watchdog.unwatch()
         if self._exit_code is not None:  # stop() was called during the task
             finish_and_exit(self._exit_code)
