@@ -149,6 +149,22 @@ def test_a_fork_waits_for_another_threads_batch():
     assert_same(epoch(Computed(4, read), num_workers=1, timeout=DEADLINE), other())
 
 
+def test_a_batch_that_waits_for_the_lock_of_another_loaders_thread(monkeypatch):
+    def read(index):
+        inside.set()
+        with lock:
+            return index
+
+    monkeypatch.setattr(turns, "_BLOCKED_SECONDS", 0.5)
+    lock, inside, count = threading.Lock(), threading.Event(), 2 * int(DEADLINE)
+    with lock:
+        other = on_a_thread(lambda: epoch(Computed(2, read)))
+        assert inside.wait(DEADLINE)
+        # A new wait for each of these batches would pass the deadline.
+        assert len(on_a_thread(lambda: epoch(range(2 * count)))()) == count
+    assert_same(other(), epoch(range(2)))
+
+
 def test_a_blocked_batch_that_goes_on_during_another_is_an_error(monkeypatch):
     monkeypatch.setattr(turns, "_BLOCKED_SECONDS", 0.05)
     inside, there, back = threading.Event(), queue.SimpleQueue(), queue.SimpleQueue()

@@ -13,6 +13,7 @@ turn whose thread is blocked is suspended, and its generators are put aside:
   an error if it has moved before then.
 """
 
+import dis
 import os
 import sys
 import threading
@@ -28,8 +29,10 @@ from zmqloader._fetch.generators import set_states, states_of
 _POLL_SECONDS = 0.005
 _WAITING_SECONDS = 0.5  # A thread that has waited for a Condition for this long is suspended.
 _BLOCKED_SECONDS = 10.0  # So is one that has been idle in any other single call for this long.
+_LOCKED_SECONDS = 1.0  # This is enough at a lock that only a thread without its turn can release.
 _IDLE_FRACTION = 0.05  # An idle thread uses less of a CPU than this.
 _CONDITION_WAIT = threading.Condition.wait.__code__
+_ENTERS_WITH = {dis.opmap.get(name) for name in ("SETUP_WITH", "BEFORE_WITH")}
 
 
 class Turn:
@@ -52,6 +55,7 @@ class Turn:
         # Where its thread was last seen, since when, and with how much CPU time.
         self._seen: tuple[Any, float, float] = None, 0.0, 0.0
         self._takes_new_turn = False
+        self._is_still_blocked = False  # It got its turn back, and has not been seen to move since.
 
     def __enter__(self) -> None:
         self._thread = threading.get_ident()
@@ -89,6 +93,7 @@ class Turn:
                         other._note_overlap(self)
                     if not other._conflicts():
                         other._resume()
+                        other._is_still_blocked = True
             if _state.waiting:
                 _state.changed.notify_all()
         self._seen = None, 0.0, 0.0
@@ -126,8 +131,9 @@ class Turn:
         """Suspend this turn if its thread is blocked. Another thread calls this."""
         place, now, cpu = self._place(), time.monotonic(), _cpu_seconds(self._thread)
         last_place, since, last_cpu = self._seen
-        if place != last_place or cpu - last_cpu > _IDLE_FRACTION * max(now - since, 0.1):
-            self._seen = place, now, cpu
+        idle = 0.0 if self._is_still_blocked else _IDLE_FRACTION * max(now - since, 0.1)
+        if place != last_place or cpu - last_cpu > idle:
+            self._seen, self._is_still_blocked = (place, now, cpu), False
             return False
         frame = place[0]
         condition = frame.f_locals.get("self") if frame.f_code is _CONDITION_WAIT else None
@@ -136,6 +142,8 @@ class Turn:
             patience = 0.0 if condition in _state.conditions else _WAITING_SECONDS
         elif frame.f_globals is vars(threading) and frame.f_locals.get("self") is this:
             patience = 0.0  # It is waiting for this very thread to end.
+        elif frame.f_code.co_code[place[1]] in _ENTERS_WITH and self._do_all_others_wait():
+            patience = _LOCKED_SECONDS
         else:
             patience = _BLOCKED_SECONDS
         if now - since < patience:
@@ -149,6 +157,13 @@ class Turn:
             set_states(global_generators(), self._outside)
         return True
 
+    def _do_all_others_wait(self) -> bool:
+        """Return True if each other thread waits for a turn, a Condition or a thread's end."""
+        return all(
+            thread in (self._thread, threading.get_ident()) or frame.f_globals is vars(threading)
+            for thread, frame in sys._current_frames().items()
+        )
+
     def _hold_back(self, condition: Any, place: Any) -> bool:
         """Make this turn's thread take a new turn as it wakes. Return False if it is too late."""
         waiter = place[0].f_locals.get("waiter")
@@ -161,7 +176,7 @@ class Turn:
         return bool(self._place() == place)
 
     def _resume(self) -> None:
-        self._is_suspended, self._seen = False, (None, 0.0, 0.0)
+        self._is_suspended = False
         if self._seeds:
             self._outside = self._outside and states_of(global_generators())
             set_states(global_generators(), self._inside)
@@ -191,6 +206,7 @@ def _after_new_turn(condition: Any) -> Callable[[Any], None]:
                     if turn._is_suspended:
                         turn._wait()
                         turn._resume()
+                        turn._seen = None, 0.0, 0.0
         finally:
             acquire(saved)
 
