@@ -62,6 +62,13 @@ def advice() -> str:
     return f"This process's limit on file descriptors (RLIMIT_NOFILE) is {soft}{most}. {_REMEDY}"
 
 
+def add_advice(error: BaseException) -> None:
+    """Put the `advice` in the text of the system's own error for a lack of descriptors."""
+    if isinstance(error, OSError) and error.errno in _CODES and _REMEDY not in str(error):
+        error.strerror = f"{error.strerror}. {advice()}"
+        error.args = error.errno, error.strerror
+
+
 @contextmanager
 def explained(kind: type[ZmqLoaderError] = ZmqLoaderError) -> Iterator[None]:
     """Turn an error that a lack of descriptors has caused into one that gives the `advice`."""
