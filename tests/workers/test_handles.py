@@ -228,7 +228,8 @@ def overlapping(dataset):
     return ZmqLoader(dataset, None, sampler=[0, 1], num_workers=2, seeding="worker")
 
 
-def test_a_temporary_file_is_rewritten_by_one_worker_at_a_time(keep):
+@pytest.mark.parametrize("opener", [tempfile.NamedTemporaryFile, lambda: open("scratch", "w+b")])
+def test_a_scratch_file_is_rewritten_by_one_worker_at_a_time(keep, opener):
     def read(file, index, pause=list):
         file.seek(0)
         file.truncate()
@@ -242,7 +243,7 @@ def test_a_temporary_file_is_rewritten_by_one_worker_at_a_time(keep):
             return read(file, index)
 
     lock = multiprocessing.Lock()
-    dataset = Lazy(lambda: keep(tempfile.NamedTemporaryFile()), read_with_a_lock)
+    dataset = Lazy(lambda: keep(opener()), read_with_a_lock)
     assert load(dataset, num_workers=2) == list(range(COUNT))
     dataset.read = read
     batches = iter(overlapping(dataset))
@@ -281,6 +282,18 @@ def test_a_pipe_is_read_by_one_worker_or_named(keep, encoding):
     assert load(dataset, num_workers=1) == list(range(COUNT))
     with pytest.raises(ZmqLoaderError, match=r"dataset\.handle\.stdout was opened before"):
         list(ZmqLoader(dataset, None, sampler=[0, 1], num_workers=2, seeding="worker"))
+
+
+def test_so_is_a_compressed_pipe(keep):
+    def opener():
+        return keep(gzip.open(start_cat(keep, "numbers.gz").stdout, "rt"))
+
+    numbers = "".join(f"{number}\n" for number in [0, *range(COUNT)])
+    Path("numbers.gz").write_bytes(gzip.compress(numbers.encode()))
+    dataset = Lazy(opener, lambda file, _: int(next(file)))
+    assert load(dataset, num_workers=1) == list(range(COUNT))
+    with pytest.raises(ZmqLoaderError, match=r"dataset\.handle was opened before"):
+        load(dataset, num_workers=2, seeding="worker")
 
 
 def test_no_worker_gets_the_reply_to_anothers_request(keep):

@@ -46,11 +46,9 @@ class SharedStream:
     def write(self, write: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         with self._record.edit() as record:
             state, user, _ = record
-            if state not in (_UNUSED, _MIXED) and user != os.getpid():
-                is_done = state == _HAS_READ or (state == _HAS_DESCRIPTOR and not _is_running(user))
-                is_busy = not is_done or self._has_data()
-                state = _MIXED if is_busy and not self._locks.is_any_held() else state
-            record[:] = _MIXED if state == _MIXED else _WROTE, os.getpid(), os.getppid()
+            is_others = state != _UNUSED and user != os.getpid()
+            is_mixed = state == _MIXED or (is_others and not self._may_write_after(state, user))
+            record[:] = _MIXED if is_mixed else _WROTE, os.getpid(), os.getppid()
         self._awaits_reply = True
         return write(*arguments, **options)
 
@@ -88,6 +86,14 @@ class SharedStream:
                 "changed. A look at a sample in the trainer, such as dataset[0], counts as a first "
                 "use."
             )
+
+    def _may_write_after(self, step: int, user: int) -> bool:
+        """Return True if another process, whose last step this was, has had all its replies."""
+        has_data = self._has_data()
+        if step == _READING or (step == _WROTE and has_data):  # Any lock is for something else.
+            return False
+        is_done = step == _HAS_READ or (step == _HAS_DESCRIPTOR and not _is_running(user))
+        return (is_done and not has_data) or self._locks.is_any_held()
 
     def _has_data(self) -> bool:
         poller = select.poll()
@@ -176,6 +182,19 @@ def unread(file: Any, raw: Any) -> None:
         return data + (readall() or b"") if data else readall()
 
     vars(raw).update(readinto=replay_into, readall=replay_all)
+
+
+def unread_text(file: io.TextIOWrapper) -> None:
+    """Do the same for a text file that lies on a decompressor."""
+    below: Any = file.buffer
+    read1, read = below.read1, below.read
+    vars(below).update(read1=_stop_reading)
+    ahead = io.BytesIO(_read_text_ahead(file))
+
+    def replay(size: int = -1) -> Any:
+        return ahead.read() + read() if size < 0 else ahead.read(size) or read(size)
+
+    vars(below).update(read1=lambda size=-1: ahead.read(size) or read1(size), read=replay)
 
 
 class _NothingAhead(Exception):

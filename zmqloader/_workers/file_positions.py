@@ -83,7 +83,11 @@ class FilePositions:
 
 
 def guard_writes(
-    raw: io.FileIO, name: Callable[[], str], locks: ProcessLocks, record: Record | None
+    raw: io.FileIO,
+    name: Callable[[], str],
+    locks: ProcessLocks,
+    record: Record | None,
+    is_temporary: bool,
 ) -> None:
     """Keep the writes to an updatable file right. Call this before `make_private`.
 
@@ -91,14 +95,17 @@ def guard_writes(
     After that they go to the worker's own. Unless it holds one of the `locks`, it is then an error
     to read back what another has overwritten.
 
-    A temporary file has a `record`. It may be read by its name or its descriptor, which no guard
-    sees. So a worker that rewrites it from the start claims it for the rest of its batch.
+    No guard sees the uses of a file's name or descriptor, such as numpy's. So given a `record`, a
+    worker claims the file for the rest of its batch when it empties it. It also does so when it
+    writes at the start of a file that is temporary, or whose descriptor it then asks for.
     """
     if "write" in vars(raw):  # It lies under two file objects, or has been forked twice.
         return
-    guard = _WriteGuard(raw, name, locks, record)
+    guard = _WriteGuard(raw, name, locks, record, is_temporary)
     # The buffered layer looks these methods up on the raw file each time.
-    vars(raw).update(write=guard.write, seek=guard.seek, truncate=guard.truncate)
+    vars(raw).update(
+        write=guard.write, seek=guard.seek, truncate=guard.truncate, fileno=guard.fileno
+    )
     vars(raw).update({method: guard.reader(method) for method in ("read", "readall", "readinto")})
 
 
@@ -106,10 +113,16 @@ class _WriteGuard:
     """Stands in for the methods of one raw file."""
 
     def __init__(
-        self, raw: io.FileIO, name: Callable[[], str], locks: ProcessLocks, record: Record | None
+        self,
+        raw: io.FileIO,
+        name: Callable[[], str],
+        locks: ProcessLocks,
+        record: Record | None,
+        is_temporary: bool,
     ) -> None:
         self._raw, self._name, self._locks, self._record = raw, name, locks, record
         self._shared = io.FileIO(os.dup(raw.fileno()), "r+")
+        self._is_temporary, self._has_written_start = is_temporary, False
         self._written: list[tuple[int, int, int]] = []  # each block's start, end and checksum
 
     def write(self, data: Any) -> int:
@@ -117,7 +130,8 @@ class _WriteGuard:
             count = self._shared.write(data)
             io.FileIO.seek(self._raw, self._shared.tell())
             return count
-        if not (start := self._raw.tell()):
+        self._has_written_start = not (start := self._raw.tell())
+        if self._has_written_start and self._is_temporary:
             self._claim()
         count = io.FileIO.write(self._raw, data)
         view, end = memoryview(data).cast("B")[:count], start + count
@@ -135,6 +149,12 @@ class _WriteGuard:
         self._written = [one for one in self._written if one[1] <= end]
         return io.FileIO.truncate(self._raw, size)
 
+    def fileno(self) -> int:
+        if self._has_written_start:
+            self._has_written_start = False
+            self._claim()
+        return io.FileIO.fileno(self._raw)
+
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         if (offset, whence) != (0, os.SEEK_CUR):  # The buffered layer does that before it writes.
             self._shared.close()
@@ -144,11 +164,11 @@ class _WriteGuard:
         def read(*arguments: Any) -> Any:
             self._shared.close()
             first, result = self._raw.tell(), getattr(io.FileIO, method)(self._raw, *arguments)
-            last, descriptor = self._raw.tell(), self._raw.fileno()
+            last, descriptor = self._raw.tell(), io.FileIO.fileno(self._raw)
+            own = [one for one in self._written if first < one[1] and one[0] <= last]
             if any(
                 zlib.crc32(os.pread(descriptor, end - start, start)) != checksum
-                for start, end, checksum in self._written
-                if first < end and start <= last
+                for start, end, checksum in own
             ):
                 self._refuse("has overwritten what this one wrote")
                 self._written.clear()

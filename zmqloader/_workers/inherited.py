@@ -23,7 +23,13 @@ from itertools import islice
 from typing import Any
 
 from zmqloader._base.claims import ProcessLocks, Record, record_of
-from zmqloader._base.shared_streams import SharedStream, guard_file, guard_socket, unread
+from zmqloader._base.shared_streams import (
+    SharedStream,
+    guard_file,
+    guard_socket,
+    unread,
+    unread_text,
+)
 from zmqloader._fetch.object_graph import Search
 from zmqloader._fetch.owned.watchlist import CACHED_FUNCTION
 from zmqloader._ship.reducers.job_contents import JobContents
@@ -75,6 +81,8 @@ class Inheritance:
                 if raw.writable():  # Otherwise each worker would write what is in the buffer.
                     file.flush()
         self._records: dict[Any, Record] = {}  # by raw file or socket
+        self._sources: dict[Any, Any] = {}  # where the replies to each stream's writes are read
+        self._temporary = set(search.temporary_files)
         self._note_shared(search)
         self._positions = FilePositions()
         self._stranded = [handle for handle in self._handles if _needs_threads(handle)]
@@ -93,7 +101,8 @@ class Inheritance:
         locks = ProcessLocks([one for one in self._handles if _is_for_processes(one)])
         for file, raw in self._files:
             if not raw.closed and self._positions.is_updatable(raw.fileno()):
-                guard_writes(raw, partial(contents.name_of, file), locks, self._records.get(raw))
+                name = partial(contents.name_of, file)
+                guard_writes(raw, name, locks, self._records.get(raw), raw in self._temporary)
         self._positions.make_private()
         self._guard_streams(contents, locks)
         for handle in self._handles:
@@ -102,15 +111,17 @@ class Inheritance:
         multiprocessing.util.Finalize(None, self._flush, exitpriority=0)
 
     def _note_shared(self, search: "_HandleSearch") -> None:
-        """Give a record to each connection, readable pipe and temporary file."""
-        self._sources: dict[Any, Any] = {}  # where the replies to each stream's writes are read
-        for _, raw in self._files:
+        """Give a record to each connection, readable pipe and possible scratch file."""
+        for file, raw in self._files:
             status = os.fstat(raw.fileno())
             if stat.S_ISFIFO(status.st_mode) or stat.S_ISSOCK(status.st_mode):
                 if raw.readable():
                     self._sources[raw] = raw
-            elif raw.writable() and (not status.st_nlink or raw in search.temporary_files):
-                self._records[raw] = record_of(raw)
+            elif raw.writable() and raw.readable():
+                if not status.st_nlink:
+                    self._temporary.add(raw)
+                if raw in self._temporary or not isinstance(file, io.TextIOWrapper):
+                    self._records[raw] = record_of(raw)
         for process in search.processes:
             requests, replies = _raw_file(process.stdin), _raw_file(process.stdout)
             if requests and replies:
@@ -137,6 +148,8 @@ class Inheritance:
                 unread(handle, raw)
                 if isinstance(raw, socket.SocketIO):
                     guard_file(raw, streams[source])
+            elif below is not handle and type(below) not in _LAYERS and handle.readable():
+                unread_text(handle)
         for layer in self._decompressors:  # Each has a buffer of its own.
             if (raw := _raw_file(layer)) in streams:
                 guard_file(layer, streams[raw])
