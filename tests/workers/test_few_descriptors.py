@@ -34,7 +34,7 @@ def test_a_worker_that_runs_out_replaces_no_sample():
     assert len(next(batches)[0]) == 2 << 20
     with pytest.raises(OSError, match="Too many open files") as caught:
         next(batches)
-    assert "(RLIMIT_NOFILE) is 500. Raise the limit with `ulimit -n`" in str(caught.value.__cause__)
+    assert "(RLIMIT_NOFILE) is 500. Raise the limit with `ulimit -n`" in str(caught.value)
 
 
 def test_pack_skips_no_file_for_it(packer, monkeypatch):

@@ -45,6 +45,7 @@ class StepFailed(Exception):
         if isinstance(error, StopIteration):  # the loop would take it for the end of the epoch
             cause, error = error, RuntimeError("the dataset or collate_fn raised StopIteration")
             error.__cause__ = cause
+        descriptors.add_advice(error)
         self.step = step
         self.error = error
 
@@ -52,7 +53,8 @@ class StepFailed(Exception):
         """Return the text to add to the error: the step, the batch's number, and any advice."""
         text = " ".join(argument for argument in self.error.args if isinstance(argument, str))
         hint = next((f" {hint}" for symptom, hint in _HINTS.items() if symptom in text), "")
-        hint += f" {descriptors.advice()}" if descriptors.caused(self.error) else ""
+        if descriptors.caused(self.error) and descriptors.advice() not in text:
+            hint += f" {descriptors.advice()}"
         return f"Raised while {self.step} for batch {number}{where}.{hint}"
 
 
