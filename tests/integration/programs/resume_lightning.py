@@ -100,5 +100,13 @@ for way, (validates, when) in WAYS.items():
         if (rest := fit(2, validates, checkpoint=paths[step])) != whole[step:]:
             wrong.append(f"{way} {step}:\n{rest}\n{whole[step:]}")
 whole, start = fit(1, False), fit(1, False, epochs=1)
+if DEVICES == 1:
+    # A run that was resumed from an epoch's last step saves checkpoints that resume too.
+    last = len(start)
+    for way, steps in ("step", [last + 1, 2 * last]), ("epoch", [2 * last]):
+        saver = ModelCheckpoint(f"again-{way}", "{step}", save_top_k=-1, **WAYS[way][1])
+        assert fit(1, False, saver, f"step/step={last}.ckpt") == whole[last:]
+        for step in steps:
+            assert fit(1, False, checkpoint=f"again-{way}/step={step}.ckpt") == whole[step:]
 assert start + fit(2, False, checkpoint="after-1.ckpt") == whole
 assert not wrong, "\n".join(wrong)

@@ -44,7 +44,7 @@ def state_skipped_by_lightning(loader: Any) -> Any:
         loop = _lightning_caller("setup_data")
         is_first = loop._last_train_dl_reload_epoch == -math.inf  # later ones were not saved
         states = loop._combined_loader_states_to_load
-        loop.run = partial(_run_with_states, loop)
+        loop.run, loop.advance = partial(_run_with_states, loop), partial(_run_counted_epoch, loop)
         if is_first and _has_trained(loop):
             loop._zmqloader_used_states = states
             return next((state for saver, state in _with_savers(loop) if saver is loader), None)
@@ -69,6 +69,19 @@ def _run_with_states(loop: Any) -> Any:
                     saver.load_state_dict(state)
         iter(loop._data_fetcher)
     return type(loop).run(loop)
+
+
+def _run_counted_epoch(loop: Any) -> Any:
+    """Run one epoch, and make sure that Lightning counts it as begun.
+
+    After a resume from an epoch's last step, Lightning does not count the next epoch's start. From
+    then on it would take each checkpoint from inside an epoch for one from between two epochs.
+    """
+    with suppress(AttributeError):
+        for epochs in loop.epoch_progress.total, loop.epoch_progress.current:
+            if epochs.ready <= epochs.processed:
+                epochs.ready = epochs.started = epochs.processed + 1
+    return type(loop).advance(loop)
 
 
 def _has_trained(loop: Any) -> bool:
