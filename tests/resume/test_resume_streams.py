@@ -2,11 +2,13 @@
 
 import itertools
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from resuming import assert_resumes, plain, seed_all, through_a_file
+from PIL import Image
+from resuming import assert_resumes, plain, seed_all, through_a_file, train
 from samples import block_until
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from torch.utils.data.datapipes.iter import IterableWrapper
@@ -160,6 +162,94 @@ def test_a_stream_that_gives_other_samples_is_refused(workers, samples, message)
         next(iter(second))
 
 
+SAMPLES = {
+    "shared start": lambda n: {"tokens": [*range(3000), n]},
+    "mixed list": lambda n: [*range(50), None, "a", n],
+    "padded tensor": lambda n: torch.tensor([1, 2, 3, n] + [0] * 2044),
+    "padded array": lambda n: np.array([1, 2, 3, n] + [0] * 500_000),
+    "bfloat16": lambda n: torch.tensor([[0, n], [0, 0]], dtype=torch.bfloat16).T,
+    "object": lambda n: SimpleNamespace(inner=SimpleNamespace(_n=n)),
+    "many fields": lambda n: {**{f"a{key}": 0 for key in range(99)}, "n": n},
+    "set": lambda n: {n, "a"},
+    "image": lambda n: Image.new("L", (2, 2), n),
+}
+
+
+def resumed_on(first, second):
+    first, second = (ZmqLoader(Made(one), 2, collate_fn=list) for one in (first, second))
+    second.load_state_dict(midway(first))
+    return list(second)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("name", SAMPLES)
+def test_samples_that_are_nearly_alike_are_told_apart(name):
+    def samples(order):
+        return lambda: map(SAMPLES[name], order)
+
+    assert len(resumed_on(samples(range(6)), samples(range(6)))) == 1
+    with pytest.raises(ZmqLoaderError, match="would repeat some samples"):
+        resumed_on(samples(range(6)), samples(range(6)[::-1]))
+
+
+def test_samples_that_cannot_be_told_apart_give_a_warning():
+    with pytest.warns(UserWarning, match="cannot tell its samples apart"):
+        resumed_on(*[lambda: [(7, object()) for _ in range(6)]] * 2)
+
+
+class Lazy(Rewinding):
+    """Makes its generator only when it first needs it."""
+
+    def __init__(self):
+        self.rounds, self.next, self.own = 0, 0, None
+
+    def draw(self):
+        self.own = self.own or np.random.default_rng(0)
+        return self.own.random()
+
+    def __iter__(self):
+        for value in my_samples()[self.next :]:
+            self.next += 1
+            yield value, self.draw() if value > 1 else 0.0
+        self.next = 0
+
+
+class LazyWithoutState(IterableDataset):
+    own, draw = None, Lazy.draw
+
+    def __iter__(self):
+        return ((value, self.draw()) for value in my_samples())
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("kind", [Lazy, LazyWithoutState])
+@pytest.mark.parametrize("arguments", [{}, {"num_workers": 1, "persistent_workers": True}], ids=str)
+def test_a_generator_that_is_made_on_first_use(kind, arguments):
+    assert_resumes(lambda: ZmqLoader(kind(), 2, **arguments), {}, {}, every=1 + len(arguments))
+
+
+class LazyShuffle(Lazy):
+    """Shuffles as its iterator starts, so the saved generator would give it another order."""
+
+    adds_noise = False
+
+    def __iter__(self):
+        self.own = self.own or np.random.default_rng(0)
+        for value in self.own.permutation(12)[self.next :]:
+            self.next += 1
+            yield value, self.adds_noise and self.draw()
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_late_generator_that_decides_the_order_is_left_to_the_dataset(monkeypatch):
+    assert_resumes(lambda: ZmqLoader(LazyShuffle(), 2), {}, {}, epochs=1)
+    monkeypatch.setattr(LazyShuffle, "adds_noise", True)
+    whole, states = train(ZmqLoader(LazyShuffle(), 2), 1)
+    with pytest.warns(UserWarning, match=r"\[dataset\].own cannot be restored"):
+        rest, _ = train(ZmqLoader(LazyShuffle(), 2), 1, states[2][1])
+    assert [batch[0] for _, batch in rest] == [batch[0] for _, batch in whole[2:]]
+
+
 def test_only_other_noise_on_the_same_samples_is_a_warning():
     def noise():
         return torch.from_numpy(np.random.default_rng().random(3))
@@ -285,16 +375,17 @@ class Restarting(IterableDataset):
 
 
 class Carrying(IterableDataset):
-    """Has no state, but counts its epochs and shuffles a list in place."""
+    """Has no state, but counts its epochs and shuffles a list and an array in place."""
 
     def __init__(self):
-        self.epoch, self.files = 0, list("abcdefg")
+        self.epoch, self.files, self.rows = 0, list("abcdefg"), np.arange(14).reshape(7, 2)
 
     def __iter__(self):
         self.epoch += 1
         random.shuffle(self.files)
-        for value, name in zip(my_samples(), self.files, strict=False):
-            yield value, ord(name), self.epoch
+        np.random.shuffle(self.rows)
+        for value, name, row in zip(my_samples(), self.files, self.rows, strict=False):
+            yield value, ord(name), self.epoch, row.copy()
 
 
 @pytest.mark.parametrize("kind", [Rewinding, Restarting, Carrying])

@@ -1,16 +1,21 @@
-"""This module saves and restores an iterable dataset while nothing is reading it."""
+"""This module saves and restores an iterable dataset while the loop is not reading it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
+from zmqloader._base.errors import warn
+from zmqloader._fetch.generators import find_generators, states_of
 from zmqloader._fetch.stream_parts import (
+    Attributes,
     CarriedValues,
     HuggingFaceStreams,
     has_incomplete_state,
     is_hugging_face_stream,
 )
 from zmqloader._store.records import deserialize, serialize
+
+_MOST_TRIAL_BATCHES = 16
 
 
 def is_stateful(value: Any) -> bool:
@@ -69,3 +74,81 @@ def with_changes(saved: bytes, changes: dict[Any, Any]) -> bytes:
     elif own := state["place"]["state"]:
         state["place"]["state"] = serialize(deserialize(own) | changes)
     return serialize(state)
+
+
+class LateGenerators:
+    """Restores the saved generators that a dataset makes only once it is read.
+
+    The dataset is read on trial until it has made them. `read` makes one batch and discards it.
+    It returns False at the end of an epoch, and then goes on with the next.
+    """
+
+    def __init__(
+        self, roots: dict[str, Any], saved: Mapping[str, Any], read: Callable[[], bool]
+    ) -> None:
+        self._roots, self._read = roots, read
+        starts = tuple(f"[{name}]" for name, root in roots.items() if root is not None)
+        self._saved = {path: state for path, state in saved.items() if path.startswith(starts)}
+        self.missing = self._saved.keys() - find_generators(roots).keys() if self._saved else set()
+
+    def make(self) -> None:
+        """Have the dataset make the generators, or else warn. It must then be put back."""
+        if not self._read_until_made():
+            self._warn()
+
+    def make_for_state(
+        self, state: bytes, load: Callable[[bytes], None], save: Callable[[], bytes]
+    ) -> None:
+        """Do the same for a dataset that has been given `state`, and give it that state again.
+
+        A dataset may draw as its iterator starts, as for a shuffle. With the saved generators it
+        would then give other samples, so it is left to make them anew.
+        """
+        attributes, is_exact, is_as_saved = Attributes(self._roots), False, False
+        with suppress(Exception):  # The loop will get the error when it comes to that sample.
+            if self._read_until_made():
+                is_as_saved = self._states() == serialize([self._saved[p] for p in self._paths()])
+                load(state)
+                is_exact = self._survives_loading(load, save)
+        if not is_exact:
+            found = find_generators(self._roots)
+            attributes.take_back([found[path] for path in self.missing & found.keys()])
+            if not is_as_saved or self.missing & find_generators(self._roots).keys():
+                self._warn()
+        load(state)
+
+    def _read_until_made(self) -> bool:
+        with suppress(Exception):
+            for _ in range(_MOST_TRIAL_BATCHES):
+                self._read()
+                if self.missing <= find_generators(self._roots).keys():
+                    return True
+        return False
+
+    def _survives_loading(self, load: Callable[[bytes], None], save: Callable[[], bytes]) -> bool:
+        """Return True if a batch draws the same numbers whether or not a state was just loaded."""
+        self._read_full_batch()
+        state = save()
+        self._read_full_batch()
+        expected = self._states()
+        load(state)
+        self._read_full_batch()
+        return self._states() == expected
+
+    def _read_full_batch(self) -> None:
+        if not self._read():
+            self._read()
+
+    def _paths(self) -> list[str]:
+        return sorted(self.missing)
+
+    def _states(self) -> bytes:
+        states = states_of(find_generators(self._roots))
+        return serialize([states[path] for path in self._paths()])
+
+    def _warn(self) -> None:
+        warn(
+            f"the random generator {min(self.missing)} cannot be restored, because the "
+            "IterableDataset makes it only while it is read. It may repeat its earlier draws. Save "
+            "and restore it in the dataset's state_dict() and load_state_dict()."
+        )

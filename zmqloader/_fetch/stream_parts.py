@@ -2,6 +2,7 @@
 
 `CarriedValues` is for a dataset that has no state. `HuggingFaceStreams` makes up for the ways in
 which the state of a Hugging Face stream differs from what torchdata's protocol promises.
+`Attributes` takes back the generators that a dataset has made while it was read on trial.
 """
 
 import operator
@@ -12,12 +13,14 @@ from typing import Any
 
 import numpy as np
 
+from zmqloader._fetch.generators import find_generators
 from zmqloader._fetch.object_graph import find_objects
 
 _SHUFFLE_BUFFER = "BufferShuffledExamplesIterable"
 _MOST_PARTS_IN_A_LIST = 64
 _MAX_DEPTH = 16
 _LONGEST_CARRIED_LIST = 100_000  # A longer one would make every state large.
+_LARGEST_CARRIED_ARRAY = 16 << 20  # in bytes, because a copy is kept
 
 
 def has_incomplete_state(dataset: Any) -> bool:
@@ -91,6 +94,7 @@ class CarriedValues:
 
     A typical one adds 1 to `self.epoch`, or shuffles `self.files` in place. Only what has changed
     since this object was made is saved, and a list is saved as the new order of its first items.
+    A numpy array counts as a list of its rows.
     """
 
     def __init__(self, dataset: Any) -> None:
@@ -107,10 +111,10 @@ class CarriedValues:
             if type(value) is int:
                 if value != first:
                     changes[path] = value
-            elif len(value) != len(first) or any(map(operator.is_not, value, first)):
-                positions = {id(item): position for position, item in enumerate(first)}
+            elif _has_changed(value, first):
+                positions = {key: position for position, key in enumerate(_item_keys(first))}
                 with suppress(KeyError):  # New items cannot be made again.
-                    changes[path] = np.array([positions[id(item)] for item in value], np.uint32)
+                    changes[path] = np.array([positions[k] for k in _item_keys(value)], np.uint32)
         return changes
 
     def load(self, changes: Mapping[str, Any]) -> None:
@@ -118,9 +122,9 @@ class CarriedValues:
             (attributes, name, first), change = self._first[path], changes[path]
             if type(first) is int and type(change) is int:
                 attributes[name] = change
-            elif type(first) is type(attributes.get(name)) is list and type(change) is not int:
+            elif type(first) is type(attributes.get(name)) and type(change) is not int:
                 with suppress(IndexError):  # Other data is refused once its samples are compared.
-                    attributes[name][:] = [first[position] for position in change]
+                    attributes[name] = _reordered(attributes[name], first, change)
 
     def undo(self) -> None:
         """Give each changed value the one that it had at first."""
@@ -146,8 +150,66 @@ class CarriedValues:
             return
         for name in list(attributes) if is_iterable else attributes.keys() & {"epoch"}:
             value = attributes[name]
-            is_list = type(value) is list and 0 < len(value) <= _LONGEST_CARRIED_LIST
+            is_list = _is_short_list(value)
             # The counters of torch's DataPipes belong to their iterators.
             if (is_list or type(value) is int) and not kind.__module__.startswith("torch."):
                 self._first[f"{path}.{name}"] = attributes, name, value.copy() if is_list else value
             self._visit(f"{path}.{name}", value, seen, depth + 1)
+
+
+def _is_short_list(value: Any) -> bool:
+    is_array = type(value) is np.ndarray and value.ndim and value.nbytes <= _LARGEST_CARRIED_ARRAY
+    return bool(is_array or type(value) is list) and 0 < len(value) <= _LONGEST_CARRIED_LIST
+
+
+def _has_changed(items: Any, first: Any) -> bool:
+    if type(items) is list:
+        return len(items) != len(first) or any(map(operator.is_not, items, first))
+    is_alike = items.ndim == first.ndim and items.dtype == first.dtype
+    return bool(is_alike and items.tobytes() != first.tobytes())
+
+
+def _reordered(items: Any, first: Any, order: Any) -> Any:
+    """Return the `first` items in that order: in `items` if possible, as others may refer to it."""
+    if type(items) is list:
+        items[:] = [first[position] for position in order]
+    elif type(items) is np.ndarray:
+        rows = first[np.asarray(order)]
+        if items.shape != rows.shape or not items.flags.writeable:
+            return rows
+        items[:] = rows
+    return items
+
+
+def _item_keys(items: Any) -> Iterator[Any]:
+    """Return what tells each item from the others. The bytes of an object array are addresses."""
+    if type(items) is list:
+        return map(id, items)
+    return (items[row : row + 1].tobytes() for row in range(len(items)))
+
+
+class Attributes:
+    """The attributes that the objects inside `roots` have now."""
+
+    def __init__(self, roots: dict[str, Any]) -> None:
+        self._copies: list[tuple[dict[Any, Any], dict[Any, Any]]] = []
+        find_objects(roots, self._note)
+
+    def take_back(self, generators: list[Any]) -> None:
+        """Put back all the attributes of each object that has gained one of these generators."""
+        wanted = set(map(id, generators))
+        for attributes, before in self._copies:
+            gained = [one for name, one in attributes.items() if one is not before.get(name)]
+            found = (find_generators({"": one}).values() for one in gained)
+            if any(wanted.intersection(map(id, some)) for some in found):
+                attributes.clear()
+                attributes.update(before)
+
+    def _note(self, value: Any) -> bool:
+        with suppress(AttributeError):
+            attributes = (
+                value if type(value) is dict else object.__getattribute__(value, "__dict__")
+            )
+            if type(attributes) is dict and len(attributes) <= _LONGEST_CARRIED_LIST:
+                self._copies.append((attributes, attributes.copy()))
+        return False

@@ -13,7 +13,7 @@ from typing import Any
 
 from zmqloader._base.errors import warn
 from zmqloader._codec.pickling import global_generators
-from zmqloader._fetch.dataset_place import DatasetPlace, with_changes
+from zmqloader._fetch.dataset_place import DatasetPlace, LateGenerators, with_changes
 from zmqloader._fetch.dataset_place import is_stateful as is_stateful
 from zmqloader._fetch.generators import find_generators, restored, set_states, states_of
 from zmqloader._fetch.job import TO_THE_END, Job, StreamNews, StreamPosition
@@ -45,6 +45,7 @@ class Stream:
         self._iterator: Any = iter(())
         self._shared_seed: int | None = None
         self._samples_read = 0
+        self._saves = 0  # since the iterator was made
         self._next_save = 0.0  # no state is saved before this time
         self._owned: dict[str, Any] | None = None
         self._digest: SampleDigest | None = None  # None if there is a state
@@ -87,7 +88,7 @@ class Stream:
             self._restart()
             return
         with self._catching_up():
-            self._load(saved)
+            self._load(saved, make_batch)
             self._read_past(TO_THE_END if position.is_over else position.batches_since, make_batch)
             if position.digest and self._digest is not None:
                 self._digest.check(position.digest)
@@ -106,7 +107,7 @@ class Stream:
         """
         for number, batches in enumerate(position.earlier_epochs):
             with self._catching_up():
-                self._load(b"" if number else position.state)
+                self._load(b"" if number else position.state, make_batch)
                 self._read_past(batches, make_batch)
         self._iterator = iter(())
         if place and position.state and (changes := self.place.changes_to(place)):
@@ -149,6 +150,9 @@ class Stream:
     def save(self) -> bytes:
         """Return the serialized state, which is a dict, or a str that says why there is none."""
         self._progress.enter("saving the IterableDataset's state")
+        self._saves += 1
+        if self._saves.bit_count() == 1:  # The dataset may have made new generators.
+            self._owned = None
         holders = zip((self._job.dataset, self._iterator), self._stateful(), strict=True)
         try:
             dataset, iterator = (holder.state_dict() if has else None for holder, has in holders)
@@ -177,16 +181,19 @@ class Stream:
             is_stateful(self._iterator) and not self.place.has_incomplete_state,
         )
 
-    def _load(self, saved: bytes) -> None:
+    def _load(self, saved: bytes, make_batch: Callable[[], object]) -> None:
         """Make a new iterator from a state, from an origin, or given b"" as the dataset is now."""
         state = deserialize(saved) if saved else {}
         if "torch" in state.get("generators", ()):
             # global_generators() includes torch's only once torch has been imported.
             import torch  # noqa: F401
         if "position" in state:
-            self._load_state(state)
+            self._load_state(saved)
+            if (late := self._late_generators(state["generators"], make_batch)).missing:
+                late.make_for_state(saved, self._load_state, self.save)
             return
         if state:
+            self.make_late_generators(state["generators"], make_batch)
             # Workers may share a Hugging Face stream's epoch with the trainer, which has set it.
             self.place.load(state["place"] | ({} if self._in_trainer else {"hugging_face": {}}))
             self._owned = None
@@ -194,7 +201,29 @@ class Stream:
         self._restart()
         set_states(global_generators(), state.get("first", {}))
 
-    def _load_state(self, state: dict[str, Any]) -> None:
+    def make_late_generators(
+        self, saved: Mapping[str, Any], make_batch: Callable[[], object]
+    ) -> None:
+        """Have the dataset make those of the saved generators that it lacks. Load a place next."""
+        if (late := self._late_generators(saved, make_batch)).missing:
+            self.has_run_out = True  # The trial needs a new iterator.
+            late.make()
+            self._iterator = iter(())
+            self.place.carried.undo()
+
+    def _late_generators(
+        self, saved: Mapping[str, Any], make_batch: Callable[[], object]
+    ) -> LateGenerators:
+        def read() -> bool:
+            if self.has_run_out:
+                self._restart(has_origin=False)
+            self._read_past(1, make_batch)
+            return not self.has_run_out
+
+        return LateGenerators(self._roots(), saved, read)
+
+    def _load_state(self, saved: bytes) -> None:
+        state = deserialize(saved)
         if self.place.has_incomplete_state:
             warn(
                 "this state is from zmqloader 0.1.0, which did not save what a Hugging Face stream "
@@ -210,7 +239,7 @@ class Stream:
         self._samples_read = state["position"]
 
     def _restart(self, has_origin: bool = True) -> None:
-        self._iterator, self._origin, self._owned = iter(()), None, None
+        self._iterator, self._origin, self._owned, self._saves = iter(()), None, None, 0
         self.place.hugging_face.forget_loaded()
         # The trainer knows where a worker starts if it can work that out from the history.
         if has_origin and (self._in_trainer or not self.place.needs_history):
@@ -260,10 +289,12 @@ class Stream:
     def _generators(self) -> dict[str, Any]:
         """Return all generators by name. The dataset may make new ones when its epoch starts."""
         if self._owned is None:
-            # Saved states depend on the paths, so these two names must not change.
-            roots = {"dataset": self._job.dataset, "collate_fn": self._job.collate_fn}
-            self._owned = find_generators(roots)
+            self._owned = find_generators(self._roots())
         return self._owned | global_generators()
+
+    def _roots(self) -> dict[str, Any]:
+        # Saved states depend on the generators' paths, so these two names must not change.
+        return {"dataset": self._job.dataset, "collate_fn": self._job.collate_fn}
 
 
 def explain_unsaved(owner: str, error: Exception) -> str:

@@ -6,10 +6,12 @@ where a stream starts for as long as the stream has given no batch.
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+from zmqloader._codec.pickling import global_generators
 from zmqloader._fetch.dataset_place import DatasetPlace
-from zmqloader._fetch.generators import find_generators, set_states, states_of
+from zmqloader._fetch.generators import find_generators, restored, set_states, states_of
 from zmqloader._fetch.job import Job
 from zmqloader._fetch.progress import Progress
 from zmqloader._fetch.streams import Stream
@@ -56,10 +58,12 @@ def restore_trainer_copy(place: DatasetPlace, state: State) -> None:
         job = Job(place.dataset, True, True, size, drop_last, None, None, "worker", False, None, 1)
         stream = Stream(job, Progress(), None)
         stream.place = place
+        make_batch = partial(stream.next_samples, lambda one: one)
         for position in state.position.bookmarks:
-            stream.repeat_earlier_epochs(
-                position, state.place, lambda: stream.next_samples(lambda one: one)
-            )
+            stream.repeat_earlier_epochs(position, state.place, make_batch)
+        if not place.needs_history:
+            with restored(global_generators().values()):
+                stream.make_late_generators(state.place.get("generators", {}), make_batch)
     place.load(state.place)
     set_states(_generators(place.dataset, None), state.place.get("generators", {}))
     for part, epoch in epochs:
