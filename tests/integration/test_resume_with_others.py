@@ -10,7 +10,7 @@ from test_frameworks import PROGRAMS, run_offline
 from torch.utils.data import RandomSampler, default_collate
 from torchdata.stateful_dataloader import sampler as stateful
 
-from zmqloader import ZmqLoader
+from zmqloader import ZmqLoader, ZmqLoaderError
 
 pytestmark = pytest.mark.timeout(400)
 
@@ -65,6 +65,23 @@ def test_a_hugging_face_stream_keeps_the_place_and_the_epoch_that_it_was_given(t
     before = list(itertools.islice(first, taken))
     second.load_state_dict(first.state_dict())
     assert before + list(second) == list(samples)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("streams", [False, True])
+def test_other_hugging_face_rows_are_refused_and_the_same_are_not(streams):
+    def make(seed, folder="a"):
+        rows = [{"file": f"/{folder}/{n}", "x": {"tokens": [[n, 1]]}} for n in range(40)]
+        data = datasets.Dataset.from_list(rows).train_test_split(0.2, seed=seed)["train"]
+        data = data if folder == "a" else data.flatten_indices(new_fingerprint="other")
+        return ZmqLoader(data.to_iterable_dataset(4) if streams else data, 4, collate_fn=list)
+
+    first, same = make(1), make(1, "b")
+    list(itertools.islice(first, 2))
+    same.load_state_dict(first.state_dict())
+    assert len(list(same)) == 6
+    with pytest.raises(ZmqLoaderError, match="where the dataset had values"):
+        make(2).load_state_dict(first.state_dict())
 
 
 def test_a_state_that_lacks_the_shuffle_buffer_says_so(monkeypatch):

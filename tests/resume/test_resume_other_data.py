@@ -68,6 +68,8 @@ DATASETS = {
     "wrapped-parts": lambda a, b: ConcatDataset([Wrapper(a), Wrapper(b)]),
     "lengths": lambda a, b: ConcatDataset([range(x[0] + 1) for x in (a, b)]),
     "tensors": lambda a, b: ConcatDataset([TensorDataset(torch.full([4], x[0])) for x in (a, b)]),
+    "bare-tensors": lambda a, b: TensorDataset(torch.arange(8) + a[0]),
+    "split-tensors": lambda a, b: Subset(TensorDataset(torch.full([8, 2], a[0] / 7)), range(6)),
     "many": lambda a, b: ConcatDataset([range(2)] * 500 + [a, b]),
 }
 
@@ -84,6 +86,9 @@ def test_the_same_data_in_another_form_resumes(stores):
     for indices in [0, 1, 2, 3, 4, 5], np.arange(6, dtype=np.int32), torch.arange(6):
         assert len(resume(Subset(stores[0], range(6)), Subset(stores[0], indices))) == 3
     assert len(resume(Wrapper(stores[0]), Wrapper(Wrapper(stores[0])))) == 4
+    floats = torch.linspace(0, 1, 8)
+    assert len(resume(TensorDataset(floats), TensorDataset(floats.double() + 1e-8))) == 4
+    assert len(resume(TensorDataset(floats), Wrapper(TensorDataset(floats)))) == 4
     # A wrapper may open a store only when it first needs it.
     assert len(resume(Wrapper(*stores), Wrapper(stores[0]))) == 4
 

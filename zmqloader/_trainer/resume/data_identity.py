@@ -1,6 +1,6 @@
 """Describes which data a dataset is put together from, so that a state is refused on other data.
 
-No sample is read. The description leaves out the names of the user's wrappers and attributes.
+No sample is made. The description leaves out the names of the user's wrappers and attributes.
 """
 
 from collections.abc import Iterator, Sequence
@@ -11,10 +11,11 @@ from typing import Any, TypedDict
 import numpy as np
 import torch
 import xxhash
-from torch.utils.data import ChainDataset, ConcatDataset, StackDataset, Subset, TensorDataset
+from torch.utils.data import ChainDataset, ConcatDataset, StackDataset, Subset
+
+from zmqloader._trainer.resume.data_values import hash_of_values
 
 _MOST_FACTS = 64  # The rest are joined into one, to keep a state small.
-_MOST_VALUES = 16  # how many values are hashed at each end of a list or an array
 _MAX_DEPTH = 32
 
 
@@ -23,6 +24,7 @@ class DataIdentity(TypedDict):
 
     parts: list[str]  # those that are reached through torch's own classes
     wrapped: list[str]  # those inside any other class, which may open them only when it needs them
+    values: list[str]  # what the tables among the `parts` hold
 
 
 def store_id(dataset: Any) -> str | None:
@@ -34,9 +36,11 @@ def store_id(dataset: Any) -> str | None:
 
 def identify_data(dataset: Any) -> DataIdentity:
     facts = list(_facts(dataset, False, (), set()))
+    hashes = filter(None, map(hash_of_values, _tables(dataset, 0)))
     return DataIdentity(
         parts=_shortened([fact for fact, is_wrapped in facts if not is_wrapped]),
         wrapped=_shortened([fact for fact, is_wrapped in facts if is_wrapped]),
+        values=_shortened([f"values that hash to {one}" for one in hashes]),
     )
 
 
@@ -47,6 +51,8 @@ def data_mismatch(before: DataIdentity, now: DataIdentity) -> str:
     rest = iter(more)
     if not all(fact in rest for fact in fewer):
         pairs += zip(before["wrapped"], now["wrapped"], strict=False)
+    if len(before["values"]) == len(now["values"]):  # The same data may be in another class now.
+        pairs += zip(before["values"], now["values"], strict=True)
     return next((f"where the dataset had {a}, it now has {b}" for a, b in pairs if a != b), "")
 
 
@@ -70,7 +76,7 @@ def _facts(
             size = (
                 f" of {ends[number + 1] - ends[number]} samples" if number + 1 < len(ends) else ""
             )
-            yield f"a {type(part).__name__}{size}{_some_values(part)}", is_wrapped
+            yield f"a {type(part).__name__}{size}", is_wrapped
             yield from _facts(part, is_wrapped, outer, searched)
     elif id(dataset) not in searched:
         searched.add(id(dataset))
@@ -80,6 +86,19 @@ def _facts(
             if items and _has_samples(items[0]):
                 for part in items if items[0] is value else _listed(value):
                     yield from _facts(part, True, outer, searched)
+
+
+def _tables(dataset: Any, depth: int) -> Iterator[Any]:
+    """Yield the datasets inside torch's own classes. A wrapper's may be caches, which change."""
+    if depth > _MAX_DEPTH:
+        return
+    if issubclass(type(dataset), Subset):
+        yield from _tables(vars(dataset).get("dataset"), depth + 1)
+    elif issubclass(type(dataset), ConcatDataset | ChainDataset | StackDataset):
+        for part in _listed(vars(dataset).get("datasets")):
+            yield from _tables(part, depth + 1)
+    elif depth or not isinstance(dataset, list | np.ndarray):  # A loop may shuffle these in place.
+        yield dataset
 
 
 def _attributes(value: Any) -> list[Any]:
@@ -110,19 +129,6 @@ def _hash_indices(indices: Any) -> str:
         numbers = indices.cpu() if isinstance(indices, torch.Tensor) else indices
         return xxhash.xxh3_64_hexdigest(np.ascontiguousarray(numbers, "<i8").data)
     return _hash([index for index in _listed(indices) if isinstance(index, str | int)])
-
-
-def _some_values(part: Any) -> str:
-    """Return words that tell apart two datasets that are plain values in memory, or else ""."""
-    values: list[Any] = []
-    for column in part.tensors if type(part) is TensorDataset else [part]:
-        if type(column) in (range, list, tuple, np.ndarray, torch.Tensor):
-            with suppress(Exception):  # A sparse tensor, for one, cannot be sliced.
-                for row in [*column[:_MOST_VALUES], *column[-_MOST_VALUES:]]:
-                    is_array = isinstance(row, np.ndarray | np.generic | torch.Tensor)
-                    values += row.reshape(-1)[:_MOST_VALUES].tolist() if is_array else [row]
-    plain = [value for value in values if isinstance(value, str | int | float)]
-    return f" whose values hash to {_hash(plain)}" if plain else ""
 
 
 def _shortened(facts: list[str]) -> list[str]:
