@@ -87,7 +87,7 @@ def test_other_hugging_face_rows_are_refused_and_the_same_are_not(streams):
 def test_a_state_that_lacks_the_shuffle_buffer_says_so(monkeypatch):
     first, second = (ZmqLoader(hugging_face_stream(True), 2) for _ in "12")
     with monkeypatch.context() as patch:  # Release 0.1.0 saved the stream's own state.
-        patch.setattr("zmqloader._fetch.dataset_place.has_incomplete_state", lambda _: False)
+        patch.setattr("zmqloader._fetch.stream.dataset_place.has_incomplete_state", lambda _: False)
         next(iter(first))
         state = first.state_dict()
     second.load_state_dict(state)

@@ -1,12 +1,10 @@
 """Holds the small utilities that any layer may use. They import nothing else from zmqloader.
 
-- `claims.py` lets forked processes tell each other how they use an inherited handle.
 - `clock.py` measures deadlines without counting the time for which the process was suspended.
 - `cpus.py` counts the usable CPUs, taking a container's quota into account.
 - `descriptors.py` notices a lack of file descriptors, and gives the remedy.
 - `errors.py` has the public exceptions, and `warn`.
 - `import_hooks.py` runs a callback when a library is imported.
 - `rate_limit.py` limits how fast the output of workers is passed on.
-- `shared_streams.py` keeps forked processes from taking each other's data out of a pipe or socket.
 - `torch_private.py` wraps every use of a private name of torch.
 """

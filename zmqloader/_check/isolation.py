@@ -11,8 +11,8 @@ from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, TypeVar
 
-from zmqloader._workers.deadlocks import is_deadlocked
-from zmqloader._workers.file_positions import FilePositions
+from zmqloader._workers.forked.deadlocks import is_deadlocked
+from zmqloader._workers.forked.file_positions import FilePositions
 from zmqloader._workers.processes import die_with_parent, flush_output, run_and_exit
 
 T = TypeVar("T")

@@ -5,11 +5,7 @@
 - collate.py is the default collation.
 - mismatches.py names the field and the samples that made a collation fail.
 - finite.py has `check_finite`.
-- streams.py reads an IterableDataset, and saves and restores its position.
-- dataset_place.py saves and restores such a dataset between its epochs.
-- stream_parts.py saves what such a dataset's own state leaves out.
-- stream_tracker.py works out where a copy of it will start its next epoch.
-- sample_digest.py tells whether one that is read again gives the same samples.
+- stream/ reads an IterableDataset, and saves and restores its position.
 - seeding.py makes a batch's seeds. Its docstring tells where every seed comes from.
 - indices.py turns an index into the key that its sample's seed is computed from.
 - generators.py seeds, saves and restores a generator of any kind.

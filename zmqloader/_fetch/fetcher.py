@@ -23,7 +23,7 @@ from zmqloader._fetch.mismatches import name_mismatches
 from zmqloader._fetch.owned.seeder import Seeder
 from zmqloader._fetch.progress import Progress, Step, describe
 from zmqloader._fetch.seeding import BatchSeed, seed_for_collation
-from zmqloader._fetch.streams import EndOfStream, Stream
+from zmqloader._fetch.stream.reader import EndOfStream, Stream
 from zmqloader._wire.messages import Report
 
 _FLIP_A_TENSOR = "A tensor cannot be sliced with a negative step. Use torch.flip(tensor, dims)."

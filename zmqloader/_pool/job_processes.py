@@ -30,9 +30,9 @@ from zmqloader._ship.parts import Outline, Part
 from zmqloader._ship.process_settings import fixed_hash_seed
 from zmqloader._store import catalog
 from zmqloader._workers.crash_log import CrashLog
-from zmqloader._workers.file_positions import FilePositions
+from zmqloader._workers.forked.file_positions import FilePositions
+from zmqloader._workers.forked.inherited import Inheritance
 from zmqloader._workers.forking import Parent
-from zmqloader._workers.inherited import Inheritance
 from zmqloader._workers.processes import run_and_exit
 from zmqloader._workers.spawner import new_interpreter
 from zmqloader._workers.template import serve_workers

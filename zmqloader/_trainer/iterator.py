@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, IterDataPipe
 from zmqloader._base import descriptors, torch_private
 from zmqloader._base.errors import warn
 from zmqloader._fetch.job import StreamPosition
-from zmqloader._fetch.stream_tracker import StreamTracker
+from zmqloader._fetch.stream.tracker import StreamTracker
 from zmqloader._trainer.batch import LoadedBatch
 from zmqloader._trainer.engine.device import Staged
 from zmqloader._trainer.engine.epochs import InProcessEpoch, WorkerEpoch

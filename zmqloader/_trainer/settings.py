@@ -26,7 +26,7 @@ from zmqloader._base import torch_private
 from zmqloader._base.errors import check_seeding
 from zmqloader._client.discovery import PoolSpec, key_for
 from zmqloader._fetch.job import Job, Seeding
-from zmqloader._fetch.stream_tracker import StreamTracker
+from zmqloader._fetch.stream.tracker import StreamTracker
 from zmqloader._trainer.sampler.shard import ShardSampler
 from zmqloader._wire.keys import Key
 from zmqloader._workers.processes import FORKS_BY_DEFAULT

@@ -8,7 +8,7 @@ In the owner:
 - launcher.py says what the group needs in order to start and end processes. template.py does that
   by forking, and spawner.py by starting new interpreters.
 - forking.py is the main loop of a template, and of any other process that forks on request.
-- inherited.py makes a job's handles fit for forked workers, and file_positions.py its open files.
+- forked/ deals with what a fork does to a job's files, connections and threads.
 - local.py is the group of a loader's local workers.
 
 In a worker:
@@ -20,6 +20,5 @@ In a worker:
 
 On both sides:
 - processes.py kills a worker, describes how it ended, and has the ways in which a process exits.
-- deadlocks.py recognises a worker that waits for a thread which the fork did not copy.
 - crash_log.py saves the step and the stack of a worker that crashes or hangs.
 """

@@ -22,7 +22,7 @@ from zmqloader._fetch.fetcher import Fetcher, StepFailed
 from zmqloader._fetch.job import Job, StreamPosition
 from zmqloader._fetch.progress import Progress, describe
 from zmqloader._fetch.seeding import BatchSeed, seed_for_batch, seed_for_worker
-from zmqloader._fetch.streams import EndOfStream
+from zmqloader._fetch.stream.reader import EndOfStream
 from zmqloader._ship.loading import LoadedJob, TrainerSetup, load_joined
 from zmqloader._ship.places import warn_of_missing_wrappers
 from zmqloader._ship.shared_values import warn_if_written, write_shared_values

@@ -66,7 +66,7 @@ from zmqloader._wire.messages import (
     Task,
 )
 from zmqloader._wire.signing import Session
-from zmqloader._workers.deadlocks import fork_advice
+from zmqloader._workers.forked.deadlocks import fork_advice
 from zmqloader._workers.launcher import Launcher
 from zmqloader._workers.processes import Ending, Exit, new_name
 from zmqloader._workers.worker import WorkerSetup

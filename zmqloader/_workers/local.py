@@ -7,9 +7,9 @@ from zmqloader._ship.loading import join_parts
 from zmqloader._ship.pickled_job import PickledJob
 from zmqloader._wire import sockets
 from zmqloader._wire.messages import Lost
-from zmqloader._workers.deadlocks import fork_advice
+from zmqloader._workers.forked.deadlocks import fork_advice
+from zmqloader._workers.forked.inherited import Inheritance
 from zmqloader._workers.group import JoinedJob, WorkerGroup
-from zmqloader._workers.inherited import Inheritance
 from zmqloader._workers.spawner import SpawnLauncher
 from zmqloader._workers.template import ForkLauncher
 

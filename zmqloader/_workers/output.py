@@ -27,7 +27,7 @@ import msgpack
 from zmqloader._base.rate_limit import RateLimit
 from zmqloader._ship.reducers.loggers import KEY_ATTRIBUTE
 from zmqloader._workers import output_pipes
-from zmqloader._workers.deadlocks import mark_as_our_thread
+from zmqloader._workers.forked.deadlocks import mark_as_our_thread
 from zmqloader._workers.output_pipes import open_output_pipes, write_all
 
 STDOUT, STDERR, WARNINGS = "stdout", "stderr", "warnings"

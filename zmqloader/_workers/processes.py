@@ -22,7 +22,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from zmqloader._workers.crash_log import CrashLog, CrashReport, dump_stack_and_kill
-from zmqloader._workers.deadlocks import is_deadlocked
+from zmqloader._workers.forked.deadlocks import is_deadlocked
 
 FORKS_BY_DEFAULT = sys.platform == "linux"  # on macOS, system libraries crash after a fork
 NAME_SIZE = 24

@@ -16,8 +16,8 @@ from typing import NamedTuple
 from zmqloader._fetch.job import Job
 from zmqloader._ship.loading import LoadedJob
 from zmqloader._workers.crash_log import CrashLog
+from zmqloader._workers.forked.inherited import Inheritance
 from zmqloader._workers.forking import Parent, ParentHandle
-from zmqloader._workers.inherited import Inheritance
 from zmqloader._workers.worker import Worker, WorkerSetup
 
 

@@ -13,7 +13,7 @@ from contextlib import suppress
 
 from zmqloader._fetch.progress import Progress, Step, describe
 from zmqloader._wire.messages import Blocked, Busy, Starting
-from zmqloader._workers.deadlocks import mark_as_our_thread
+from zmqloader._workers.forked.deadlocks import mark_as_our_thread
 
 _INTERVAL_SECONDS = 0.5
 _MAX_FRAMES = 30

@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 
 import zmq
 
-from zmqloader._base.claims import release_claims
 from zmqloader._codec.buffers import Bytes
 from zmqloader._codec.encoder import Payload
 from zmqloader._fetch.progress import describe
@@ -22,6 +21,7 @@ from zmqloader._wire.messages import Begin, Chunk, Load, Message, Output, Protoc
 from zmqloader._wire.signing import Session
 from zmqloader._workers.batch_maker import BatchMaker
 from zmqloader._workers.crash_log import CrashLog
+from zmqloader._workers.forked.claims import release_claims
 from zmqloader._workers.processes import finish_and_exit, on_sigterm, pose_as_child_process
 from zmqloader._workers.watchdog import Watchdog
 

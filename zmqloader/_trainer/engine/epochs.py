@@ -18,14 +18,14 @@ from zmqloader._codec.encoder import AsTensor, Stack
 from zmqloader._codec.failures import add_context, restore_failure
 from zmqloader._codec.pickling import global_generators
 from zmqloader._fetch.collate import Collator
-from zmqloader._fetch.dataset_place import DatasetPlace
 from zmqloader._fetch.fetcher import Fetcher, StepFailed
 from zmqloader._fetch.generators import restored, set_states
 from zmqloader._fetch.job import Job, StreamPosition
 from zmqloader._fetch.progress import Progress
 from zmqloader._fetch.seeding import BatchSeed
-from zmqloader._fetch.stream_tracker import StreamTracker
-from zmqloader._fetch.streams import EndOfStream
+from zmqloader._fetch.stream.dataset_place import DatasetPlace
+from zmqloader._fetch.stream.reader import EndOfStream
+from zmqloader._fetch.stream.tracker import StreamTracker
 from zmqloader._trainer.batch import BatchIndices, BatchTiming, LoadedBatch
 from zmqloader._trainer.engine.decoder import decode_batch
 from zmqloader._trainer.engine.engine import Engine, Engines, Taken

@@ -27,7 +27,7 @@ from zmqloader._trainer.sampler.ranks import rank_and_size
 from zmqloader._trainer.settings import EpochSeed, EpochStart, Settings
 from zmqloader._wire import messages, sockets
 from zmqloader._wire.messages import PING_SECONDS, Exhausted, Failed, ProtocolError, Reply
-from zmqloader._workers.deadlocks import fork_advice
+from zmqloader._workers.forked.deadlocks import fork_advice
 from zmqloader._workers.local import CLIENT, LocalWorkers
 
 logger = logging.getLogger("zmqloader")

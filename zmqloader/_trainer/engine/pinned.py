@@ -18,8 +18,8 @@ from typing import Any, TypeVar
 from zmqloader._base.clock import AwakeClock
 from zmqloader._base.errors import PoolError
 from zmqloader._fetch.job import Job, StreamNews, StreamPosition
-from zmqloader._fetch.stream_parts import has_incomplete_state
-from zmqloader._fetch.stream_tracker import StreamTracker
+from zmqloader._fetch.stream.parts import has_incomplete_state
+from zmqloader._fetch.stream.tracker import StreamTracker
 from zmqloader._schedule.scheduler import MAX_CRASHES, MAX_LOSSES, PendingBatch, Scheduler
 from zmqloader._store.records import deserialize
 from zmqloader._trainer.engine.receiver import IncomingBatch, Receiver

@@ -10,7 +10,7 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from zmqloader._base.errors import warn
-from zmqloader._fetch.streams import is_stateful
+from zmqloader._fetch.stream.reader import is_stateful
 from zmqloader._trainer.install import has_own_options, is_ours, make_iterator, options_of
 from zmqloader._trainer.iterator import BatchIterator
 from zmqloader._trainer.loader import as_zmqloader

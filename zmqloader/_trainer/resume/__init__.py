@@ -5,7 +5,7 @@ A batch depends only on its seed and its indices, so resuming means finding thos
 batches the loop has taken. `state_dict()` copies those notes into a `State`. `load_state_dict()`
 checks the state and leaves it in the loader's `History`. The next `iter(loader)` then brings the
 sampler back to the saved position, without reading any sample. An IterableDataset has no indices,
-so each worker's copy of it saves and restores its own position: see `_fetch/streams.py`.
+so each worker's copy of it saves and restores its own position: see `_fetch/stream/reader.py`.
 
 - history.py is the place to start: it has `History.save` and `History.load`.
 - opening.py chooses an epoch's seed and its first batch at each `iter()`.

@@ -14,7 +14,7 @@ import torch
 import xxhash
 from torch.utils.data import TensorDataset
 
-from zmqloader._fetch.stream_parts import has_incomplete_state, is_hugging_face_stream
+from zmqloader._fetch.stream.parts import has_incomplete_state, is_hugging_face_stream
 
 _MOST_ROWS = 16  # of a table, at even steps from the first to the last
 _MOST_ITEMS = 64  # of a row, or of a list in it

@@ -12,8 +12,8 @@ from itertools import count, repeat
 from typing import Any, NamedTuple
 
 from zmqloader._fetch.job import StreamPosition
-from zmqloader._fetch.stream_tracker import StreamTracker
-from zmqloader._fetch.streams import Stream
+from zmqloader._fetch.stream.reader import Stream
+from zmqloader._fetch.stream.tracker import StreamTracker
 from zmqloader._trainer.batch import BatchIndices
 from zmqloader._trainer.resume.data_identity import DataIdentity
 from zmqloader._trainer.resume.index_stream import IndexStream

@@ -8,8 +8,8 @@ import dataclasses
 from typing import Any, NamedTuple
 
 from zmqloader._base.errors import warn
-from zmqloader._fetch.dataset_place import DatasetPlace
 from zmqloader._fetch.generators import restored
+from zmqloader._fetch.stream.dataset_place import DatasetPlace
 from zmqloader._trainer.resume.data_identity import identify_data
 from zmqloader._trainer.resume.epoch_run import EpochRun, SeedPolicy
 from zmqloader._trainer.resume.index_stream import (

@@ -21,7 +21,7 @@ import numpy as np
 import torch
 
 from zmqloader._base.errors import ZmqLoaderError
-from zmqloader._fetch.streams import is_stateful
+from zmqloader._fetch.stream.reader import is_stateful
 from zmqloader._trainer.batch import BatchIndices
 from zmqloader._trainer.resume.repeats import RepeatCounter
 from zmqloader._trainer.resume.sampler_state import (

@@ -22,7 +22,7 @@ from torch.utils.data import BatchSampler, DistributedSampler
 from zmqloader._base import torch_private
 from zmqloader._codec.pickling import global_generators
 from zmqloader._fetch.generators import find_generators, set_states, states_of
-from zmqloader._fetch.streams import explain_unsaved, is_stateful
+from zmqloader._fetch.stream.reader import explain_unsaved, is_stateful
 from zmqloader._store.records import deserialize, serialize
 from zmqloader._trainer.sampler.seekable import SeekableSampler, as_seekable, can_seek
 from zmqloader._trainer.settings import unbatched

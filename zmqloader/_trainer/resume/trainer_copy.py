@@ -10,11 +10,11 @@ from functools import partial
 from typing import Any
 
 from zmqloader._codec.pickling import global_generators
-from zmqloader._fetch.dataset_place import DatasetPlace
 from zmqloader._fetch.generators import find_generators, restored, set_states, states_of
 from zmqloader._fetch.job import Job
 from zmqloader._fetch.progress import Progress
-from zmqloader._fetch.streams import Stream
+from zmqloader._fetch.stream.dataset_place import DatasetPlace
+from zmqloader._fetch.stream.reader import Stream
 from zmqloader._trainer.resume.epoch_run import EpochRun
 from zmqloader._trainer.resume.state import State
 

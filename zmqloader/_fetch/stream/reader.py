@@ -13,12 +13,12 @@ from typing import Any
 
 from zmqloader._base.errors import warn
 from zmqloader._codec.pickling import global_generators
-from zmqloader._fetch.dataset_place import DatasetPlace, LateGenerators, with_changes
-from zmqloader._fetch.dataset_place import is_stateful as is_stateful
 from zmqloader._fetch.generators import find_generators, restored, set_states, states_of
 from zmqloader._fetch.job import TO_THE_END, Job, StreamNews, StreamPosition
 from zmqloader._fetch.progress import Progress
-from zmqloader._fetch.sample_digest import SampleDigest
+from zmqloader._fetch.stream.dataset_place import DatasetPlace, LateGenerators, with_changes
+from zmqloader._fetch.stream.dataset_place import is_stateful as is_stateful
+from zmqloader._fetch.stream.sample_digest import SampleDigest
 from zmqloader._store.records import deserialize, serialize
 from zmqloader._store.values import Unstorable
 

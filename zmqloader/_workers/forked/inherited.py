@@ -2,7 +2,7 @@
 
 A fork copies no thread, and leaves each file's position and each connection shared. So a worker
 gets positions of its own (file_positions.py), new threads for its thread pools, and guards on the
-pipes and connections from which it could take others' data (_base/shared_streams.py).
+pipes and connections from which it could take others' data (_workers/forked/shared_streams.py).
 """
 
 import gc
@@ -22,18 +22,18 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from zmqloader._base.claims import ProcessLocks, Record, record_of
-from zmqloader._base.shared_streams import (
+from zmqloader._fetch.object_graph import Search
+from zmqloader._fetch.owned.watchlist import CACHED_FUNCTION
+from zmqloader._ship.reducers.job_contents import JobContents
+from zmqloader._workers.forked.claims import ProcessLocks, Record, record_of
+from zmqloader._workers.forked.file_positions import FilePositions, guard_writes
+from zmqloader._workers.forked.shared_streams import (
     SharedStream,
     guard_file,
     guard_socket,
     unread,
     unread_text,
 )
-from zmqloader._fetch.object_graph import Search
-from zmqloader._fetch.owned.watchlist import CACHED_FUNCTION
-from zmqloader._ship.reducers.job_contents import JobContents
-from zmqloader._workers.file_positions import FilePositions, guard_writes
 
 _FILES = (
     io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.BufferedRWPair,

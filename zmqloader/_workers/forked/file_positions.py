@@ -15,8 +15,8 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from zmqloader._base import descriptors
-from zmqloader._base.claims import ProcessLocks, Record
 from zmqloader._base.errors import ZmqLoaderError
+from zmqloader._workers.forked.claims import ProcessLocks, Record
 
 if sys.platform == "linux":
     import fcntl

@@ -6,7 +6,7 @@ from typing import Any
 
 from zmqloader._base.errors import warn
 from zmqloader._fetch.generators import find_generators, states_of
-from zmqloader._fetch.stream_parts import (
+from zmqloader._fetch.stream.parts import (
     Attributes,
     CarriedValues,
     HuggingFaceStreams,

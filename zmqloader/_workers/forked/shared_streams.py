@@ -20,8 +20,8 @@ from typing import Any
 
 import psutil
 
-from zmqloader._base.claims import ProcessLocks, Record
 from zmqloader._base.errors import ZmqLoaderError
+from zmqloader._workers.forked.claims import ProcessLocks, Record
 
 # A record has one of these steps, the process that took it, and that process's parent.
 _UNUSED, _WROTE, _READING, _HAS_READ, _HAS_DESCRIPTOR, _MIXED = range(6)
