@@ -44,7 +44,7 @@ PERFORMANCE = Page(
         Command("image_steps.py", "--photos {photos}", quick="--passes 2"),
         Command("image_quality.py", "--photos {photos}", frameworks=True),
         Command("image_libraries.py", "--photos {photos}"),
-        Command("seeding.py", "--photos {photos}", quick="--runs 1 --seconds 0.3"),
+        Command("seeding.py", "--photos {photos}", quick="--turns 2"),
         Command("shuffle.py", quick="--runs 1 --share 0.01"),
         Command("transport.py", quick="--sizes 8KB 10MB --runs 1 --seconds 0.2"),
         Command("memory.py", quick="--sizes 0.4MB --batches 20 --stall 0.2"),

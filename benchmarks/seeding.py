@@ -1,6 +1,7 @@
 """What seeding="sample" costs on images, and what thousands of generators cost."""
 
 import argparse
+import operator
 import random
 import statistics
 import sys
@@ -10,13 +11,14 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from contenders.harness import BATCH_SIZE, WORKERS
-from images import CONTENDERS, SMALL, TILED, prepare, run_once
-from photos import describe_photos, photo_folder
+from contenders.harness import BATCH_SIZE, SIDE, WORKERS, long_epoch
+from photos import describe_photos, pack_photos, photo_folder
 from section import median_and_range, print_heading, print_table, print_targets, print_text
 
-from zmqloader import ZmqLoader
+from zmqloader import StoreDataset, ZmqLoader, vision
 
+STORES = {"tiled": "tiled", "quality 90": "small"}
+WINDOW, TURN_BATCHES, SETTLE_SECONDS = 2 * WORKERS, 8, 0.3
 FEW, MANY = 2, 5000
 KINDS = {
     "`random.Random`": random.Random,
@@ -52,48 +54,68 @@ def milliseconds_per_batch(generators: list, seconds: float) -> float:
     return elapsed / count * 1000
 
 
-def measure_images(options: argparse.Namespace) -> dict[str, dict[str, list[float]]]:
-    rates = {name: {"batch": [], "sample": []} for name in (TILED, SMALL)}
-    with tempfile.TemporaryDirectory() as folder:
-        for name, by_seeding in rates.items():
-            store = prepare(CONTENDERS[name], options.photos, Path(folder))
-            for run in range(options.runs):
-                for seeding in sorted(by_seeding, reverse=bool(run % 2)):
-                    contender = CONTENDERS[name]._replace(arguments=(seeding,))
-                    done = run_once(contender, store, options.seconds, Path(folder))
-                    by_seeding[seeding].append(done.rate)
+def images_per_second(batches) -> float:
+    """Time one turn of a loader that has stood still, with a full window."""
+    time.sleep(SETTLE_SECONDS)  # The other loader's workers are still filling its window.
+    for _ in range(WINDOW):
+        next(batches)
+    start = time.perf_counter()
+    count = sum(len(next(batches)["image"]) for _ in range(TURN_BATCHES))
+    return count / (time.perf_counter() - start)
+
+
+def measure_images(store: Path, turns: int) -> dict[str, list[float]]:
+    dataset = StoreDataset(store, decoders={"image": vision.RandomResizedCrop(SIDE, hflip=0.5)})
+    order = long_epoch(range(len(dataset)))
+    order *= 1 + turns * (WINDOW + TURN_BATCHES) * BATCH_SIZE // len(order)
+    rates = {"batch": [], "sample": []}
+    loaders = {
+        seeding: iter(
+            ZmqLoader(dataset, BATCH_SIZE, sampler=order, num_workers=WORKERS, seeding=seeding)
+        )
+        for seeding in rates
+    }
+    for turn in range(turns):
+        for seeding in sorted(rates, reverse=bool(turn % 2)):
+            rates[seeding].append(images_per_second(loaders[seeding]))
     return rates
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--photos", type=photo_folder, required=True, help="a folder of JPEG files")
-    parser.add_argument("--runs", type=int, default=9)
-    parser.add_argument("--seconds", type=float, default=3)
+    parser.add_argument("--turns", type=int, default=100)
     options, image_rows, generator_rows, met = parser.parse_args(), [], [], {}
-    for name, rates in measure_images(options).items():
-        store = name.removeprefix("zmqloader, ")
-        ratio = statistics.median(rates["sample"]) / statistics.median(rates["batch"])
-        image_rows.append([store, *map(median_and_range, rates.values()), f"{ratio:.3f}"])
-        met[f"the {store} store"] = ratio > 0.95
+    for name, packing in STORES.items():
+        with tempfile.TemporaryDirectory() as folder:
+            pack_photos(options.photos, store := Path(folder, "store"), packing)
+            rates = measure_images(store, options.turns)
+        ratios = list(map(operator.truediv, rates["sample"], rates["batch"]))
+        ratio, error = statistics.median(ratios), statistics.stdev(ratios) / len(ratios) ** 0.5
+        image_rows.append(
+            [name, *map(median_and_range, rates.values()), f"{ratio:.3f}", f"{error:.3f}"]
+        )
+        met[f"the {name} store"] = ratio > 0.95
     for name, kind in KINDS.items():
         generators, times = list(map(kind, range(MANY))), ([], [])
         for _ in range(3):
             for count, measured in zip((FEW, MANY), times, strict=True):
-                measured.append(milliseconds_per_batch(generators[:count], options.seconds / 6))
+                measured.append(milliseconds_per_batch(generators[:count], 0.5))
         generator_rows.append([name, *map(median_and_range, times)])
     print_heading("Seeding")
     print_text(f"""
         The first table repeats the image benchmark with `seeding="batch"` and with
-        `seeding="sample"`, on {WORKERS} workers. {describe_photos(options.photos)} Each has
-        {options.runs} alternating runs of {options.seconds:g} s.
+        `seeding="sample"`, on {WORKERS} workers. {describe_photos(options.photos)} The machine's
+        speed varies by more than the difference, so the two loaders take {options.turns} short
+        turns each. A turn empties the window, and then times {TURN_BATCHES} batches. The ratio is
+        the median over the pairs of turns.
 
         In the second table, a dataset holds generators of one kind, and each sample draws one
         number from the next of them. One worker makes batches of {BATCH_SIZE}, with
         `seeding="batch"`. So of {MANY:,} generators, each batch uses {BATCH_SIZE}. Only those are
         seeded, except that torch's are all seeded for every batch.
     """)
-    header = ["store", "batch", "sample", "sample ÷ batch"]
+    header = ["store", "batch", "sample", "sample ÷ batch", "standard error"]
     print_table("Cells show images per second.", header, image_rows)
     header = ["kind", f"{FEW} generators", f"{MANY:,} generators"]
     print_table("Cells show milliseconds per batch.", header, generator_rows)

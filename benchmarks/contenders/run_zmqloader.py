@@ -1,6 +1,4 @@
-"""ZmqLoader on a store. A third argument may give its `seeding`."""
-
-import sys
+"""ZmqLoader on a store."""
 
 from harness import BATCH_SIZE, SIDE, WORKERS, long_epoch, measure
 
@@ -10,8 +8,7 @@ from zmqloader import StoreDataset, ZmqLoader, vision
 def batches(store):
     dataset = StoreDataset(store, decoders={"image": vision.RandomResizedCrop(SIDE, hflip=0.5)})
     order = long_epoch(range(len(dataset)))
-    seeding = sys.argv[3] if sys.argv[3:] else "batch"
-    loader = ZmqLoader(dataset, BATCH_SIZE, sampler=order, num_workers=WORKERS, seeding=seeding)
+    loader = ZmqLoader(dataset, BATCH_SIZE, sampler=order, num_workers=WORKERS)
     return (batch["image"] for batch in loader)
 
 

@@ -22,7 +22,7 @@ _short_repr.maxlist = _short_repr.maxtuple = 64
 
 
 class StreamNews(NamedTuple):
-    """What a batch tells about the position of its iterable dataset. streams.py has the terms."""
+    """What a batch tells about the position of its iterable dataset. stream/ has the terms."""
 
     state: bytes  # the state after the batch, or empty if none was saved
     origin: bytes = b""  # comes with an epoch's first batch, unless the history is needed instead

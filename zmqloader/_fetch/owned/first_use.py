@@ -7,6 +7,7 @@ Torch's generators cannot be armed, because torch reads them without running any
 
 import random
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -113,7 +114,18 @@ def _disarm(armed: _ArmedBits) -> Any:
 def _replace_bits(generator: Any, bits: Any) -> None:
     """Give a numpy generator another object for the same bits, and keep its state."""
     # A RandomState would forget the spare normal number that it may hold.
-    state = generator.get_state(legacy=False) if type(generator) is np.random.RandomState else {}
+    has_spare = type(generator) is np.random.RandomState and _has_spare(generator)
+    state = generator.get_state(legacy=False) if has_spare else None
     generator.__init__(bits)
-    if state.get("has_gauss"):
+    if state is not None:
         generator.set_state(state)
+
+
+def _has_spare(generator: Any) -> bool:
+    """Ask a RandomState for its state without that of its bits, which is slow to copy."""
+    bits = generator._bit_generator
+    generator._bit_generator = SimpleNamespace(state={"bit_generator": ""})
+    try:
+        return bool(generator.get_state(legacy=False)["has_gauss"])
+    finally:
+        generator._bit_generator = bits

@@ -2,7 +2,7 @@
 
 A fork copies no thread, and leaves each file's position and each connection shared. So a worker
 gets positions of its own (file_positions.py), new threads for its thread pools, and guards on the
-pipes and connections from which it could take others' data (_workers/forked/shared_streams.py).
+pipes and connections from which it could take others' data (shared_streams.py).
 """
 
 import gc
