@@ -250,6 +250,7 @@ def test_what_workers_put_on_a_queue_arrives():
     assert len(received) == 2000
 
 
+@pytest.mark.filterwarnings("ignore:OnDevice.device is the subclass")
 @pytest.mark.parametrize("early", [False, True])
 def test_a_subclass_may_have_a_device_of_its_own(early):
     class OnDevice(ZmqLoader):

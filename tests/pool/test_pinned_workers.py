@@ -118,7 +118,10 @@ def test_a_stream_with_a_state_goes_on_elsewhere_when_its_pool_ends(start_pool, 
 def test_a_plain_dataloaders_stream_goes_on_too():
     dataset = Resumable(30)
     ours = make(ZmqLoader, dataset, num_workers=1)
-    rebuilt = DataLoader(dataset, 2, num_workers=1, generator=ours.generator, timeout=ours.timeout)
+    with pytest.warns(UserWarning, match="takes none of its options"):
+        rebuilt = DataLoader(
+            dataset, 2, num_workers=1, generator=ours.generator, timeout=ours.timeout
+        )
     assert_same(values(rebuilt, {3: kill}), values(make(DataLoader, dataset, num_workers=1)))
 
 

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from torch.utils.data.datapipes.iter import IterableWrapper
 
 from zmqloader import ZmqLoader, ZmqLoaderError
-from zmqloader._fetch import streams
+from zmqloader._fetch.stream import reader
 from zmqloader._trainer.iterator import BatchIterator
 from zmqloader._trainer.resources import Resources
 from zmqloader._trainer.resume.sampler_state import SamplerParts
@@ -448,8 +448,8 @@ def test_a_state_that_is_slow_to_save_is_saved_less_often(monkeypatch, tmp_path,
                 log.write(".")
             return super().state_dict()
 
-    monkeypatch.setattr(streams, "_CHEAP_SECONDS", -1)
-    monkeypatch.setattr(streams, "_MAX_TIME_FRACTION", 1e-12)
+    monkeypatch.setattr(reader, "_CHEAP_SECONDS", -1)
+    monkeypatch.setattr(reader, "_MAX_TIME_FRACTION", 1e-12)
     assert len(list(ZmqLoader(Counted(), 1, **arguments))) >= 7
     assert len((tmp_path / "saves").read_text()) == arguments.get("num_workers", 1)
     assert_resumes(lambda: ZmqLoader(Rewinding(), 2, **arguments), {}, {})

@@ -1,5 +1,6 @@
 """Looks for a line of the user's that makes a new generator with one seed for every sample."""
 
+import fcntl
 import json
 import os
 import sys
@@ -22,7 +23,9 @@ _LEAST_CALLS = 16  # in one process, which rules out a generator that is made on
 
 def find_fixed_seeds(test: Generator[Result, None, T]) -> Generator[Result, None, T]:
     """Run a test, and watch the calls of `np.random.default_rng` in the forks that it makes."""
-    with tempfile.TemporaryFile("a+b", buffering=0) as log:
+    with tempfile.TemporaryFile("w+b", buffering=0) as log:
+        # Each fork has its own position in the file. A TemporaryFile ignores the mode "a".
+        fcntl.fcntl(log, fcntl.F_SETFL, os.O_APPEND)
         with patch.object(np.random, "default_rng", _logging(np.random.default_rng, log.write)):
             outcome = yield from test
         log.seek(0)
