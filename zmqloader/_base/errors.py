@@ -21,6 +21,10 @@ class StoreError(ZmqLoaderError):
     __module__ = "zmqloader"
 
 
+class StoreUnavailable(StoreError):
+    """A store cannot be reached. No sample is to blame, so `on_error` must not replace one."""
+
+
 class PoolError(ZmqLoaderError):
     """A pool cannot be reached, or refuses this trainer, or its workers keep dying."""
 

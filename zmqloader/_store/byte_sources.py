@@ -9,6 +9,10 @@ from typing import Protocol
 _LARGEST_HINT = 128 << 10
 
 
+class FileChanged(OSError):
+    """A store's root file is no longer the version that was opened."""
+
+
 class ByteSource(Protocol):
     """A file that is read at any offset, by any thread or fork. Its methods may raise OSError."""
 
@@ -17,8 +21,14 @@ class ByteSource(Protocol):
     def read(self, offset: int, size: int) -> bytes:
         """Return `size` bytes from `offset`, or fewer if the file ends first."""
 
-    def prefetch(self, offset: int, size: int) -> None:
-        """Start to fetch these bytes without waiting for them. Call this only if `can_prefetch`."""
+    def prefetch(self, offset: int, size: int, urgent: bool = True) -> None:
+        """Start to fetch these bytes without waiting for them. Call this only if `can_prefetch`.
+
+        They are `urgent` if the batch that is being made needs them.
+        """
+
+    def forget(self, offset: int, size: int) -> None:
+        """Drop any cached copy of these bytes, which proved to be damaged."""
 
     def version(self) -> tuple[int, Hashable]:
         """Return the file's size, and a value that changes whenever the file does."""
@@ -45,15 +55,18 @@ class LocalFile:
             data += more
         return data
 
-    def prefetch(self, offset: int, size: int) -> None:
+    def prefetch(self, offset: int, size: int, urgent: bool = True) -> None:
         # For each hint, Linux reads no more than the device's own read-ahead size.
         for start in range(offset, offset + size, _LARGEST_HINT):
             length = min(_LARGEST_HINT, offset + size - start)
             os.posix_fadvise(self._file, start, length, os.POSIX_FADV_WILLNEED)
 
+    def forget(self, offset: int, size: int) -> None:
+        pass
+
     def version(self) -> tuple[int, Hashable]:
         status = os.fstat(self._file)
-        return status.st_size, status.st_mtime_ns
+        return status.st_size, (status.st_ino, status.st_mtime_ns)
 
     def _seek_and_read(self, offset: int, size: int) -> bytes:
         """Read on a system without `pread`, where all threads share the file's position."""

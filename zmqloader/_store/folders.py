@@ -1,0 +1,147 @@
+"""Gives access to the files of a store, whether they lie on a disk or in an object store."""
+
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from zmqloader._store.byte_sources import ByteSource, FileChanged, LocalFile
+
+ROOT_FILE = "data.mdb"
+PARTS_FOLDER = "parts"
+_LOCK_FILE = ".lock"
+# What an unfinished write may leave in a store's folder.
+LEFTOVER = re.compile(r"parts/[0-9a-f]{32}\.mdb|\.lock|\.data\.mdb|\.[0-9a-f]{8}\.arriving")
+
+
+class CacheSettings(NamedTuple):
+    """Where the blocks of a remote store are kept, and the limit in bytes. None is the default."""
+
+    folder: str | None = None
+    limit: int | None = None
+
+
+def is_url(location: str) -> bool:
+    return re.match(r"[A-Za-z][A-Za-z0-9+]+://", location) is not None
+
+
+def absolute(location: str | os.PathLike[str]) -> str:
+    """Return a store's location in a form that does not depend on the working folder."""
+    text = os.fspath(location)
+    return text.rstrip("/") if is_url(text) else os.path.abspath(text)
+
+
+class Folder(Protocol):
+    """The place where a store's files lie. Its methods raise OSError or StoreError.
+
+    A name is ROOT_FILE, which may be replaced, or that of a part, which never changes. A `version`
+    is what `ByteSource.version` returned for the root file.
+    """
+
+    location: str
+
+    def open(self, name: str, size: int | None = None) -> ByteSource:
+        """Open a file, or raise FileNotFoundError. Given `size`, the first read may raise it."""
+
+    def is_empty(self) -> bool:
+        """Return True if the folder is missing, or holds only names that match LEFTOVER."""
+
+    def fetch(self, name: str, file: Path) -> None:
+        """Make `file` a copy of a whole file. The copy must not be changed."""
+
+    def add(self, name: str, file: Path) -> None:
+        """Move `file` into the folder as a part. It appears whole or not at all."""
+
+    def copy_root(self, name: str, version: Hashable) -> None:
+        """Add the root file as a part, or raise FileChanged if it has another version."""
+
+    def replace_root(self, file: Path, version: Hashable | None) -> None:
+        """Make `file` the root in one step, or raise FileChanged if that has another version.
+
+        With the version None, there must be no root yet. `file` is kept if this raises.
+        """
+
+    def remove(self, name: str) -> None:
+        """Delete a part, if it exists."""
+
+
+class LocalFolder:
+    """The Folder for a path on this machine."""
+
+    def __init__(self, location: str) -> None:
+        self.location = location
+        self._path = Path(location)
+
+    def open(self, name: str, size: int | None = None) -> ByteSource:
+        return LocalFile(os.path.join(self.location, name))
+
+    def is_empty(self) -> bool:
+        if not self._path.is_dir():
+            return not self._path.exists()
+        names = os.listdir(self._path)
+        if (self._path / PARTS_FOLDER).is_dir():
+            names.remove(PARTS_FOLDER)
+            names += [f"{PARTS_FOLDER}/{name}" for name in os.listdir(self._path / PARTS_FOLDER)]
+        return all(map(LEFTOVER.fullmatch, names))
+
+    def fetch(self, name: str, file: Path) -> None:
+        _link_or_copy(self._path / name, file)
+
+    def add(self, name: str, file: Path) -> None:
+        with self._arriving(file) as arrived:
+            self._put_part(name, arrived)
+        file.unlink()
+
+    def copy_root(self, name: str, version: Hashable) -> None:
+        with self._arriving(self._path / ROOT_FILE) as arrived:
+            self._check_root(version)
+            self._put_part(name, arrived)
+
+    def replace_root(self, file: Path, version: Hashable | None) -> None:
+        from filelock import FileLock
+
+        with self._arriving(file) as arrived, FileLock(self._path / _LOCK_FILE):
+            self._check_root(version)
+            os.replace(arrived, self._path / ROOT_FILE)
+        file.unlink()
+
+    def remove(self, name: str) -> None:
+        (self._path / name).unlink(missing_ok=True)
+        with suppress(OSError):
+            (self._path / PARTS_FOLDER).rmdir()
+
+    def _put_part(self, name: str, arrived: Path) -> None:
+        (self._path / PARTS_FOLDER).mkdir(exist_ok=True)
+        os.replace(arrived, self._path / name)
+
+    def _check_root(self, version: Hashable | None) -> None:
+        try:
+            found = self.open(ROOT_FILE).version()
+        except FileNotFoundError:
+            found = None
+        if found != version:
+            raise FileChanged
+
+    @contextmanager
+    def _arriving(self, file: Path) -> Iterator[Path]:
+        """Give a file a hidden name in this folder, which takes a copy if it is on another disk."""
+        self._path.mkdir(parents=True, exist_ok=True)
+        hidden = self._path / f".{secrets.token_hex(4)}.arriving"
+        try:
+            _link_or_copy(file, hidden)
+            yield hidden
+        finally:
+            hidden.unlink(missing_ok=True)
+
+
+def _link_or_copy(file: Path, copy: Path) -> None:
+    try:
+        os.link(file.resolve(), copy)
+    except OSError:
+        shutil.copyfile(file, copy)
+        with open(copy, "r+b") as written:
+            os.fsync(written.fileno())
