@@ -9,6 +9,9 @@ INSTALLED := $(VENV)/.installed
 FRAMEWORKS_TORCH ?= torch==2.14.1
 FRAMEWORKS_VENV ?= .venv-integration
 
+# The S3 server of the tests and benchmarks. Without micromamba, the tests that need it are skipped.
+SEAWEEDFS := $(if $(shell command -v micromamba),.venv-seaweedfs/bin/weed)
+
 # The tests start hundreds of interpreters, and each would otherwise compile zmqloader again.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -18,7 +21,7 @@ demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
 
 # More processes than cores, as many tests wait for a timeout.
-test: $(INSTALLED)
+test: $(INSTALLED) $(SEAWEEDFS)
 	$(BIN)/python -m pytest --numprocesses 3 --dist worksteal
 
 # The parts that start few processes or none: scheduling, encoding, stores, packing and images.
@@ -37,7 +40,7 @@ lint: $(INSTALLED)
 
 # make bench PHOTOS=folder writes docs/performance.md, from a folder of JPEG files.
 # benchmarks/images.py lists the system packages that its peers need.
-bench: $(INSTALLED) $(FRAMEWORKS_VENV)/.installed
+bench: $(INSTALLED) $(SEAWEEDFS) $(FRAMEWORKS_VENV)/.installed
 	$(BIN)/python -m pip install --quiet --editable '.[bench]'
 	$(BIN)/python benchmarks/report.py --photos '$(PHOTOS)' --frameworks-python $(FRAMEWORKS_VENV)/bin/python
 
@@ -56,3 +59,6 @@ $(FRAMEWORKS_VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(FRAMEWORKS_VENV)
 	$(FRAMEWORKS_VENV)/bin/python -m pip install --quiet --no-compile '$(FRAMEWORKS_TORCH)' --editable '.[dev,integration]'
 	touch $@
+
+.venv-seaweedfs/bin/weed:
+	micromamba create --yes --quiet --prefix '$(CURDIR)/.venv-seaweedfs' --channel conda-forge 'seaweedfs>=4.18'

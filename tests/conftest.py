@@ -8,6 +8,7 @@ import pytest
 from faults import Cable
 from hypothesis import HealthCheck, settings
 from packing import Packer
+from s3 import s3, s3_server  # noqa: F401
 from support import DEADLINE, Pool, wait_until
 
 settings.register_profile(

@@ -105,13 +105,14 @@ def in_container(command, shm="ro", alone=False):
 class Pool:
     """A real `zmqloader serve` on loopback."""
 
-    def __init__(self, log, *options, workers=2, bind="tcp://127.0.0.1:0", env=None, hide=None):
-        """`hide` is a folder that is to be empty for it."""
+    def __init__(
+        self, log, *options, workers=2, bind="tcp://127.0.0.1:0", env=None, hide=None, prefix=()
+    ):
+        """`hide` is a folder that is to be empty for it. `prefix` starts its command line."""
         self._log = log
-        prefix = []
         if hide:
             mount = 'mount -t tmpfs tmpfs "$0" && exec "$@"'
-            prefix = [*unshare("--mount"), "sh", "-c", mount, hide]
+            prefix = [*prefix, *unshare("--mount"), "sh", "-c", mount, hide]
         with log.open("w") as output:
             self.process = subprocess.Popen(
                 [
