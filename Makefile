@@ -60,5 +60,6 @@ $(FRAMEWORKS_VENV)/.installed: pyproject.toml
 	$(FRAMEWORKS_VENV)/bin/python -m pip install --quiet --no-compile '$(FRAMEWORKS_TORCH)' --editable '.[dev,integration]'
 	touch $@
 
+# In 4.09, several conditional puts that race can all succeed.
 .venv-seaweedfs/bin/weed:
 	micromamba create --yes --quiet --prefix '$(CURDIR)/.venv-seaweedfs' --channel conda-forge 'seaweedfs>=4.18'

@@ -160,7 +160,7 @@ def s3_server(tmp_path_factory):
         need(tool)
     unshare("--net", "--mount", "--pid", "--kill-child")
     with closing(Server(tmp_path_factory.mktemp("seaweedfs"))) as server:
-        server.tool.create_bucket(Bucket=BUCKET)
+        server.tool.make_bucket(BUCKET)
         yield server
 
 

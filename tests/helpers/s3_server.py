@@ -29,7 +29,7 @@ START = f"""
 set -e
 ip link set lo up
 mount --bind "$0" /tmp
-export WEED_MASTER_VOLUME_GROWTH_COPY_1=1  # to add several volumes stalls uploads for seconds
+export WEED_MASTER_VOLUME_GROWTH_COPY_1=1
 ./weed server -dir=/tmp -ip=127.0.0.1 -ip.bind=127.0.0.1 -master.telemetry=false \
     -master.electionTimeout=100ms -volume.max=1000 \
     -volume.minFreeSpace=0 -s3 -s3.port={PORT} -s3.port.iceberg=0 -s3.config=/tmp/s3.json >&2 &
@@ -139,6 +139,13 @@ class Tool:
 
     def __getattr__(self, name):
         return getattr(self._client, name)
+
+    def make_bucket(self, bucket):
+        """SeaweedFS 4.18 holds up all writes but the first until it is 15 s old, so wait here."""
+        self._client.create_bucket(Bucket=bucket)
+        for _ in range(2):
+            self._client.put_object(Bucket=bucket, Key="first", Body=b"x")
+        self._client.delete_object(Bucket=bucket, Key="first")
 
     def upload(self, path, bucket, key):
         path = Path(path)
