@@ -48,9 +48,11 @@ def test_proportions_hold_and_no_sample_repeats_early(parts, size, world, order)
     ranks = [ShardSampler(dataset, rank=r, world_size=world, **options) for r in range(world)]
     drawn = []
     for _ in range(3):
-        epoch = list(whole)
+        alone, epoch = list(whole), by_position(ranks)
         assert len(epoch) == len(whole) == size == sum(map(len, ranks))
-        assert by_position(ranks) == epoch
+        # So the world size may change between epochs.
+        assert sorted(epoch) == sorted(alone)
+        assert epoch == alone or (order["shuffle"] and order["block_size"])
         drawn += epoch
         for part, weight in zip(by_dataset(dataset, drawn), weights, strict=True):
             error = abs(len(part) - len(drawn) * weight / sum(weights))
@@ -82,6 +84,19 @@ def test_the_order_is_random_and_every_rank_gets_every_dataset():
     assert len({tuple(index % 40 for index in cycle) for cycle in cycles}) == 8
 
 
+def test_under_block_shuffle_each_rank_has_its_own_blocks_and_few_are_open():
+    dataset = joined(40_000, 9_600)
+    options = {"weights": (3, 1), "epoch_size": 30_001, "block_size": 100, "open_blocks": 8}
+    samplers = [ShardSampler(dataset, rank=r, world_size=3, **options) for r in range(3)]
+    for _ in range(3):
+        ranks = np.array([list(sampler)[:10_000] for sampler in samplers])
+        # An epoch has 300 blocks' worth. Only those at the ends of a lane are shared.
+        assert sum(len(set(rank // 100)) for rank in ranks) < 330
+        assert all(4 < len(set(batch // 100)) < 24 for batch in ranks.reshape(-1, 100))
+        from_first = (ranks < 40_000).sum(axis=0)
+        assert np.isin(from_first, (1, 2)).mean() > 0.5  # The ranks do not move in step.
+
+
 def test_epoch_size_alone_goes_through_any_dataset_in_pieces():
     sampler = ShardSampler(range(30), epoch_size=10)
     assert sorted([*sampler, *sampler, *sampler]) == list(range(30))
@@ -106,6 +121,16 @@ def loader_of(batch_size, weights=(3, 1), **place):
 
 def rows(batches):
     return [tuple(row) for batch in batches for row in batch.tolist()]
+
+
+def test_a_block_shuffled_mixture_resumes_on_another_world_size():
+    first, second = (loader_of(5, rank=rank, world_size=2, block_size=3) for rank in range(2))
+    next(batches := iter(first))
+    ranks = [loader_of(2, rank=rank, world_size=3, block_size=3) for rank in range(3)]
+    for loader in ranks:
+        loader.load_state_dict(first.state_dict())
+    expected = by_position([rows(batches), rows(second)[5:]])
+    assert by_position(list(map(rows, ranks))) == expected
 
 
 def test_a_mixture_resumes_on_another_world_size_with_the_same_samples():

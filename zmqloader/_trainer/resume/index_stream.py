@@ -117,6 +117,11 @@ class IndexStream:
         if not self.drawn and is_stateful(self.parts.inner):
             self._advance_to(1)
 
+    def place_of(self, number: int) -> tuple[int, int, int] | None:
+        """Return a batch's epoch, position and lanes in a seekable order that has been started."""
+        point = self._seek_point
+        return point and (point["epoch"], _start_of(point, number), point["lanes"])
+
     def sampler_record(self, taken: int | None) -> SamplerRecord:
         """Return a record for resuming after `taken` batches, or with None for replaying any."""
         # Repeats are counted from the start of the epoch.
@@ -239,9 +244,7 @@ class IndexStream:
     def _repeats_of(self, indices: Any, number: int = 0) -> tuple[int, ...]:
         if self._repeats is None:
             return ()
-        point = self._seek_point
-        place = None if point is None else (point["epoch"], _start_of(point, number))
-        return self._repeats.count(number, indices, place, self.origin)
+        return self._repeats.count(number, indices, self.place_of(number), self.origin)
 
     def _first_from_sampler(self) -> Any:
         """Return the first batch's indices, and record the conditions that they came from."""

@@ -36,11 +36,11 @@ class RepeatCounter:
         self._planned: list[tuple[Keys, list[int]]] | None = None
 
     def count(
-        self, number: int, indices: Any, place: tuple[int, int] | None, origin: Origin
+        self, number: int, indices: Any, place: tuple[int, int, int] | None, origin: Origin
     ) -> tuple[int, ...]:
         """Return a batch's repeat numbers, or () if they are all 0.
 
-        For a seekable sampler, `place` has the epoch and the position of rank 0's batch.
+        For a seekable sampler, `place` has the epoch, the position of rank 0's batch and the lanes.
         """
         sampler, batcher = self._parts.inner, self._parts.batcher
         is_plain = batcher is not None or not self._is_batched

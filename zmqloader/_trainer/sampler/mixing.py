@@ -2,6 +2,11 @@
 
 All epochs together form one endless sequence of positions. Each position belongs to one dataset and
 takes that dataset's next draw. A dataset's draws go through it in cycles, each in a new order.
+Which draws an epoch has does not depend on the number of ranks.
+
+Under a block shuffle the lanes take each dataset's draws in turn, so that each lane can have blocks
+of its own. The few draws that do not go round all the lanes come at the end of the epoch.
+
 Saved states count positions in this order, so it must never change.
 """
 
@@ -15,9 +20,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch.utils.data import ConcatDataset
 
-from zmqloader._trainer.sampler.order import Numbers, Order, permute, scramble
+from zmqloader._trainer.sampler.order import (
+    Numbers,
+    Order,
+    in_blocks,
+    in_windows,
+    permute,
+    scramble,
+)
 
-# Each stretch of this many positions has the datasets in proportion, in a random order. A regular
+# Each stretch of this many steps has the datasets in proportion, in a random order. A regular
 # pattern could give one rank all of one dataset.
 _STRETCH = 64
 
@@ -37,57 +49,99 @@ class Mixture(NamedTuple):
         indices = np.empty_like(positions)
         starts = [0, *accumulate(self.lengths)]
         for owner in np.unique(owners).tolist():
-            cycles, places = np.divmod(draws[owners == owner], self.lengths[owner])
-            indices[owners == owner] = starts[owner] + self._within(owner, cycles, places)
+            indices[owners == owner] = starts[owner] + self._within(owner, draws[owners == owner])
         return indices
 
     def cycles_at(self, positions: Numbers) -> Numbers:
         """Return how often each position's dataset has been used up since the epoch began."""
         owners, draws = self._draws(positions)
-        first_draws = self._counts(np.zeros(1, np.int64))[0][owners]
         lengths = np.array(self.lengths)[owners]
-        cycles: Numbers = draws // lengths - first_draws // lengths
+        cycles: Numbers = draws // lengths - self._draws_before(0)[owners] // lengths
         return cycles
+
+    @property
+    def _lanes(self) -> int:
+        return self.order.lanes if self.shuffle and self.order.block_size else 1
+
+    def _draws_before(self, later: int) -> Numbers:
+        """Return how many draws each dataset has had before this epoch, or a `later` one."""
+        return np.array(_divide((self.order.epoch + later) * self.size, self.shares), np.int64)
 
     def _draws(self, positions: Numbers) -> tuple[Numbers, Numbers]:
         """Return each position's dataset, and how many draws that dataset has had before it."""
-        starts, row = np.unique(positions - positions % _STRETCH, return_inverse=True)
-        sizes = np.minimum(_STRETCH, self.size - starts)
-        before = self._counts(starts)
-        ends = np.cumsum(self._counts(starts + sizes) - before, axis=1)
-        # A stretch's slots are dealt to the datasets in order, and shuffled between its positions.
-        keys = scramble(starts.astype(np.uint64) + np.uint64(self.order.key("stretches")))
-        along = np.arange(_STRETCH)
-        priorities = scramble(keys[:, None] + along.astype(np.uint64))
-        priorities[along >= sizes[:, None]] = np.iinfo(np.uint64).max
-        slots = np.argsort(priorities, axis=1, kind="stable")[row]
-        offsets = (positions % _STRETCH)[:, None]
-        ends = ends[row]
-        owners = (ends <= np.take_along_axis(slots, offsets, axis=1)).sum(axis=1)
-        limits = np.pad(ends, ((0, 0), (1, 0)))
-        low, high = (np.take_along_axis(limits, owners[:, None] + n, axis=1) for n in (0, 1))
-        earlier = ((low <= slots) & (slots < high) & (along < offsets)).sum(axis=1)
-        return owners, before[row, owners] + earlier
+        first, lanes = self._draws_before(0), self._lanes
+        steps, left_over = np.divmod(self._draws_before(1) - first, lanes)
+        end = int(steps.sum()) * lanes
+        owners, draws = np.empty_like(positions), np.empty_like(positions)
+        if (early := positions < end).any():
+            owners[early], draws[early] = self._deal(positions[early], lanes, steps, first)
+        if (late := ~early).any():
+            first += steps * lanes
+            owners[late], draws[late] = self._deal(positions[late] - end, 1, left_over, first)
+        return owners, draws
 
-    def _counts(self, positions: Numbers) -> Numbers:
-        """Return, for each position, how many draws each dataset has had in all epochs so far."""
-        # Python's integers are used, as the products may not fit in 64 bits.
-        totals = positions.astype(object) + self.order.epoch * self.size
-        return np.stack(_divide(totals, self.shares), axis=1).astype(np.int64)
+    def _deal(
+        self, positions: Numbers, lanes: int, steps: Numbers, first: Numbers
+    ) -> tuple[Numbers, Numbers]:
+        """Do `_draws` for a part of the epoch in which every lane has `steps` of each dataset.
 
-    def _within(self, owner: int, cycles: Numbers, places: Numbers) -> Numbers:
-        """Return the index in one dataset for each place in each of its cycles."""
+        A step is one position in each lane. The arrays here have a row for each stretch of a lane.
+        """
+        step, lane = np.divmod(positions, lanes)
+        names, row = np.unique(step // _STRETCH * lanes + lane, return_inverse=True)
+        starts, along = names // lanes * _STRETCH, np.arange(_STRETCH)
+        sizes = np.minimum(_STRETCH, steps.sum() - starts)
+        before, after = _counts(starts, steps), _counts(starts + sizes, steps)
+        ends = np.cumsum(after - before, axis=1)
+        is_unused = along >= sizes[:, None]
+        # A stretch's slots are dealt to the datasets in order, and shuffled between its steps.
+        slots = _shuffled(starts, self.order.key("stretches"), is_unused)
+        owners = (ends[:, None, :-1] <= slots[:, :, None]).sum(axis=2)
+        if lanes > 1:
+            # Each lane shuffles the stretch again, or all ranks would use one dataset at a time.
+            # A dataset that ends a cycle here keeps its steps, so that no sample repeats early.
+            lengths = np.maximum(1, self.lengths)
+            begun, reached = first + before * lanes, first + after * lanes - 1
+            ends_cycle = begun // lengths < reached // lengths
+            stays = is_unused | np.take_along_axis(ends_cycle, owners, axis=1)
+            moved = np.take_along_axis(owners, _shuffled(names, self.order.key("lanes"), stays), 1)
+            np.put_along_axis(owners, np.argsort(stays, axis=1, kind="stable"), moved, 1)
+        slots = np.argsort(np.argsort(owners, axis=1, kind="stable"), axis=1)
+        owner, slot = owners[row, step % _STRETCH], slots[row, step % _STRETCH]
+        return owner, first[owner] + (after[row, owner] - ends[row, owner] + slot) * lanes + lane
+
+    def _within(self, owner: int, draws: Numbers) -> Numbers:
+        """Return the index in one dataset for each of these draws from it."""
+        length, size = self.lengths[owner], self.order.block_size
+        cycles, places = np.divmod(draws, length)
         if not self.shuffle:
-            return places
-        length = self.lengths[owner]
+            return np.asarray(places)
         key = self.order._replace(epoch=0).key(f"dataset {owner}")
-        if length <= (self.order.block_size or length) * self.order.open_blocks:
-            return permute(places, length, scramble(cycles.astype(np.uint64) + np.uint64(key)))
-        indices = np.empty_like(places)
-        for cycle in np.unique(cycles).tolist():
-            order = self.order._replace(length=length, seed=key, epoch=cycle, lanes=1)
-            indices[cycles == cycle] = order.at(places[cycles == cycle])
-        return indices
+        keys = scramble(cycles.astype(np.uint64) + np.uint64(key))
+        if size is None:
+            return permute(places, length, keys)
+        # The part of each cycle that lies in this epoch is divided between the lanes.
+        low = np.maximum(0, self._draws_before(0)[owner] - cycles * length)
+        high = np.minimum(length, self._draws_before(1)[owner] - cycles * length)
+        open_blocks = -(-self.order.open_blocks * self.shares[owner] // sum(self.shares))
+        window_keys = scramble(keys + low.astype(np.uint64))
+        along = in_windows(places - low, high - low, self._lanes, size * open_blocks, window_keys)
+        short_blocks = (keys % np.uint64(length // size + 1)).astype(np.int64)
+        return in_blocks(low + along, length, size, short_blocks, keys)
+
+
+def _shuffled(names: Numbers, key: int, stays: Any) -> Numbers:
+    """Return a random order of a stretch for each name, which ends with the steps in `stays`."""
+    keys = scramble(names.astype(np.uint64) + np.uint64(key))
+    priorities = scramble(keys[:, None] + np.arange(_STRETCH, dtype=np.uint64))
+    priorities[stays] = np.iinfo(np.uint64).max
+    return np.argsort(priorities, axis=1, kind="stable")
+
+
+def _counts(totals: Numbers, shares: Numbers) -> Numbers:
+    """Return a row for each total, with its parts in proportion to the shares."""
+    # Python's integers are used, as the products may not fit in 64 bits.
+    return np.stack(_divide(totals.astype(object), shares.tolist()), axis=1).astype(np.int64)
 
 
 def _divide(totals: Any, shares: list[int]) -> list[Any]:

@@ -33,36 +33,50 @@ class Order(NamedTuple):
         """Return the index at each of these positions."""
         if self.block_size is None:
             return permute(positions, self.length, self.key("samples"))
-        lane, along = positions % self.lanes, positions // self.lanes
-        shortest, longer = divmod(self.length, self.lanes)
-        lane_start = lane * shortest + np.minimum(lane, longer)
-        # A window here is a stretch of a lane that is shuffled within itself. A lane's windows are
-        # of equal size, so that none is left with few blocks to mix.
-        windows = -(-(shortest + 1) // (self.block_size * self.open_blocks))
-        window = -(-(shortest + 1) // windows)
-        before = along - along % window
-        sizes = np.minimum(window, shortest + (lane < longer) - before)
-        keys = scramble((lane_start + before).astype(np.uint64) + np.uint64(self.key("windows")))
-        return self._in_blocks(lane_start + before + permute(along - before, sizes, keys))
-
-    def _in_blocks(self, places: Numbers) -> Numbers:
-        """Return the index at each place, in the order in which only whole blocks are shuffled."""
-        assert self.block_size is not None
-        size = self.block_size
-        blocks, rest = divmod(self.length, size)
-        short_at = self.key("short block") % (blocks + 1) * size
-        indices: Numbers = blocks * size + places - short_at
-        in_full = (places < short_at) | (places >= short_at + rest)
-        places = places[in_full] - rest * (places[in_full] >= short_at)
-        indices[in_full] = (
-            permute(places // size, blocks, self.key("blocks")) * size + places % size
-        )
-        return indices
+        window, key = self.block_size * self.open_blocks, self.key("windows")
+        places = in_windows(positions, self.length, self.lanes, window, key)
+        short_block = self.key("short block") % (self.length // self.block_size + 1)
+        return in_blocks(places, self.length, self.block_size, short_block, self.key("blocks"))
 
     def key(self, purpose: str) -> int:
         """Derive a key from the seed and the epoch, a different one for each purpose."""
         text = f"{self.seed} {self.epoch} {purpose}".encode()
         return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "big")
+
+
+def in_windows(positions: Numbers, lengths: Any, lanes: int, longest: int, keys: Any) -> Numbers:
+    """Map each position to a place in `range(length)`, of which each lane has one unbroken part.
+
+    A window here is a stretch of a lane that is shuffled within itself, and is at most `longest`.
+    `lengths` and `keys` are each one number, or one for each position.
+    """
+    lane, along = positions % lanes, positions // lanes
+    shortest, longer = divmod(lengths, lanes)
+    lane_start = lane * shortest + np.minimum(lane, longer)
+    # A lane's windows are of equal size, so that none is left with few blocks to mix.
+    windows = -(-(shortest + 1) // longest)
+    window = -(-(shortest + 1) // windows)
+    before = along - along % window
+    sizes = np.minimum(window, shortest + (lane < longer) - before)
+    keys = scramble((lane_start + before).astype(np.uint64) + np.asarray(keys, np.uint64))
+    places: Numbers = lane_start + before + permute(along - before, sizes, keys)
+    return places
+
+
+def in_blocks(places: Numbers, length: int, size: int, short_blocks: Any, keys: Any) -> Numbers:
+    """Return the index at each place, in an order in which only whole blocks are shuffled.
+
+    The last block is short, and comes after `short_blocks` others. That and `keys` are each one
+    number, or one for each place.
+    """
+    blocks, rest = divmod(length, size)
+    beyond_short = places - short_blocks * size
+    indices: Numbers = blocks * size + beyond_short
+    in_full = (beyond_short < 0) | (beyond_short >= rest)
+    keys = np.broadcast_to(np.asarray(keys, np.uint64), places.shape)[in_full]
+    places = (places - rest * (beyond_short >= 0))[in_full]
+    indices[in_full] = permute(places // size, blocks, keys) * size + places % size
+    return indices
 
 
 def permute(positions: Numbers, lengths: Any, keys: Any) -> Numbers:

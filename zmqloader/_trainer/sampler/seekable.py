@@ -32,7 +32,7 @@ class SeekableSampler(Protocol):
         `lanes` is the world size with which the epoch began, on which the order may depend.
         """
 
-    def _repeats(self, epoch: int, start: int, count: int) -> list[int]:
+    def _repeats(self, epoch: int, start: int, lanes: int, count: int) -> list[int]:
         """Return numbers that tell apart an index's places in the epoch, for `count` indices."""
 
     def _settings(self) -> dict[str, Any]:

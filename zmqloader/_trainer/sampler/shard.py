@@ -12,7 +12,7 @@ import numpy as np
 from torch.utils.data import DistributedSampler, IterableDataset
 
 from zmqloader._trainer.sampler.mixing import Mixture, check_weights, lengths_of, shares_of
-from zmqloader._trainer.sampler.order import Order
+from zmqloader._trainer.sampler.order import Numbers, Order
 from zmqloader._trainer.sampler.ranks import rank_and_size
 
 _CHUNK = 8192  # how many indices are computed at a time
@@ -109,19 +109,24 @@ class ShardSampler(DistributedSampler[int]):
 
     def _indices(self, epoch: int, start: int, lanes: int) -> Iterator[int]:
         """Yield this rank's part of the epoch's order, from position `start` on."""
+        for chunk in self._chunks(epoch, start, lanes):
+            yield from chunk.tolist()
+
+    def _chunks(self, epoch: int, start: int, lanes: int) -> Iterator[Numbers]:
+        """Yield the same indices as `_indices`, in arrays."""
         positions, length = self._positions(start), self._size
         order = self._order(epoch, lanes)
         is_in_order = isinstance(order, Order) and not self.shuffle
         for first in range(0, len(positions), _CHUNK):
             part = positions[first : first + _CHUNK]
             chosen = (part.start + part.step * np.arange(len(part), dtype=np.int64)) % length
-            yield from (chosen if is_in_order else order.at(chosen)).tolist()
+            yield chosen if is_in_order else order.at(chosen)
 
-    def _repeats(self, epoch: int, start: int, count: int) -> list[int]:
+    def _repeats(self, epoch: int, start: int, lanes: int, count: int) -> list[int]:
         """Return the repeat numbers of this rank's first `count` indices from position `start`."""
         rank, world_size = self._place()
         laps, positions = np.divmod(start + rank + world_size * np.arange(count), self._size)
-        if isinstance(order := self._order(epoch, world_size), Mixture):
+        if isinstance(order := self._order(epoch, lanes), Mixture):
             # An epoch has fewer cycles than positions, so the padding's numbers are its own.
             laps = laps * self._size + order.cycles_at(positions)
         return [int(number) for number in laps]
