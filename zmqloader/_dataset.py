@@ -1,5 +1,6 @@
 """Defines StoreDataset, which reads a store as a map-style dataset."""
 
+import math
 import operator
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -7,11 +8,15 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, SupportsIndex, TypeAlias
 
-from zmqloader._base.errors import StoreError
+import humanfriendly
+
+from zmqloader._base.errors import StoreError, StoreUnavailable
 from zmqloader._client.discovery import PoolsArgument, default_timeout, key_for, parse_pools
 from zmqloader._client.query import fetch_manifest
 from zmqloader._codec.buffers import Rows
 from zmqloader._store import catalog
+from zmqloader._store.folders import DEFAULT_CACHE, CacheSettings, absolute, is_url
+from zmqloader._store.read_ahead import ReadAhead
 from zmqloader._store.store import Store, open_store
 from zmqloader._store.values import EncodedImage
 from zmqloader.vision._crops import Crop
@@ -27,7 +32,15 @@ _FORMS: dict[str, Callable[[dict[str, Any]], Any]] = {
     "value": lambda fields: next(iter(fields.values())),
 }
 # Assigning one of these would have no effect. A subclass may have attributes of these names.
-_FIXED_ARGUMENTS = "fields", "decoders", "pools", "key_file", "pool_timeout"
+_FIXED_ARGUMENTS = (
+    "fields",
+    "decoders",
+    "pools",
+    "key_file",
+    "pool_timeout",
+    "cache_dir",
+    "cache_limit",
+)
 
 
 class StoreDataset:
@@ -38,7 +51,7 @@ class StoreDataset:
     value is returned in that form.
 
     Args:
-        path: The store's folder.
+        path: The store's folder, or its URL, such as s3://bucket/train.lmdb.
         fields: The names of the fields to read. Each sample is then a tuple of their values, in
             this order.
         decoders: A function for each field that needs one, by the field's name. It gets the stored
@@ -54,11 +67,17 @@ class StoreDataset:
             pool was given with --store.
         key_file: The key file for those pools, as in ZmqLoader.
         pool_timeout: How many seconds to wait for those pools to answer, as in ZmqLoader.
+        cache_dir: The folder in which to keep what has been fetched from a URL.
+        cache_limit: The most that the cache may hold, in bytes or as text such as "200GB".
 
     Raises:
         StoreError: The store is missing or damaged, or lacks a field that was named.
         PoolError: `pools` was given, and no pool could be reached.
     """
+
+    # These are the values in a dataset that an earlier release pickled.
+    _cache = DEFAULT_CACHE
+    _read_ahead: ReadAhead | None = None
 
     def __init__(
         self,
@@ -70,12 +89,15 @@ class StoreDataset:
         pools: PoolsArgument = None,
         key_file: str | os.PathLike[str] | None = None,
         pool_timeout: float | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        cache_limit: int | float | str | None = None,
     ) -> None:
         if isinstance(fields, str):
             raise TypeError(f"fields must be a sequence of names, such as ({fields!r},)")
         # Users' pickles hold these attribute names, so they must not change.
         self.transform = transform
-        self._path = self._name = os.path.abspath(path)
+        self._path = self._name = absolute(path)
+        self._cache = _cache_settings(cache_dir, cache_limit)
         self._fields = None if fields is None else tuple(fields)
         self._decoders = _decoders_by_names(decoders or {})
         self._database: Store | None = None  # the open store, which is left out of a pickle
@@ -88,7 +110,7 @@ class StoreDataset:
             )
             self._manifest = fetch_manifest(specs, key, os.fspath(path) or ".", seconds)
         else:
-            self._database = open_store(self._path)
+            self._database = open_store(self._path, self._cache)
             self._manifest = self._database.manifest
         self._decoded = {name for names in self._decoders for name in names}
         self._needed = self._fields
@@ -110,7 +132,7 @@ class StoreDataset:
 
     def source(self, index: SupportsIndex) -> str:
         """Return where a sample came from, such as its path within the folder that was packed."""
-        return str(self._open().read(self._checked_index(index), ())[0]["source"])
+        return self._open().source(self._checked_index(index))
 
     def __len__(self) -> int:
         return self._manifest.count
@@ -125,7 +147,7 @@ class StoreDataset:
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_database": None}
+        return {**self.__dict__, "_database": None, "_read_ahead": None}
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} of {len(self)} samples at {self._name}>"
@@ -140,7 +162,8 @@ class StoreDataset:
         `__getitem__` would be skipped.
         """
         with suppress(TypeError, IndexError, StoreError):  # Reading the sample will report it.
-            self._open().read_ahead(list(map(self._checked_index, indices)), block_size)
+            self._read_ahead = self._read_ahead or ReadAhead(self._open())
+            self._read_ahead.before_batch(list(map(self._checked_index, indices)), block_size)
         # Samples may be written directly into the batch only if no other code handles them first.
         if self.transform is None and type(self).__getitem__ is StoreDataset.__getitem__:
             return partial(self._read, rows)
@@ -148,7 +171,7 @@ class StoreDataset:
 
     def _read(self, rows: Rows | None, index: SupportsIndex) -> Any:
         """Return a decoded sample, before any transform. Crops write into `rows`, if given."""
-        header, values = self._open().read(self._checked_index(index), self._needed)
+        form, values = self._open().read(self._checked_index(index), self._needed)
         for name, value in values.items():
             if isinstance(value, EncodedImage):
                 values[name] = value.for_decoder() if name in self._decoded else decode_image(value)
@@ -158,7 +181,7 @@ class StoreDataset:
                 values.update(_apply_decoder(decoder, present, values, rows))
                 note_sample(values, self._manifest.fields)
         if self._fields is None:
-            return _FORMS[header.get("form", "dict")](values)
+            return _FORMS[form](values)
         return tuple([values[name] for name in self._fields])
 
     def _checked_index(self, index: SupportsIndex) -> int:
@@ -175,14 +198,17 @@ class StoreDataset:
         """
         if self._database is None:
             others: dict[str, str | StoreError] = {}
-            for path, store in catalog.open_each([*(catalog.served_paths or ()), self._path]):
+            paths = [*(catalog.served_paths or ()), self._path]
+            for path, store in catalog.open_each(paths, self._cache):
                 if isinstance(store, StoreError):
                     others[path] = store
-                elif store.manifest.content_id != self._manifest.content_id:
+                elif not store.holds(self._manifest.content_id):
                     others[path] = store.manifest.content_id
                 else:
                     self._database = store
                     return store
+            if isinstance(error := others[self._path], StoreUnavailable):
+                raise error
             raise StoreError(self._explain(others[self._path]) + self._pool_remedy(others))
         return self._database
 
@@ -193,7 +219,7 @@ class StoreDataset:
                 f"the store {self._path} holds other data than the one this dataset was made from: "
                 "it was packed again, or differs between hosts."
             )
-        if not os.path.exists(self._path):
+        if not is_url(self._path) and not os.path.exists(self._path):
             if catalog.served_paths is not None:
                 return f"the store {self._name} does not exist on this pool's host."
             if self._remote:
@@ -217,6 +243,21 @@ class StoreDataset:
             else:
                 remedy += f" Its store {path} can no longer be opened."
         return remedy + " If the store was replaced on purpose, make a new StoreDataset."
+
+
+def _cache_settings(
+    folder: str | os.PathLike[str] | None, limit: int | float | str | None
+) -> CacheSettings:
+    try:
+        size = humanfriendly.parse_size(limit) if isinstance(limit, str) else limit
+    except humanfriendly.InvalidSize:
+        size = 0
+    if size is not None and not 0 < size < math.inf:
+        raise ValueError(
+            f'cache_limit must be a number of bytes, or a size such as "200GB", and is {limit!r}'
+        )
+    path = None if folder is None else os.path.abspath(os.path.expanduser(folder))
+    return CacheSettings(path, None if size is None else int(size))
 
 
 def _decoders_by_names(decoders: Decoders) -> dict[tuple[str, ...], Callable[..., Any]]:

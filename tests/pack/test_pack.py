@@ -10,6 +10,7 @@ import sys
 
 import numpy as np
 import pytest
+from format1 import pack_format1
 from packing import encoded, png, write_files
 from PIL import Image
 from support import DEADLINE, ZMQLOADER, cli, cli_error, in_container, run, wait_until
@@ -18,7 +19,6 @@ from zmqloader import StoreDataset, StoreError, pack
 from zmqloader._pack import progress
 from zmqloader._pack.detect import LAYOUTS
 from zmqloader._pack.source import PackOptions
-from zmqloader._store.reader import StoreReader
 
 
 @pytest.fixture
@@ -170,9 +170,7 @@ def test_verify_lists_every_damaged_record(store):
 
 
 def test_verify_notices_a_record_from_another_store(tmp_path):
-    for name in "ab":
-        pack([name], tmp_path / name)
-    ours, theirs = (StoreReader(str(tmp_path / name)).record(0) for name in "ab")
+    (ours,), (theirs,) = (pack_format1([{"a": name}], tmp_path / name) for name in "ab")
     file = tmp_path / "a/data.mdb"
     file.write_bytes(file.read_bytes().replace(ours, theirs))
     assert "do not match its content id" in cli_error("verify", tmp_path / "a")

@@ -15,15 +15,12 @@ from samples import Computed
 from support import assert_same
 
 from zmqloader import StoreDataset, StoreError, StoreWriter, pack
-from zmqloader._store import records, values
+from zmqloader._store import payloads, records
 
 
 def round_trip(value):
     sample = records.encode_sample("", {"a": value})
-    header, blobs = records.decode_record(
-        0, memoryview(records.encode_record(0, sample.header, sample.blobs))
-    )
-    return values.decode(header["fields"]["a"], blobs)
+    return payloads.reader_of(sample.kinds["a"])(memoryview(sample.payloads[0]))
 
 
 @given(

@@ -7,12 +7,12 @@ import pytest
 from support import cli, cli_error
 
 from zmqloader import PoolError, StoreDataset, StoreError, ZmqLoader, pack
-from zmqloader._store.reader import StoreReader
+from zmqloader._store.store import open_store
 
 
 def make_store(path, first=0):
     pack(({"x": np.int64(first + i)} for i in range(6)), path, classes=["cat", "dog"])
-    return StoreReader(str(path)).manifest
+    return open_store(str(path)).manifest
 
 
 def read(dataset, **arguments):
@@ -86,7 +86,7 @@ def replace_store(path, first, how):
         new.rename(path)
     else:
         shutil.copyfile(new / "data.mdb", path / "data.mdb")
-    return StoreReader(str(path)).manifest.content_id
+    return open_store(str(path)).manifest.content_id
 
 
 def test_a_store_that_is_replaced_under_a_pool_is_noticed(start_pool, tmp_path):

@@ -52,7 +52,7 @@ def test_under_block_shuffle_each_block_is_asked_for_once(tmp_path, monkeypatch)
     assert sorted(
         int(row[0]) for batch in ZmqLoader(dataset, 4, sampler=sampler) for row in batch
     ) == list(range(64))
-    assert len([size for size in sizes if size > 15 * 4096]) == 4
+    assert len([size for size in sizes if size > 15 * 3000]) == 4
 
 
 def test_a_system_without_pread_or_fadvise_reads_the_same(store, monkeypatch):

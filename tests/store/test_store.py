@@ -8,12 +8,16 @@ import msgpack
 import numpy as np
 import pytest
 import xxhash
+from format1 import pack_format1
 from support import assert_same, run, write_script
 from torch.utils.data import DataLoader
 
 from zmqloader import StoreDataset, StoreError, StoreWriter, ZmqLoader, pack
-from zmqloader._store import manifest, records, writer
-from zmqloader._store.reader import StoreReader
+from zmqloader._store import manifest
+from zmqloader._store.byte_sources import LocalFile
+from zmqloader._store.parts.chunks import zstd
+from zmqloader._store.parts.pages import Pages
+from zmqloader._store.writing import part_file, writer
 
 
 def numbered(count, size=8):
@@ -54,16 +58,25 @@ def test_a_sample_is_writable_and_outlives_its_store(store):
 
 def test_the_bytes_are_those_of_the_specification(store):
     with lmdb.open(str(store), readonly=True, lock=False) as env, env.begin() as transaction:
-        record, summary = transaction.get(struct.pack(">Q", 3)), transaction.get(b"\xffmanifest")
-    checksum, size = struct.unpack_from(">QI", record)
-    assert checksum == xxhash.xxh3_64_intdigest(record[8:], seed=3)
-    assert msgpack.unpackb(record[12 : 12 + size]) == {
-        "source": "3.npz",
-        "fields": {"x": ["array", "<i8", [8], 0, 64], "y": ["value", 3]},
-    }
-    assert record[12 + size :] == struct.pack("<8q", *[3] * 8)
-    assert summary[:8] == xxhash.xxh3_64_digest(summary[8:], seed=2**64 - 1)
-    assert msgpack.unpackb(summary[12:])["version"] == 1
+        chunk, summary = transaction.get(bytes(8)), transaction.get(b"\xffmanifest")
+    file = (store / "data.mdb").read_bytes()
+    mark, start, size = struct.unpack_from("<8sQQ", file, 256)
+    assert (mark, file[start : start + size]) == (b"manifest", summary)
+    checksum, size = struct.unpack_from(">QI", summary)
+    assert checksum == xxhash.xxh3_64_intdigest(summary[8:], seed=2**64 - 1)
+    header = msgpack.unpackb(summary[12 : 12 + size])
+    assert (header["version"], header["chunks"], header["count"]) == (2, 1, 20)
+    start, salt, size, sources, *rest = struct.unpack_from("<QQIIIIHH", summary, 12 + size)
+    assert (size, rest) == (20 * 76, [76, 0, 20, 0])
+    assert file[start : start + len(chunk)] == chunk
+    form, columns = msgpack.unpackb(header["layouts"][0])
+    assert (form, [(name, msgpack.unpackb(kind), size) for name, kind, size in columns]) == (
+        "dict",
+        [("x", ["array", "<i8", [-1]], 64), ("y", ["int"], 8)],
+    )
+    record = struct.pack("<9q", *[3] * 9)
+    assert chunk[3 * 76 : 4 * 76] == xxhash.xxh3_64_digest(record, salt + 3)[:4] + record
+    assert msgpack.unpackb(zstd.decompress(chunk[size + 4 : size + sources]))[3] == "3.npz"
 
 
 def test_one_store_serves_datasets_copies_and_forks(store, anywhere):
@@ -74,10 +87,10 @@ def test_one_store_serves_datasets_copies_and_forks(store, anywhere):
 
 
 def test_the_map_grows_by_itself(tmp_path, monkeypatch):
-    monkeypatch.setattr(writer, "_FIRST_MAP_SIZE", 1 << 16)
+    monkeypatch.setattr(part_file, "_FIRST_MAP_SIZE", 1 << 16)
     monkeypatch.setattr(writer, "_TRANSACTION_BYTES", 1 << 16)
-    write_store(tmp_path / "store", numbered(200, size=1000))
-    assert [s["x"][-1] for s in StoreDataset(tmp_path / "store")] == list(range(200))
+    write_store(tmp_path / "store", numbered(400, size=1000))
+    assert [s["x"][-1] for s in StoreDataset(tmp_path / "store")] == list(range(400))
 
 
 def test_mistakes_are_named(store, tmp_path):
@@ -113,7 +126,8 @@ def test_a_truncated_store_does_not_open(store, keep):
         StoreDataset(store)
 
 
-def test_records_without_a_manifest_are_not_a_store(store):
+def test_records_without_a_manifest_are_not_a_store(tmp_path):
+    pack_format1([{"a": 1}], store := tmp_path / "store")
     with lmdb.open(str(store), lock=False) as env, env.begin(write=True) as transaction:
         assert transaction.delete(manifest.MANIFEST_KEY)
     with pytest.raises(StoreError, match="did not finish"):
@@ -147,24 +161,26 @@ def test_a_copy_of_a_dataset_refuses_other_data_at_its_path(store):
         pickle.loads(pickle.dumps(dataset))[0]
 
 
-def test_no_damage_gives_wrong_data_or_a_crash(tmp_path):
+@pytest.mark.parametrize("write", [pack, pack_format1])
+def test_no_damage_gives_wrong_data_or_a_crash(tmp_path, write):
     """LMDB's own reader dies of SIGBUS on about one in fifty of these."""
     sizes = [9000 if i % 50 == 49 else 200 for i in range(100)]
-    pack((bytes([i]) * size for i, size in enumerate(sizes)), tmp_path / "store")
+    samples = [{"a": bytes([i]) * size} for i, size in enumerate(sizes)]
+    write(samples, tmp_path / "store")
     file, rng, refused = tmp_path / "store/data.mdb", random.Random(0), 0
     whole = file.read_bytes()
-    for _ in range(600):
+    for _ in range(400):
         data = bytearray(whole)
         page = 4096 * rng.randrange(len(whole) // 4096)
         offset = rng.choice([rng.randrange(24), rng.randrange(160), 4095 - rng.randrange(200)])
         data[page + offset] = rng.choice([0, 255, rng.randrange(256)])
         file.write_bytes(data)
         try:
-            assert list(StoreDataset(file.parent)) == [bytes([i]) * n for i, n in enumerate(sizes)]
+            assert list(StoreDataset(file.parent)) == samples
         except StoreError as error:
             assert str(file.parent) in str(error)
             refused += 1
-    assert refused > 100
+    assert refused > 60
 
 
 def test_a_store_that_changes_under_a_reader(store, tmp_path):
@@ -182,11 +198,12 @@ def test_a_store_that_changes_under_a_reader(store, tmp_path):
 
 def test_pages_are_read_as_lmdb_reads_them(tmp_path):
     rng = random.Random(0)
-    pack((rng.randbytes(rng.choice([1, 1900, 2100, 9000])) for _ in range(3000)), tmp_path / "s")
-    ours = StoreReader(str(tmp_path / "s"))
-    with lmdb.open(str(tmp_path / "s"), readonly=True, lock=False) as env, env.begin() as theirs:
+    samples = ({"a": rng.randbytes(rng.choice([1, 1900, 2100, 9000]))} for _ in range(3000))
+    written = pack_format1(samples, tmp_path / "s")
+    with lmdb.open(str(tmp_path / "s"), readonly=True, lock=False) as env:
         assert env.stat()["depth"] == 3
-        assert all(ours.record(i) == theirs.get(records.record_key(i)) for i in range(3000))
+    pages = Pages(LocalFile(str(tmp_path / "s/data.mdb")))
+    assert list(map(pages.get, range(3001))) == [*written, None]
 
 
 def test_hundreds_of_processes_read_at_once(store, tmp_path):

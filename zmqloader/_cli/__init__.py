@@ -15,6 +15,7 @@ from zmqloader._cli.check import check
 from zmqloader._cli.doctor import doctor
 from zmqloader._cli.info import info
 from zmqloader._cli.keygen import keygen
+from zmqloader._cli.merge import merge
 from zmqloader._cli.pack import pack
 from zmqloader._cli.run import run
 from zmqloader._cli.serve import serve
@@ -36,7 +37,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[pack, info, verify, keygen, serve, status, doctor, run, check],
+    commands=[pack, merge, info, verify, keygen, serve, status, doctor, run, check],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="zmqloader")

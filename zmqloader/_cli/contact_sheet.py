@@ -14,7 +14,7 @@ from PIL import Image, ImageDraw, ImageFont
 from zmqloader._base.errors import StoreError
 from zmqloader._store.fields import labels_in
 from zmqloader._store.images import decode_native
-from zmqloader._store.reader import StoreReader
+from zmqloader._store.store import Store
 from zmqloader._store.values import EncodedImage
 from zmqloader.vision._decode import decode_image
 
@@ -24,7 +24,7 @@ _SMALLEST_PICTURE = 8  # A smaller matrix is more likely to hold boxes or featur
 _COLOURS = np.random.RandomState(0).randint(40, 256, (256, 3)).astype(np.uint8)
 
 
-def draw_contact_sheet(reader: StoreReader, path: str) -> None:
+def draw_contact_sheet(reader: Store, path: str) -> None:
     """Draw evenly spaced samples of the store, and save the image at `path`."""
     if os.path.splitext(path)[1].lower() not in (".png", ".jpg", ".jpeg", ".webp"):
         raise StoreError(f"the preview {path} must end in .png, .jpg or .webp")
@@ -35,20 +35,20 @@ def draw_contact_sheet(reader: StoreReader, path: str) -> None:
     size = columns * width + _GAP, math.ceil(len(indices) / columns) * height + _GAP
     sheet, font, has_pictures = Image.new("RGB", size, "white"), ImageFont.load_default(11), False
     for position, index in enumerate(indices):
-        header, sample = reader.read(index, None)
+        _, sample = reader.read(index, None)
         cell = Image.new("RGB", (_SIDE, _SIDE + _CAPTION), "white")
         if picture := _picture_of(sample):
             has_pictures = True
             cell.paste(picture, ((_SIDE - picture.width) // 2, _SIDE - picture.height))
         for line, text in enumerate(
-            [_caption(sample, classes), f"{index}: {header['source'][-22:]}"]
+            [_caption(sample, classes), f"{index}: {reader.source(index)[-22:]}"]
         ):
             text = " ".join(text.encode(errors="replace").decode().split())
             ImageDraw.Draw(cell).text((0, _SIDE + 2 + 13 * line), text, "black", font)
         row, column = divmod(position, columns)
         sheet.paste(cell, (_GAP + column * width, _GAP + row * height))
     if not has_pictures:
-        raise StoreError(f"{reader.path} has no images, or arrays like them, to draw")
+        raise StoreError(f"{reader.location} has no images, or arrays like them, to draw")
     sheet.save(path)
 
 

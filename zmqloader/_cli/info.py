@@ -11,7 +11,7 @@ from tqdm import tqdm
 from zmqloader._cli.contact_sheet import draw_contact_sheet
 from zmqloader._store.fields import Field
 from zmqloader._store.manifest import Manifest
-from zmqloader._store.reader import StoreReader
+from zmqloader._store.store import Store, open_store
 
 _CLASSES_SHOWN = 20
 
@@ -28,15 +28,16 @@ _CLASSES_SHOWN = 20
 def info(store: str, as_json: bool, preview: str | None) -> None:
     """Show a store's size, content id, fields and classes.
 
-    STORE is the store's folder.
+    STORE is the store's folder or URL.
     """
-    reader = StoreReader(store)
+    reader = open_store(store)
     manifest, classes = reader.manifest, _count_classes(reader.manifest)
     if as_json:
         report = {
             "path": store,
             "samples": manifest.count,
-            "bytes": reader.file_size,
+            "bytes": reader.size,
+            "parts": len(reader.contents.parts),
             "content_id": manifest.content_id,
             "fields": {name: dataclasses.asdict(field) for name, field in manifest.fields.items()},
             "classes": classes,
@@ -65,11 +66,15 @@ def _count_classes(manifest: Manifest) -> list[dict[str, Any]]:
     ]
 
 
-def _print_summary(reader: StoreReader, classes: list[dict[str, Any]]) -> None:
+def _print_summary(reader: Store, classes: list[dict[str, Any]]) -> None:
     manifest = reader.manifest
-    click.echo(f"store       {reader.path}")
+    click.echo(f"store       {reader.location}")
     click.echo(f"samples     {manifest.count:,}")
-    click.echo(f"size        {tqdm.format_sizeof(reader.file_size, 'B')}")
+    click.echo(f"size        {tqdm.format_sizeof(reader.size, 'B')}")
+    if len(parts := reader.contents.parts) > 1:
+        click.echo(f"parts       {len(parts):,}")
+    if piece := reader.contents.slice:
+        click.echo(f"slice       {piece.number}/{piece.total}")
     click.echo(f"content id  {manifest.content_id}")
     click.echo("fields")
     _print_columns(

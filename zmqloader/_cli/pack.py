@@ -15,7 +15,7 @@ from zmqloader._pack.files.names import read_classes
 from zmqloader._pack.progress import progress_bar
 from zmqloader._pack.recode import DEFAULT_QUALITY, LONGEST_JPEG_SIDE, Recoder
 from zmqloader._pack.source import PackOptions, enough_descriptors
-from zmqloader._store.writer import check_destination
+from zmqloader._store.writing.writer import check_destination
 
 # The order in which --help and the manual list the layouts. Any other layout follows these.
 _LISTED_FIRST = "class-folders flat masks yolo array-files array-rows manifest".split()
@@ -131,7 +131,7 @@ def pack(
         )
     if options["native"] and (options["max_side"] or options["quality"]):
         raise click.UsageError("re-encoding as JPEG would lose what --native keeps. See --tile.")
-    check_destination(store, overwrite)
+    check_destination(store, "overwrite" if overwrite else "new")
     recoder = Recoder(options["tile"], options["max_side"], options["quality"])
     warnings.simplefilter("ignore", Image.DecompressionBombWarning)
     # Pillow's other warnings are about metadata, and do not say which file they mean.

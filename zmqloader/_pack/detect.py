@@ -21,7 +21,7 @@ from zmqloader._pack.sources.masks import MasksLayout
 from zmqloader._pack.sources.table import TableLayout
 from zmqloader._pack.sources.webdataset import WebDatasetLayout
 from zmqloader._pack.sources.yolo import YoloLayout
-from zmqloader._store.reader import DATA_FILE
+from zmqloader._store.folders import ROOT_FILE
 
 # The order matters: a layout comes before any other that would also take or refuse its input.
 LAYOUTS: list[Layout] = [
@@ -43,7 +43,7 @@ def detect_source(path: Path, options: PackOptions) -> tuple[str, PackSource]:
     """Return the name of the layout of the input at `path`, and the input's samples."""
     if not path.exists():
         raise StoreError(f"{path} does not exist")
-    if (path / DATA_FILE).exists():
+    if (path / ROOT_FILE).exists():
         raise StoreError(
             f"{path} is an LMDB already. Write a Dataset for it, and use zmqloader.pack."
         )

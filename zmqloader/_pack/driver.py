@@ -15,7 +15,7 @@ from zmqloader._pack.source import BadFile, PackSource, PendingSample
 from zmqloader._store.manifest import Manifest
 from zmqloader._store.records import Encoded, encode_sample
 from zmqloader._store.values import Unstorable
-from zmqloader._store.writer import Writer
+from zmqloader._store.writing.writer import Writer
 
 Loaded: TypeAlias = Encoded | str  # a sample, or a message that says why it is bad
 
@@ -40,7 +40,7 @@ def pack_source(
     """
     bad: list[str] = []
     count = 0
-    writer = Writer(path, source.classes, overwrite)
+    writer = Writer(path, source.classes, "overwrite" if overwrite else "new")
     try:
         samples = source.samples(writer.scratch)
         load, threads = partial(_load, recode), workers if source.threaded else 1

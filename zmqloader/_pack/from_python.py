@@ -18,7 +18,7 @@ from zmqloader._pack.recode import Recoder
 from zmqloader._pack.source import BadFile, PackOptions, enough_descriptors
 from zmqloader._store.records import Form, encode_sample
 from zmqloader._store.values import Unstorable
-from zmqloader._store.writer import Writer
+from zmqloader._store.writing.writer import Writer
 
 
 class StoreWriter:
@@ -60,7 +60,9 @@ class StoreWriter:
         self._fields = fields
         self._is_mask = dict.fromkeys(images, False) | dict.fromkeys(masks, True)
         with enough_descriptors(1):
-            self._writer = Writer(Path(path), list(map(str, classes)), overwrite)
+            self._writer = Writer(
+                Path(path), list(map(str, classes)), "overwrite" if overwrite else "new"
+            )
         self._finished = False
 
     def write(self, sample: Any, source: str | os.PathLike[str] | None = None) -> None:

@@ -11,17 +11,20 @@ from pathlib import PurePath
 from typing import Any
 
 from zmqloader._base.errors import StoreError
+from zmqloader._store.folders import DEFAULT_CACHE, CacheSettings, absolute
 from zmqloader._store.store import Store, open_store
 
 # A pool's worker sets this to its pool's `Catalog.paths`. It is None elsewhere.
 served_paths: tuple[str, ...] | None = None
 
 
-def open_each(paths: Iterable[str]) -> Iterator[tuple[str, Store | StoreError]]:
+def open_each(
+    paths: Iterable[str], cache: CacheSettings = DEFAULT_CACHE
+) -> Iterator[tuple[str, Store | StoreError]]:
     """Yield each path with the store that is there now, or with the error from opening it."""
     for path in paths:
         try:
-            store = open_store(path)
+            store = open_store(path, cache)
         except StoreError as error:
             yield path, error
         else:
@@ -33,7 +36,7 @@ class Catalog:
 
     def __init__(self, paths: Iterable[str | os.PathLike[str]]) -> None:
         """Raise StoreError unless every path holds a store."""
-        self.paths = tuple(dict.fromkeys(map(os.path.abspath, paths)))
+        self.paths = tuple(dict.fromkeys(map(absolute, paths)))
         for path in self.paths:
             open_store(path)
 

@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Mapping
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -62,19 +62,35 @@ class Field:
             ]
 
 
+def label_field(names: Container[str]) -> str:
+    """Return the name of the field that holds class labels, among a sample's or a store's."""
+    return "labels" if "boxes" in names and "labels" in names else "label"
+
+
+def relabeled(value: Any, mapping: Sequence[int]) -> Any:
+    """Convert an integer, or an array or tensor of them. A label such as -1 stays as it is."""
+    if type(value) is int:
+        return mapping[value] if 0 <= value < len(mapping) else value
+    if isinstance(value, np.generic):
+        return type(value)(relabeled(value.item(), mapping))
+    array = np.asarray(value)  # It shares the value's memory.
+    array.flat[:] = [relabeled(label, mapping) for label in array.ravel().tolist()]
+    return value
+
+
 def labels_in(sample: Mapping[str, Any]) -> list[int]:
     """Return the class labels of a sample.
 
     If it has the fields `boxes` and `labels`, they are the integers in `labels`. Otherwise there is
     at most one: the field `label`, if that holds a single integer.
     """
-    has_boxes = "boxes" in sample and "labels" in sample
-    value: Any = sample["labels"] if has_boxes else sample.get("label")
+    name = label_field(sample)
+    value: Any = sample.get(name)
     if type(value) is int:
         labels = [value]
     elif isinstance(value, np.ndarray | np.generic) or _is_tensor(value):
         flat = np.ravel(value) if isinstance(value, np.ndarray | np.generic) else value.flatten()
-        labels = flat.tolist() if has_boxes or len(flat) == 1 else []
+        labels = flat.tolist() if name == "labels" or len(flat) == 1 else []
     else:
         return []
     return [label for label in labels if type(label) is int and abs(label) < 1 << 63]

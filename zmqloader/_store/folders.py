@@ -9,6 +9,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+import xxhash
+
 from zmqloader._store.byte_sources import ByteSource, FileChanged, LocalFile
 
 ROOT_FILE = "data.mdb"
@@ -23,6 +25,9 @@ class CacheSettings(NamedTuple):
 
     folder: str | None = None
     limit: int | None = None
+
+
+DEFAULT_CACHE = CacheSettings()
 
 
 def is_url(location: str) -> bool:
@@ -97,7 +102,7 @@ class LocalFolder:
         file.unlink()
 
     def copy_root(self, name: str, version: Hashable) -> None:
-        with self._arriving(self._path / ROOT_FILE) as arrived:
+        with self._arriving(self._path / ROOT_FILE, secrets.token_hex(4)) as arrived:
             self._check_root(version)
             self._put_part(name, arrived)
 
@@ -105,8 +110,12 @@ class LocalFolder:
         from filelock import FileLock
 
         with self._arriving(file) as arrived, FileLock(self._path / _LOCK_FILE):
-            self._check_root(version)
-            os.replace(arrived, self._path / ROOT_FILE)
+            try:
+                self._check_root(version)
+                os.replace(arrived, self._path / ROOT_FILE)
+            finally:
+                with suppress(OSError):  # A process that waits for the lock makes a new file.
+                    (self._path / _LOCK_FILE).unlink()
         file.unlink()
 
     def remove(self, name: str) -> None:
@@ -127,11 +136,15 @@ class LocalFolder:
             raise FileChanged
 
     @contextmanager
-    def _arriving(self, file: Path) -> Iterator[Path]:
-        """Give a file a hidden name in this folder, which takes a copy if it is on another disk."""
+    def _arriving(self, file: Path, tag: str | None = None) -> Iterator[Path]:
+        """Give a file a hidden name in this folder, which takes a copy if it is on another disk.
+
+        The default name follows from the file's, so a rerun replaces what a killed pack has left.
+        """
         self._path.mkdir(parents=True, exist_ok=True)
-        hidden = self._path / f".{secrets.token_hex(4)}.arriving"
+        hidden = self._path / f".{tag or xxhash.xxh32_hexdigest(os.fsencode(file))}.arriving"
         try:
+            hidden.unlink(missing_ok=True)
             _link_or_copy(file, hidden)
             yield hidden
         finally:

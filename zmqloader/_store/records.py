@@ -1,18 +1,18 @@
-"""Converts samples to and from records.
+"""Encodes samples for the writer, and defines the self-contained record.
 
-A record is a checksum, a msgpack header, and then the blobs that the header points into.
-`serialize` and `deserialize` use the same form for any single value that a store can hold. Saved
-states use them in place of pickle, because reading a record runs no code.
+Such a record is a checksum, a msgpack header, and then the blobs that the header points into. It is
+the form of every manifest, and of format 1's samples. `serialize` and `deserialize` use it for any
+single value that a store can hold. Saved states use them in place of pickle, because reading a
+record runs no code.
 """
 
 import struct
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-import msgpack
 import xxhash
 
-from zmqloader._store import values
+from zmqloader._store import payloads, values
 from zmqloader._store.fields import Field, labels_in
 
 Header: TypeAlias = dict[str, Any]
@@ -28,20 +28,16 @@ class DamagedRecord(Exception):
 
 
 class Encoded(NamedTuple):
-    """A sample that is ready to be written, with what the manifest needs to know about it.
+    """A sample that is ready to be written, with what the manifest needs to know about it."""
 
-    It is not a record yet, because the checksum depends on the index that the writer gives it.
-    """
-
-    header: Header
-    blobs: list[bytes]
+    source: str
+    form: Form
+    kinds: dict[str, payloads.Kind]  # by field name
+    payloads: list[bytes]  # in the same order
+    digest: int
+    size: int  # in bytes, with its names and kinds
     fields: dict[str, Field]
     labels: list[int]
-
-
-def record_key(index: int) -> bytes:
-    """Return the LMDB key of the record at `index`."""
-    return index.to_bytes(8, "big")
 
 
 def encode_sample(source: str, sample: Mapping[str, Any], form: Form = "dict") -> Encoded:
@@ -50,26 +46,37 @@ def encode_sample(source: str, sample: Mapping[str, Any], form: Form = "dict") -
     `source` says where the sample came from. `form` says whether it is to be read back as a dict,
     as a tuple, or as the value of its only field.
     """
-    encoder, descriptions, fields = values.Encoder(), {}, {}
+    kinds, pieces, fields, used = {}, [], {}, 0
     for name, value in sample.items():
-        before = encoder.size
+        encoder = values.Encoder(used)
         try:
-            descriptions[name] = encoder.describe(value)
+            kinds[name], payload = payloads.split(value, encoder)
         except values.Unstorable as error:
             raise values.Unstorable(f"the field {name!r} {error}") from None
-        fields[name] = Field.of(value, encoder.size - before)
-    header = {"source": source, "fields": descriptions}
-    if form != "dict":
-        header["form"] = form
-    return Encoded(header, encoder.blobs, fields, labels_in(sample))
+        pieces.append(payload)
+        fields[name], used = Field.of(value, encoder.size - used), encoder.size
+    digest, size = sample_digest(source, form, kinds, pieces)
+    return Encoded(source, form, kinds, pieces, digest, size, fields, labels_in(sample))
+
+
+def sample_digest(
+    source: str, form: str, kinds: dict[str, payloads.Kind], pieces: Sequence[bytes | memoryview]
+) -> tuple[int, int]:
+    """Return a hash of all that is stored of a sample, and the number of bytes that it covers."""
+    sizes = list(map(len, pieces))
+    header = payloads.pack([source, form, kinds, sizes])
+    digest = xxhash.xxh3_128(header)
+    for piece in pieces:
+        digest.update(piece)
+    return digest.intdigest(), len(header) + sum(sizes)
 
 
 def encode_record(seed: int, header: Mapping[str, Any], blobs: Sequence[bytes] = ()) -> bytes:
     """Join a checksum, the header and the blobs into a record.
 
-    A sample's `seed` is its index, so a record under the wrong key fails its checksum too.
+    In format 1 a sample's `seed` is its index, so a record under the wrong key fails too.
     """
-    packed = msgpack.packb(header, unicode_errors="surrogatepass")
+    packed = payloads.pack(header)
     pieces, checksum = (_HEADER_SIZE.pack(len(packed)), packed, *blobs), xxhash.xxh3_64(seed=seed)
     for piece in pieces:
         checksum.update(piece)
@@ -81,7 +88,7 @@ def decode_record(seed: int, record: memoryview) -> tuple[Header, memoryview]:
     if record[: _CHECKSUM.size] != xxhash.xxh3_64_digest(record[_CHECKSUM.size :], seed):
         raise DamagedRecord
     end = _HEADER_START + _HEADER_SIZE.unpack_from(record, _CHECKSUM.size)[0]
-    header = msgpack.unpackb(record[_HEADER_START:end], unicode_errors="surrogatepass")
+    header = payloads.unpack(record[_HEADER_START:end])
     return header, record[end:]
 
 

@@ -1,7 +1,7 @@
 """Converts a field's value to a description and blobs, and back to a value of the same type.
 
-A description is a list that goes into the record's header, and its first item names the kind of
-value. Blobs are the bytes of arrays and images. docs/store-format.md lists every description.
+A description is a list that is stored as msgpack, and its first item names the kind of value.
+Blobs are the bytes of arrays and images. docs/store-format.md lists every description.
 """
 
 import functools
@@ -50,11 +50,11 @@ def check_size(size: int) -> None:
 
 
 class Encoder:
-    """Describes the values of one record, and collects their blobs."""
+    """Describes values, and collects their blobs. `size` is what their sample has used already."""
 
-    def __init__(self) -> None:
+    def __init__(self, size: int = 0) -> None:
         self.blobs: list[bytes] = []
-        self.size = 0  # the approximate size in bytes of the blobs and the descriptions
+        self.size = size  # the approximate size in bytes of the blobs and the descriptions
         self._offset = 0
 
     def describe(self, value: Any, depth: int = 0) -> list[Any]:

@@ -16,7 +16,7 @@ from zmqloader._base.errors import StoreError
 from zmqloader._pack.files.text import read_lines
 from zmqloader._pack.files.tree import Tree, is_hidden, suffix_of
 from zmqloader._pack.source import some
-from zmqloader._store.reader import DATA_FILE
+from zmqloader._store.folders import ROOT_FILE
 from zmqloader._store.store import open_store
 
 _SPLIT_WORD = r"train(?:val|ing)?|val(?:id(?:ation)?)?|test(?:ing)?|dev|eval"
@@ -33,7 +33,7 @@ _TAG = re.compile(
 
 def read_classes(path: Path) -> list[str]:
     """Read --classes: a store, a folder of class folders, or a file with a name on each line."""
-    if (path / DATA_FILE).exists():
+    if (path / ROOT_FILE).exists():
         classes = open_store(str(path)).manifest.classes
     else:
         classes = folders_in(path) if path.is_dir() else read_lines(path)

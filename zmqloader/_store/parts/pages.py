@@ -19,7 +19,7 @@ from zmqloader._store.byte_sources import ByteSource
 _META = struct.Struct("<16xII16xI44x40xQQQ")  # magic, version, page size, root, last page, txn
 _MAGIC = 0xBEEFC0DE
 _PAGE = struct.Struct("<Q2xHH")  # page number, flags, end of the list of node offsets
-_PAGE_HEADER_SIZE = 16
+PAGE_HEADER_SIZE = 16
 _BRANCH, _LEAF, _OVERFLOW = 1, 2, 4  # a page's flags
 _NODE = struct.Struct("<IHH")  # value size or child's page number, flags, key size
 _IN_OVERFLOW = 1  # a node's flag
@@ -52,18 +52,14 @@ class Pages:
     """
 
     def __init__(self, source: ByteSource) -> None:
+        """Read the file's header, or raise DamagedPages."""
         self._source = source
         self._branches: dict[int, tuple[array[int], array[int]]] = {}
         self._found_ahead: dict[int, bytes | _Overflow] = {}
-        self.size = self._page_size = self._root = 0
-
-    def load(self) -> None:
-        """Read the file's header. Call this before anything else, and again if the file changes."""
-        self.size = self._source.version()[0]
+        self.size = source.version()[0]
         # The first two pages are meta pages. The one with the later transaction is current.
         first = self._read_meta(0)
         _, self._page_size, self._root, last_page = max(first, self._read_meta(first[1]))
-        self._branches, self._found_ahead = {}, {}
         if self.size < (written := (last_page + 1) * self._page_size):
             raise DamagedPages(f"is truncated: it has {self.size:,} of its {written:,} bytes")
 
@@ -74,14 +70,20 @@ class Pages:
             found = self._find(key)
         if not isinstance(found, _Overflow):
             return found
-        header = self._read(found.page * self._page_size, _PAGE_HEADER_SIZE)
+        header = self.read(found.page * self._page_size, PAGE_HEADER_SIZE)
         stored_number, flags, pages = _OVERFLOW_HEADER.unpack(header)
         if (stored_number, flags) != (
             found.page,
             _OVERFLOW,
         ) or found.size > pages * self._page_size:
             raise DamagedPages(f"has a bad index page ({found.page})")
-        return self._read(found.page * self._page_size + _PAGE_HEADER_SIZE, found.size)
+        return self.read(found.page * self._page_size + PAGE_HEADER_SIZE, found.size)
+
+    def locate(self, key: int) -> tuple[int, int]:
+        """Return the offset and size of a value that has pages of its own."""
+        if not isinstance(found := self._find(key), _Overflow):
+            raise DamagedPages("has a bad index page")
+        return found.page * self._page_size + PAGE_HEADER_SIZE, found.size
 
     def read_ahead(self, keys: Sequence[int]) -> None:
         """Prefetch all these keys' leaves, and then all their values.
@@ -99,24 +101,24 @@ class Pages:
             if (found := self._find(key)) is not None:
                 ahead[key] = found
             if isinstance(found, _Overflow) and (bytes_left := bytes_left - found.size) > 0:
-                self._prefetch(found.page, _PAGE_HEADER_SIZE + found.size)
+                self._prefetch(found.page, PAGE_HEADER_SIZE + found.size)
 
     def read_range_ahead(self, first: int, last: int) -> None:
         """Prefetch the bytes that hold the keys from `first` to `last`, inclusive."""
         if self._source.can_prefetch:
             (start, _), (page, size) = self._extent(first), self._extent(last)
             size += (page - start) * self._page_size
-            self._prefetch(start, min(size, _MOST_READ_AHEAD))
+            self._prefetch(start, min(size, _MOST_READ_AHEAD), urgent=False)
 
     def _extent(self, key: int) -> tuple[int, int]:
         """Return the first page and the size of the value's overflow pages, or else of its leaf."""
         if isinstance(found := self._find(key), _Overflow):
-            return found.page, _PAGE_HEADER_SIZE + found.size
+            return found.page, PAGE_HEADER_SIZE + found.size
         return self._first_uncached_page(key), self._page_size
 
-    def _prefetch(self, page: int, size: int) -> None:
+    def _prefetch(self, page: int, size: int, urgent: bool = True) -> None:
         if (offset := page * self._page_size) < self.size:
-            self._source.prefetch(offset, size)
+            self._source.prefetch(offset, size, urgent)
 
     def _first_uncached_page(self, key: int) -> int:
         """Follow the cached branches towards `key`, without reading anything.
@@ -148,7 +150,7 @@ class Pages:
 
     def _read_meta(self, offset: int) -> tuple[int, int, int, int]:
         """Return a meta page's transaction id, page size, root page and last page."""
-        data = self._read(offset, _META.size)
+        data = self.read(offset, _META.size)
         magic, version, page_size, root, last_page, transaction = _META.unpack(data)
         if (magic, version) != (_MAGIC, 1) or not 512 <= page_size <= 1 << 16:
             raise DamagedPages("has a bad header, or is another kind of file")
@@ -156,18 +158,18 @@ class Pages:
 
     def _read_page(self, number: int) -> tuple[bytes, int, int]:
         """Return a page's bytes, its flags and its number of nodes."""
-        page = self._read(number * self._page_size, self._page_size)
+        page = self.read(number * self._page_size, self._page_size)
         stored_number, flags, end = _PAGE.unpack_from(page)
         if stored_number != number:
             raise IndexError
-        return page, flags, (end - _PAGE_HEADER_SIZE) // _OFFSET.size
+        return page, flags, (end - PAGE_HEADER_SIZE) // _OFFSET.size
 
     def _cache_branch(
         self, number: int, page: bytes, flags: int, count: int
     ) -> "tuple[array[int], array[int]]":
         if flags != _BRANCH or count < 1:
             raise IndexError
-        nodes = struct.unpack_from(f"<{count}H", page, _PAGE_HEADER_SIZE)
+        nodes = struct.unpack_from(f"<{count}H", page, PAGE_HEADER_SIZE)
         keys = array("Q", [_KEY.unpack_from(page, node + _NODE.size)[0] for node in nodes[1:]])
         children = array("Q", [int.from_bytes(page[node : node + 6], "little") for node in nodes])
         if len(self._branches) >= _MOST_BRANCHES_CACHED:
@@ -175,7 +177,7 @@ class Pages:
         self._branches[number] = keys, children
         return keys, children
 
-    def _read(self, offset: int, size: int) -> bytes:
+    def read(self, offset: int, size: int) -> bytes:
         """Return exactly `size` bytes, or raise DamagedPages."""
         data = self._source.read(offset, size) if offset + size <= self.size else b""
         if len(data) < size:
@@ -197,5 +199,5 @@ def _value_in_leaf(page: bytes, count: int, key: int) -> bytes | _Overflow | Non
 
 
 def _node_offset(page: bytes, position: int) -> int:
-    offset: int = _OFFSET.unpack_from(page, _PAGE_HEADER_SIZE + _OFFSET.size * position)[0]
+    offset: int = _OFFSET.unpack_from(page, PAGE_HEADER_SIZE + _OFFSET.size * position)[0]
     return offset

@@ -1,0 +1,31 @@
+"""Writes a store of format 1, as docs/store-format.md specifies it."""
+
+import dataclasses
+import hashlib
+
+import lmdb
+
+from zmqloader._store import payloads, records, values
+from zmqloader._store.manifest import MANIFEST_KEY
+from zmqloader._store.writing.summary import Summary
+
+
+def pack_format1(samples, path, classes=()):
+    """Store dicts, and return their records."""
+    summary, written = Summary(classes), []
+    for index, sample in enumerate(samples):
+        encoder = values.Encoder()
+        fields = {name: encoder.describe(value) for name, value in sample.items()}
+        header = {"source": str(index), "fields": fields}
+        written.append(records.encode_record(index, header, encoder.blobs))
+        summary.add_samples([records.encode_sample("", sample)])
+    content_id = hashlib.sha256(payloads.pack(classes) + b"".join(written)).hexdigest()
+    header = {"version": 1, **dataclasses.asdict(summary.manifest(content_id))}
+    with (
+        lmdb.open(str(path), 1 << 30, lock=False, lib_version=0) as env,
+        env.begin(write=True) as file,
+    ):
+        for index, record in enumerate(written):
+            file.put(index.to_bytes(8, "big"), record, append=True)
+        file.put(MANIFEST_KEY, records.encode_record(2**64 - 1, header))
+    return written

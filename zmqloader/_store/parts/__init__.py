@@ -1,0 +1,8 @@
+"""Reads the parts of a store. A part is one LMDB file of samples.
+
+- `part.py` says what a part can do, and `opening.py` opens a store's root file and its parts.
+- `format2.py` reads a part of today's format. `chunks.py` defines its LMDB values, and
+  `record_layout.py` the records within them.
+- `format1.py` reads a part that has one LMDB value for each sample.
+- `pages.py` finds a value in an LMDB file.
+"""

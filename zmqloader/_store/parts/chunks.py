@@ -1,0 +1,104 @@
+"""Defines the chunk, which is one LMDB value of format 2 and holds about 1 MB of samples.
+
+A chunk is a row of cells, each with a checksum. A cell is one record, or a compressed group of
+records. If the cells differ in size, a table of their offsets comes first. One more cell, at the
+end, holds the samples' sources.
+"""
+
+import struct
+import sys
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import xxhash
+
+from zmqloader._store import payloads
+from zmqloader._store.parts.record_layout import lay_out
+from zmqloader._store.records import DamagedRecord, Encoded
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+CHUNK_BYTES = 1 << 20  # A chunk ends with the sample that reaches this, so offsets fit in 3 bytes.
+CHUNK_SAMPLES = 4096
+OFFSET_SIZE = 3
+CHECKSUM_SIZE = 4
+_GROUP_BYTES = 16 << 10
+_LEAST_SAVING = 0.05
+
+INDEX_ROW = struct.Struct("<QQIIIIHH")
+
+
+class Chunk(NamedTuple):
+    """One row of a part's index. It says where a chunk is, and how to read it."""
+
+    offset: int  # in the file
+    salt: int  # The checksums depend on it, so that another chunk's cells fail them.
+    size: int  # of the table and the records' cells
+    sources_size: int
+    cell_size: int  # or 0 if the cells differ in size
+    layout: int  # its number in the part's list of layouts
+    samples: int
+    group: int  # the number of records in a compressed cell, or 0 if the cells are not compressed
+
+
+def encode_chunk(
+    samples: Sequence[Encoded], digest: int, compress: bool, layouts: dict[bytes, int]
+) -> tuple[Chunk, bytes]:
+    """Return a chunk's row, which lacks the offset, and its bytes. Add its layout to `layouts`.
+
+    `digest` is that of the part's samples so far, with these.
+    """
+    layout, bodies = lay_out(samples)
+    group = 0
+    if compress:
+        group, bodies = _compressed(bodies)
+    salt = xxhash.xxh3_64_intdigest(payloads.pack([f"{digest:x}", group, layout])) >> 1
+    sizes = [CHECKSUM_SIZE + sum(map(len, body)) for body in bodies]
+    cell_size = sizes[0] if len(set(sizes)) == 1 else 0
+    starts = [] if cell_size else accumulate(sizes[:-1], initial=OFFSET_SIZE * len(sizes))
+    pieces = [start.to_bytes(OFFSET_SIZE, "little") for start in starts]
+    size = OFFSET_SIZE * len(pieces) + sum(sizes)
+    sources = _compress([sample.source for sample in samples])
+    for number, body in enumerate([*bodies, [sources]]):
+        checksum = xxhash.xxh3_64(seed=salt + number)
+        for piece in body:
+            checksum.update(piece)
+        pieces += checksum.digest()[:CHECKSUM_SIZE], *body
+    number = layouts.setdefault(layout, len(layouts))
+    sources_size = CHECKSUM_SIZE + len(sources)
+    row = Chunk(0, salt, size, sources_size, cell_size, number, len(samples), group)
+    return row, b"".join(pieces)
+
+
+def open_cell(cell: bytes, seed: int) -> memoryview:
+    """Return what a cell holds, or raise DamagedRecord. `seed` is the salt plus its number."""
+    body = memoryview(cell)[CHECKSUM_SIZE:]
+    if cell[:CHECKSUM_SIZE] != xxhash.xxh3_64_digest(body, seed)[:CHECKSUM_SIZE]:
+        raise DamagedRecord
+    return body
+
+
+def decompress(body: memoryview) -> list[Any]:
+    """Return the records or the sources that a compressed cell holds."""
+    items: list[Any] = payloads.unpack(zstd.decompress(body))
+    return items
+
+
+def _compress(items: Sequence[Any]) -> bytes:
+    compressed: bytes = zstd.compress(payloads.pack(items))
+    return compressed
+
+
+def _compressed(records: list[list[bytes]]) -> tuple[int, list[list[bytes]]]:
+    """Return a group's size and the compressed groups, or 0 and the records if little is saved."""
+    joined = [b"".join(pieces) for pieces in records]
+    size = sum(map(len, joined))
+    group = max(1, min(len(joined), _GROUP_BYTES * len(joined) // max(1, size)))
+    groups = [_compress(joined[start : start + group]) for start in range(0, len(joined), group)]
+    if sum(map(len, groups)) > (1 - _LEAST_SAVING) * size:
+        return 0, records
+    return group, [[cell] for cell in groups]

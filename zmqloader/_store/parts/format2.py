@@ -1,0 +1,130 @@
+"""Reads a part of format 2, whose manifest has an index of its chunks.
+
+The index gives each chunk's place in the file, so a sample is found without LMDB's tree.
+"""
+
+from array import array
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import Any
+
+from zmqloader._store import content_id, records
+from zmqloader._store.byte_sources import ByteSource
+from zmqloader._store.parts.chunks import INDEX_ROW, OFFSET_SIZE, Chunk, decompress, open_cell
+from zmqloader._store.parts.pages import DamagedPages
+from zmqloader._store.parts.record_layout import RecordLayout, layout_of
+
+
+class Format2Part:
+    """The implementation of `Part` for format 2.
+
+    `recent` is shared by a store's parts. It holds the cells that were decompressed last, because
+    their neighbours are often read next.
+    """
+
+    def __init__(
+        self,
+        source: ByteSource,
+        header: records.Header,
+        blobs: memoryview,
+        recent: dict[str, tuple[int, list[Any]]],
+    ) -> None:
+        self._source, self._recent = source, recent
+        self._layouts: list[bytes] = header["layouts"]
+        self._index = bytes(blobs[: header["chunks"] * INDEX_ROW.size])
+        counts = (row[-2] for row in INDEX_ROW.iter_unpack(self._index))
+        self._starts = array("q", accumulate(counts, initial=0))
+
+    def read(self, position: int, names: Sequence[str] | None) -> tuple[str, dict[str, Any]]:
+        layout, record = self._record(position)
+        return layout.form, layout.read(record, names)
+
+    def source(self, position: int) -> str:
+        chunk, row = self._find(position)
+        seed = chunk.salt + _cells_in(chunk)
+        known, sources = self._recent.get("sources", (None, []))
+        if known != seed:
+            cell = self._read(chunk.offset + chunk.size, chunk.sources_size)
+            sources = decompress(open_cell(cell, seed))
+            self._recent["sources"] = seed, sources
+        return str(sources[row])
+
+    def prefetch(self, positions: Sequence[int]) -> None:
+        if not self._source.can_prefetch:
+            return
+        found = [(chunk, row // (chunk.group or 1)) for chunk, row in map(self._find, positions)]
+        for chunk, cell in found:
+            if not chunk.cell_size:
+                self._source.prefetch(*_table_extent(chunk, cell))
+        for chunk, cell in found:
+            self._source.prefetch(*self._cell_extent(chunk, cell))
+
+    def prefetch_range(self, start: int, stop: int) -> None:
+        while start < stop and self._source.can_prefetch:
+            chunk, row = self._find(start)
+            rows = min(chunk.samples - row, stop - start)
+            if chunk.cell_size and not chunk.group:
+                offset, size = chunk.offset + row * chunk.cell_size, rows * chunk.cell_size
+            else:
+                offset, size = chunk.offset, chunk.size
+            self._source.prefetch(offset, size, urgent=False)
+            start += rows
+
+    def digester(self) -> tuple[Callable[[int], None], Callable[[], str]]:
+        digest = 0
+
+        def add(position: int) -> None:
+            nonlocal digest
+            layout, record = self._record(position)
+            own, _ = records.sample_digest(
+                self.source(position), layout.form, *layout.split(record)
+            )
+            digest = content_id.with_sample(digest, own)
+
+        return add, lambda: f"{digest:x}"
+
+    def _find(self, position: int) -> tuple[Chunk, int]:
+        """Return the chunk that holds a sample, and the sample's row in it."""
+        number = bisect_right(self._starts, position) - 1
+        row = INDEX_ROW.unpack_from(self._index, number * INDEX_ROW.size)
+        return tuple.__new__(Chunk, row), position - self._starts[number]
+
+    def _record(self, position: int) -> tuple[RecordLayout, memoryview]:
+        chunk, row = self._find(position)
+        if not chunk.group:
+            record = open_cell(self._read(*self._cell_extent(chunk, row)), chunk.salt + row)
+            return layout_of(self._layouts[chunk.layout], record)
+        cell, row = divmod(row, chunk.group)
+        known, group = self._recent.get("records", (None, []))
+        if known != (seed := chunk.salt + cell):
+            group = decompress(open_cell(self._read(*self._cell_extent(chunk, cell)), seed))
+            if chunk.group > 1:
+                self._recent["records"] = seed, group
+        return layout_of(self._layouts[chunk.layout], memoryview(group[row]))
+
+    def _cell_extent(self, chunk: Chunk, cell: int) -> tuple[int, int]:
+        if chunk.cell_size:
+            return chunk.offset + cell * chunk.cell_size, chunk.cell_size
+        entries = self._read(*_table_extent(chunk, cell))
+        start = int.from_bytes(entries[:OFFSET_SIZE], "little")
+        end = int.from_bytes(entries[OFFSET_SIZE:], "little") or chunk.size
+        if not start < end <= chunk.size:
+            raise records.DamagedRecord
+        return chunk.offset + start, end - start
+
+    def _read(self, offset: int, size: int) -> bytes:
+        data = self._source.read(offset, size)
+        if len(data) < size:
+            raise DamagedPages("is truncated")
+        return data
+
+
+def _cells_in(chunk: Chunk) -> int:
+    return -(-chunk.samples // (chunk.group or 1))
+
+
+def _table_extent(chunk: Chunk, cell: int) -> tuple[int, int]:
+    """Return the place of a cell's entry in the table, with the next entry if there is one."""
+    entries = 1 if cell + 1 == _cells_in(chunk) else 2
+    return chunk.offset + OFFSET_SIZE * cell, OFFSET_SIZE * entries

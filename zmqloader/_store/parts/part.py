@@ -1,0 +1,34 @@
+"""Defines what a store needs from each of its parts."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+
+class MissingField(Exception):
+    """A sample lacks a field that was asked for. The arguments are its name, and those it has."""
+
+
+class MissingRecord(Exception):
+    """A part has no record at a position where it should have one."""
+
+
+class Part(Protocol):
+    """An open part, which any thread or fork may read. A position counts from its first sample.
+
+    Its methods may raise DamagedRecord, DamagedPages, MissingRecord or OSError.
+    """
+
+    def read(self, position: int, names: Sequence[str] | None) -> tuple[str, dict[str, Any]]:
+        """Return a sample's form and the named fields, or all its fields if `names` is None."""
+
+    def source(self, position: int) -> str:
+        """Return where a sample came from."""
+
+    def prefetch(self, positions: Sequence[int]) -> None:
+        """Start to fetch these samples, which are about to be read."""
+
+    def prefetch_range(self, start: int, stop: int) -> None:
+        """Start to fetch a run of samples, which will be read later."""
+
+    def digester(self) -> tuple[Callable[[int], None], Callable[[], str]]:
+        """Return a function to call with each position in order, and one that gives the digest."""

@@ -1,0 +1,113 @@
+"""Splits a field's value into a kind and a payload, which is how format 2 stores it.
+
+The kind says what many samples have in common, such as "rows of 512 int32", and is stored once for
+all of them. The payload is the rest. docs/store-format.md lists every kind.
+"""
+
+import functools
+import math
+import struct
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import msgpack
+import numpy as np
+
+from zmqloader._store import values
+
+Kind: TypeAlias = bytes  # a list, encoded as msgpack
+Reader: TypeAlias = Callable[[memoryview], Any]
+
+NUMBERS = {"bool": struct.Struct("?"), "int": struct.Struct("<q"), "float": struct.Struct("<d")}
+HEADER_SIZE = struct.Struct("<I")
+
+
+def pack(value: Any) -> bytes:
+    """Encode a value as msgpack. Lone surrogates, which file names may have, are allowed."""
+    packed: bytes = msgpack.packb(value, unicode_errors="surrogatepass")
+    return packed
+
+
+def unpack(data: bytes | memoryview) -> Any:
+    return msgpack.unpackb(data, unicode_errors="surrogatepass")
+
+
+def with_header(header: bytes, *pieces: bytes) -> bytes:
+    """Join the header's size, the header and the pieces."""
+    return b"".join((HEADER_SIZE.pack(len(header)), header, *pieces))
+
+
+def split_header(data: memoryview) -> tuple[memoryview, memoryview]:
+    """Undo `with_header`."""
+    end = HEADER_SIZE.size + HEADER_SIZE.unpack_from(data)[0]
+    return data[HEADER_SIZE.size : end], data[end:]
+
+
+@functools.lru_cache(maxsize=1024)
+def _kind(*items: Any) -> Kind:
+    return pack(items)
+
+
+def split(value: Any, encoder: values.Encoder) -> tuple[Kind, bytes]:
+    """Return a value's kind and payload, or raise values.Unstorable. `encoder` must be unused."""
+    match description := encoder.describe(value):
+        case ["value", bool() | int() | float()] if not (type(value) is int and value >= 1 << 63):
+            name = type(value).__name__
+            return _kind(name), NUMBERS[name].pack(value)
+        case ["value", bytes()]:
+            return _kind("bytes"), value
+        case ["value", str()]:
+            return _kind("text"), value.encode(errors="surrogatepass")
+        case ["value", _]:
+            return _kind("msgpack"), pack(value)
+        case ["image" | "mask" | "native", *_]:
+            return _kind(value.kind, value.exif), value.data
+        case [("array" | "scalar" | "tensor") as name, str() as dtype, shape, _, _] if (
+            value.itemsize and all(shape[1:])
+        ):
+            return _kind(name, dtype, (-1, *shape[1:]) if shape else ()), encoder.blobs[0]
+    return _kind("described"), with_header(pack(description), *encoder.blobs)
+
+
+@functools.lru_cache(maxsize=1024)
+def reader_of(kind: Kind) -> Reader:
+    """Return the function that turns a payload of this kind into a value that owns its memory."""
+    match unpack(kind):
+        case [("bool" | "int" | "float") as name]:
+            number = NUMBERS[name].unpack
+            return lambda payload: number(payload)[0]
+        case ["bytes"]:
+            return bytes
+        case ["text"]:
+            return lambda payload: str(payload, errors="surrogatepass")
+        case ["msgpack"]:
+            return unpack
+        case [("image" | "mask" | "native") as name, exif]:
+            return lambda payload: values.EncodedImage(bytes(payload), name, exif)
+        case ["array", name, shape]:
+            dtype = np.dtype(name)
+            return lambda payload: np.frombuffer(payload, dtype).reshape(shape).copy()
+        case ["scalar", name, _]:
+            dtype = np.dtype(name)
+            return lambda payload: np.frombuffer(payload, dtype).copy()[0]
+        case ["tensor", name, shape]:
+            return functools.partial(_read_tensor, name, shape)
+        case ["described"]:
+            return _read_described
+    raise ValueError(f"a field is of an unknown kind, {unpack(kind)[0]!r}. Upgrade zmqloader.")
+
+
+def _read_tensor(dtype: str, shape: list[int], payload: memoryview) -> Any:
+    import torch
+
+    if shape:
+        shape = [
+            len(payload) // math.prod(shape[1:], start=getattr(torch, dtype).itemsize),
+            *shape[1:],
+        ]
+    return values.decode(["tensor", dtype, shape, 0, len(payload)], payload)
+
+
+def _read_described(payload: memoryview) -> Any:
+    description, blobs = split_header(payload)
+    return values.decode(unpack(description), blobs)
