@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -106,8 +106,20 @@ class Store:
             number = snapshot.number_of(index)
             positions[number].append(index - snapshot.starts[number])
         with suppress(*_TROUBLE):
+            # Each step waits for the one before it, so it is taken in all the parts at once.
+            for number in positions:
+                snapshot.prefetch_part(number)
+            for number, wanted in positions.items():
+                snapshot.part(number).prefetch_index(wanted)
             for number, wanted in positions.items():
                 snapshot.part(number).prefetch(wanted)
+
+    def prefetch_parts(self, indices: Iterable[int]) -> None:
+        """Start to open the parts that hold these records, without waiting. Errors are ignored."""
+        snapshot = self._snapshot
+        with suppress(*_TROUBLE):
+            for number in dict.fromkeys(map(snapshot.number_of, indices)):
+                snapshot.prefetch_part(number)
 
     def prefetch_range(self, start: int, stop: int) -> None:
         """Start to fetch a run of records, which will be read later. Errors are ignored."""

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
+import numpy as np
 import xxhash
 
 from zmqloader._store import payloads
@@ -43,6 +44,9 @@ class Chunk(NamedTuple):
     layout: int  # its number in the part's list of layouts
     samples: int
     group: int  # the number of records in a compressed cell, or 0 if the cells are not compressed
+
+
+INDEX_DTYPE = np.dtype(list(zip(Chunk._fields, INDEX_ROW.format[1:], strict=True)))
 
 
 def encode_chunk(

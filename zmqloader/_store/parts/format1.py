@@ -30,6 +30,9 @@ class Format1Part:
     def source(self, position: int) -> str:
         return str(records.decode_record(position, self._record(position))[0]["source"])
 
+    def prefetch_index(self, positions: Sequence[int]) -> None:
+        self._pages.read_leaves_ahead(positions)
+
     def prefetch(self, positions: Sequence[int]) -> None:
         self._pages.read_ahead(positions)
 

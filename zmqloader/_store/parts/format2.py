@@ -3,15 +3,17 @@
 The index gives each chunk's place in the file, so a sample is found without LMDB's tree.
 """
 
+import math
 from array import array
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
-from itertools import accumulate
 from typing import Any
+
+import numpy as np
 
 from zmqloader._store import content_id, records
 from zmqloader._store.byte_sources import ByteSource
-from zmqloader._store.parts.chunks import INDEX_ROW, OFFSET_SIZE, Chunk, decompress, open_cell
+from zmqloader._store.parts.chunks import INDEX_DTYPE, INDEX_ROW, OFFSET_SIZE, Chunk, decompress, open_cell
 from zmqloader._store.parts.pages import DamagedPages
 from zmqloader._store.parts.record_layout import RecordLayout, layout_of
 
@@ -33,8 +35,9 @@ class Format2Part:
         self._source, self._recent = source, recent
         self._layouts: list[bytes] = header["layouts"]
         self._index = bytes(blobs[: header["chunks"] * INDEX_ROW.size])
-        counts = (row[-2] for row in INDEX_ROW.iter_unpack(self._index))
-        self._starts = array("q", accumulate(counts, initial=0))
+        self._rows = np.frombuffer(self._index, INDEX_DTYPE)
+        self._starts = array("q", [0, *np.cumsum(self._rows["samples"], dtype=np.int64).tolist()])
+        self._has_tables = not self._rows["cell_size"].all()
 
     def read(self, position: int, names: Sequence[str] | None) -> tuple[str, dict[str, Any]]:
         layout, record = self._record(position)
@@ -50,25 +53,30 @@ class Format2Part:
             self._recent["sources"] = seed, sources
         return str(sources[row])
 
+    def prefetch_index(self, positions: Sequence[int]) -> None:
+        if self._source.can_prefetch and self._has_tables:
+            for chunk, row in map(self._find, positions):
+                if not chunk.cell_size:
+                    self._source.prefetch(*_table_extent(chunk, row // (chunk.group or 1)))
+
     def prefetch(self, positions: Sequence[int]) -> None:
-        if not self._source.can_prefetch:
-            return
-        found = [(chunk, row // (chunk.group or 1)) for chunk, row in map(self._find, positions)]
-        for chunk, cell in found:
-            if not chunk.cell_size:
-                self._source.prefetch(*_table_extent(chunk, cell))
-        for chunk, cell in found:
-            self._source.prefetch(*self._cell_extent(chunk, cell))
+        if self._source.can_prefetch:
+            for chunk, row in map(self._find, positions):
+                self._source.prefetch(*self._cell_extent(chunk, row // (chunk.group or 1)))
 
     def prefetch_range(self, start: int, stop: int) -> None:
         while start < stop and self._source.can_prefetch:
             chunk, row = self._find(start)
             rows = min(chunk.samples - row, stop - start)
-            if chunk.cell_size and not chunk.group:
-                offset, size = chunk.offset + row * chunk.cell_size, rows * chunk.cell_size
-            else:
-                offset, size = chunk.offset, chunk.size
-            self._source.prefetch(offset, size, urgent=False)
+            # Reading the table would mean waiting. So where it is needed, the cells are taken to
+            # have one size, and a margin allows for the error.
+            cells, per_cell = _cells_in(chunk), chunk.group or 1
+            margin = 0 if chunk.cell_size else 1 + math.isqrt(cells) // 2
+            first = max(0, row // per_cell - margin) * chunk.size // cells
+            end = min(cells, (row + rows - 1) // per_cell + 1 + margin) * chunk.size // cells
+            if first and not chunk.cell_size:
+                self._source.prefetch(chunk.offset, OFFSET_SIZE * cells, urgent=False)
+            self._source.prefetch(chunk.offset + first, end - first, urgent=False)
             start += rows
 
     def digester(self) -> tuple[Callable[[int], None], Callable[[], str]]:

@@ -63,6 +63,13 @@ class Snapshot:
         """Return the number of the part that holds a sample."""
         return bisect_right(self.starts, index) - 1
 
+    def prefetch_part(self, number: int) -> None:
+        """Start to fetch what opening a part will read first."""
+        if self._parts[number] is None:
+            entry = self.contents.parts[number]
+            if (source := self._source_of(entry)).can_prefetch:
+                source.prefetch(entry.manifest_offset, entry.manifest_size or POINTER_OFFSET)
+
     def part(self, number: int) -> Part:
         if (part := self._parts[number]) is None:
             entry = self.contents.parts[number]

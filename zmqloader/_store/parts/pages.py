@@ -85,17 +85,21 @@ class Pages:
             raise DamagedPages("has a bad index page")
         return found.page * self._page_size + PAGE_HEADER_SIZE, found.size
 
+    def read_leaves_ahead(self, keys: Sequence[int]) -> None:
+        """Prefetch these keys' leaves, as far as the cached branches lead to them."""
+        if self._source.can_prefetch:
+            for number in sorted({self._first_uncached_page(key) for key in keys}):
+                self._prefetch(number, self._page_size)
+
     def read_ahead(self, keys: Sequence[int]) -> None:
-        """Prefetch all these keys' leaves, and then all their values.
+        """Read these keys' leaves, and prefetch all their values.
 
         A disk is faster when it has many requests at once. What this finds in the leaves is kept
         for `get` until the next call, so that `get` need not read them again.
         """
         self._found_ahead = ahead = {}
-        if not self._source.can_prefetch or len(keys) < 2:
+        if not self._source.can_prefetch:
             return
-        for number in sorted({self._first_uncached_page(key) for key in keys}):
-            self._prefetch(number, self._page_size)
         bytes_left = _MOST_READ_AHEAD
         for key in keys:
             if (found := self._find(key)) is not None:

@@ -24,6 +24,9 @@ class Part(Protocol):
     def source(self, position: int) -> str:
         """Return where a sample came from."""
 
+    def prefetch_index(self, positions: Sequence[int]) -> None:
+        """Start to fetch what says where these samples lie. `prefetch` waits for that."""
+
     def prefetch(self, positions: Sequence[int]) -> None:
         """Start to fetch these samples, which are about to be read."""
 

@@ -23,7 +23,10 @@ class LmdbFile:
     """An LMDB file that is being written. With `durable`, each commit survives a power cut."""
 
     def __init__(self, path: Path, durable: bool = False) -> None:
+        """Make the file or open it again. Raise DamagedPages if LMDB would crash on it."""
         self._path = path
+        if path.exists():
+            Pages(LocalFile(str(path)))
         self._env = lmdb.open(
             str(path),
             map_size=_FIRST_MAP_SIZE,
@@ -43,9 +46,11 @@ class LmdbFile:
             try:
                 with self._env.begin(write=True) as transaction:
                     transaction.cursor().putmulti(items)
-                return
+                break
             except lmdb.MapFullError:
                 self._env.set_mapsize(2 * self._env.info()["map_size"])
+        if self._path.stat().st_size < self._size():  # LMDB may skip last pages that are free.
+            os.truncate(self._path, self._size())
 
     def offsets(self, keys: Sequence[bytes]) -> list[int]:
         """Return where the values of these keys lie in the file."""
@@ -56,7 +61,7 @@ class LmdbFile:
         """Write the manifest and the pointer to it, and wait until all is on the disk."""
         self.commit([(MANIFEST_KEY, manifest)])
         (offset,) = self.offsets([MANIFEST_KEY])
-        size = (self._env.info()["last_pgno"] + 1) * self._page_size
+        size = self._size()
         self.close()
         with open(self._path, "r+b") as file:
             file.truncate(size)  # On Windows, the file has the size of the map.
@@ -68,12 +73,16 @@ class LmdbFile:
     def close(self) -> None:
         self._env.close()
 
+    def _size(self) -> int:
+        size: int = (self._env.info()["last_pgno"] + 1) * self._page_size
+        return size
+
 
 class PartFile:
     """A part that is being written, or that a stopped pack had begun."""
 
     def __init__(self, path: Path, classes: Sequence[str], durable: bool) -> None:
-        self.path = path
+        self._path = path
         self.summary = Summary(classes)  # of the samples that have been committed
         self.size = 0  # in bytes, of the chunks that have been committed
         self.pending_size = 0
@@ -135,7 +144,7 @@ class PartFile:
             "slice": slice,
         }
         self._file.finish(manifest.encode(more, index, self._file.least_value_size))
-        return describe_part(LocalFile(str(self.path)), str(self.path))
+        return describe_part(LocalFile(str(self._path)), str(self._path))
 
     def close(self) -> None:
         self._file.close()

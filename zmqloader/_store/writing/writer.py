@@ -11,7 +11,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import lmdb
 import xxhash
 
 from zmqloader._base.errors import StoreError, StoreUnavailable
@@ -20,6 +19,7 @@ from zmqloader._store.content_id import content_id
 from zmqloader._store.folders import ROOT_FILE, is_url
 from zmqloader._store.manifest import FORMAT_VERSION, Contents, Manifest, PartEntry, Slice
 from zmqloader._store.parts.chunks import CHUNK_BYTES, CHUNK_SAMPLES
+from zmqloader._store.parts.pages import DamagedPages
 from zmqloader._store.records import Encoded
 from zmqloader._store.writing.destination import Destination, Mode, real_location
 from zmqloader._store.writing.journal import Journal
@@ -173,12 +173,10 @@ class Writer:
                 return False
             try:
                 current = self._current_part()
-            except lmdb.Error:
+            except DamagedPages:
                 return False
             for checkpoint in checkpoints:
                 current.restore(checkpoint)
-            if current.path.stat().st_size < current.size:
-                return False
             so_far.add_values(current.summary.to_values())
         else:
             self._staged(len(self._parts)).unlink(missing_ok=True)
