@@ -1,4 +1,4 @@
-"""A store of format version 1 must open, whole, in every release. Never write it again."""
+"""A store of each format must open, whole, in every release. Never write them again."""
 
 import numpy as np
 import torch
@@ -24,13 +24,32 @@ VALUES = {
 }
 
 
+def check_every_kind(dataset, start):
+    images = {"image": np.rot90(PIXELS, -1), "sideways": PIXELS, "mask": IDS, "native": IDS}
+    assert_same([dataset[start], dataset[start + 1], dataset[start + 3]], [images, VALUES, 3])
+    picture, label = dataset[start + 2]
+    assert (picture.mode, picture.tobytes(), label) == ("RGB", PIXELS.tobytes(), 0)
+
+
 def test_version_1_opens():
     dataset = StoreDataset(PATH)
     assert (len(dataset), dataset.classes, dataset.source(0)) == (100, ["cat", "dög"], "cat/0.png")
-    images = {"image": np.rot90(PIXELS, -1), "sideways": PIXELS, "mask": IDS, "native": IDS}
-    assert_same(dataset[0], images)
-    assert_same(dataset[1], VALUES)
-    picture, label = dataset[2]
-    assert (picture.mode, picture.tobytes(), label) == ("RGB", PIXELS.tobytes(), 0)
+    check_every_kind(dataset, 0)
     assert [dataset[i] for i in range(3, 100)] == list(range(3, 100))
     assert "content id 89eacf4b8350306156bca75f" in cli("verify", PATH).stdout
+
+
+def test_version_2_opens():
+    """Its parts are the store above, mixed samples, rows with a label map, and compressed rows."""
+    dataset = StoreDataset(path := TESTS / "fixtures/store-v2")
+    assert (len(dataset), dataset.classes) == (274, ["cat", "dög", "ant"])
+    assert (dataset.source(0), dataset.source(273)) == ("cat/0.png", "new/119")
+    check_every_kind(dataset, 0)
+    check_every_kind(dataset, 100)
+    for n in range(50):
+        assert_same(dataset[104 + n], {"label": [2, 0][n % 2], "array": np.full(4, n, ">i4")})
+    for n in range(120):
+        plain = [n, n / 2, True, np.int8(n)][n % 4]
+        row = {"text": "ab" * n, "overflow": np.arange(n, dtype="<u2"), "plain": plain}
+        assert_same(dataset[154 + n], row)
+    assert "content id cbe946cc9b7b6623f38e2106" in cli("verify", path).stdout

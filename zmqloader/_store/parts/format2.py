@@ -13,7 +13,14 @@ import numpy as np
 
 from zmqloader._store import content_id, records
 from zmqloader._store.byte_sources import ByteSource
-from zmqloader._store.parts.chunks import INDEX_DTYPE, INDEX_ROW, OFFSET_SIZE, Chunk, decompress, open_cell
+from zmqloader._store.parts.chunks import (
+    INDEX_DTYPE,
+    INDEX_ROW,
+    OFFSET_SIZE,
+    Chunk,
+    decompress,
+    open_cell,
+)
 from zmqloader._store.parts.pages import DamagedPages
 from zmqloader._store.parts.record_layout import RecordLayout, layout_of
 
