@@ -1,0 +1,166 @@
+"""Implements `Folder` and `ByteSource` for an object store."""
+
+import functools
+import os
+import secrets
+import sys
+import time
+from collections.abc import Hashable
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from zmqloader._base.errors import StoreError, StoreUnavailable
+from zmqloader._store.byte_sources import ByteSource
+from zmqloader._store.folders import ROOT_FILE, CacheSettings
+from zmqloader._store.remote import blocks
+from zmqloader._store.remote.blocks import BLOCK_SIZE, Block
+from zmqloader._store.remote.link import Link, RemoteObject
+from zmqloader._store.remote.settings import cache_in_effect
+from zmqloader._store.remote.urls import parse_url
+
+_SECONDS_TO_REMEMBER = 0.1  # A block is marked as read, or asked for, at most once in this time.
+
+
+class RemoteFolder:
+    """The Folder for a URL. It holds no credentials."""
+
+    def __init__(self, location: str, cache: CacheSettings) -> None:
+        self._url, self._settings = parse_url(location), cache
+        self.location = location
+        if sys.platform == "win32":
+            raise StoreUnavailable(f"{location} is a URL, and those do not work on Windows")
+        if not all(map(find_spec, ("obstore", "boto3", "platformdirs", "tenacity"))):
+            raise StoreUnavailable(
+                f"{location} is a URL, which needs the cloud extra. Install it for "
+                f"{sys.executable} with: pip install 'zmqloader[cloud]'"
+            )
+        self._link = Link()
+
+    @functools.cached_property
+    def _cache(self) -> tuple[str, int]:
+        return cache_in_effect(self._settings)
+
+    def open(self, name: str, size: int | None = None) -> ByteSource:
+        url = self._url.child(name)
+        if size is None or name == ROOT_FILE:
+            size, version, identity, start = self._link.call("open", url)
+        else:  # A part is named after what it holds, so there is nothing to ask.
+            version, identity, start = None, blocks.identity_of(*url, size), b""
+        found = RemoteObject(url, size, version, identity, *self._cache)
+        return RemoteFile(self._link, found, start)
+
+    def is_empty(self) -> bool:
+        return bool(self._link.call("is_empty", self._url))
+
+    def fetch(self, name: str, file: Path) -> None:
+        self._link.call("fetch", self._url.child(name), _path_of(file))
+
+    def add(self, name: str, file: Path) -> None:
+        self._link.call("upload", self._url.child(name), _path_of(file))
+        file.unlink()
+
+    def copy_root(self, name: str, version: Hashable) -> None:
+        self._link.call("copy_root", self._url, name, version)
+
+    def replace_root(self, file: Path, version: Hashable | None) -> None:
+        root, write_id = self._url.child(ROOT_FILE), secrets.token_hex(6)
+        self._link.call("replace_root", root, _path_of(file), version, write_id)
+        file.unlink()
+
+    def remove(self, name: str) -> None:
+        self._link.call("remove", self._url.child(name))
+
+    def remove_all(self) -> None:
+        if not self._url.key:
+            raise StoreError(f"{self.location} is a whole bucket, which is never deleted")
+        self._link.call("remove_all", self._url)
+
+
+class RemoteFile:
+    """The ByteSource for one version of an object. It keeps no file open.
+
+    `start` is the object's first bytes, if they came with the answer that told its version.
+    """
+
+    can_prefetch = True
+
+    def __init__(self, link: Link, found: RemoteObject, start: bytes) -> None:
+        self._link, self._object, self._start, self._size = link, found, start, found.size
+        self._marked: dict[int, str] = {}  # the paths of the blocks that were read just now
+        self._asked: set[int] = set()
+        self._remember_until = 0.0
+
+    def read(self, offset: int, size: int) -> bytes:
+        end = min(offset + size, self._size)
+        if end <= len(self._start) or end <= offset:
+            return self._start[offset:end]
+        number, within = divmod(offset, BLOCK_SIZE)
+        if within + end - offset <= BLOCK_SIZE:
+            return self._read_block(number, within, end - offset, number)
+        numbers, pieces = blocks.numbers_of(offset, end), []
+        for number in numbers:
+            stop = min(BLOCK_SIZE, end - number * BLOCK_SIZE)
+            pieces.append(self._read_block(number, within, stop - within, numbers[-1]))
+            within = 0
+        return b"".join(pieces)
+
+    def prefetch(self, offset: int, size: int, urgent: bool = True) -> None:
+        end = min(offset + size, self._size)
+        if end <= len(self._start):
+            return
+        self._expire()
+        numbers = blocks.numbers_of(offset, end)
+        if not urgent:
+            self._marked = {}  # The next read must undo the mark that this gives.
+            self._tell("read_ahead", numbers.start, numbers.stop)
+        elif missing := [number for number in numbers if self._must_ask_for(number)]:
+            self._tell("hurry", missing[0], missing[-1] + 1)
+
+    def forget(self, offset: int, size: int) -> None:
+        if offset < len(self._start):
+            self._start = b""
+        for number in blocks.numbers_of(offset, min(offset + size, self._size)):
+            with suppress(OSError):  # The cache corrects its count before it evicts for this.
+                os.unlink(self._path(number))
+
+    def version(self) -> tuple[int, Hashable]:
+        return self._size, self._object.version
+
+    def _read_block(self, number: int, offset: int, size: int, last: int) -> bytes:
+        """Read within one block. The blocks up to `last` will be read next."""
+        self._expire()
+        if (path := self._marked.get(number)) is None:
+            path = self._marked[number] = self._path(number)
+            blocks.mark_read(path)
+        data = blocks.read_block(path, offset, size)
+        if data is None:
+            data = bytes(self._link.call("read", self._object, number, offset, size, last))
+        return data
+
+    def _must_ask_for(self, number: int) -> bool:
+        if number in self._asked or number in self._marked:
+            return False
+        path = self._path(number)
+        if blocks.mark_read(path):
+            self._marked[number] = path
+            return False
+        self._asked.add(number)
+        return True
+
+    def _expire(self) -> None:
+        if (now := time.monotonic()) > self._remember_until:
+            self._marked, self._asked = {}, set()
+            self._remember_until = now + _SECONDS_TO_REMEMBER
+
+    def _path(self, number: int) -> str:
+        return Block(self._object.identity, number).path(self._object.cache_folder)
+
+    def _tell(self, request: str, *arguments: Any) -> None:
+        with suppress(StoreUnavailable):  # A read will report it.
+            self._link.tell(request, self._object, *arguments)
+
+
+def _path_of(file: Path) -> bytes:
+    return os.fsencode(file.absolute())
