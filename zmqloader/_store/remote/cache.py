@@ -63,7 +63,9 @@ class Cache:
         with suppress(OSError):
             fcntl.lockf(self._locks(), fcntl.LOCK_UN, 1, _byte_of(block))
 
-    def put(self, new: Mapping[Block, memoryview], limit: int, unread: Container[Block] = ()) -> None:
+    def put(
+        self, new: Mapping[Block, memoryview], limit: int, unread: Container[Block] = ()
+    ) -> None:
         """Add some blocks, which must fit within the limit together."""
         with self._writing, self._explained(), self._locked():
             usage = blocks.read_usage(self.folder)

@@ -17,7 +17,7 @@ from zmqloader._store.remote.urls import Url
 _PIECE_SIZE = 16 << 20
 _MOST_PIECES = 9000  # S3 allows 10,000.
 _PIECES_AT_ONCE = 4
-_SLOWEST_RATE = 128 << 10  # bytes a second
+_SLOWEST_RATE = 256 << 10  # bytes a second
 _LARGEST_COPY = 4 << 30  # S3 copies up to 5 GB in one request.
 _SECONDS_TO_COPY = 900
 _WRITES = "zmqloader"  # The root's metadata lists the ids of its latest writes under this name.
