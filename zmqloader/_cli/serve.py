@@ -65,10 +65,10 @@ def _parse_size(_ctx: object, _option: object, text: str | None) -> int | None:
 @click.option(
     "--store",
     "stores",
-    type=click.Path(),
+    metavar="STORE",
     multiple=True,
-    help="The path of a store on this machine. Trainers may have their copy at another path, or "
-    "have none. May be repeated.",
+    help="The path of a store on this machine, or its URL. Trainers may have their copy at another "
+    "path, or have none. May be repeated.",
 )
 @click.option("--encrypt", is_flag=True, help="Encrypt all traffic, with ZeroMQ CURVE.")
 @click.option(
