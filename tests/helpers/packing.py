@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import tarfile
 import warnings
 
 import numpy as np
@@ -87,3 +88,13 @@ def photo(width, height, seed=0):
 
 def jpeg(width, height, seed=0, quality=92, **options):
     return encoded(photo(width, height, seed), "JPEG", quality=quality, **options)
+
+
+def tar(files, compression=""):
+    output = io.BytesIO()
+    with tarfile.open(fileobj=output, mode=f"w:{compression}") as archive:
+        for name, data in files.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(data)
+            archive.addfile(member, io.BytesIO(data))
+    return output.getvalue()

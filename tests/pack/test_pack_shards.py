@@ -1,22 +1,9 @@
 """These tests pack WebDataset's tar shards."""
 
-import io
-import tarfile
-
 import numpy as np
 import pytest
-from packing import column, encoded, npy, png, shades
+from packing import column, encoded, npy, png, shades, tar
 from support import assert_same
-
-
-def tar(files, compression=""):
-    output = io.BytesIO()
-    with tarfile.open(fileobj=output, mode=f"w:{compression}") as archive:
-        for name, data in files.items():
-            member = tarfile.TarInfo(name)
-            member.size = len(data)
-            archive.addfile(member, io.BytesIO(data))
-    return output.getvalue()
 
 
 def numbered(*numbers):

@@ -155,7 +155,7 @@ def test_the_short_examples(tmp_path):
     script = TWO_MACHINES
     for name in "packing", "images", "stores":
         commands = "".join(blocks("sh", ROOT / f"docs/{name}.md"))
-        script += commands.replace("zmqloader pack", "zmqloader pack --overwrite")
+        script += re.sub(r"zmqloader pack(?!.*--append)", r"\g<0> --overwrite", commands)
     script += "serve zmqloader serve --workers 1 --store train.lmdb\npython examples.py"
     program = ""
     for page in PAGES[1:]:

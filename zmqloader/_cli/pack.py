@@ -1,20 +1,29 @@
 """This module has the command `zmqloader pack`, which converts files into a store."""
 
 import codecs
-import warnings
+import os
+import re
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import click
-from PIL import Image
+from click.core import ParameterSource
 
 from zmqloader._cli.options import workers_option
+from zmqloader._pack.appending import describe_changes, match_classes
+from zmqloader._pack.cluster.coordinator import connected_to_ray, pack_on_ray, workspace_for
 from zmqloader._pack.detect import LAYOUTS, detect_source
-from zmqloader._pack.driver import pack_source
+from zmqloader._pack.driver import Outcome
+from zmqloader._pack.files.images import ignore_warnings
 from zmqloader._pack.files.names import read_classes
-from zmqloader._pack.progress import progress_bar
+from zmqloader._pack.job import PackJob
+from zmqloader._pack.local import mode_for_slice, pack_here
 from zmqloader._pack.recode import DEFAULT_QUALITY, LONGEST_JPEG_SIDE, Recoder
 from zmqloader._pack.source import PackOptions, enough_descriptors
+from zmqloader._store.folders import absolute, is_url
+from zmqloader._store.store import open_store, store_exists
+from zmqloader._store.writing.destination import Mode
 from zmqloader._store.writing.writer import check_destination
 
 # The order in which --help and the manual list the layouts. Any other layout follows these.
@@ -54,9 +63,24 @@ def _parse_delimiter(_ctx: object, _option: object, text: str | None) -> str | N
     return text
 
 
+def _parse_classes(_ctx: object, _option: object, location: str | None) -> str | None:
+    if location is not None and not is_url(location) and not os.path.exists(location):
+        raise click.BadParameter(f"{location} does not exist")
+    return location
+
+
+def _parse_part(_ctx: object, _option: object, text: str | None) -> tuple[int, int] | None:
+    if text is None:
+        return None
+    match = re.fullmatch(r"([0-9]{1,9})/([0-9]{1,9})", text.strip())
+    if not match or int(match[1]) >= int(match[2]):
+        raise click.BadParameter(f"{text!r} is not I/N with I from 0 to N-1, such as 0/8 or 7/8")
+    return int(match[1]), int(match[2])
+
+
 @click.command()
 @click.argument("src", type=click.Path(path_type=Path))
-@click.argument("store", type=click.Path(path_type=Path))
+@click.argument("store", type=click.Path())
 @click.option(
     "--layout",
     type=click.Choice(_layout_names()),
@@ -72,7 +96,8 @@ def _parse_delimiter(_ctx: object, _option: object, text: str | None) -> str | N
 )
 @click.option(
     "--classes",
-    type=click.Path(exists=True, path_type=Path),
+    type=click.Path(),
+    callback=_parse_classes,
     help="Use the classes of this store or folder, or the lines of this file.",
 )
 @click.option("--native", is_flag=True, help="Have images read at their own depth and channels.")
@@ -110,57 +135,108 @@ def _parse_delimiter(_ctx: object, _option: object, text: str | None) -> str | N
 )
 @click.option("--skip-bad", is_flag=True, help="Leave out bad files and rows instead of failing.")
 @click.option("--overwrite", is_flag=True, help="Replace STORE once the new store is complete.")
+@click.option("--append", is_flag=True, help="Add the samples to STORE, after those that it has.")
+@click.option("--compress", is_flag=True, help="Compress the samples with zstd.")
+@click.option(
+    "--part",
+    metavar="I/N",
+    callback=_parse_part,
+    help="Pack only slice I of N, counted from 0, for `zmqloader merge` to join.",
+)
+@click.option("--ray", is_flag=True, help="Spread the work over the running Ray cluster.")
 @workers_option
 def pack(
     src: Path,
-    store: Path,
-    classes: Path | None,
+    store: str,
+    classes: str | None,
     skip_bad: bool,
     overwrite: bool,
+    append: bool,
+    compress: bool,
+    part: tuple[int, int] | None,
+    ray: bool,
     workers: int,
-    **options: Any,
+    **flags: Any,
 ) -> None:
     """Convert a dataset to a store.
 
     SRC is a folder of images (by class, flat, with masks, or YOLO), npz or npy files, a CSV, TSV
-    or JSON Lines table, or WebDataset shards.
+    or JSON Lines table, or WebDataset shards. STORE is a path or a URL such as s3://bucket/name.
+
+    If it is killed or interrupted, run the same command again, and it goes on where it stopped.
     """
-    if src.resolve() in store.resolve().parents:
+    _check_flags(src, store, click.get_current_context().params)
+    location = absolute(store)
+    mode: Mode = "append" if append else "overwrite" if overwrite else "new"
+    if ray:  # The nodes have other working folders, and their CPUs are not this machine's.
+        src, flags["root"] = src.absolute(), flags["root"] and flags["root"].absolute()
+        if click.get_current_context().get_parameter_source("workers") is ParameterSource.DEFAULT:
+            workers = 1
+    ignore_warnings()
+    with enough_descriptors(workers), ExitStack() as stack:
+        # Listing a large input takes long, so whatever else can be refused comes first.
+        if part:
+            mode = stack.enter_context(mode_for_slice(location, mode, part[0]))
+        workspace = workspace_for(src, flags["split"], location, mode) if ray else None
+        check_destination(location, mode)
+        recoder = Recoder(flags["tile"], flags["max_side"], flags["quality"])
+        if ray:
+            stack.enter_context(connected_to_ray())
+        existing = open_store(location).manifest if append and store_exists(location) else None
+        options = PackOptions(
+            classes=read_classes(classes) if classes else None,
+            store_classes=existing.classes if existing else (),
+            **flags,
+        )
+        layout, source = detect_source(src, options)
+        if existing:
+            match_classes(source, existing, options)
+        click.echo(f"Packing {src} as {source.description} (--layout {layout})")
+        for note in source.notes:
+            click.echo(note)
+        job = PackJob(src, layout, source, options, skip_bad, compress, existing)
+        if workspace:
+            outcome = pack_on_ray(job, location, mode, workspace, workers, click.echo)
+        else:
+            outcome = pack_here(job, location, mode, part, workers, click.echo)
+    _report(job, recoder, outcome, store, part)
+
+
+def _check_flags(src: Path, store: str, flags: dict[str, Any]) -> None:
+    """Refuse options that contradict each other."""
+    if not is_url(store) and src.resolve() in Path(store).resolve().parents:
         raise click.ClickException(
             f"{store} is inside {src}, where it would pass for data. Put the store beside it."
         )
-    if options["native"] and (options["max_side"] or options["quality"]):
+    if flags["native"] and (flags["max_side"] or flags["quality"]):
         raise click.UsageError("re-encoding as JPEG would lose what --native keeps. See --tile.")
-    check_destination(store, "overwrite" if overwrite else "new")
-    recoder = Recoder(options["tile"], options["max_side"], options["quality"])
-    warnings.simplefilter("ignore", Image.DecompressionBombWarning)
-    # Pillow's other warnings are about metadata, and do not say which file they mean.
-    warnings.filterwarnings("ignore", module="PIL")
-    with enough_descriptors(workers):
-        layout, source = detect_source(
-            src, PackOptions(classes=read_classes(classes) if classes else None, **options)
+    if flags["append"] and flags["overwrite"]:
+        raise click.UsageError("pass --append or --overwrite, and not both")
+    if flags["part"] and flags["ray"]:
+        raise click.UsageError("--ray makes the slices itself, so it takes no --part")
+    if flags["part"] and flags["append"]:
+        raise click.UsageError(
+            "slices would be appended in the order in which they finish. Pack each to a store of "
+            "its own, and add them with `zmqloader merge --append`."
         )
-        click.echo(f"Packing {src} as {source.description} (--layout {layout})")
-        while source.notes:
-            click.echo(source.notes.pop(0))
-        with progress_bar(source.count) as progress:
 
-            def advance() -> None:
-                progress.total = source.count
-                progress.update()
 
-            manifest, skipped = pack_source(
-                source,
-                store,
-                recoder,
-                workers=workers,
-                skip_bad=skip_bad,
-                overwrite=overwrite,
-                advance=advance,
-            )
-    for line in skipped:
+def _report(
+    job: PackJob, recoder: Recoder, outcome: Outcome, store: str, part: tuple[int, int] | None
+) -> None:
+    """Print what was skipped, what was changed, and what was written."""
+    manifest, tally, repeated = outcome
+    for line in tally.bad:
         click.echo(f"Skipped {line}", err=True)
-    for note in (*source.notes, *recoder.summary()):
+    notes = [*job.source.summary(tally.counts), *recoder.summary(tally.counts)]
+    for note in notes + (describe_changes(job.existing, manifest) if job.existing else []):
         click.echo(note)
-    left_out = f", leaving out {len(skipped):,}" if skipped else ""
-    click.echo(f"Wrote {manifest.count:,} samples to {store}{left_out}")
+    count = tally.seen - len(tally.bad)
+    left_out = f", leaving out {len(tally.bad):,}" if tally.bad else ""
+    if repeated:
+        click.echo(f"Added nothing, because {store} has these {count:,} samples already")
+    elif manifest.count > count:
+        click.echo(f"Added {count:,} samples to {store}{left_out}. It now has {manifest.count:,}")
+    else:
+        which = f" as slice {part[0]}/{part[1]}" if part else ""
+        click.echo(f"Wrote {count:,} samples to {store}{which}{left_out}")

@@ -4,8 +4,11 @@
 - `layout.py` says what a layout must provide, and `sources/` has one module for each layout.
 - `folder.py` describes an input folder to the layouts, and `refusals.py` has their shared errors.
 - `source.py` has the types that connect the command, the layouts and the driver.
-- `driver.py` loads a layout's samples and writes the store.
+- `job.py` holds an opened input with its options. `local.py` packs it here, and `cluster/` on Ray.
+- `driver.py` loads a range of samples and writes them, and `tally.py` counts what it has read.
+- `identity.py` tells whether two packs have the same input.
+- `appending.py` fits an input to the store to which it is appended.
 - `recode.py` tiles, shrinks and re-encodes images.
-- `from_python.py` packs samples that come from Python code, and needs no layout.
+- `from_python.py` packs samples that come from Python code, with the help of `objects/`.
 - `files/` reads the input files, and `tables/` reads CSV, TSV and JSON Lines.
 """

@@ -75,7 +75,11 @@ def _choose_layout(found: Folder | Path, options: PackOptions) -> Layout:
 def _check_options(layout: Layout, options: PackOptions) -> None:
     """Refuse an option that the layout would silently ignore."""
     for option in dataclasses.fields(options):
-        if getattr(options, option.name) and option.name not in {"layout", *layout.options}:
+        if getattr(options, option.name) and option.name not in {
+            "layout",
+            "store_classes",
+            *layout.options,
+        }:
             flag = option.name.replace("_", "-")
             raise StoreError(f"--{flag} does not apply to the layout {layout.name}")
 

@@ -4,20 +4,21 @@ import os
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from contextlib import closing
 from typing import Any
 
 import numpy as np
 
 from zmqloader._base import descriptors
 from zmqloader._base.errors import StoreError
-from zmqloader._pack.files.images import checked_image
-from zmqloader._pack.files.tree import read_file
+from zmqloader._pack.objects.encoder import SampleEncoder
+from zmqloader._pack.objects.processes import encode_in_processes
 from zmqloader._pack.progress import progress_bar
 from zmqloader._pack.recode import Recoder
-from zmqloader._pack.source import BadFile, PackOptions, enough_descriptors
-from zmqloader._store.records import Form, encode_sample
-from zmqloader._store.values import Unstorable
+from zmqloader._pack.source import enough_descriptors
+from zmqloader._store.folders import absolute
+from zmqloader._store.store import open_store, store_exists
+from zmqloader._store.writing.destination import Mode
 from zmqloader._store.writing.writer import Writer
 
 
@@ -30,8 +31,11 @@ class StoreWriter:
         fields: names for the items of a tuple, so that it is read as a dict.
         images, masks: the fields that hold an image file's bytes or path. They are checked and
             stored as they are, and decoded when read.
-        classes: the class names, by label.
+        classes: the class names, by label. With `append`, they are matched with the store's by
+            name, and without them the labels are the store's own.
         overwrite: replace a store that is at `path`.
+        append: add the samples to the store at `path`, or make it if there is none.
+        compress: compress the samples with zstd.
         tile, max_side, quality: for those files, as in `zmqloader pack`.
     """
 
@@ -44,6 +48,8 @@ class StoreWriter:
         masks: Sequence[str] = (),
         classes: Sequence[str] = (),
         overwrite: bool = False,
+        append: bool = False,
+        compress: bool = False,
         tile: bool = False,
         max_side: int | None = None,
         quality: int | None = None,
@@ -56,32 +62,30 @@ class StoreWriter:
             raise ValueError("fields has a name twice")
         if (tile or max_side or quality) and not images:
             raise ValueError("tile, max_side and quality apply to the fields named in images=")
-        self._recode = Recoder(tile, max_side, quality)
-        self._fields = fields
-        self._is_mask = dict.fromkeys(images, False) | dict.fromkeys(masks, True)
+        if append and overwrite:
+            raise ValueError("pass append or overwrite, and not both")
+        self._encode = SampleEncoder(fields, images, masks, Recoder(tile, max_side, quality))
+        mode: Mode = "append" if append else "overwrite" if overwrite else "new"
+        own_classes = list(map(str, classes)) or (None if append else [])
+        location = absolute(path)
         with enough_descriptors(1):
-            self._writer = Writer(
-                Path(path), list(map(str, classes)), "overwrite" if overwrite else "new"
-            )
+            has_samples = append and store_exists(location)
+            self._first = open_store(location).manifest.count if has_samples else 0
+            self._writer = Writer(location, own_classes, mode, compress=compress)
         self._finished = False
 
     def write(self, sample: Any, source: str | os.PathLike[str] | None = None) -> None:
         """Add a dict, a tuple or one value. If it is refused, you can go on with the next.
 
-        `StoreDataset.source` will return `source` for this sample. The default is its index.
+        `StoreDataset.source` will return `source` for this sample. The default is its index in the
+        whole store.
         """
         if self._writer.closed:
             raise StoreError("this StoreWriter is closed")
-        name = str(self._writer.count) if source is None else os.fspath(source)
-        try:
-            fields, form = self._split_into_fields(sample)
-            for field, is_mask in self._is_mask.items():
-                fields[field] = _checked_file(field, fields, is_mask)
-            encoded = encode_sample(name, self._recode(fields), form)
-        except (BadFile, Unstorable) as error:
-            advice = f". {descriptors.advice()}" if descriptors.caused(error) else ""
-            raise StoreError(f"cannot store sample {name}: {error}{advice}") from None
-        self._writer.append(encoded)
+        index = self._first + self._writer.count
+        self._writer.append(
+            self._encode(sample, str(index) if source is None else os.fspath(source))
+        )
 
     def close(self) -> None:
         """Complete the store."""
@@ -100,44 +104,6 @@ class StoreWriter:
         else:
             self._writer.abort()
 
-    def _split_into_fields(self, sample: Any) -> tuple[dict[str, Any], Form]:
-        """Return the sample's values by field name, and the form in which to read it back."""
-        if isinstance(sample, Mapping):
-            if self._fields:
-                raise Unstorable("it is a dict, and fields= names the items of a tuple")
-            if not all(isinstance(name, str) for name in sample):
-                return {"0": sample}, "value"
-            return {str(name): value for name, value in sample.items()}, "dict"
-        # A list is a sample's fields only if they have been named, as it may be a row of numbers.
-        is_several = isinstance(sample, tuple) or (isinstance(sample, list) and self._fields)
-        items = list(sample) if is_several else [sample]
-        if self._fields:
-            if len(items) != len(self._fields):
-                raise Unstorable(f"it has {len(items)} items for {len(self._fields)} fields")
-            return dict(zip(self._fields, items, strict=True)), "dict"
-        names = getattr(sample, "_fields", None) if is_several else None
-        names = names or [str(position) for position in range(len(items))]
-        return dict(zip(names, items, strict=True)), "tuple" if is_several else "value"
-
-
-def _is_list_of_names(names: Any) -> bool:
-    ordered = isinstance(names, Sequence | np.ndarray) and not isinstance(names, str)
-    return ordered and all(isinstance(name, str) for name in names)
-
-
-def _checked_file(field: str, fields: dict[str, Any], is_mask: bool) -> Any:
-    """Return the image that the field gives as bytes or as a path, after checking it."""
-    value = fields.get(field)
-    if not isinstance(value, bytes | str | os.PathLike):
-        raise Unstorable(f"it has no field {field!r} with an image file's bytes or path")
-    try:
-        return checked_image(
-            value if isinstance(value, bytes) else read_file(value), PackOptions(), is_mask
-        )
-    except BadFile as error:
-        what = "" if isinstance(value, bytes) else f", {value}"
-        raise Unstorable(f"the field {field!r}{what}: {error}") from None
-
 
 def pack(
     data: Any,
@@ -148,15 +114,19 @@ def pack(
     masks: Sequence[str] = (),
     classes: Sequence[str] | None = None,
     overwrite: bool = False,
+    append: bool = False,
+    compress: bool = False,
     tile: bool = False,
     max_side: int | None = None,
     quality: int | None = None,
     workers: int = 1,
+    processes: int = 0,
 ) -> None:
-    """Write every sample of a Dataset or an iterable to a new store.
+    """Write every sample of a Dataset or an iterable to a store.
 
     It takes StoreWriter's arguments. `classes` defaults to the dataset's own `classes`.
     With `workers` above 1, that many threads call a map-style dataset's `__getitem__`.
+    With `processes`, that many processes do, which is faster for a dataset that holds the GIL.
     """
     if isinstance(data, str | bytes | os.PathLike | Mapping):
         raise TypeError(
@@ -167,15 +137,32 @@ def pack(
         own = getattr(data, "classes", None)
         classes = own if own is not None and _is_list_of_names(own) else ()
     total = _length_if_indexed(data)
-    samples = data if total is None else _read_ahead(data, total, workers)
+    if type(processes) is not int or processes < 0:
+        raise ValueError(f"processes must be a whole number, not {processes!r}")
+    if processes and workers > 1:
+        raise ValueError("pass workers for threads or processes for processes, and not both")
+    if processes and total is None:
+        raise ValueError("processes needs a dataset with __len__ and __getitem__, not an iterable")
     writer = StoreWriter(
         path, fields=fields, images=images, masks=masks, classes=classes, overwrite=overwrite,
-        tile=tile, max_side=max_side, quality=quality,
+        append=append, compress=compress, tile=tile, max_side=max_side, quality=quality,
     )  # fmt: skip
     with writer, descriptors.explained(StoreError), progress_bar(total) as progress:
-        for sample in samples:
-            writer.write(sample)
-            progress.update()
+        if processes and total:
+            encoded = encode_in_processes(data, total, writer._encode, writer._first, processes)
+            with closing(encoded):
+                for sample in encoded:
+                    writer._writer.append(sample)
+                    progress.update()
+        else:
+            for sample in data if total is None else _read_ahead(data, total, workers):
+                writer.write(sample)
+                progress.update()
+
+
+def _is_list_of_names(names: Any) -> bool:
+    ordered = isinstance(names, Sequence | np.ndarray) and not isinstance(names, str)
+    return ordered and all(isinstance(name, str) for name in names)
 
 
 def _length_if_indexed(data: Any) -> int | None:

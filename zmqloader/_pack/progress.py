@@ -18,7 +18,15 @@ class _Bar(tqdm):  # type: ignore[type-arg]
 _Bar.set_lock(threading.RLock())  # tqdm's own lock is a semaphore in /dev/shm
 
 
-def progress_bar(total: int | None) -> "tqdm[NoReturn]":
+def progress_bar(total: int | None, done: int = 0, shown: bool = True) -> "tqdm[NoReturn]":
     """Return a bar. In a log it is written every few seconds, and a short command writes none."""
     seconds = 0.1 if sys.stderr and sys.stderr.isatty() else _LOG_SECONDS
-    return _Bar(total=total, unit=" samples", leave=False, mininterval=seconds, delay=seconds)
+    return _Bar(
+        total=total,
+        unit=" samples",
+        leave=False,
+        mininterval=seconds,
+        delay=seconds,
+        initial=done,
+        disable=not shown,
+    )

@@ -8,7 +8,6 @@ import io
 import logging
 import shutil
 import subprocess
-import threading
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from itertools import pairwise
@@ -40,10 +39,14 @@ LONGEST_JPEG_SIDE = 65_500
 MOST_GROWTH = 0.029  # the fraction by which lossless tiling may enlarge a file
 _NARROWEST_TILE = 24  # in pixels; narrower tiles need more markers, which slow the decoder
 _FEWEST_MARKER_BYTES = 3
+_COUNTED = "images", "recoded images", "bytes before", "bytes after"
 
 
 class Recoder:
-    """A Recoder tiles, shrinks or re-encodes a sample's images. Any thread may call it."""
+    """A Recoder tiles, shrinks or re-encodes a sample's images. Any thread may call it.
+
+    The caller keeps the counts for the summary, as it may not write every sample that it loads.
+    """
 
     def __init__(self, tile: bool, max_side: int | None, quality: int | None) -> None:
         for name, value, most in (
@@ -56,18 +59,17 @@ class Recoder:
                 raise StoreError(f"{name} must be a whole number from 1 to {most:,}, not {value!r}")
         self._max_side = max_side
         self._quality = int(quality or DEFAULT_QUALITY) if quality or max_side else None
-        self._jpegtran = find_jpegtran() if tile and not self._quality else None
-        self._counts: Counter[str] = Counter()
-        self._warned_fields: set[str] = set()
-        self._lock = threading.Lock()
+        self.jpegtran = find_jpegtran() if tile and not self._quality else None
+        self._warned_fields: dict[str, object] = {}
 
-    def __call__(self, sample: Mapping[str, Any]) -> Mapping[str, Any]:
-        if not (self._quality or self._jpegtran):
+    def __call__(self, sample: Mapping[str, Any], counts: dict[str, int]) -> Mapping[str, Any]:
+        """Return the changed sample, and add what was done to `counts`."""
+        if not (self._quality or self.jpegtran):
             return sample
         changed, shrunk = dict(sample), set()
         for name, value in sample.items():
             if isinstance(value, EncodedImage):
-                changed[name] = self._recode(value)
+                changed[name] = self._recode(value, counts)
                 if (
                     self._max_side
                     and max(size := sizes_of(value.data)[value.exif]) > self._max_side
@@ -78,13 +80,11 @@ class Recoder:
                 changed[name] = self._shrink_with_image(name, value, shrunk)
         return changed
 
-    def summary(self) -> list[str]:
+    def summary(self, counts: Counter[str]) -> list[str]:
         """Return the lines that tell the user what was done to the images."""
-        if not (self._quality or self._jpegtran):
+        if not (self._quality or self.jpegtran):
             return []
-        count, done, before, after = map(
-            self._counts.__getitem__, ("all", "done", "before", "after")
-        )
+        count, done, before, after = (counts[name] for name in _COUNTED)
         if not count:
             return ["Warning: there was no image to tile or re-encode"]
         growth = f"The images' size changed by {after / before - 1:+.1%}"
@@ -105,29 +105,24 @@ class Recoder:
         if isinstance(value, np.ndarray) and shape[1::-1] in shrunk and shape[2:] in ((), (1,)):
             return self._shrink_mask(value)
         if any(pair[::-1] in shrunk for pair in pairwise(shape)):
-            with self._lock:
-                is_first, self._warned_fields = (
-                    name not in self._warned_fields,
-                    self._warned_fields | {name},
-                )
-            if is_first:
+            mark = object()
+            if self._warned_fields.setdefault(name, mark) is mark:  # only one thread gets its own
                 logger.warning(
                     "Warning: the field %r has an image's size, but is not shrunk with it", name
                 )
         return value
 
-    def _recode(self, image: EncodedImage) -> EncodedImage:
+    def _recode(self, image: EncodedImage, counts: dict[str, int]) -> EncodedImage:
         if image.kind == "mask":
             return self._shrink_mask_file(image) if self._max_side else image
-        if self._jpegtran is None:
+        if self.jpegtran is None:
             data: bytes | None = self._encode(image.data)
         else:
             jpeg = Jpeg.parse(image.data)
-            data = tile_losslessly(jpeg, self._jpegtran) if jpeg else None
-        with self._lock:
-            self._counts.update(
-                all=1, done=bool(data), before=len(image.data), after=len(data or image.data)
-            )
+            data = tile_losslessly(jpeg, self.jpegtran) if jpeg else None
+        amounts = 1, bool(data), len(image.data), len(data or image.data)
+        for name, amount in zip(_COUNTED, amounts, strict=True):
+            counts[name] = counts.get(name, 0) + amount
         return image._replace(data=data or image.data)
 
     def _encode(self, data: bytes) -> bytes:

@@ -1,8 +1,12 @@
 """This module has what every layout is given, and what every layout hands to the driver."""
 
+import bisect
+import os
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
@@ -39,6 +43,8 @@ class PackOptions:
     tile: bool = False
     max_side: int | None = None
     quality: int | None = None
+    # This is no flag. With --append, it names the labels of an input that has no classes.
+    store_classes: Sequence[str] = ()
 
 
 class PendingSample(NamedTuple):
@@ -52,6 +58,8 @@ class PendingSample(NamedTuple):
     load: Callable[[], Mapping[str, Any]]
     where: str = ""  # the place to name in messages, if it is not `source`
     size: int = 0  # the bytes that have already been read into memory for it
+    position: int | None = None  # needed only if the source is not counted
+    counts: Mapping[str, int] | None = None  # added up for the source's `summary`
 
     @classmethod
     def bad(cls, source: str, reason: str) -> "PendingSample":
@@ -65,15 +73,76 @@ class PendingSample(NamedTuple):
 
 @dataclass
 class PackSource:
-    """A PackSource is an opened input: its samples, its classes, and what to tell the user."""
+    """A PackSource is an opened input: its samples, its classes, and what to tell the user.
+
+    Each sample has a position, which is usually its number. A slice or a resumed pack asks for a
+    range of positions, and the samples outside it must not be read.
+    """
 
     description: str  # completes the line "Packing SRC as ..."
-    count: int | None  # an estimate, which `samples` may improve while it runs
-    samples: Callable[[Path], Iterable[PendingSample]]  # takes a folder for temporary files
+    length: int  # the number of positions
+    # This takes a range of positions, and a folder for temporary files.
+    samples: Callable[[range, Path], Iterable[PendingSample]]
+    # This gives the path of every file from which the samples at these positions are read.
+    # The range may have a step.
+    paths: Callable[[range], Iterable[str]]
     classes: Sequence[str] = ()
-    notes: list[str] = field(default_factory=list)  # printed before packing, or after if added late
+    notes: list[str] = field(default_factory=list)  # printed before packing
     threaded: bool = True  # whether loading a sample takes long enough to be worth a thread
     files_used: Sequence[str] | None = None  # if given, a folder's other files are reported
+    # This has whatever else decides the samples, such as a schema that another file gave.
+    # Its repr must be the same on every machine.
+    schema: object = None
+    # A source that cannot count its samples in advance spaces their positions as it likes.
+    is_counted: bool = True
+    cuts: Sequence[int] = ()  # the positions, in order, at which a slice had best begin
+    summary: Callable[[Counter[str]], list[str]] = lambda _counts: []  # printed after packing
+
+    def span_of_slice(self, number: int, count: int) -> range:
+        """Return the positions of one of `count` slices, which have about the same length."""
+        return range(self._start_of_slice(number, count), self._start_of_slice(number + 1, count))
+
+    def _start_of_slice(self, number: int, count: int) -> int:
+        even = number * self.length // count
+        after = bisect.bisect(self.cuts, even)
+        near = self.cuts[max(0, after - 1) : after + 1]
+        nearest = min(near, key=lambda cut: abs(cut - even), default=even)
+        return nearest if abs(nearest - even) <= self.length // (4 * count) else even
+
+    @classmethod
+    def of_files(
+        cls,
+        description: str,
+        root: Path,
+        names: Sequence[str],
+        load: Callable[[int], Mapping[str, Any]],
+        companions: Callable[[int], Iterable[str]] = lambda _position: (),
+    ) -> "PackSource":
+        """Return a source with one sample for each of the files `names` in `root`.
+
+        `load` and `companions` take a position in `names`. The latter names any other files that
+        the former reads.
+        """
+
+        def samples(span: range, _scratch: Path) -> Iterator[PendingSample]:
+            return (PendingSample(names[at], partial(load, at)) for at in span)
+
+        def paths(span: range) -> Iterator[str]:
+            return (os.path.join(root, n) for at in span for n in (names[at], *companions(at)))
+
+        return cls(description, len(names), samples, paths, files_used=names)
+
+
+def overlaps(span: range, lengths: Iterable[int]) -> Iterator[tuple[int, int, range]]:
+    """Find the pieces that a range touches, if pieces of these lengths lie end to end.
+
+    Yield each one's number, its first position, and the range within it, counted from there.
+    """
+    start = 0
+    for number, length in enumerate(lengths):
+        if within := range(max(0, span.start - start), min(length, span.stop - start)):
+            yield number, start, within
+        start += length
 
 
 @contextmanager

@@ -10,12 +10,13 @@ import math
 import os
 import pickle
 import shutil
+import struct
 import tempfile
 import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -30,6 +31,7 @@ from zmqloader._store.values import DEEPEST_NESTING
 _LONGEST_HEADER = 1 << 20
 _BLOCK_BYTES = 1 << 20
 _LARGEST_HELD = 32 << 20  # the most bytes of a Fortran-order array to hold in memory
+_ZIP_HEADER = struct.Struct("<26xHH")  # it ends with the lengths of the two fields that follow it
 SUFFIXES = "npz", "npy"
 _READ_ERRORS = (
     OSError, EOFError, ValueError, KeyError, SyntaxError, TypeError, RuntimeError,
@@ -46,6 +48,9 @@ class ArrayReader:
     fortran_order: bool
     dtype: np.dtype[Any]
     stream: IO[bytes]
+    # Unless it is compressed, the stream's bytes can also be read from this file, at this offset.
+    file: IO[bytes] | None = None
+    offset: int = 0
 
     @classmethod
     def open(cls, key: str, stream: IO[bytes]) -> "ArrayReader":
@@ -67,33 +72,50 @@ class ArrayReader:
         return (
             _without_object_arrays(self._unpickle())
             if self.dtype.hasobject
-            else self._read_next(self.shape)
+            else self._read_next(self.stream, self.shape)
         )
 
-    def rows(self, scratch: Path) -> Iterator[Any]:
-        """Yield the rows, reading a block at a time. `scratch` is a folder for temporary files."""
+    def rows(self, span: range, scratch: Path) -> Iterator[Any]:
+        """Yield these rows, a block at a time. `scratch` is a folder for temporary files."""
         step = max(1, _BLOCK_BYTES // max(1, self.size(1)))
+        # An npz file's checksum covers a whole array, so whoever takes the last row reads it all.
+        checks_all = self.stream is not self.file and span.stop == self.shape[0]
+        file = None if checks_all else self.file
+        start = self.offset + self.stream.tell()
         if self.dtype.hasobject:
-            yield from map(_without_object_arrays, self._unpickle())
+            yield from map(_without_object_arrays, self._unpickle()[span.start : span.stop])
         elif not self.fortran_order:
-            for start in range(0, self.shape[0], step):
-                yield from self._read_next((min(step, self.shape[0] - start), *self.shape[1:]))
+            for row in () if file else range(0, span.start, step):
+                self._read_rows(self.stream, min(step, span.start - row))
+            for row in span[::step]:
+                if file:
+                    file.seek(start + row * self.size(1))
+                yield from self._read_rows(file or self.stream, min(step, span.stop - row))
         elif self.size() <= _LARGEST_HELD:
-            yield from self._read_next(self.shape)
-        else:  # each row is scattered over the whole array, so copy the array to disk first
+            yield from self.read()[span.start : span.stop]
+        elif file:
+            yield from self._scattered_rows(file, start, span)
+        else:
             with tempfile.TemporaryFile(dir=scratch) as copy:
                 shutil.copyfileobj(self.stream, copy)
-                if copy.tell() < self.size():
-                    raise BadFile(f"the array {self.key!r} is cut short")
                 copy.flush()
-                whole = np.memmap(copy, self.dtype, "r", shape=self.shape, order="F")
-                step = max(1, _LARGEST_HELD // self.size(1))
-                for start in range(0, self.shape[0], step):
-                    yield from np.array(whole[start : start + step], order="C")
+                yield from self._scattered_rows(copy, 0, span)
 
-    def _read_next(self, shape: tuple[int, ...]) -> Any:
+    def _scattered_rows(self, file: IO[bytes], start: int, span: range) -> Iterator[Any]:
+        """Yield rows in Fortran order, each of which is spread over the whole array on disk."""
+        if os.fstat(file.fileno()).st_size - start < self.size():
+            raise BadFile(f"the array {self.key!r} is cut short")
+        whole = np.memmap(file, self.dtype, "r", start, self.shape, "F")
+        step = max(1, _LARGEST_HELD // self.size(1))
+        for row in span[::step]:
+            yield from np.array(whole[row : min(row + step, span.stop)], order="C")
+
+    def _read_rows(self, stream: IO[bytes], count: int) -> Any:
+        return self._read_next(stream, (count, *self.shape[1:]))
+
+    def _read_next(self, stream: IO[bytes], shape: tuple[int, ...]) -> Any:
         size = math.prod(shape) * self.dtype.itemsize
-        data = self.stream.read(size)
+        data = stream.read(size)
         if len(data) < size:
             raise BadFile(f"the array {self.key!r} is cut short")
         return np.ndarray(shape, self.dtype, data, order="F" if self.fortran_order else "C")
@@ -172,20 +194,37 @@ def open_arrays(
             is_lone = file.read(6) == b"\x93NUMPY"
             file.seek(0)
             if is_lone:
-                yield select_keys({lone_key: ArrayReader.open(lone_key, file)}, keys, "array")
+                reader = replace(ArrayReader.open(lone_key, file), file=file)
+                yield select_keys({lone_key: reader}, keys, "array")
                 return
             archive = opened.enter_context(zipfile.ZipFile(file))
             present = {name[:-4]: name for name in archive.namelist() if name.endswith(".npy")}
             if not present:
                 raise BadFile("it holds no arrays")
             yield {
-                field: ArrayReader.open(name[:-4], opened.enter_context(archive.open(name)))
+                field: _open_member(file, archive, name, opened)
                 for field, name in select_keys(present, keys, "array").items()
             }
     except _READ_ERRORS as error:
         if isinstance(error, StoreError) or getattr(error, "errno", None) == errno.ENOSPC:
             raise
         raise BadFile(f"not a readable npz or npy file ({error})") from None
+
+
+def _open_member(
+    file: IO[bytes], archive: zipfile.ZipFile, name: str, opened: ExitStack
+) -> ArrayReader:
+    """Open one array of an npz file.
+
+    It finds the member's place itself, because zipfile seeks by reading everything in between.
+    """
+    reader = ArrayReader.open(name[:-4], opened.enter_context(archive.open(name)))
+    member = archive.getinfo(name)
+    if member.compress_type != zipfile.ZIP_STORED:
+        return reader
+    file.seek(member.header_offset)
+    lengths = _ZIP_HEADER.unpack(file.read(_ZIP_HEADER.size))
+    return replace(reader, file=file, offset=file.tell() + sum(lengths))
 
 
 def load_arrays(file: str | IO[bytes], keys: Keys | None, options: PackOptions) -> dict[str, Any]:

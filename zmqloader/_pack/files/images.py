@@ -4,6 +4,7 @@ import functools
 import logging
 import os
 import re
+import warnings
 from contextlib import suppress
 
 from PIL import Image, UnidentifiedImageError
@@ -48,6 +49,12 @@ MASK_NAMES = re.compile(
 MASK_WORD = re.compile(
     r"(?<![a-z])(mask|seg|segmentation|label|annotation|gt|trimap)s?(?![a-z])", re.I
 )
+
+
+def ignore_warnings() -> None:
+    """Silence Pillow, whose warnings are about size or metadata and do not name the file."""
+    warnings.simplefilter("ignore", Image.DecompressionBombWarning)
+    warnings.filterwarnings("ignore", module="PIL")
 
 
 def looks_like_image(data: bytes) -> bool:

@@ -16,7 +16,7 @@ from zmqloader._base.errors import StoreError
 from zmqloader._pack.files.text import read_lines
 from zmqloader._pack.files.tree import Tree, is_hidden, suffix_of
 from zmqloader._pack.source import some
-from zmqloader._store.folders import ROOT_FILE
+from zmqloader._store.folders import ROOT_FILE, absolute, is_url
 from zmqloader._store.store import open_store
 
 _SPLIT_WORD = r"train(?:val|ing)?|val(?:id(?:ation)?)?|test(?:ing)?|dev|eval"
@@ -31,14 +31,15 @@ _TAG = re.compile(
 )
 
 
-def read_classes(path: Path) -> list[str]:
+def read_classes(location: str) -> list[str]:
     """Read --classes: a store, a folder of class folders, or a file with a name on each line."""
-    if (path / ROOT_FILE).exists():
-        classes = open_store(str(path)).manifest.classes
+    path = Path(location)
+    if is_url(location) or (path / ROOT_FILE).exists():
+        classes = open_store(absolute(location)).manifest.classes
     else:
         classes = folders_in(path) if path.is_dir() else read_lines(path)
     if not classes:
-        raise StoreError(f"{path} has no classes to reuse")
+        raise StoreError(f"{location} has no classes to reuse")
     return classes
 
 
@@ -52,6 +53,11 @@ def folders_in(path: Path) -> list[str]:
 def canonical(name: str) -> str:
     """Return the name in Unicode's NFC form, as macOS spells an accented letter with two codes."""
     return unicodedata.normalize("NFC", name)
+
+
+def simplified(name: str) -> str:
+    """Return a class's name without the differences that a typo makes: case, spacing, a dot."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split()).rstrip(".")
 
 
 def label_map(found: Iterable[str], classes: Sequence[str]) -> dict[str, int]:

@@ -2,9 +2,8 @@
 
 import os
 import re
-from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
+from typing import Any
 
 from zmqloader._base.errors import StoreError
 from zmqloader._pack.files.arrays import is_arrays, load_arrays
@@ -12,7 +11,7 @@ from zmqloader._pack.files.names import are_fields, split_in_name
 from zmqloader._pack.folder import Folder
 from zmqloader._pack.layout import ARRAY_OPTIONS, need_files
 from zmqloader._pack.refusals import ambiguity_error, refuse_splits
-from zmqloader._pack.source import PackOptions, PackSource, PendingSample, some
+from zmqloader._pack.source import PackOptions, PackSource, some
 
 _FIELD_NAMES = set("x y data image images img label labels mask masks input target".split())
 
@@ -44,13 +43,10 @@ class ArrayFilesLayout:
     def open(self, found: Folder | Path, options: PackOptions) -> PackSource:
         root, names = need_files(found, options, is_arrays, "npz or npy files")
 
-        def samples(_scratch: object) -> Iterator[PendingSample]:
-            for name in names:
-                yield PendingSample(
-                    name, partial(load_arrays, os.path.join(root, name), options.keys, options)
-                )
+        def load(position: int) -> dict[str, Any]:
+            return load_arrays(os.path.join(root, names[position]), options.keys, options)
 
-        source = PackSource("one npz or npy file per sample", len(names), samples, files_used=names)
+        source = PackSource.of_files("one npz or npy file per sample", root, names, load)
         if isinstance(found, Folder) and len(found.folders_of(names)) > 1:
             source.notes.append("To label each by its folder, pass --layout class-folders")
         return source

@@ -24,6 +24,7 @@ from zmqloader._pack.source import (
     PackOptions,
     PackSource,
     PendingSample,
+    overlaps,
     select_keys,
     some,
 )
@@ -64,25 +65,30 @@ def _are_all_alike(folder: Folder) -> bool:
 def _open_rows(root: Path, names: list[str], options: PackOptions) -> PackSource:
     """Read files such as x.npy and y.npy side by side as fields, and any others end to end."""
     groups = [names] if are_fields(names) else [[name] for name in names]
-    count = 0
+    lengths = []
     for group in groups:
         with _open_group(root, group, options, len(groups) == 1) as arrays:
-            count += _shared_length(root, group, list(arrays.values()))
+            lengths.append(_shared_length(root, group, list(arrays.values())))
             check_arrays(list(arrays.values()), options.allow_pickle, axis=1)
 
-    def samples(scratch: Path) -> Iterator[PendingSample]:
-        for group in groups:
+    def samples(span: range, scratch: Path) -> Iterator[PendingSample]:
+        for number, _, within in overlaps(span, lengths):
+            group = groups[number]
             with _open_group(root, group, options, len(groups) == 1) as arrays:
                 name = group[0] if len(group) == 1 else f"{next(iter(arrays.values())).key}.npy"
-                rows = zip(*(array.rows(scratch) for array in arrays.values()), strict=True)
-                for index, row in enumerate(rows):
+                rows = zip(*(a.rows(within, scratch) for a in arrays.values()), strict=True)
+                for index, row in zip(within, rows, strict=True):
                     yield PendingSample(
                         f"{name}[{index}]", dict(zip(arrays, row, strict=True)).copy
                     )
 
+    def paths(span: range) -> Iterator[str]:
+        return (str(root / n) for number, _, _ in overlaps(span, lengths) for n in groups[number])
+
     return PackSource(
-        f"the rows of {some(names)}", count, samples, threaded=False, files_used=names
-    )
+        f"the rows of {some(names)}", sum(lengths), samples, paths,
+        threaded=False, files_used=names, schema=lengths,
+    )  # fmt: skip
 
 
 @contextmanager

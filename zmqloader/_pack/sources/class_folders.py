@@ -2,8 +2,6 @@
 
 import re
 import shlex
-from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +21,7 @@ from zmqloader._pack.files.tree import Tree, read_file
 from zmqloader._pack.folder import Folder
 from zmqloader._pack.layout import ARRAY_OPTIONS, IMAGE_OPTIONS, need_folder
 from zmqloader._pack.refusals import ambiguity_error, refuse_labels_among_images, refuse_splits
-from zmqloader._pack.source import BadFile, PackOptions, PackSource, PendingSample, some
+from zmqloader._pack.source import BadFile, PackOptions, PackSource, some
 
 _MASKS_HINT = re.compile(r"mask|seg|annot|ground.?truth|label|(?<![a-z])gt", re.I)
 
@@ -95,19 +93,17 @@ def _open_classes(tree: Tree, names: list[str], options: PackOptions) -> PackSou
     classes = options.classes or tree.top_folders()
     labels = label_map(used, classes)
 
-    def samples(_scratch: object) -> Iterator[PendingSample]:
-        for name in names:
-            yield PendingSample(
-                name, partial(_load, tree.path(name), options, labels[tree.parts(name)[0]])
-            )
+    def load(position: int) -> dict[str, Any]:
+        name = names[position]
+        return _load(tree.path(name), options, labels[tree.parts(name)[0]])
 
     what = "arrays" if is_arrays(names[0]) else "images"
-    source = PackSource(f"{what} in {len(used):,} class folders", len(names), samples, classes)
-    source.files_used = names
+    source = PackSource.of_files(f"{what} in {len(used):,} class folders", tree.root, names, load)
+    source.classes = classes
     in_use = set(labels.values())
     if empty := [name for label, name in enumerate(classes) if label not in in_use]:
         source.notes.append(f"{len(empty):,} class(es) have a label but no sample: {some(empty)}")
-    if not options.classes:
+    if not options.classes and not options.store_classes:
         source.notes += _compare_with_training(tree, list(classes))
     return source
 

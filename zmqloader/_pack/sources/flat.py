@@ -1,7 +1,5 @@
 """This module has the layout `flat`, in which each image is a sample without a label."""
 
-from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +9,7 @@ from zmqloader._pack.files.tree import read_file
 from zmqloader._pack.folder import Folder
 from zmqloader._pack.layout import IMAGE_OPTIONS, need_folder
 from zmqloader._pack.refusals import refuse_labels_among_images
-from zmqloader._pack.source import PackOptions, PackSource, PendingSample
+from zmqloader._pack.source import PackOptions, PackSource
 
 
 class FlatLayout:
@@ -33,10 +31,10 @@ class FlatLayout:
         if not names:
             raise StoreError(f"there are no images in {folder.root}")
 
-        def samples(_scratch: object) -> Iterator[PendingSample]:
-            return (PendingSample(name, partial(_load, tree.path(name), options)) for name in names)
+        def load(position: int) -> dict[str, Any]:
+            return {"image": checked_image(read_file(tree.path(names[position])), options)}
 
-        return PackSource("images without labels", len(names), samples, files_used=names)
+        return PackSource.of_files("images without labels", tree.root, names, load)
 
 
 def _refuse_labels_beside(folder: Folder) -> None:
@@ -52,7 +50,3 @@ def _refuse_labels_beside(folder: Folder) -> None:
                 f"{folder.root} has labels beside it. For those, pack {images.parent}{split}. "
                 "For the images alone, pass --layout flat."
             )
-
-
-def _load(path: str, options: PackOptions) -> dict[str, Any]:
-    return {"image": checked_image(read_file(path), options)}

@@ -1,7 +1,6 @@
 """This module has the layout `masks`, which pairs each image with the masks of the same stem."""
 
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from zmqloader._pack.files.tree import Tree, read_file
 from zmqloader._pack.folder import Folder
 from zmqloader._pack.layout import ARRAY_OPTIONS, IMAGE_OPTIONS, need_folder
 from zmqloader._pack.refusals import refuse_splits_of_pairs
-from zmqloader._pack.source import BadFile, PackOptions, PackSource, PendingSample, some
+from zmqloader._pack.source import BadFile, PackOptions, PackSource, some
 
 
 class MasksLayout:
@@ -100,13 +99,13 @@ def _open_pairs(
             check_alignment(sample[image_field], sample[field])
         return sample
 
-    def samples(_scratch: object) -> Iterator[PendingSample]:
-        return (
-            PendingSample(name, partial(load, position)) for position, name in enumerate(images)
-        )
+    def masks_of(position: int) -> Iterator[str]:
+        return (name for matches in found.values() for name in matches[position])
 
     description = f"images in {image_folder}/ with masks in {'/, '.join(f for _, f in others)}/"
-    return PackSource(description, len(images), samples, options.classes or (), notes)
+    source = PackSource.of_files(description, tree.root, images, load, masks_of)
+    source.classes, source.notes = options.classes or (), notes
+    return source
 
 
 def _pair(stems: list[str], candidates: dict[str, str]) -> list[tuple[str, ...]]:

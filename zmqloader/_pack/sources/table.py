@@ -75,9 +75,18 @@ def _tables_that_name_images(folder: Folder) -> list[str]:
 def _open_table(path: Path, options: PackOptions) -> PackSource:
     plan = TablePlan(path, options)
 
-    def samples(_scratch: object) -> Iterator[PendingSample]:
-        return itertools.starmap(plan.pending_sample, enumerate(plan.rows()))
+    def samples(span: range, _scratch: object) -> Iterator[PendingSample]:
+        rows = itertools.islice(enumerate(plan.rows()), span.start, span.stop)
+        return itertools.starmap(plan.pending_sample, rows)
+
+    def paths(span: range) -> Iterator[str]:
+        yield str(path)
+        if plan.files:
+            for row in itertools.islice(plan.rows(), span.start, span.stop, span.step):
+                yield from plan.paths_in(row)
 
     notes = [*plan.table.notes, f"Fields: {plan.describe()}"]
-    threaded = bool(plan.files)
-    return PackSource(f"the table {path.name}", plan.count, samples, plan.classes, notes, threaded)
+    return PackSource(
+        f"the table {path.name}", plan.count, samples, paths, plan.classes, notes,
+        threaded=bool(plan.files), schema=plan.schema(),
+    )  # fmt: skip

@@ -5,8 +5,10 @@ gives the field's name and says how to decode the file.
 """
 
 import io
+import itertools
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
@@ -33,6 +35,7 @@ from zmqloader._pack.source import (
     PackOptions,
     PackSource,
     PendingSample,
+    overlaps,
     select_keys,
     some,
 )
@@ -41,6 +44,7 @@ from zmqloader._store.images import open_image
 _EXACT_VALUE_NAMES = re.compile("depth|instance|panoptic|semantic")
 _MOST_FRAMES = 1  # more numbered files than this, such as cat.1.jpg, are not one sample
 _LABELS = "cls", "cls2", "class", "label"
+_POSITIONS_PER_BYTE = 1024  # no compression fits this many samples into a byte
 
 
 class WebDatasetLayout:
@@ -66,31 +70,56 @@ class WebDatasetLayout:
 
 
 def _open_shards(root: Path, names: list[str], options: PackOptions) -> PackSource:
-    """Read the shards in turn. The count is estimated from the shards that were read so far."""
+    """Read the shards in turn.
 
-    def samples(scratch: Path) -> Iterator[PendingSample]:
-        count, hidden, labelled = 0, 0, False
-        for done, name in enumerate(names, 1):
+    Counting the samples would mean reading every shard. So each shard gets positions in proportion
+    to its size, and its samples are spread evenly over those.
+    """
+    lengths = [_POSITIONS_PER_BYTE * max(1, _size_of(root / name)) for name in names]
+
+    def samples(span: range, scratch: Path) -> Iterator[PendingSample]:
+        for number, start, within in overlaps(span, lengths):
+            name = names[number]
             try:
                 with open_shard(root / name, scratch) as shard:
-                    groups, skipped = _group_by_sample(shard)
+                    groups, hidden = _group_by_sample(shard)
                     if not options.layout:
                         _refuse_folders(root / name, groups)
-                    labelled |= any(len(files) > 1 for files in groups.values())
-                    count, hidden = count + len(groups), hidden + skipped
-                    source.count = count * len(names) // done
-                    for key, files in groups.items():
-                        yield _pending_sample(f"{name}/{key}", shard, files, options)
+                    labelled = any(len(files) > 1 for files in groups.values())
+                    counts = {"shards": 1, "labelled shards": labelled, "hidden": hidden}
+                    for index, (key, files) in enumerate(groups.items()):
+                        if (place := index * lengths[number] // len(groups)) in within:
+                            sample = _pending_sample(f"{name}/{key}", shard, files, options)
+                            yield sample._replace(
+                                position=start + place, counts=None if index else counts
+                            )
             except BadFile as error:
-                yield PendingSample.bad(name, str(error))
-        if not labelled and len(names) > 1:
-            source.notes.append("Warning: each sample is one file. The shards' names are no labels")
-        if hidden:
-            source.notes.append(f"Skipped {hidden:,} hidden or system file(s) in the shards")
+                # Each slice reports it, because another may have been able to read its own share.
+                yield PendingSample.bad(name, str(error))._replace(position=start + within[-1])
 
-    source = PackSource(f"{len(names):,} WebDataset shard(s)", None, samples, options.classes or ())
-    source.files_used = names
-    return source
+    def paths(span: range) -> Iterator[str]:
+        return (str(root / names[number]) for number, _, _ in overlaps(span, lengths))
+
+    return PackSource(
+        f"{len(names):,} WebDataset shard(s)", sum(lengths), samples, paths, options.classes or (),
+        files_used=names, schema=lengths, is_counted=False, summary=_summary,
+        cuts=list(itertools.accumulate(lengths, initial=0)),
+    )  # fmt: skip
+
+
+def _size_of(path: Path) -> int:
+    with suppress(OSError):  # `open_shard` reports it
+        return path.stat().st_size
+    return 0
+
+
+def _summary(counts: Counter[str]) -> list[str]:
+    notes = []
+    if counts["shards"] > 1 and not counts["labelled shards"]:
+        notes.append("Warning: each sample is one file. The shards' names are no labels")
+    if counts["hidden"]:
+        notes.append(f"Skipped {counts['hidden']:,} hidden or system file(s) in the shards")
+    return notes
 
 
 def _group_by_sample(shard: Shard) -> tuple[dict[str, list[tuple[str, int]]], int]:
@@ -187,8 +216,8 @@ def _decode(kind: str, data: bytes, options: PackOptions) -> Any:
     if kind in _LABELS:
         text = data.decode("utf-8-sig").strip()
         if not text.removeprefix("-").isdecimal():
-            if options.classes and text in options.classes:
-                return options.classes.index(text)
+            if text in (classes := options.classes or options.store_classes):
+                return classes.index(text)
             raise BadFile(f"{text[:40]!r} is not a number. List the class names in --classes.")
         return int(text)
     if kind in ("txt", "text"):

@@ -4,7 +4,6 @@ import codecs
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,7 +18,7 @@ from zmqloader._pack.files.tree import Tree, read_file, suffix_of
 from zmqloader._pack.folder import Folder
 from zmqloader._pack.layout import IMAGE_OPTIONS, need_folder
 from zmqloader._pack.refusals import refuse_splits_of_pairs
-from zmqloader._pack.source import BadFile, PackOptions, PackSource, PendingSample, some
+from zmqloader._pack.source import BadFile, PackOptions, PackSource, some
 
 _NAME_FILES = "classes.txt", "obj.names", "classes.names"
 _OVERHANG = 0.1  # a box may stick out this far; coordinates in pixels would be far larger
@@ -86,12 +85,12 @@ def _open_pairs(
         with suppress(BadFile):
             schema = schema._replace(polygons="polygons" in _read_objects(tree, name, schema))
 
-    def load(image: str, text: str | None) -> dict[str, Any]:
-        checked = checked_image(read_file(tree.path(image)), options)
-        return {"image": checked, **_read_objects(tree, text, schema)}
+    def load(position: int) -> dict[str, Any]:
+        checked = checked_image(read_file(tree.path(images[position])), options)
+        return {"image": checked, **_read_objects(tree, paired[position], schema)}
 
-    def samples(_scratch: object) -> Iterator[PendingSample]:
-        return (PendingSample(i, partial(load, i, t)) for i, t in zip(images, paired, strict=True))
+    def text_of(position: int) -> Iterator[str]:
+        return filter(None, [paired[position]])
 
     notes = [
         "Taking long lines for polygons. Keypoints need `kpt_shape` in a YAML file"
@@ -100,7 +99,9 @@ def _open_pairs(
         notes.append(f"{len(bare):,} image(s) have no label file, so no objects: {some(bare)}")
     if spare := sorted(set(texts.values()).difference(paired)):
         notes.append(f"Ignoring {len(spare):,} label file(s) without an image: {some(spare)}")
-    return PackSource("YOLO images and labels", len(images), samples, schema.classes, notes)
+    source = PackSource.of_files("YOLO images and labels", tree.root, images, load, text_of)
+    source.classes, source.notes, source.schema = schema.classes, notes, schema
+    return source
 
 
 def _read_schema(tree: Tree, labels: str, options: PackOptions) -> _Schema:
@@ -115,7 +116,7 @@ def _read_schema(tree: Tree, labels: str, options: PackOptions) -> _Schema:
         if schemas:
             return schemas[0]._replace(classes=list(options.classes or schemas[0].classes))
     lists = (read_lines(p / name) for p in places for name in _NAME_FILES if (p / name).is_file())
-    return _Schema(list(options.classes or next(lists, [])), None)
+    return _Schema(list(options.classes or next(lists, ())), None)
 
 
 def _read_yaml(path: Path) -> _Schema | None:

@@ -3,16 +3,17 @@
 import itertools
 import math
 import re
-import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
 from zmqloader._base.errors import StoreError
 from zmqloader._pack.files.images import MASK_WORD, check_alignment, checked_image
-from zmqloader._pack.files.names import canonical, label_map
+from zmqloader._pack.files.names import canonical, label_map, simplified
 from zmqloader._pack.files.tree import read_file
 from zmqloader._pack.source import BadFile, PackOptions, PendingSample
 from zmqloader._pack.tables.columns import MISSING, Column, decimal_mark_of
@@ -76,6 +77,21 @@ class TablePlan:
             return f"{field} ({kind})" if field == name else f"{field} (from {name}, {kind})"
 
         return ", ".join(itertools.starmap(describe_field, self._fields.items()))
+
+    def schema(self) -> object:
+        """Return a hash of the table, and what was decided with the help of the files it names."""
+        digest = xxhash.xxh3_128()
+        with self._path.open("rb") as file:
+            while block := file.read(1 << 20):
+                digest.update(block)
+        kinds = {field: kind for field, (kind, _) in self._converters.items()}
+        files = {name: (column.has_images, column.implied) for name, column in self.files.items()}
+        return digest.hexdigest(), self._fields, kinds, files, self._marks
+
+    def paths_in(self, row: Row) -> Iterator[str]:
+        """Yield the path of each file that the row names, or "" if it is not there."""
+        for name, column in self.files.items():
+            yield found[1] if (found := column.find(row.cells.get(name))) else ""
 
     def pending_sample(self, number: int, row: Row) -> PendingSample:
         where = f"{self._path.name}, line {row.line}"
@@ -148,6 +164,7 @@ class TablePlan:
                         column.observe(cell, row.line)
         typed = {field: c for field, c in columns.items() if c.name not in self._text_columns}
         decimal = self._options.decimal or decimal_mark_of(typed.values())
+        self._marks = decimal, [column.marks for column in typed.values()]
         self._converters = dict.fromkeys(columns, ("text", str))
         for field, column in typed.items():
             self._converters[field] = column.converter(decimal, self.table.usual_decimal)
@@ -171,6 +188,8 @@ class TablePlan:
         if kind != "text":
             self._missing_labels = {name for name in names if name.lower() in MISSING}
             names -= self._missing_labels
+            if names and not given:
+                _refuse_numbers_as_names(self._path, self._options.store_classes)
         if not names or (kind != "text" and not names.issubset(given)):
             if given and not labels:
                 raise StoreError(f"--classes needs a `label`, and {self._path} has none")
@@ -228,17 +247,24 @@ def _is_empty(cell: Any) -> bool:
     return cell in (None, "") or (isinstance(cell, float) and math.isnan(cell))
 
 
+def _refuse_numbers_as_names(path: Path, store_classes: Sequence[str]) -> None:
+    """Refuse to append numeric labels to a store with classes such as 1, 10 and 2."""
+    for label, name in enumerate(store_classes):
+        if name.isdecimal() and name != str(label):
+            raise StoreError(
+                f"the store's class {name!r} has the label {label}, so the numbers in {path} may "
+                "be names or labels. If they are names, list them all in a file, and pass it as "
+                "--classes. If they are labels, pack the table from Python."
+            )
+
+
 def _refuse_similar_labels(path: Path, classes: list[str]) -> None:
     """Refuse labels that differ only in case, spacing or a final dot, which suggests a typo."""
     seen: dict[str, str] = {}
     for name in classes:
-        other = seen.setdefault(_simplified(name), name)
+        other = seen.setdefault(simplified(name), name)
         if other != name and len(name) > 1:  # "a" and "A" are likely to be two classes
             raise StoreError(
                 f"{path} has the labels {other!r} and {name!r}. Correct one. If they are two "
                 "classes, list all the classes in a file, and pass it as --classes."
             )
-
-
-def _simplified(label: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", label).casefold().split()).rstrip(".")
