@@ -16,7 +16,7 @@ from zmqloader._client.query import fetch_manifest
 from zmqloader._codec.buffers import Rows
 from zmqloader._store import catalog
 from zmqloader._store.folders import DEFAULT_CACHE, CacheSettings, absolute, is_url
-from zmqloader._store.read_ahead import ReadAhead
+from zmqloader._store.read_ahead import ReadAhead, RemoteStore
 from zmqloader._store.store import Store, open_store
 from zmqloader._store.values import EncodedImage
 from zmqloader.vision._crops import Crop
@@ -152,18 +152,26 @@ class StoreDataset:
     def __repr__(self) -> str:
         return f"<{type(self).__name__} of {len(self)} samples at {self._name}>"
 
-    def _zmqloader_batch(
-        self, indices: Sequence[Any], block_size: int, rows: Rows
-    ) -> Callable[[Any], Any]:
-        """Prefetch the records of a batch, and return the function that reads one of its samples.
+    def _zmqloader_reader(self) -> ReadAhead:
+        """Return what reads the records, which the loader tells of those that are to come."""
+        if self._read_ahead is None:
+            self._read_ahead = ReadAhead(self._open())
+        return self._read_ahead
+
+    def _zmqloader_remote(self) -> RemoteStore | None:
+        """Describe the store if it lies on a server."""
+        if is_url(self._path) and not self._remote:
+            with suppress(StoreError):  # Reading a sample will report it.
+                return self._zmqloader_reader().remote
+        return None
+
+    def _zmqloader_batch(self, rows: Rows) -> Callable[[Any], Any]:
+        """Return the function that reads one sample of a batch.
 
         The loader finds this method by its name. It is not `__getitems__`, because a wrapper that
         forwards unknown attributes to this dataset would forward that too, and the wrapper's own
         `__getitem__` would be skipped.
         """
-        with suppress(TypeError, IndexError, StoreError):  # Reading the sample will report it.
-            self._read_ahead = self._read_ahead or ReadAhead(self._open())
-            self._read_ahead.before_batch(list(map(self._checked_index, indices)), block_size)
         # Samples may be written directly into the batch only if no other code handles them first.
         if self.transform is None and type(self).__getitem__ is StoreDataset.__getitem__:
             return partial(self._read, rows)
@@ -171,7 +179,7 @@ class StoreDataset:
 
     def _read(self, rows: Rows | None, index: SupportsIndex) -> Any:
         """Return a decoded sample, before any transform. Crops write into `rows`, if given."""
-        form, values = self._open().read(self._checked_index(index), self._needed)
+        form, values = self._zmqloader_reader().read(self._checked_index(index), self._needed)
         for name, value in values.items():
             if isinstance(value, EncodedImage):
                 values[name] = value.for_decoder() if name in self._decoded else decode_image(value)

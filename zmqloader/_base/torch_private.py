@@ -5,6 +5,7 @@ and iterator also define the private methods that DataLoader and frameworks call
 """
 
 import sys
+import traceback
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -59,6 +60,12 @@ def base_iterator_class() -> type:
     from torch.utils.data.dataloader import _BaseDataLoaderIter
 
     return _BaseDataLoaderIter
+
+
+def is_called_by_torch_iterator() -> bool:
+    """Return True if one of torch's own iterators is asking its sampler for indices."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(frame.f_code.co_name == "_next_index" for frame in frames)
 
 
 def pin_batch(batch: Any) -> Any:

@@ -31,6 +31,7 @@ class JobConnection(Connection):
 
     workers = 0
     share = 0.0
+    idle = 0  # how many of its workers had no task at its last ping
     draining = False
     pieces_sent = 0
     has_ending_workers = False
@@ -93,8 +94,8 @@ class JobConnection(Connection):
                     self._opened, self.share = message, share
             case messages.Declined(number, reason):
                 self.declined = reason if number == self._open_number else self.declined
-            case messages.Ping(share) if 0 <= share <= self.workers:
-                self.share = share or self.share
+            case messages.Ping(share, idle) if 0 <= share <= self.workers:
+                self.share, self.idle = share or self.share, idle
                 self.send(messages.Pong(active))
             case messages.Ended():
                 self.has_ending_workers = False

@@ -15,7 +15,7 @@ from time import perf_counter
 from typing import Any
 
 from zmqloader._base import descriptors
-from zmqloader._base.errors import ZmqLoaderError
+from zmqloader._base.errors import StoreUnavailable, ZmqLoaderError
 from zmqloader._fetch.collate import Collator
 from zmqloader._fetch.finite import require_finite
 from zmqloader._fetch.job import Job, StreamPosition
@@ -23,7 +23,9 @@ from zmqloader._fetch.mismatches import name_mismatches
 from zmqloader._fetch.owned.seeder import Seeder
 from zmqloader._fetch.progress import Progress, Step, describe
 from zmqloader._fetch.seeding import BatchSeed, seed_for_collation
+from zmqloader._fetch.stores import StoreMap
 from zmqloader._fetch.stream.reader import EndOfStream, Stream
+from zmqloader._store.read_ahead import RemoteUse
 from zmqloader._wire.messages import Report
 
 _FLIP_A_TENSOR = "A tensor cannot be sliced with a negative step. Use torch.flip(tensor, dims)."
@@ -77,6 +79,7 @@ class Fetcher:
         self.stream = Stream(job, progress, worker_id)
         self.owned = None if job.seeding == "worker" else Seeder(job, worker_id is None)
         self._rows = collator.rows
+        self._stores = StoreMap(None if job.iterable else job.dataset)
         self._collate: Callable[[Any], Any] = collator if job.batched else collator.convert
         if job.collate_fn is not None:
             self._collate = job.collate_fn
@@ -140,6 +143,11 @@ class Fetcher:
 
     def _fetch(self, indices: Any) -> tuple[Any, Report]:
         job, started, self._steps = self._job, perf_counter(), []
+        fetching = RemoteUse.waited
+        if self._stores.has_stores:
+            self._progress.enter("loading", job.name_samples, indices)
+            each = indices if job.batched else [indices]
+            self._stores.before_batch(each, job.block_size, job.is_planned)
         if job.iterable:
             samples = self.stream.next_samples(self._checked)
         elif not job.batched:
@@ -168,7 +176,7 @@ class Fetcher:
         return batch, Report(
             self._worker_id, count, loaded - started, perf_counter() - loaded,
             *self._slowest, self._replaced, self.stream.save_if_due() if job.iterable else b"",
-            self.stream.has_run_out,
+            self.stream.has_run_out, RemoteUse.waited - fetching, RemoteUse.cache_limit,
         )  # fmt: skip
 
     def _load_each(self, load: Callable[[Any], Any], indices: Any) -> list[Any]:
@@ -196,8 +204,8 @@ class Fetcher:
         """
         try:
             return self._get_items(indices)
-        except Exception:
-            if self._job.substitutes is None:
+        except Exception as error:
+            if self._job.substitutes is None or _is_unavailable(error):
                 raise
         usable = list(indices)
         for position, index in enumerate(indices):
@@ -240,7 +248,7 @@ class Fetcher:
         job = self._job
         if job.substitutes is None or isinstance(error, MemoryError | _NotSamples):
             raise error
-        if descriptors.caused(error):  # The sample is not to blame.
+        if descriptors.caused(error) or _is_unavailable(error):  # The sample is not to blame.
             raise error
         indices = list(indices)
         seeds = self._sample_seeds
@@ -248,8 +256,12 @@ class Fetcher:
         for other in _substitute_indices(job.substitutes, indices, position, seed):
             self._progress.enter("loading", job.name_sample, other)
             self._seed_sample(position)
-            with suppress(Exception):
+            try:
                 sample = self._checked(load(other))
+            except Exception as later:
+                if _is_unavailable(later):  # Another attempt might get this substitute.
+                    raise
+            else:
                 self._replaced.append([job.name_sample(indices[position]), _summarize_error(error)])
                 return other, sample
         self._progress.enter(
@@ -282,6 +294,16 @@ def _substitute_indices(
         step = 1 + int.from_bytes(digest.digest(), "big") % (length - 1)
         with suppress(TypeError):
             yield (operator.index(indices[position]) + step) % length
+
+
+def _is_unavailable(error: BaseException) -> bool:
+    """Return True for StoreUnavailable, also if the user's code has raised another in its place."""
+    seen: list[BaseException] = []
+    cause: BaseException | None = error
+    while cause is not None and cause not in seen:
+        seen.append(cause)
+        cause = cause.__cause__ or cause.__context__
+    return any(isinstance(one, StoreUnavailable) for one in seen)
 
 
 def _summarize_error(error: Exception) -> str:

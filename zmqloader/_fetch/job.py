@@ -96,6 +96,7 @@ class Job:
     # of the same batch. Any other number: a sample whose index is below that number.
     substitutes: int | None
     block_size: int  # how many neighbouring samples this host will read soon after each other
+    is_planned: bool = False  # whether the trainer says what to fetch ahead from a server
 
     def name_samples(self, indices: Any) -> str:
         """Return the words for a batch's samples in a message."""
@@ -118,8 +119,7 @@ class Job:
     def reader(self, indices: Any, rows: Rows) -> Callable[[Any], Any]:
         """Return a function that reads one sample of this batch, given its index.
 
-        A StoreDataset is told all the indices first, so that it can read ahead and decode straight
-        into `rows`. That works through Subsets too.
+        A StoreDataset can decode straight into `rows`. That works through Subsets too.
         """
         dataset, subsets = self.dataset, []
         while _is_subset(dataset):
@@ -132,10 +132,9 @@ class Job:
             return index
 
         if hasattr(type(dataset), "_zmqloader_batch"):
-            with suppress(LookupError, TypeError):  # a bad index raises when its sample is read
+            with suppress(TypeError):  # The indices have no length.
                 rows.reset(len(indices))
-                block_size = 1 if subsets else self.block_size
-                read = dataset._zmqloader_batch(list(map(inner, indices)), block_size, rows)
+                read = dataset._zmqloader_batch(rows)
                 return lambda index: read(inner(index))
         return partial(operator.getitem, self.dataset)
 

@@ -110,6 +110,7 @@ class Trainers:
         self.jobs.tick()
         self._shares.tick()
         self.throughput.tick()
+        idle = max(0, self._workers - self._group.dispatcher.busy)
         for peer, trainer in list(self._trainers.items()):
             trainer.throughput.tick()
             trainer.unanswered_pings += 1
@@ -117,7 +118,7 @@ class Trainers:
                 self._end_session(peer, "it has long been silent")
             else:  # A ROUTER learns that a peer has gone only by failing to send to it.
                 self._group.set_share(peer, self._shares.of(peer))
-                self._send(peer, messages.Ping(self._shares.of(peer)))
+                self._send(peer, messages.Ping(self._shares.of(peer), idle))
 
     def drain(self) -> None:
         """Tell every trainer to send no more tasks. Welcome tells any that joins later."""
@@ -143,6 +144,8 @@ class Trainers:
         match message:
             case messages.Task() if trainer.has_opened:
                 self.jobs.submit(peer, message)
+            case messages.Ahead() if trainer.has_opened:
+                self._group.read_ahead(peer, message)
             case messages.Pong(active):
                 trainer.unanswered_pings = 0
                 self._shares.set_active(peer, active)

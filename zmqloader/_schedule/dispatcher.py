@@ -135,6 +135,9 @@ class Dispatcher:
         self.workers[worker.name] = self._clients[client_name].workers[worker_id] = worker
         return worker
 
+    def workers_of(self, client_name: bytes) -> list[Worker]:
+        return list(self._clients[client_name].workers.values())
+
     def connect(self, worker_name: bytes, now: float) -> None:
         """Record that a worker's interpreter has started."""
         worker = self.workers[worker_name]

@@ -38,6 +38,10 @@ class SpeedEstimate:
         """Return True if it has fewer than `depth` open tasks for each worker in the share."""
         return self.open_tasks < math.ceil(depth * self.share)
 
+    def has_room_alone(self, depth: int) -> bool:
+        """Return the same for all of its workers, as other ranks have their homes elsewhere."""
+        return self.open_tasks < depth * self.workers
+
     def forecast(self, now: float, usual: float) -> float:
         """Return the seconds that one more task would take. `usual` stands in for no estimate.
 

@@ -7,6 +7,8 @@ attempt is open until it finishes, is lost or is withdrawn. These are the rules:
   counts against it from the moment that it is added until the loop takes it.
 - A batch goes to the source that would return it soonest. A source that seems too slow gets one now
   and then, to learn whether it still is.
+- If a batch has homes (homes.py), only they are considered, unless it has crashed a worker or is
+  overdue. While they are full, later batches may go to their own homes.
 - Until an epoch's first batch is back, each worker gets only one. A second would compete with the
   first for CPU and fresh memory while the loop waits.
 - The first attempt at a batch to finish wins, and the others are withdrawn. A reply to an attempt
@@ -26,7 +28,7 @@ is kept too, the workers get batches round-robin, as DataLoader's do.
 import math
 import random
 from collections import deque
-from collections.abc import Collection, Hashable
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -55,6 +57,7 @@ class PendingBatch:
     losses: int = 0
     cause: str = ""  # why it was last lost
     report: str = ""  # what the worker that has had it longest is doing
+    waits_for_store: bool = False  # whether that worker is waiting for a store's server
     crashed_sources: tuple[Hashable, ...] = ()  # where it has crashed a worker
     tickets: list[int] = field(default_factory=list)  # of its open attempts, oldest first
     sources: list[Any] = field(default_factory=list)  # of all its attempts, ended ones too
@@ -86,6 +89,7 @@ class Scheduler(Generic[Source, Outcome]):
         rng: random.Random | None = None,
     ) -> None:
         self.withdrawn: list[tuple[Source, int]] = []  # attempts that the caller must withdraw
+        self.homes_of: Callable[[PendingBatch], Collection[Source]] | None = None
         self._prefetch_factor = prefetch_factor
         self._in_order = in_order
         self._stateful = stateful
@@ -141,6 +145,11 @@ class Scheduler(Generic[Source, Outcome]):
             self._lose_attempt(ticket, cause)
         self._estimates.pop(source, None)
 
+    @property
+    def sources(self) -> list[Source]:
+        """The sources that take new tasks."""
+        return list(self._sources)
+
     def count_at(self, source: Source) -> int:
         """Return the number of open attempts at a source."""
         return self._estimates[source].open_tasks if source in self._estimates else 0
@@ -179,13 +188,15 @@ class Scheduler(Generic[Source, Outcome]):
 
         Call this after every change, and about once a second so that overdue batches are noticed.
         """
-        assignments = []
-        while (
-            self._waiting
-            and self._sources
-            and (choice := self._choose_source(self._waiting[0], now))
-        ):
-            assignments.append(self._start_attempt(self._waiting.popleft(), *choice, now))
+        assignments, passed_over = [], []
+        while self._waiting and self._sources:
+            if choice := self._choose_source(self._waiting[0], now):
+                assignments.append(self._start_attempt(self._waiting.popleft(), *choice, now))
+            elif self.homes_of and self._usual_seconds is not None:
+                passed_over.append(self._waiting.popleft())
+            else:
+                break
+        self._waiting.extendleft(reversed(passed_over))
         if now >= self._next_overdue_check and not self._stateful:
             self._next_overdue_check = now + _OVERDUE_CHECK_SECONDS
             assignments += self._duplicate_overdue(now)
@@ -231,10 +242,10 @@ class Scheduler(Generic[Source, Outcome]):
             for ticket in old
         }
 
-    def record_progress(self, ticket: int, report: str) -> None:
+    def record_progress(self, ticket: int, report: str, waits_for_store: bool = False) -> None:
         """Keep a worker's description of a slow attempt, if that is the batch's oldest open one."""
         if (pending := self._attempts[ticket].pending).tickets[0] == ticket:
-            pending.report = report
+            pending.report, pending.waits_for_store = report, waits_for_store
 
     def take(self) -> Outcome | PendingBatch | None:
         """Return the next outcome for the loop, or None if it is not ready.
@@ -266,9 +277,11 @@ class Scheduler(Generic[Source, Outcome]):
             return self._sources[-1], True
         best = to_probe = None
         soonest = math.inf
-        for source in self._sources_to_try(pending) or self._sources:
+        homes = self.homes_of(pending) if self.homes_of and not pending.crashed_sources else ()
+        for source in homes or self._sources_to_try(pending) or self._sources:
             estimate = self._estimates[source]
-            if not estimate.has_room(self._tasks_per_worker(estimate)):
+            has_room = estimate.has_room_alone if homes else estimate.has_room
+            if not has_room(self._tasks_per_worker(estimate)):
                 continue
             if self._stateful or self._usual_seconds is None:
                 forecast = estimate.open_tasks / estimate.share
@@ -369,7 +382,7 @@ class Scheduler(Generic[Source, Outcome]):
         source, _, pending, _, _ = self._end_attempt(ticket)
         self.withdrawn.append((source, ticket))
         pending.losses += 1
-        pending.cause, pending.report = cause, ""
+        pending.cause, pending.report, pending.waits_for_store = cause, "", False
         if pending.crashes >= MAX_CRASHES or pending.losses >= MAX_LOSSES:
             self._end_batch(pending, pending)
         elif not pending.tickets:

@@ -17,6 +17,7 @@ from zmqloader._trainer.batch import LoadedBatch
 from zmqloader._trainer.engine.device import Staged
 from zmqloader._trainer.engine.epochs import InProcessEpoch, WorkerEpoch
 from zmqloader._trainer.engine.turns import Turn
+from zmqloader._trainer.planning import plan_epoch, with_read_ahead
 from zmqloader._trainer.resources import Resources
 from zmqloader._trainer.resume.opening import open_epoch
 from zmqloader._trainer.resume.replay import how_to_replay
@@ -93,9 +94,11 @@ class BatchIterator:
             engine = self._engines.borrow(self._settings, pinning)
             self._epoch = WorkerEpoch(self._engines, engine, float(loader.timeout), hint)
             current.trackers = tuple(map(StreamTracker, current.position.bookmarks))
-            start = EpochStart(current.seed, current.position.turn, current.trackers)
+            plan_from = partial(plan_epoch, job, current.index_stream)
+            start = EpochStart(current.seed, current.position.turn, current.trackers, plan_from)
             engine.begin(job, start, batch_indices)
         else:
+            batch_indices = with_read_ahead(job, current.index_stream, batch_indices)
             self._epoch = InProcessEpoch(job, current.seed, batch_indices)
             if job.iterable:
                 self._start_stream(self._epoch)

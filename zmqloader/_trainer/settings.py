@@ -5,6 +5,7 @@ The `Settings` say where batches are made. The `Job` says what a worker does to 
 
 import multiprocessing
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, Literal, NamedTuple
@@ -27,6 +28,8 @@ from zmqloader._base.errors import check_seeding
 from zmqloader._client.discovery import PoolSpec, key_for
 from zmqloader._fetch.job import Job, Seeding
 from zmqloader._fetch.stream.tracker import StreamTracker
+from zmqloader._trainer.ahead.plan import Plan
+from zmqloader._trainer.sampler.seekable import can_seek
 from zmqloader._trainer.sampler.shard import ShardSampler
 from zmqloader._wire.keys import Key
 from zmqloader._workers.processes import FORKS_BY_DEFAULT
@@ -108,6 +111,7 @@ class EpochStart(NamedTuple):
     seed: EpochSeed
     first_worker: int  # the stateful worker whose batch comes first
     stream_positions: tuple[StreamTracker, ...]  # for each worker's copy of an IterableDataset
+    plan_from: Callable[[int], Plan | None]  # Call it once the sampler has given this first batch.
 
 
 def seeding_of(dataset: Any, options: Options) -> Seeding:
@@ -178,7 +182,8 @@ def read_job(loader: Any, options: Options) -> Job:
     default = default_collate if batched else default_convert
     if isinstance(loader.dataset, IterDataPipe | MapDataPipe):
         init = torch_private.with_datapipe_sharding(init)
-    sampler = unbatched(torch_private.index_sampler_of(loader))
+    sampler = unbatched(index_sampler := torch_private.index_sampler_of(loader))
+    has_route = type(sampler) is SequentialSampler or (can_seek(sampler) and sampler._has_route)
     is_sharded = isinstance(sampler, ShardSampler)
     return Job(
         dataset=loader.dataset,
@@ -195,6 +200,7 @@ def read_job(loader: Any, options: Options) -> Job:
         else None,
         # Each pool gets only some of the batches, so whole blocks would be mostly wasted there.
         block_size=(is_sharded and not options.pools and sampler.block_size) or 1,
+        is_planned=has_route and (sampler is not index_sampler or not batched),
     )
 
 

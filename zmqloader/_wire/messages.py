@@ -66,6 +66,7 @@ class Ping(NamedTuple):
     """A pool sends this to each trainer once a second, so that each knows the other is there."""
 
     share: float  # how many of the pool's workers the trainer may count on
+    idle: int = 0  # how many of them have no task from any trainer
 
 
 class Pong(NamedTuple):
@@ -189,6 +190,12 @@ class Task(NamedTuple):
     received: float = 0.0  # when the owner received the task, by the owner's clock
 
 
+class Ahead(NamedTuple):
+    """A trainer tells a host which samples it will be asked for later. One worker fetches them."""
+
+    runs: list[int]  # of the dataset's indices: a start, a stop, a start, a stop and so on
+
+
 class Drop(NamedTuple):
     """A trainer tells a pool to drop one task, usually because another attempt has won."""
 
@@ -228,6 +235,7 @@ class Busy(NamedTuple):
     moved: bool  # whether it has gone on to another sample since its last Busy
     step: str  # what it is doing, in words
     stack: str
+    store: str = ""  # the URL of the store that it is waiting for, if any
 
 
 class Report(NamedTuple):
@@ -242,6 +250,8 @@ class Report(NamedTuple):
     replaced: list[list[str]]  # the name and the error of each sample that was replaced
     stream: bytes  # an iterable dataset's packed StreamNews, or b"" for a map-style dataset
     ran_out: bool  # whether the iterable dataset ran out during this batch
+    fetching: float = 0.0  # the seconds of `loading` that were spent reading stores on a server
+    cache_limit: int = 0  # of those stores' cache, or 0 if the worker has read no such store
 
 
 class Result(NamedTuple):
@@ -298,7 +308,7 @@ Reply = Result | Chunk | Failed | Lost | Exhausted | Busy
 Message = (
     Unsigned | Join | Welcome | Ping | Pong | Draining | Ask | Answer | Bye
     | Open | Need | JobPart | Opened | Declined | Ready | Load | Begin | Output
-    | Task | Drop | Cancel | Ended | Starting | Blocked | Reply
+    | Task | Ahead | Drop | Cancel | Ended | Starting | Blocked | Reply
 )  # fmt: skip
 
 # A new message takes the next number, and a row in docs/wire-protocol.md. A code is never changed
@@ -338,6 +348,7 @@ KINDS_BY_CODE: dict[int, type[Message]] = {
     31: Starting,
     32: Blocked,
     33: Ended,
+    34: Ahead,
 }
 _CODES = {kind: code for code, kind in KINDS_BY_CODE.items()}
 _FIELD_TYPES: dict[type, list[Any]] = {

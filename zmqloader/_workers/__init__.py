@@ -15,6 +15,7 @@ In a worker:
 - worker.py is the main loop, which receives tasks and sends batches back.
 - batch_maker.py starts the job, seeds each batch, and sets up torch and OpenCV.
 - watchdog.py is a second thread, which reports what a slow task is doing.
+- prefetcher.py is a third, which starts to fetch from a server what later tasks will read.
 - output.py collects prints, warnings and log records for the trainer. In a pool, it reads the
   prints from the pipes in output_pipes.py.
 

@@ -9,6 +9,7 @@ import re
 import socket
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -22,12 +23,14 @@ from zmqloader._fetch.fetcher import Fetcher, StepFailed
 from zmqloader._fetch.job import Job, StreamPosition
 from zmqloader._fetch.progress import Progress, describe
 from zmqloader._fetch.seeding import BatchSeed, seed_for_batch, seed_for_worker
+from zmqloader._fetch.stores import StoreMap
 from zmqloader._fetch.stream.reader import EndOfStream
 from zmqloader._ship.loading import LoadedJob, TrainerSetup, load_joined
 from zmqloader._ship.places import warn_of_missing_wrappers
 from zmqloader._ship.shared_values import warn_if_written, write_shared_values
 from zmqloader._wire.messages import Exhausted, Failed, Report, Result, Task
 from zmqloader._workers.output import OutputCapture
+from zmqloader._workers.prefetcher import Prefetcher
 
 # After two attempts that died or were slow, the batch itself is the likely cause. From then on a
 # worker first loads its samples one by one, so that a crash in `__getitems__` names the sample.
@@ -63,6 +66,7 @@ class BatchMaker:
         self._joined = b""  # a spawned worker's job, until it is loaded
         self._loaded = job
         self._started: _StartedJob | None = None
+        self._prefetcher: Prefetcher | None = None
         self._setup: TrainerSetup | None = None  # A worker forked from the trainer has none.
         self._applied_setup: TrainerSetup | None = None
         self._position = StreamPosition()  # where an iterable dataset is to start next
@@ -76,6 +80,15 @@ class BatchMaker:
 
     def begin(self, num_workers: int, setup: TrainerSetup | None) -> None:
         self._libraries.num_workers, self._setup = num_workers, setup
+
+    def read_ahead(self, runs: list[int]) -> None:
+        """Start to fetch samples for later tasks. Those will report any error."""
+        with suppress(Exception):
+            if self._setup is not self._applied_setup:
+                self._apply_setup()
+            assert self._loaded is not None
+            self._prefetcher = self._prefetcher or Prefetcher(StoreMap(self._loaded.job.dataset))
+            self._prefetcher.queue.put(runs)
 
     def make(self, task: Task) -> tuple[Result | Failed | Exhausted, list[Payload]]:
         """Return the reply to a task, and the large arrays that must be sent after the reply."""

@@ -48,6 +48,7 @@ from zmqloader._schedule.dispatcher import Assignment, Dispatcher, HeldTask, Stu
 from zmqloader._wire import sockets
 from zmqloader._wire.messages import (
     ANY_WORKER,
+    Ahead,
     Begin,
     Blocked,
     Busy,
@@ -109,6 +110,11 @@ class _Process:
     last_busy: Busy | None = None  # the watchdog's latest report on the running task
     stuck: Stuck | None = None  # set once the group has begun to kill it
     has_answered: bool = False  # whether it has finished a task
+
+    @property
+    def store(self) -> str:
+        """The URL of the store that it is waiting for, if any."""
+        return self.last_busy.store if self.last_busy else ""
 
 
 class WorkerGroup:
@@ -177,6 +183,17 @@ class WorkerGroup:
         self._dispatch()
         return None
 
+    def read_ahead(self, client: bytes, message: Ahead) -> None:
+        """Pass the message to the client's least busy worker. All of them share one cache."""
+        if (state := self._clients.get(client)) is None or state.launcher is None:
+            return
+        workers = self.dispatcher.workers_of(client)
+        if not workers and not state.is_pinned:
+            workers = [self.dispatcher.add_worker(client, 0)]
+            self._start(workers[0].name)
+        if workers:
+            self._send(min(workers, key=lambda worker: len(worker.held_tasks)).name, message)
+
     def drop(self, client: bytes, ticket: int | None = None) -> None:
         """Withdraw one task, or all of a client's. A reply to a withdrawn task is discarded."""
         if client in self._clients:
@@ -212,7 +229,7 @@ class WorkerGroup:
             self._processes[name].launcher.end(name, Ending.KILL_IF_STOPPED)
         for name, worker in self.dispatcher.workers.items():
             is_silent = worker.held_tasks and now - worker.progressed_at > _DEADLOCK_SECONDS
-            if is_silent and self._is_forked(worker.client):
+            if is_silent and self._is_forked(worker.client) and not self._processes[name].store:
                 self._processes[name].launcher.end(name, Ending.DUMP_STACK_IF_DEADLOCKED)
         self.dispatcher.free_stuck_slots(now)
         self._dispatch()
@@ -262,8 +279,11 @@ class WorkerGroup:
         step = step or ("" if worker.connected or stuck else "starting")
         cause = f"worker {worker.id} (pid {exit.pid}) {stuck.reason if stuck else exit.describe()}"
         cause += f" while {step}" if step else ""
+        cause += f", waiting for the server of {process.store}" if stuck and process.store else ""
         report = f"{cause}."
-        if exit.was_deadlocked or (stuck and stuck.hung and self._is_forked(worker.client)):
+        if stuck and stuck.hung and process.store:
+            report += " The server or the network is slow. To wait longer, raise hang_timeout."
+        elif exit.was_deadlocked or (stuck and stuck.hung and self._is_forked(worker.client)):
             report += f" {self._advise_on_hang()}"
         report += f" Its stack:\n{stack}" if stack else ""
         lost = self._forget(exit.name, report, stuck.hung if stuck else exit.is_crash)

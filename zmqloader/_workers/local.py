@@ -32,7 +32,7 @@ class LocalWorkers(WorkerGroup):
         descriptors.require(_SPARE_DESCRIPTORS + each * size, f"start {workers}")
         super().__init__(context, size, depth)
         self._inheritance: Inheritance | None = None
-        self._size = size
+        self.size = size
         self._joined: JoinedJob | None = None
         self._launcher: ForkLauncher | SpawnLauncher
         try:
@@ -65,7 +65,7 @@ class LocalWorkers(WorkerGroup):
         return self._advise_on_hang() if is_new or self._inheritance.name_stranded() else ""
 
     def begin_epoch(self, is_pinned: bool, setup: bytes) -> None:
-        self.begin(CLIENT, self._size, is_pinned, setup if self._joined else b"")
+        self.begin(CLIENT, self.size, is_pinned, setup if self._joined else b"")
         self.launch_with(CLIENT, self._launcher, self._joined)
 
     def handle_next_exit(self) -> list[Lost]:

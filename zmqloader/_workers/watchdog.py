@@ -12,6 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from zmqloader._fetch.progress import Progress, Step, describe
+from zmqloader._store.store import Store
 from zmqloader._wire.messages import Blocked, Busy, Starting
 from zmqloader._workers.forked.deadlocks import mark_as_our_thread
 
@@ -92,12 +93,21 @@ class Watchdog:
             self._send_if_watching(Blocked(ticket))
         if moved or stack != self._last_sent[1]:
             self._last_sent = step, stack
-            self._send_if_watching(Busy(ticket, moved, describe(step), stack))
+            self._send_if_watching(Busy(ticket, moved, describe(step), stack, self._remote_store()))
 
     def _send_if_watching(self, message: Busy | Starting | Blocked) -> None:
         with self._send_lock:
             if message.ticket == self.ticket:
                 self._send(message)
+
+    def _remote_store(self) -> str:
+        """Return the URL of the store that the main thread is opening or reading, if any."""
+        for frame, _ in traceback.walk_stack(sys._current_frames()[self._main_thread_id]):
+            if frame.f_globals.get("__name__") == Store.__module__:
+                store = frame.f_locals.get("self")
+                if isinstance(store, Store) and store.is_remote:
+                    return store.location
+        return ""
 
     def _stack(self) -> str:
         """Return the main thread's stack, without the frames of worker.py and its callers."""

@@ -17,7 +17,17 @@ from zmqloader._fetch.progress import describe
 from zmqloader._ship.loading import LoadedJob
 from zmqloader._store import catalog
 from zmqloader._wire import sockets
-from zmqloader._wire.messages import Begin, Chunk, Load, Message, Output, ProtocolError, Ready, Task
+from zmqloader._wire.messages import (
+    Ahead,
+    Begin,
+    Chunk,
+    Load,
+    Message,
+    Output,
+    ProtocolError,
+    Ready,
+    Task,
+)
 from zmqloader._wire.signing import Session
 from zmqloader._workers.batch_maker import BatchMaker
 from zmqloader._workers.crash_log import CrashLog
@@ -77,6 +87,8 @@ class Worker:
                 continue
             if isinstance(message, Task):
                 self._run_task(message)
+            elif isinstance(message, Ahead):
+                self._maker.read_ahead(message.runs)
             elif isinstance(message, Begin):
                 setup = pickle.loads(message.setup) if message.setup else None
                 self._maker.begin(message.workers, setup)

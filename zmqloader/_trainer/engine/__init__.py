@@ -3,6 +3,7 @@
 - epochs.py is what the iterator calls. It gets batches from an engine, or makes them itself.
 - engine.py keeps the window full, waits for each batch, and enforces the timeouts.
 - message_loop.py sends tasks to the local workers and the pools, and acts on their replies.
+- hosts.py keeps the reads of a remote store's blocks on one host, and has them start early.
 - pinned.py places the workers that have their own state, and replaces them where it can.
 - socket_lock.py shares the sockets between the loop's thread and a background thread.
 - turns.py shares the global generators between the loaders on several threads.

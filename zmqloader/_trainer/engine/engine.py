@@ -17,6 +17,7 @@ from zmqloader._base.errors import PoolError, ZmqLoaderError
 from zmqloader._codec import pickling
 from zmqloader._fetch.job import Job
 from zmqloader._schedule.scheduler import PendingBatch
+from zmqloader._trainer.ahead.plan import Plan
 from zmqloader._trainer.batch import BatchIndices
 from zmqloader._trainer.engine.memory import Memory, PinnedMemory, PlainMemory
 from zmqloader._trainer.engine.message_loop import MessageLoop, Outcome
@@ -62,6 +63,7 @@ class Engine:
         self._window_indices: dict[
             int, BatchIndices
         ] = {}  # The indices of the batches in the window, by the scheduler's number for each.
+        self._plan_from: Callable[[int], Plan | None] | None = None  # until the first batch
         self._background_error: BaseException | None = None  # raised on the background thread
         self._thread_is_prepared = False
         self._closing = False
@@ -94,7 +96,7 @@ class Engine:
         ):
             self.close()
         else:
-            self._sampler = None
+            self._sampler = self._plan_from = None
             self._with_sockets(self._end)
 
     def close(self) -> None:
@@ -139,14 +141,14 @@ class Engine:
     def _tear_down(self) -> None:
         if not self._closed:
             self._closed = True
-            self._sampler = None
+            self._sampler = self._plan_from = None
             try:
                 self._messages.close()
             finally:
                 self._socket_lock.stop()
 
     def _begin(self, job: Job, start: EpochStart, sampler: Iterator[BatchIndices]) -> None:
-        self._sampler, self._window_indices = sampler, {}
+        self._sampler, self._window_indices, self._plan_from = sampler, {}, start.plan_from
         self._messages.begin(job, start)
         self._refill()
         self._wait_for_pools()
@@ -253,7 +255,8 @@ class Engine:
                     now - started,
                     self._messages.describe_wait(),
                 )
-            self._messages.step(min(deadline - now, PING_SECONDS))
+            self._messages.step(min(deadline - now, PING_SECONDS), is_awaited=True)
+        self._messages.hosts.check_caches()
         return outcome
 
     def _take_ready(self) -> Taken | None:
@@ -288,6 +291,9 @@ class Engine:
             if batch_indices is None:
                 self._sampler = None
                 break
+            if self._plan_from is not None:
+                plan_from, self._plan_from = self._plan_from, None
+                self._messages.hosts.follow(plan_from(batch_indices.number))
             self._window_indices[self._scheduler.added] = (
                 batch_indices._replace(error=None) if batch_indices.error else batch_indices
             )

@@ -17,8 +17,9 @@ from zmqloader._fetch.job import Job
 from zmqloader._schedule.scheduler import MAX_CRASHES, PendingBatch, Scheduler
 from zmqloader._ship.pickled_job import PickledJob
 from zmqloader._trainer.batch import LOCAL, BatchTiming
+from zmqloader._trainer.engine.hosts import Hosts, Place
 from zmqloader._trainer.engine.memory import Memory
-from zmqloader._trainer.engine.pinned import PinnedWorkers, choose_pool
+from zmqloader._trainer.engine.pinned import PinnedWorkers, choose_pool, choose_pool_by_rank
 from zmqloader._trainer.engine.receiver import IncomingBatch, Receiver
 from zmqloader._trainer.engine.socket_lock import SocketLock
 from zmqloader._trainer.engine.turns import Turn
@@ -32,7 +33,6 @@ from zmqloader._workers.local import CLIENT, LocalWorkers
 
 logger = logging.getLogger("zmqloader")
 
-Place: TypeAlias = LocalWorkers | JobConnection
 Source: TypeAlias = Place | int  # an int is the id of a pinned worker
 Outcome: TypeAlias = IncomingBatch | Failed | Exception
 
@@ -47,6 +47,7 @@ class MessageLoop:
         self.scheduler: Scheduler[Source, Outcome | Exhausted] = Scheduler(
             settings.prefetch_factor, settings.in_order, settings.stateful
         )
+        self.hosts = Hosts(self.scheduler, settings.stateful)
         self.clock = AwakeClock()
         self._settings = settings
         self._receiver = Receiver(memory)
@@ -114,6 +115,7 @@ class MessageLoop:
     def end(self) -> None:
         """Cancel the epoch's tasks, and stop the workers unless they are persistent."""
         self._job = self._seed = None
+        self.hosts.follow(None)
         self.scheduler.reset()
         self._receiver.reset()
         self._output.end_epoch()
@@ -149,18 +151,27 @@ class MessageLoop:
                 source.send_if_joined(messages.Drop(ticket))
             elif isinstance(source, LocalWorkers):
                 source.drop(CLIENT, ticket)
+        if self.hosts.plan:
+            self.hosts.set_places(self._places())
         for source, ticket, pending in self.scheduler.assign(self.clock.now()):
             if isinstance(source, int):
                 self._pinned.workers[source].unsent.append((ticket, pending))
             else:
                 self._submit(source, ticket, pending)
         self._pinned.send_tasks(self._choose_place, self._submit)
+        self.hosts.send_what_is_due()
 
-    def step(self, timeout: float = PING_SECONDS) -> None:
-        """Wait for the next messages, or for a wake-up, and act on them."""
-        handlers = self._handlers
-        timeout = max(0, min(timeout, self._next_tick - self.clock.now()))
-        for source, _ in zmq.zmq_poll(self._poll_list, int(1000 * timeout) + 1):
+    def step(self, timeout: float = PING_SECONDS, is_awaited: bool = False) -> None:
+        """Wait for the next messages, or for a wake-up, and act on them.
+
+        `is_awaited` is True if the loop is waiting for a batch.
+        """
+        handlers, started = self._handlers, self.clock.now()
+        timeout = max(0, min(timeout, self._next_tick - started))
+        ready = zmq.zmq_poll(self._poll_list, int(1000 * timeout) + 1)
+        if is_awaited and self.hosts.plan:
+            self.hosts.homes.record_wait(self.clock.now() - started)
+        for source, _ in ready:
             if handlers is self._handlers:  # if the list has changed, this socket may be closed
                 handlers[source]()
         if (now := self.clock.now()) >= self._next_tick:
@@ -181,7 +192,7 @@ class MessageLoop:
         else:  # A report shows that the pool has loaded the job, and has forked a worker.
             advice = fork_advice() if pending.report and not self.scheduler.taken else ""
         wait = f"{self._name(pending)} from {maker or 'a pool'}{pending.report}"
-        if not advice:
+        if not advice or pending.waits_for_store:
             return wait
         step, _, stack = wait.partition(":\n")
         return f"{step}. {advice}" + (f" Its stack:\n{stack}" if stack else "")
@@ -201,6 +212,7 @@ class MessageLoop:
         self._active = scheduler.taken != self._taken_at_tick or bool(scheduler.oldest_in_flight())
         self._taken_at_tick = scheduler.taken
         self._receiver.memory.trim()
+        self.hosts.tick()
         if self._group is not None:
             self._group.tick()
         self.pools.update()
@@ -227,7 +239,14 @@ class MessageLoop:
         if not (serving and self.pools.started and self._seed):
             return self._group
         sizes = {pool: pool.workers for pool in sorted(serving, key=lambda p: p.target.address)}
-        return choose_pool(self._seed.rank * self._settings.num_workers + worker_id, sizes)
+        workers, plan = self._settings.num_workers, self.hosts.plan
+        if plan and plan.route:
+            return choose_pool_by_rank(plan.rank * workers + worker_id, plan.ranks * workers, sizes)
+        return choose_pool(self._seed.rank * workers + worker_id, sizes)
+
+    def _places(self) -> list[Place]:
+        """Return where new tasks can go."""
+        return list(dict.fromkeys(filter(None, map(self._place_of, self.scheduler.sources))))
 
     def _lose_pool(self, connection: JobConnection, reason: str) -> None:
         """Have other workers make the batches that a pool was asked for."""
@@ -323,7 +342,9 @@ class MessageLoop:
         elif isinstance(reply, messages.Result):
             outcome = self._receiver.begin(reply)
         elif isinstance(reply, messages.Busy):
-            self.scheduler.record_progress(reply.ticket, f", which is {reply.step}:\n{reply.stack}")
+            cause = f", waiting for the server of {reply.store}" if reply.store else ""
+            report = f", which is {reply.step}{cause}:\n{reply.stack}"
+            self.scheduler.record_progress(reply.ticket, report, bool(reply.store))
         elif isinstance(reply, messages.Lost):
             cause = f"in the pool at {pool}, {reply.cause}" if pool else reply.cause
             if isinstance(source, int):
@@ -339,6 +360,8 @@ class MessageLoop:
             now = self.clock.now()
             if isinstance(outcome, IncomingBatch):
                 outcome.timing = self._timing(reply.ticket, outcome.result.held, now)
+                if self.hosts.plan and (place := self._place_of(maker)):
+                    self.hosts.record(place, messages.read_report(outcome.result))
             if isinstance(maker, int):
                 self._pinned.record(maker, outcome)
             self.scheduler.finish(reply.ticket, outcome, now)

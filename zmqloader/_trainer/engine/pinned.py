@@ -20,6 +20,7 @@ from zmqloader._base.errors import PoolError
 from zmqloader._fetch.job import Job, StreamNews, StreamPosition
 from zmqloader._fetch.stream.parts import has_incomplete_state
 from zmqloader._fetch.stream.tracker import StreamTracker
+from zmqloader._schedule.homes import deal
 from zmqloader._schedule.scheduler import MAX_CRASHES, MAX_LOSSES, PendingBatch, Scheduler
 from zmqloader._store.records import deserialize
 from zmqloader._trainer.engine.receiver import IncomingBatch, Receiver
@@ -188,5 +189,11 @@ def choose_pool(number: int, sizes: Mapping[Pool, int]) -> Pool:
 
     Each pool gets workers in proportion to its size. All ranks must list the pools in one order.
     """
-    slots = [((slot + 0.5) / size, pool) for pool, size in sizes.items() for slot in range(size)]
-    return sorted(slots, key=lambda pair: pair[0])[number % len(slots)][1]
+    slots = deal(sizes)
+    return slots[number % len(slots)]
+
+
+def choose_pool_by_rank(number: int, total: int, sizes: Mapping[Pool, int]) -> Pool:
+    """Do the same for a run of `total` workers, but keep each rank's on as few pools as can be."""
+    slots = [pool for pool, size in sizes.items() for _ in range(size)]
+    return slots[int((number + 0.5) / total * len(slots))]

@@ -25,7 +25,9 @@ from zmqloader._trainer.sampler.order import (
     Order,
     in_blocks,
     in_windows,
+    lane_bounds,
     permute,
+    runs_in_blocks,
     scramble,
 )
 
@@ -58,6 +60,51 @@ class Mixture(NamedTuple):
         lengths = np.array(self.lengths)[owners]
         cycles: Numbers = draws // lengths - self._draws_before(0)[owners] // lengths
         return cycles
+
+    @property
+    def window(self) -> int:
+        """About how many positions of a lane it takes until all of its open blocks are new."""
+        assert self.order.block_size is not None
+        open_blocks = sum(map(self._open_blocks, range(len(self.shares))))
+        return min(-(-self.size // self._lanes), open_blocks * self.order.block_size)
+
+    def runs(self, lane: int, start: int, stop: int) -> list[tuple[int, int]]:
+        """Return the runs of indices between two steps of a lane, if no window were shuffled.
+
+        Each end may be wrong by the draws of one stretch. No sample is in more than two runs.
+        """
+        first, last, lanes = self._draws_before(0), self._draws_before(1), self._lanes
+        steps = (last - first) // lanes
+        begun, reached = _counts(np.minimum([start, stop], steps.sum()), steps)
+        offsets, size = [0, *accumulate(self.lengths)], self.order.block_size
+        assert size is not None
+        found = []
+        for owner in np.nonzero(reached > begun)[0].tolist():
+            length, runs = self.lengths[owner], []
+            draw, end = (int(first[owner] + n[owner] * lanes + lane) for n in (begun, reached))
+            for cycle in range(draw // length, (end - lanes) // length + 1)[:2]:
+                low, high = (
+                    max(first[owner], cycle * length),
+                    min(last[owner], (cycle + 1) * length),
+                )
+                # The lane's part of this cycle, and how far into that the two draws lie.
+                a, b = lane_bounds(high - low, lanes, (draw - low) % lanes)
+                a, b = a + max(0, (draw - low) // lanes), min(b, a + (end - low) // lanes)
+                key = int(self._keys(owner, np.array([cycle]))[0])
+                places = low % length + a, low % length + b
+                runs += runs_in_blocks(*places, length, size, key % (length // size + 1), key)
+            found += [
+                (n / len(runs), offsets[owner] + a, offsets[owner] + b)
+                for n, (a, b) in enumerate(runs)
+            ]
+        return [(a, b) for _, a, b in sorted(found)]  # The datasets take turns.
+
+    def _open_blocks(self, owner: int) -> int:
+        return -(-self.order.open_blocks * self.shares[owner] // sum(self.shares))
+
+    def _keys(self, owner: int, cycles: Numbers) -> Any:
+        key = self.order._replace(epoch=0).key(f"dataset {owner}")
+        return scramble(cycles.astype(np.uint64) + np.uint64(key))
 
     @property
     def _lanes(self) -> int:
@@ -116,14 +163,13 @@ class Mixture(NamedTuple):
         cycles, places = np.divmod(draws, length)
         if not self.shuffle:
             return np.asarray(places)
-        key = self.order._replace(epoch=0).key(f"dataset {owner}")
-        keys = scramble(cycles.astype(np.uint64) + np.uint64(key))
+        keys = self._keys(owner, cycles)
         if size is None:
             return permute(places, length, keys)
         # The part of each cycle that lies in this epoch is divided between the lanes.
         low = np.maximum(0, self._draws_before(0)[owner] - cycles * length)
         high = np.minimum(length, self._draws_before(1)[owner] - cycles * length)
-        open_blocks = -(-self.order.open_blocks * self.shares[owner] // sum(self.shares))
+        open_blocks = self._open_blocks(owner)
         window_keys = scramble(keys + low.astype(np.uint64))
         along = in_windows(places - low, high - low, self._lanes, size * open_blocks, window_keys)
         short_blocks = (keys % np.uint64(length // size + 1)).astype(np.int64)

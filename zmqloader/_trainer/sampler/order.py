@@ -35,8 +35,23 @@ class Order(NamedTuple):
             return permute(positions, self.length, self.key("samples"))
         window, key = self.block_size * self.open_blocks, self.key("windows")
         places = in_windows(positions, self.length, self.lanes, window, key)
+        return in_blocks(places, *self._blocks())
+
+    @property
+    def window(self) -> int:
+        """How many positions of a lane are shuffled among themselves."""
+        assert self.block_size is not None
+        return int(_window(self.length // self.lanes, self.block_size * self.open_blocks))
+
+    def runs(self, lane: int, start: int, stop: int) -> list[tuple[int, int]]:
+        """Return the runs of indices between two steps of a lane, if no window were shuffled."""
+        first, end = lane_bounds(self.length, self.lanes, lane)
+        return runs_in_blocks(first + start, min(end, first + stop), *self._blocks())
+
+    def _blocks(self) -> tuple[int, int, int, int]:
+        assert self.block_size is not None
         short_block = self.key("short block") % (self.length // self.block_size + 1)
-        return in_blocks(places, self.length, self.block_size, short_block, self.key("blocks"))
+        return self.length, self.block_size, short_block, self.key("blocks")
 
     def key(self, purpose: str) -> int:
         """Derive a key from the seed and the epoch, a different one for each purpose."""
@@ -53,14 +68,38 @@ def in_windows(positions: Numbers, lengths: Any, lanes: int, longest: int, keys:
     lane, along = positions % lanes, positions // lanes
     shortest, longer = divmod(lengths, lanes)
     lane_start = lane * shortest + np.minimum(lane, longer)
-    # A lane's windows are of equal size, so that none is left with few blocks to mix.
-    windows = -(-(shortest + 1) // longest)
-    window = -(-(shortest + 1) // windows)
+    window = _window(shortest, longest)
     before = along - along % window
     sizes = np.minimum(window, shortest + (lane < longer) - before)
     keys = scramble((lane_start + before).astype(np.uint64) + np.asarray(keys, np.uint64))
     places: Numbers = lane_start + before + permute(along - before, sizes, keys)
     return places
+
+
+def _window(shortest_lane: Any, longest: int) -> Any:
+    # A lane's windows are of equal size, so that none is left with few blocks to mix.
+    windows = -(-(shortest_lane + 1) // longest)
+    return -(-(shortest_lane + 1) // windows)
+
+
+def lane_bounds(length: int, lanes: int, lane: int) -> tuple[int, int]:
+    """Return the start and the stop of the places that `in_windows` gives to a lane."""
+    shortest, longer = divmod(length, lanes)
+    return lane * shortest + min(lane, longer), (lane + 1) * shortest + min(lane + 1, longer)
+
+
+def runs_in_blocks(
+    start: int, stop: int, length: int, size: int, short_block: int, key: int
+) -> list[tuple[int, int]]:
+    """Return what `in_blocks` gives for a range of places, as the start and stop of each run."""
+    if start >= stop:
+        return []
+    borders = np.arange(start - start % size, stop, size)
+    short_at = short_block * size
+    cuts = np.append(borders[borders <= short_at], borders[borders >= short_at] + length % size)
+    cuts = np.unique(np.clip(np.append(cuts, (start, stop)), start, stop))
+    firsts = in_blocks(cuts[:-1], length, size, short_block, key)
+    return list(zip(firsts.tolist(), (firsts + np.diff(cuts)).tolist(), strict=True))
 
 
 def in_blocks(places: Numbers, length: int, size: int, short_blocks: Any, keys: Any) -> Numbers:

@@ -7,6 +7,7 @@ user's sampler may have attributes of the same names that mean something else.
 from collections.abc import Iterator
 from typing import Any, Protocol, TypeGuard
 
+from zmqloader._trainer.ahead.route import Route
 from zmqloader._trainer.sampler.shard import ShardSampler
 
 
@@ -34,6 +35,13 @@ class SeekableSampler(Protocol):
 
     def _repeats(self, epoch: int, start: int, lanes: int, count: int) -> list[int]:
         """Return numbers that tell apart an index's places in the epoch, for `count` indices."""
+
+    @property
+    def _has_route(self) -> bool:
+        """Whether a rank reads runs of neighbours that no other rank does."""
+
+    def _route(self, epoch: int, start: int, lanes: int) -> Route | None:
+        """Return those runs, for the indices that `_indices` yields."""
 
     def _settings(self) -> dict[str, Any]:
         """Return the arguments that the order depends on, so that a change can be detected."""

@@ -6,11 +6,16 @@ the name of the class, so none of them may be renamed.
 
 import operator
 from collections.abc import Iterable, Iterator, Sized
+from functools import partial
 from typing import Any
 
 import numpy as np
 from torch.utils.data import DistributedSampler, IterableDataset
 
+from zmqloader._base import torch_private
+from zmqloader._fetch.stores import StoreMap
+from zmqloader._trainer.ahead.plan import make_plan
+from zmqloader._trainer.ahead.route import Route, in_order
 from zmqloader._trainer.sampler.mixing import Mixture, check_weights, lengths_of, shares_of
 from zmqloader._trainer.sampler.order import Numbers, Order
 from zmqloader._trainer.sampler.ranks import rank_and_size
@@ -105,7 +110,13 @@ class ShardSampler(DistributedSampler[int]):
         # starts, and that one must not advance the epoch.
         epoch = self.epoch
         self.epoch += self._advances
-        yield from self._indices(epoch, 0, self.world_size)
+        indices = self._indices(epoch, 0, self.world_size)
+        # A plain DataLoader cannot tell its workers what is to come, so this process fetches it.
+        if self.shuffle and torch_private.is_called_by_torch_iterator():
+            stores, route = StoreMap(self.dataset), partial(self._route, epoch, 0, self.world_size)
+            if plan := make_plan(stores, self.dataset, route, True, 1, self._place()):
+                indices = map(plan.in_this_process(stores), indices)
+        yield from indices
 
     def _indices(self, epoch: int, start: int, lanes: int) -> Iterator[int]:
         """Yield this rank's part of the epoch's order, from position `start` on."""
@@ -130,6 +141,25 @@ class ShardSampler(DistributedSampler[int]):
             # An epoch has fewer cycles than positions, so the padding's numbers are its own.
             laps = laps * self._size + order.cycles_at(positions)
         return [int(number) for number in laps]
+
+    @property
+    def _has_route(self) -> bool:
+        if self.shuffle:
+            return self.block_size is not None
+        return self.world_size == 1 and self.weights is None and self.epoch_size is None
+
+    def _route(self, epoch: int, start: int, lanes: int) -> Route | None:
+        """Return the runs of neighbours that this rank reads from position `start` on, if any."""
+        (rank, world_size), order = self._place(), self._order(epoch, lanes)
+        if not self._has_route:
+            return None
+        if not self.shuffle:
+            return in_order(start, self._size)
+        if lanes != world_size:  # The rank has a part of several lanes.
+            return None
+        first, lane = divmod(start + rank, lanes)
+        end, runs = len(range(lane, self._size, lanes)), partial(order.runs, lane)
+        return Route(first, end, order.window, runs, self.block_size, isinstance(order, Order))
 
     @property
     def _size(self) -> int:
