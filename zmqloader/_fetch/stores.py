@@ -55,6 +55,9 @@ class StoreMap:
     def later(self, runs: Sequence[int]) -> None:
         """Start to fetch runs of samples, which are given as start, stop, start, stop and so on."""
         with suppress(Exception):
+            # Opening a part takes a round trip, so all that are needed are opened at once.
+            for store, own in self.locate(runs[::2]):
+                store._zmqloader_reader().store.prefetch_parts(own.tolist())
             for start, stop in zip(runs[::2], runs[1::2], strict=True):
                 for store, own in self.locate(np.arange(start, stop)):
                     store._zmqloader_reader().later(own)
