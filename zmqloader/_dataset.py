@@ -14,6 +14,7 @@ from zmqloader._base.errors import StoreError, StoreUnavailable
 from zmqloader._client.discovery import PoolsArgument, default_timeout, key_for, parse_pools
 from zmqloader._client.query import fetch_manifest
 from zmqloader._codec.buffers import Rows
+from zmqloader._columns import NoColumns, StoreColumns
 from zmqloader._store import catalog
 from zmqloader._store.folders import DEFAULT_CACHE, CacheSettings, absolute, is_url
 from zmqloader._store.read_ahead import ReadAhead, RemoteStore
@@ -176,6 +177,22 @@ class StoreDataset:
         if self.transform is None and type(self).__getitem__ is StoreDataset.__getitem__:
             return partial(self._read, rows)
         return self.__getitem__
+
+    def _zmqloader_columns(self) -> StoreColumns | None:
+        """Return what reads whole batches at once, or None. The loader finds this by its name."""
+        if type(self).__getitem__ is StoreDataset.__getitem__:
+            with suppress(NoColumns):
+                return StoreColumns(self._manifest, self._fields, self._decoders, self._open_plain)
+        return None
+
+    def _open_plain(self) -> ReadAhead | None:
+        """Return the reader, unless the store cannot be opened or the samples have a transform."""
+        try:
+            return self._zmqloader_reader() if self.transform is None else None
+        except StoreUnavailable:
+            raise
+        except StoreError:
+            return None
 
     def _read(self, rows: Rows | None, index: SupportsIndex) -> Any:
         """Return a decoded sample, before any transform. Crops write into `rows`, if given."""

@@ -127,11 +127,14 @@ class Rows:
         That is the sample's row, unless its shape or dtype differs from the first sample's.
         """
         if field not in self._fields:
-            buffer = self._buffer_pool.take(self._count * math.prod(shape) * dtype.itemsize)
-            whole = buffer.view(dtype).reshape(self._count, *shape)
+            whole = self.take_whole((self._count, *shape), dtype)
             self._fields[field] = whole, list(whole)
         row = self._fields[field][1][self.position]
         return row if (row.shape, row.dtype) == (shape, dtype) else np.empty(shape, dtype)
+
+    def take_whole(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+        """Return uninitialised memory for a field of all the samples."""
+        return self._buffer_pool.take(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
 
     def stacked(self, arrays: Sequence[NDArray[Any]]) -> NDArray[Any] | None:
         """Return the array whose rows are exactly `arrays`, if there is one."""

@@ -2,6 +2,7 @@
 
 - job.py defines the job, and names its samples for error messages.
 - fetcher.py loads a batch's samples and collates them. It also has `on_error="replace"`.
+- whole_batch.py makes a store's batch at once, if no sample has to be handled by itself.
 - stores.py finds the stores behind a dataset's indices, and has them prefetch.
 - collate.py is the default collation.
 - mismatches.py names the field and the samples that made a collation fail.

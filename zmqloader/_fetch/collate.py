@@ -61,6 +61,10 @@ class Collator:
 
         return default_collate(samples)  # type: ignore[arg-type]
 
+    def as_tensor(self, array: NDArray[Any]) -> Any:
+        """Return what stands for a tensor in a batch, given the array that holds its rows."""
+        return self._finish(AsTensor(array))
+
     def convert(self, sample: Any) -> Any:
         """Convert one sample as DataLoader does when `batch_size` is None."""
         kind = type(sample)
@@ -175,6 +179,18 @@ def any_strides_accepted() -> Iterator[None]:
 def _collate_any_strides(batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
     arrays = [_fit_for_torch(item) if isinstance(item, np.ndarray) else item for item in batch]
     return torch_private.collate_numpy_arrays(arrays, collate_fn_map)
+
+
+def has_custom_rules() -> bool:
+    """Return True if the user has changed how torch collates numbers, arrays or containers."""
+    kinds = (
+        *_NUMBER_DTYPES,
+        np.ndarray,
+        dict,
+        tuple,
+        getattr(sys.modules.get("torch"), "Tensor", int),
+    )
+    return any(map(_has_custom_rule, torch_private.collate_rules().keys() & kinds))
 
 
 def _has_custom_rule(kind: type) -> bool:

@@ -25,6 +25,7 @@ from zmqloader._fetch.progress import Progress, Step, describe
 from zmqloader._fetch.seeding import BatchSeed, seed_for_collation
 from zmqloader._fetch.stores import StoreMap
 from zmqloader._fetch.stream.reader import EndOfStream, Stream
+from zmqloader._fetch.whole_batch import WholeBatches
 from zmqloader._store.read_ahead import RemoteUse
 from zmqloader._wire.messages import Report
 
@@ -83,6 +84,9 @@ class Fetcher:
         self._collate: Callable[[Any], Any] = collator if job.batched else collator.convert
         if job.collate_fn is not None:
             self._collate = job.collate_fn
+        self._whole: WholeBatches | None = None
+        if job.batched and not job.iterable and job.collate_fn is None and not job.loads_batches:
+            self._whole = WholeBatches(job, collator)
         # These describe the batch that is being made.
         self._seed = BatchSeed(0, 0, 0, 0)
         self._sample_seeds: list[bytes] = []  # empty unless each sample is seeded
@@ -146,6 +150,11 @@ class Fetcher:
         fetching = RemoteUse.waited
         if self._stores.has_stores:
             self._progress.enter("loading", job.name_samples, indices)
+            # If the batch has killed a worker, each sample must be a step of its own.
+            if self._whole and not self._progress.is_logged:
+                seed_sample = self._seed_sample if self._sample_seeds else None
+                if (batch := self._whole.make(indices, seed_sample)) is not None:
+                    return batch, self._report(len(indices), started, perf_counter(), fetching)
             each = indices if job.batched else [indices]
             self._stores.before_batch(each, job.block_size, job.is_planned)
         if job.iterable:
@@ -173,9 +182,13 @@ class Fetcher:
             raise
         if job.check_finite and job.collate_fn is not None:
             require_finite(batch, "batch")
-        return batch, Report(
-            self._worker_id, count, loaded - started, perf_counter() - loaded,
-            *self._slowest, self._replaced, self.stream.save_if_due() if job.iterable else b"",
+        return batch, self._report(count, started, loaded, fetching)
+
+    def _report(self, count: int, started: float, loaded: float, fetching: float) -> Report:
+        """Describe a finished batch. `fetching` is what RemoteUse.waited was at its start."""
+        return Report(
+            self._worker_id, count, loaded - started, perf_counter() - loaded, *self._slowest,
+            self._replaced, self.stream.save_if_due() if self._job.iterable else b"",
             self.stream.has_run_out, RemoteUse.waited - fetching, RemoteUse.cache_limit,
         )  # fmt: skip
 

@@ -17,6 +17,7 @@ class Progress:
         # Each step is a new tuple, so `is` shows whether the worker has moved on.
         self.step: Step = ("starting", None, None)
         self.listeners: list[Callable[[Step], None]] = []  # Each is called with every step.
+        self.is_logged = False  # If the worker dies now, its step will be reported.
 
     def enter(self, verb: str, name: Callable[[Any], str] | None = None, what: Any = None) -> None:
         """Record that a new step begins."""

@@ -3,10 +3,21 @@
 import os
 import threading
 import weakref
-from collections.abc import Hashable
-from typing import Protocol
+from collections.abc import Hashable, Sequence
+from itertools import repeat
+from time import perf_counter
+from typing import Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Rows: TypeAlias = NDArray[np.uint8]  # It has two axes.
 
 _LARGEST_HINT = 128 << 10
+# Reads from memory are quicker than the first two say, and one from a disk is slower than the last.
+_SECONDS_PER_READ = 3e-6
+_BYTES_PER_SECOND = 2e9
+_SECONDS_FOR_A_DISK = 50e-6
 
 
 class FileChanged(OSError):
@@ -21,6 +32,9 @@ class ByteSource(Protocol):
     def read(self, offset: int, size: int) -> bytes:
         """Return `size` bytes from `offset`, or fewer if the file ends first."""
 
+    def read_each(self, offsets: Sequence[int], rows: Rows) -> bool:
+        """Fill each row from its offset, prefetching as needed. Return False if the file ends."""
+
     def prefetch(self, offset: int, size: int, urgent: bool = True) -> None:
         """Start to fetch these bytes without waiting for them. Call this only if `can_prefetch`.
 
@@ -32,6 +46,20 @@ class ByteSource(Protocol):
 
     def version(self) -> tuple[int, Hashable]:
         """Return the file's size, and a value that changes whenever the file does."""
+
+
+def read_one_by_one(source: ByteSource, offsets: Sequence[int], rows: Rows) -> bool:
+    """Do what `read_each` does, with the source's other methods."""
+    size = rows.shape[1]
+    for offset in offsets if source.can_prefetch else ():
+        source.prefetch(offset, size)
+    flat, start = rows.reshape(-1).data, 0
+    for offset in offsets:
+        if len(data := source.read(offset, size)) < size:
+            return False
+        flat[start : start + size] = data
+        start += size
+    return True
 
 
 class LocalFile:
@@ -54,6 +82,23 @@ class LocalFile:
                 break
             data += more
         return data
+
+    def read_each(self, offsets: Sequence[int], rows: Rows) -> bool:
+        if not hasattr(os, "preadv"):
+            return read_one_by_one(self, offsets, rows)
+        # A hint costs half as much as a read from memory, so there are none until a read is slow.
+        size, file, start, total = rows.shape[1], repeat(self._file), 0, 0
+        is_hinted = not self.can_prefetch
+        while start < len(rows):
+            stop, began = len(rows) if is_hinted else 4 * start + 2, perf_counter()
+            total += sum(map(os.preadv, file, zip(rows[start:stop]), offsets[start:stop]))
+            in_memory = (stop - start) * (_SECONDS_PER_READ + size / _BYTES_PER_SECOND)
+            if not is_hinted and perf_counter() - began > in_memory + _SECONDS_FOR_A_DISK:
+                is_hinted = True
+                for offset in offsets[stop:]:
+                    self.prefetch(offset, size)
+            start = stop
+        return total == rows.size
 
     def prefetch(self, offset: int, size: int, urgent: bool = True) -> None:
         # For each hint, Linux reads no more than the device's own read-ahead size.

@@ -8,6 +8,7 @@ import functools
 import math
 import struct
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 import msgpack
@@ -95,6 +96,18 @@ def reader_of(kind: Kind) -> Reader:
         case ["described"]:
             return _read_described
     raise ValueError(f"a field is of an unknown kind, {unpack(kind)[0]!r}. Upgrade zmqloader.")
+
+
+@functools.lru_cache(maxsize=1024)
+def dtype_of(kind: Kind | None) -> np.dtype[Any] | None:
+    """Return the dtype of the numbers that a payload of this kind is a row of, if it is one."""
+    match kind and unpack(kind):
+        case [("bool" | "int" | "float") as name]:
+            return np.dtype(NUMBERS[name].format)
+        case ["array" | "scalar" | "tensor", str() as name, _]:
+            with suppress(TypeError):  # numpy lacks some of torch's dtypes
+                return np.dtype(name)
+    return None
 
 
 def _read_tensor(dtype: str, shape: list[int], payload: memoryview) -> Any:

@@ -8,7 +8,7 @@ does not, as with a plain DataLoader, the reads from a remote store are watched 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from zmqloader._store.folders import CacheSettings
+from zmqloader._store.parts.part import Outline
 from zmqloader._store.store import Store
 
 _MOST_BLOCKS_REMEMBERED = 4096
@@ -108,6 +109,27 @@ class ReadAhead:
             self._guesses.note(index)
         RemoteUse.waited += perf_counter() - started
         return sample
+
+    def read_batch(
+        self,
+        indices: NDArray[np.int64],
+        arrays: Mapping[str, NDArray[Any]],
+        block_size: int,
+        is_planned: bool,
+    ) -> set[Outline] | None:
+        """Do the work of `before_batch`, and that of `Store.read_batch`."""
+        if self.remote is None:
+            if block_size > 1:
+                self._prefetch_blocks(
+                    np.unique(indices - indices % block_size).tolist(), block_size
+                )
+            return self.store.read_batch(indices, arrays)
+        started, guesses = perf_counter(), self._guesses
+        outlines = self.store.read_batch(indices, arrays)
+        for index in () if is_planned else indices.tolist():
+            guesses.note(index)
+        RemoteUse.waited += perf_counter() - started
+        return outlines
 
     @cached_property
     def _guesses(self) -> "_Guesses":

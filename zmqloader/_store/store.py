@@ -2,10 +2,13 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
 
 from zmqloader._base.errors import StoreError
 from zmqloader._store.byte_sources import FileChanged
@@ -19,9 +22,10 @@ from zmqloader._store.folders import (
     LocalFolder,
     is_url,
 )
+from zmqloader._store.parts.batches import is_one_read, read_batch
 from zmqloader._store.parts.opening import Snapshot
 from zmqloader._store.parts.pages import DamagedPages
-from zmqloader._store.parts.part import MissingField, MissingRecord
+from zmqloader._store.parts.part import MissingField, MissingRecord, Outline
 from zmqloader._store.records import DamagedRecord
 
 _Result = TypeVar("_Result")
@@ -83,6 +87,21 @@ class Store:
             return self._read(index, names, self._snapshot)
         except _TROUBLE as error:
             return self._try_again(index, error, partial(self._read, index, names))
+
+    def read_batch(
+        self, indices: NDArray[np.int64], arrays: Mapping[str, NDArray[Any]]
+    ) -> set[Outline] | None:
+        """Fill a row of each field's array from each sample, and return the samples' outlines.
+
+        The manifest must show that the fields fit. Return None if a sample cannot be read, because
+        `read` reports that for the right one.
+        """
+        try:
+            if self.is_remote and not is_one_read(self._snapshot, indices):
+                self.prefetch(indices.tolist())
+            return read_batch(self._snapshot, indices, arrays, self._label_field)
+        except (*_TROUBLE, OverflowError):
+            return None
 
     def source(self, index: int) -> str:
         """Return where a sample came from."""

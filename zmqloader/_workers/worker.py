@@ -104,6 +104,7 @@ class Worker:
         progress = self._maker.progress
         # Writing each step to the crash log costs system calls, so first attempts do not do it.
         crash_log = self._crash_log if task.attempt else None
+        progress.is_logged = crash_log is not None
         if crash_log:
             progress.listeners.append(lambda step: crash_log.write_step(describe(step)))
         if self._is_new:

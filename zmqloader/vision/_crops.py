@@ -168,7 +168,12 @@ class RandomCrop(Crop):
         self._pad_if_needed = pad_if_needed
 
     def _choose(self, width: int, height: int) -> Window:
-        corner = []
+        corner = [random.randrange(c.start, c.stop) for c in self._corners(width, height)]
+        return _window_at(corner, self._size, (width, height), (width, height))
+
+    def _corners(self, width: int, height: int) -> list[range]:
+        """Return the places that the crop's left edge, and its top edge, can have."""
+        corners = []
         for available, needed in zip((width, height), self._size, strict=True):
             slack = available + 2 * self._padding - needed
             if slack < 0 and not self._pad_if_needed:
@@ -176,8 +181,8 @@ class RandomCrop(Crop):
                     f"the image is {height} high and {width} wide, too small for {self!r}. "
                     "Pass pad_if_needed=True, or use RandomResizedCrop."
                 )
-            corner.append(random.randint(min(0, slack), max(0, slack)) - self._padding)
-        return _window_at(corner, self._size, (width, height), (width, height))
+            corners.append(range(min(0, slack) - self._padding, max(0, slack) - self._padding + 1))
+        return corners
 
 
 class CenterCrop(Crop):
@@ -215,11 +220,16 @@ class CenterCrop(Crop):
         if self._resize and self._keeps_ratio:
             side, shorter = resized[0], min(width, height)
             resized = side * width // shorter, side * height // shorter
+        corner = [places.start for places in self._corners(*resized)]
+        return _window_at(corner, self._size, resized, (width, height))
+
+    def _corners(self, width: int, height: int) -> list[range]:
+        """Return the one place that the crop's left edge, and its top edge, can have."""
         corner = [
             round((available - needed) / 2) if available >= needed else -((needed - available) // 2)
-            for available, needed in zip(resized, self._size, strict=True)
+            for available, needed in zip((width, height), self._size, strict=True)
         ]
-        return _window_at(corner, self._size, resized, (width, height))
+        return [range(place, place + 1) for place in corner]
 
 
 def _window_at(corner: Sequence[int], size: Size, resized: Size, whole: Size) -> Window:

@@ -4,5 +4,6 @@
 - `format2.py` reads a part of today's format. `chunks.py` defines its LMDB values, and
   `record_layout.py` the records within them.
 - `format1.py` reads a part that has one LMDB value for each sample.
+- `batches.py` reads many samples into arrays at once.
 - `pages.py` finds a value in an LMDB file.
 """

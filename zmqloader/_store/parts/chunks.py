@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
+from numpy.typing import NDArray
 
 from zmqloader._store import payloads
 from zmqloader._store.parts.record_layout import lay_out
@@ -84,6 +85,13 @@ def open_cell(cell: bytes, seed: int) -> memoryview:
     if cell[:CHECKSUM_SIZE] != xxhash.xxh3_64_digest(body, seed)[:CHECKSUM_SIZE]:
         raise DamagedRecord
     return body
+
+
+def check_cells(cells: NDArray[np.uint8], seeds: Sequence[int]) -> None:
+    """Raise DamagedRecord unless each row is an intact cell."""
+    hashes = b"".join(map(xxhash.xxh3_64_digest, cells[:, CHECKSUM_SIZE:], seeds))
+    if np.frombuffer(hashes, np.uint32)[::2].tobytes() != cells[:, :CHECKSUM_SIZE].tobytes():
+        raise DamagedRecord
 
 
 def decompress(body: memoryview) -> list[Any]:

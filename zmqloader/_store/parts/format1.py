@@ -27,6 +27,9 @@ class Format1Part:
         fields = {name: values.decode(stored[name], blobs) for name in chosen}
         return header.get("form", "dict"), fields
 
+    def read_columns(self, positions: object, names: object) -> None:
+        return None
+
     def source(self, position: int) -> str:
         return str(records.decode_record(position, self._record(position))[0]["source"])
 

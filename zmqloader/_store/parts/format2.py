@@ -6,23 +6,29 @@ The index gives each chunk's place in the file, so a sample is found without LMD
 import math
 from array import array
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from zmqloader._store import content_id, records
+from zmqloader._store import content_id, payloads, records
 from zmqloader._store.byte_sources import ByteSource
 from zmqloader._store.parts.chunks import (
+    CHECKSUM_SIZE,
     INDEX_DTYPE,
     INDEX_ROW,
     OFFSET_SIZE,
     Chunk,
+    check_cells,
     decompress,
     open_cell,
 )
 from zmqloader._store.parts.pages import DamagedPages
-from zmqloader._store.parts.record_layout import RecordLayout, layout_of
+from zmqloader._store.parts.part import Outline
+from zmqloader._store.parts.record_layout import OWN_LAYOUT, RecordLayout, layout_of, unpack_layout
+
+_CELL_FORMAT = "cell_size", "layout", "group"  # Chunks that agree in these are read together.
 
 
 class Format2Part:
@@ -45,10 +51,39 @@ class Format2Part:
         self._rows = np.frombuffer(self._index, INDEX_DTYPE)
         self._starts = array("q", [0, *np.cumsum(self._rows["samples"], dtype=np.int64).tolist()])
         self._has_tables = not self._rows["cell_size"].all()
+        self._is_uniform = all(
+            (self._rows[key] == self._rows[key][:1]).all() for key in _CELL_FORMAT
+        )
 
     def read(self, position: int, names: Sequence[str] | None) -> tuple[str, dict[str, Any]]:
         layout, record = self._record(position)
         return layout.form, layout.read(record, names)
+
+    def read_columns(
+        self, positions: NDArray[np.int64], names: Collection[str]
+    ) -> tuple[Outline, list[NDArray[Any]]] | None:
+        starts = np.frombuffer(self._starts, np.int64)
+        numbers = starts.searchsorted(positions, "right") - 1
+        first = Chunk._make(INDEX_ROW.unpack_from(self._index, numbers[0] * INDEX_ROW.size))
+        if first.group or not first.cell_size or self._layouts[first.layout] == OWN_LAYOUT:
+            return None
+        if not self._is_uniform:
+            chunks = self._rows[numbers]
+            if any((chunks[key] != getattr(first, key)).any() for key in _CELL_FORMAT):
+                return None
+        layout = unpack_layout(self._layouts[first.layout])
+        dtypes: list[Any] = [payloads.dtype_of(layout.kinds.get(name)) for name in names]
+        if any(dtype is None for dtype in dtypes) or not layout.fixed.keys() >= set(names):
+            return None
+        rows = (positions - starts[numbers]).view(np.uint64)
+        offsets = self._rows["offset"][numbers] + rows * np.uint64(first.cell_size)
+        cells = np.empty((len(positions), first.cell_size), np.uint8)
+        if not self._source.read_each(offsets.tolist(), cells):
+            raise DamagedPages("is truncated")
+        check_cells(cells, (self._rows["salt"][numbers] + rows).tolist())
+        pairs, bodies = zip(names, dtypes, strict=True), cells[:, CHECKSUM_SIZE:]
+        columns = [bodies[:, layout.fixed[name]].view(dtype) for name, dtype in pairs]
+        return (layout.form, tuple(layout.kinds)), columns
 
     def source(self, position: int) -> str:
         chunk, row = self._find(position)

@@ -3,14 +3,18 @@
 import functools
 import hashlib
 import struct
+from array import array
 from bisect import bisect_right
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from zmqloader._base.errors import StoreError
 from zmqloader._store import records
-from zmqloader._store.byte_sources import ByteSource
+from zmqloader._store.byte_sources import ByteSource, Rows, read_one_by_one
 from zmqloader._store.folders import ROOT_FILE, Folder, is_url
 from zmqloader._store.manifest import MANIFEST_KEY, Contents, PartEntry, open_manifest
 from zmqloader._store.parts.format1 import Format1Part
@@ -51,7 +55,7 @@ class Snapshot:
         own = [_entry_for(pages, record, header)] if self.is_one_file else []
         self.contents = Contents.from_header(folder.location, header, own)
         entries = self.contents.parts
-        self.starts = list(accumulate((entry.samples for entry in entries), initial=0))
+        self.starts = array("q", accumulate((entry.samples for entry in entries), initial=0))
         self._parts: list[Part | None] = [None] * len(entries)
         if self.is_one_file:
             self._parts[0] = self._make_part(root, pages, header, blobs)
@@ -62,6 +66,9 @@ class Snapshot:
     def number_of(self, index: int) -> int:
         """Return the number of the part that holds a sample."""
         return bisect_right(self.starts, index) - 1
+
+    def numbers_of(self, indices: NDArray[np.int64]) -> NDArray[np.intp]:
+        return np.frombuffer(self.starts, np.int64).searchsorted(indices, "right") - 1
 
     def prefetch_part(self, number: int) -> None:
         """Start to fetch what opening a part will read first."""
@@ -156,6 +163,11 @@ class _Delegate:
         if self._refetch:
             self.forget(offset, size)
         return self._opener().read(offset, size)
+
+    def read_each(self, offsets: Sequence[int], rows: Rows) -> bool:
+        if self._refetch:
+            return read_one_by_one(self, offsets, rows)
+        return self._opener().read_each(offsets, rows)
 
     def prefetch(self, offset: int, size: int, urgent: bool = True) -> None:
         self._opener().prefetch(offset, size, urgent)

@@ -1,7 +1,12 @@
 """Defines what a store needs from each of its parts."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Outline: TypeAlias = tuple[str, tuple[str, ...]]  # a sample's form, and its fields' names in order
 
 
 class MissingField(Exception):
@@ -20,6 +25,14 @@ class Part(Protocol):
 
     def read(self, position: int, names: Sequence[str] | None) -> tuple[str, dict[str, Any]]:
         """Return a sample's form and the named fields, or all its fields if `names` is None."""
+
+    def read_columns(
+        self, positions: NDArray[np.int64], names: Collection[str]
+    ) -> tuple[Outline, list[NDArray[Any]]] | None:
+        """Return the samples' outline, and for each named field a flat row of numbers per sample.
+
+        Return None if the samples are not stored alike, so that they must be read singly.
+        """
 
     def source(self, position: int) -> str:
         """Return where a sample came from."""

@@ -11,7 +11,7 @@ or lies in the future if the block was fetched ahead and has not been read since
 import hashlib
 import os
 import struct
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 BLOCK_SIZE = 256 << 10
 FOLDER_NAME = "blocks-1"
@@ -56,6 +56,18 @@ def read_block(path: str, offset: int, size: int) -> bytes | None:
     except OSError:
         return None
     return data if len(data) == size else None
+
+
+def read_block_into(path: str, offset: int, row: Any) -> bool:
+    """Fill a buffer of bytes from a block. Return False if the cache lacks any of them."""
+    try:
+        file = os.open(path, os.O_RDONLY)
+        try:
+            return os.preadv(file, [row], offset) == len(row)
+        finally:
+            os.close(file)
+    except OSError:
+        return False
 
 
 def mark_read(path: str) -> bool:

@@ -5,14 +5,14 @@ import os
 import secrets
 import sys
 import time
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from zmqloader._base.errors import StoreError, StoreUnavailable
-from zmqloader._store.byte_sources import ByteSource
+from zmqloader._store.byte_sources import ByteSource, Rows, read_one_by_one
 from zmqloader._store.folders import ROOT_FILE, CacheSettings
 from zmqloader._store.remote import blocks
 from zmqloader._store.remote.blocks import BLOCK_SIZE, Block
@@ -106,6 +106,20 @@ class RemoteFile:
             within = 0
         return b"".join(pieces)
 
+    def read_each(self, offsets: Sequence[int], rows: Rows) -> bool:
+        self._expire()
+        missing = []
+        for position, (offset, row) in enumerate(zip(offsets, rows, strict=True)):
+            number, within = divmod(offset, BLOCK_SIZE)
+            if not blocks.read_block_into(self._marked_path(number), within, row):
+                missing.append(position)  # or it goes on in the next block
+        if missing:
+            fetched = rows[missing]
+            if not read_one_by_one(self, [offsets[position] for position in missing], fetched):
+                return False
+            rows[missing] = fetched
+        return True
+
     def prefetch(self, offset: int, size: int, urgent: bool = True) -> None:
         end = min(offset + size, self._size)
         if end <= len(self._start):
@@ -131,13 +145,18 @@ class RemoteFile:
     def _read_block(self, number: int, offset: int, size: int, last: int) -> bytes:
         """Read within one block. The blocks up to `last` will be read next."""
         self._expire()
-        if (path := self._marked.get(number)) is None:
-            path = self._marked[number] = self._path(number)
-            blocks.mark_read(path)
-        data = blocks.read_block(path, offset, size)
+        data = blocks.read_block(self._marked_path(number), offset, size)
         if data is None:
             data = bytes(self._link.call("read", self._object, number, offset, size, last))
         return data
+
+    def _marked_path(self, number: int) -> str:
+        """Return a block's path, and mark the block as read."""
+        if (path := self._marked.get(number)) is None:
+            path = self._path(number)
+            if blocks.mark_read(path):
+                self._marked[number] = path
+        return path
 
     def _must_ask_for(self, number: int) -> bool:
         if number in self._asked or number in self._marked:
