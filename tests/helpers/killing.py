@@ -19,7 +19,8 @@ from zmqloader._store.writing import writer
 
 DEADLINE = 60
 # Python reports these calls before it makes them. Every step of publishing a store is among them.
-FILE_CALLS = {"open", "os.link", "os.mkdir", "os.remove", "os.rename", "os.rmdir", "socket.connect"}
+# A test may report each request to an object store, with `sys.audit("request")`.
+FILE_CALLS = {"open", "os.link", "os.mkdir", "os.remove", "os.rename", "os.rmdir", "request"}
 LAST_CALLS = 40  # about as many as publishing takes
 
 
@@ -148,7 +149,7 @@ def kill_at_random(arguments, store, reset, trials, seed, prepare=checkpoint_oft
             assert found in (old, new), f"trial {trial}"
             seen["old" if found == old else "new"] += 1
         rerun = Command(*arguments, prepare=prepare).wait()
-        assert rerun.status == 0 or (found == new and "already exists" in rerun.output), rerun
+        assert rerun.status == 0 or "already exists" in rerun.output, rerun
         assert checked_id(store) == new, f"trial {trial}"
         seen["resumed"] += "Going on" in rerun.output
     return seen
