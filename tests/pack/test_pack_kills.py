@@ -149,7 +149,7 @@ def test_a_bad_sample_before_the_kill_is_not_forgotten(tmp_path):
     assert checked_id("store") is None
 
 
-def test_an_append_goes_on_after_another_has_grown_the_store():
+def test_a_killed_append_is_run_again_after_another_has_grown_the_store():
     for seed, name in enumerate("abc"):
         write_rows(f"{name}.npy", seed)
     succeed("pack", "a.npy", "store", "--keys=x=a")

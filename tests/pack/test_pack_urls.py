@@ -5,7 +5,7 @@ import sys
 
 import numpy as np
 import pytest
-from killing import Command, checked_id, checkpoint_often, kill_at_random, succeed
+from killing import Command, checked_id, checkpoint_often, fail, kill_at_random, succeed
 from packing import write_files
 
 import zmqloader
@@ -70,3 +70,12 @@ def test_appends_at_once_through_a_bad_connection_are_all_kept(s3, tmp_path):
     expected = [(name, f"{name}/{name}{n}.png") for name in names for n in range(2)]
     assert sorted(s3.call(check)) == [("0", "0"), *expected]
     assert s3.faults()
+
+
+def test_a_secret_in_a_url_is_not_repeated(s3, tmp_path):
+    source, url = write_rows(tmp_path / "in/x.npy", 0), "s3://key:hunter2@bucket"
+    mistakes = [[url, tmp_path / "store"], [source, tmp_path / "store", "--classes", url]]
+    mistakes += [[source, url, *flag] for flag in ([], ["--ray"], ["--part=0/2"], ["--append"])]
+    messages = s3.call(lambda: [fail("pack", *arguments) for arguments in mistakes])
+    assert "SRC cannot be a URL" in messages[0]
+    assert "hunter2" not in "".join(messages)

@@ -204,6 +204,8 @@ def pack(
 
 def _check_flags(src: Path, store: str, flags: dict[str, Any]) -> None:
     """Refuse options that contradict each other."""
+    if re.match(r"\w{2,}:/", str(src)) and not src.exists():  # Path has dropped one slash.
+        raise click.UsageError("SRC cannot be a URL. Download the files, or mount the bucket.")
     if not is_url(store) and src.resolve() in Path(store).resolve().parents:
         raise click.ClickException(
             f"{store} is inside {src}, where it would pass for data. Put the store beside it."

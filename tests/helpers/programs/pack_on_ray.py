@@ -19,6 +19,7 @@ from packing import png, tar, write_files
 from ray.cluster_utils import Cluster
 
 from zmqloader._cli import main
+from zmqloader._pack.cluster import coordinator
 
 GATE = Path("gate").absolute()
 NODE = {"num_cpus": 1, "object_store_memory": 80 << 20, "plasma_directory": sys.argv[1]}
@@ -85,6 +86,7 @@ def append_shards(store):
     files = {f"{n}.png": png(n) for n in range(9)} | {f"{n}.cls": b"dog" for n in range(9)}
     write_files(Path("shards"), {"0.tar": tar(files), "1.tar": bytes(range(256)) * 40})
     write_files(Path("pets"), ["cat/0.png", "dog/1.png"])
+    coordinator._FEWEST_SLICES = 6
     pack("pets", "here", "--overwrite"), pack("pets", store)
     for options, expected in (
         ([], "1 of 10 samples are bad:\n  1.tar"),
@@ -95,6 +97,19 @@ def append_shards(store):
         output = pack("shards", store, "--append", "--ray", *options)
         assert expected in output, output
         assert (checked_id(store), hidden(".")) == (checked_id("here"), [])
+
+
+def refuse_mistakes():
+    before = checked_id("here")
+    output = pack("in", "here", "--allow-pickle", "--append", "--ray")
+    assert "has the field 'image', and none of the input does" in output, output
+    for name in hidden("."):  # Another slice may have finished before the first.
+        shutil.rmtree(name)
+    os.chdir("pets")  # so that this path leads elsewhere for Ray's workers
+    output = pack("/proc/self/cwd/cat", "../here", "--overwrite", "--skip-bad", "--ray")
+    os.chdir("..")
+    assert "0.png cannot be read. Every node must see the same input" in output, output
+    assert (checked_id("here"), hidden(".")) == (before, [])
 
 
 if __name__ == "__main__":
@@ -113,6 +128,7 @@ if __name__ == "__main__":
         print("lost the command")
         append_shards(sys.argv[2])
         print("appended")
+        refuse_mistakes()
     finally:
         ray.shutdown()
         cluster.shutdown()

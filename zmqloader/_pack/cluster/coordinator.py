@@ -21,7 +21,8 @@ from zmqloader._pack.identity import digest, glimpse_files, input_id, stamp_file
 from zmqloader._pack.job import PackJob
 from zmqloader._pack.progress import progress_bar
 from zmqloader._pack.tally import BadSamples, Tally
-from zmqloader._store.writing.destination import Mode
+from zmqloader._store.store import open_store
+from zmqloader._store.writing.destination import Destination, Mode
 from zmqloader._store.writing.merge import merge_stores
 
 _SLICES_PER_TASK_SLOT = 4  # so that the nodes finish together, and a lost node costs little
@@ -68,7 +69,7 @@ def pack_on_ray(
 ) -> Outcome:
     """Write the store, with `workers` CPUs for each task.
 
-    After any failure but bad samples, the finished slices stay for the next run.
+    After a failure, the finished slices stay for the next run.
     """
     assignment = _plan(job, workspace, workers)
     say(f"Spreading {assignment.slices:,} slices over the Ray cluster")
@@ -78,27 +79,26 @@ def pack_on_ray(
         with closing(_run_tasks(assignment, say)) as answers, progress_bar(total) as progress:
             for number, packed in answers:
                 _check_missing_files(assignment, number, packed)
+                if number == 0 and packed.location:  # A misfit is refused now, and not hours later.
+                    first = open_store(packed.location).contents._replace(location="the input")
+                    Destination(location, mode).result(first, "")
                 slices[number] = packed
                 progress.update(packed.tally.seen)
+        in_order = [slices[number] for number in range(assignment.slices)]
+        if kept := sum(packed.was_kept for packed in in_order):
+            say(f"Kept {kept:,} slice(s) that had been finished earlier")
+        tally = Tally.total(packed.tally for packed in in_order)
+        if tally.bad and (not job.skip_bad or len(tally.bad) == tally.seen):
+            raise BadSamples(tally, job.skip_bad)
+        locations = [packed.location for packed in in_order if packed.location]
+        merged = merge_stores(locations, location, mode, once=True)
     except StoreError as error:
-        if not slices and not assignment.is_resumed:
-            workspace.remove()
-            raise
-        raise StoreError(
-            f"{error}\nThe finished slices are kept in {workspace.location} for the next run."
-        ) from None
-    in_order = [slices[number] for number in range(assignment.slices)]
-    if kept := sum(packed.was_kept for packed in in_order):
-        say(f"Kept {kept:,} slice(s) that had been finished earlier")
-    tally = Tally.total(packed.tally for packed in in_order)
-    if len(tally.bad) == tally.seen or (tally.bad and not job.skip_bad):
+        if assignment.is_resumed or any(p.tally.seen > len(p.tally.bad) for p in slices.values()):
+            raise StoreError(
+                f"{error}\nThe finished slices are kept in {workspace.location} for the next run."
+            ) from None
         workspace.remove()
-        raise (
-            BadSamples(tally, job.skip_bad)
-            if tally.bad
-            else StoreError("there are no samples to pack")
-        )
-    merged = merge_stores([packed.location for packed in in_order], location, mode, once=True)
+        raise
     workspace.remove()
     repeated = job.existing is not None and merged.count == job.existing.count
     return Outcome(merged, tally, repeated)

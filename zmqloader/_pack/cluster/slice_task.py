@@ -34,7 +34,7 @@ class Assignment(NamedTuple):
 class PackedSlice(NamedTuple):
     """A PackedSlice is a task's answer."""
 
-    location: str  # It holds no store if there are bad samples that are not to be skipped.
+    location: str | None  # None if there are bad samples that are not to be skipped
     tally: Tally
     missing: int  # the number of input files that the node did not find
     node: str
@@ -91,7 +91,6 @@ def _pack_slice(assignment: Assignment, number: int, node: str) -> PackedSlice:
                 workers=workers, say=None,
             ).tally  # fmt: skip
     except BadSamples as error:
-        tally = error.tally
-    else:
-        workspace.save(report, [tally.seen, tally.bad, dict(tally.counts)])
+        return PackedSlice(None, error.tally, stamp.missing, node, False)
+    workspace.save(report, [tally.seen, tally.bad, dict(tally.counts)])
     return PackedSlice(location, tally, stamp.missing, node, False)

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 from zmqloader._base.errors import StoreError
 from zmqloader._store.folders import is_url
 from zmqloader._store.records import encode_sample
-from zmqloader._store.store import open_store, store_exists
+from zmqloader._store.store import open_folder, open_store, store_exists
 from zmqloader._store.writing.writer import Writer
 
 PLAN = "plan"
@@ -23,6 +23,7 @@ class Workspace:
     """
 
     def __init__(self, output: str, tag: str) -> None:
+        open_folder(output)  # It refuses a URL that holds a secret, which no message may repeat.
         if is_url(output) and not urlsplit(output).path.strip("/"):
             raise StoreError(
                 f"--ray keeps its slices beside the store, so give it a name in the bucket, "
