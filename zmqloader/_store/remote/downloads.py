@@ -1,8 +1,8 @@
 """Decides which blocks to fetch next, and fetches neighbours in one request.
 
 A block that a reader waits for is fetched at once, in that reader's thread. Then come the blocks
-that a batch in progress needs. Blocks for later come last, and only while those that are still
-unread take less than half of the cache. So reading ahead never evicts what it has fetched.
+that a batch in progress needs. Blocks for later come last. Both kinds wait while unread blocks take
+too much of the cache, so reading ahead never evicts what it has fetched.
 """
 
 import threading
@@ -23,6 +23,11 @@ _MOST_REQUESTS = 32
 _MOST_REQUESTS_AHEAD = 12
 _URGENT_BLOCKS = 4  # in one request
 _BLOCKS_AHEAD = 16  # in one request
+_URGENT_SHARE = 0.7  # of the cache, which unread blocks may take
+_SHARE_AHEAD = 0.5
+_MOST_TRACKED = 65536  # blocks. A larger cache is treated as one of this size.
+_MOST_GUESSED = 64  # blocks
+_MOST_OBJECTS_WATCHED = 256
 _SECONDS_TO_GATHER = 0.001  # A batch names its blocks one by one.
 _SECONDS_TO_POLL = 0.01
 
@@ -43,7 +48,7 @@ class _Run:
 
     found: RemoteObject
     blocks: list[Block]
-    unread: set[Block]  # those that nobody needs yet
+    unread: set[Block]  # those that nobody waits for
     done: "Future[dict[Block, memoryview]]" = field(default_factory=Future)
 
 
@@ -62,12 +67,20 @@ class Downloads:
         # The blocks that were marked as unread, each with `_fetched` at that time.
         self._unread: dict[Block, int] = {}
         self._next_look = 0.0
+        # For each object, the blocks that were guessed after its last unforeseen read.
+        self._guessed: dict[str, range] = {}
         threading.Thread(target=self._start_runs, daemon=True).start()
 
-    def read(self, found: RemoteObject, number: int, offset: int, size: int) -> bytes:
-        """Return some bytes of a block, and fetch it if the cache lacks it."""
+    def read(
+        self, found: RemoteObject, number: int, offset: int, size: int, last: int, reader: object
+    ) -> bytes:
+        """Return some bytes of a block. The blocks up to `last` will be read next."""
         block = Block(found.identity, number)
         path = block.path(self._cache.folder)
+        with self._changed:
+            if not any(block in known for known in (self._running, self._urgent, self._later)):
+                self.want(found, self._guess(found, number, last), False, reader)
+            self.want(found, range(number + 1, last + 1), True, reader)
         while True:
             with self._changed:
                 run = self._running.get(block)
@@ -89,18 +102,17 @@ class Downloads:
         with self._changed:
             for number in numbers:
                 block = Block(found.identity, number)
-                if run := self._running.get(block):
-                    if is_urgent:
-                        run.unread.discard(block)
-                elif not self._cache.holds(block, _size_of(found, block)):
+                if block in self._running:
+                    continue
+                if not self._cache.holds(block, _size_of(found, block)):
                     if is_urgent and block in self._later:
                         self._urgent[block] = self._later.pop(block)
                     queue = self._urgent if is_urgent or block in self._urgent else self._later
                     queue.setdefault(block, _Wish(found)).readers.add(reader)
-                elif not is_urgent and self._has_room_ahead(found, 1):
+                elif not is_urgent and self._has_room(found, 1, _SHARE_AHEAD):
                     self._cache.mark_unread(block)
                     self._unread[block] = self._fetched
-                elif block not in self._unread:
+                elif not self._cache.is_unread(block):
                     blocks.mark_read(block.path(self._cache.folder))
             self._changed.notify()
 
@@ -112,13 +124,24 @@ class Downloads:
                     if not wish.readers:
                         del queue[block]
 
+    def _guess(self, found: RemoteObject, first: int, last: int) -> range:
+        """Return the blocks that a reader who gives no hints, but goes in order, will need next."""
+        before, count = self._guessed.pop(found.identity, None), 0
+        if before is not None and before.stop <= first <= before.stop + len(before):
+            count = min(2 * len(before) or 1, _MOST_GUESSED, found.cache_limit // 8 // BLOCK_SIZE)
+        guess = range(last + 1, min(last + 1 + count, blocks.numbers_of(0, found.size).stop))
+        self._guessed[found.identity] = guess
+        if len(self._guessed) > _MOST_OBJECTS_WATCHED:
+            del self._guessed[next(iter(self._guessed))]
+        return guess
+
     def _start_runs(self) -> None:
         while True:
             with self._changed:
                 while (run := self._next_run()) is not None:
                     threading.Thread(target=self._carry_out_wishes, args=run, daemon=True).start()
                 # Nobody says when a block is read, so a wait for room ends by itself.
-                self._changed.wait(_SECONDS_TO_POLL if self._later else None)
+                self._changed.wait(_SECONDS_TO_POLL if self._urgent or self._later else None)
             time.sleep(_SECONDS_TO_GATHER)
 
     def _next_run(self) -> tuple[_Run, bool] | None:
@@ -127,10 +150,11 @@ class Downloads:
         if not queue or self._requests >= self._most_requests:
             return None
         block, wish = next(iter(queue.items()))
-        if not is_urgent and (
-            self._requests_ahead >= min(_MOST_REQUESTS_AHEAD, self._most_requests / 2)
-            or not self._has_room_ahead(wish.found, _longest_run(wish.found, False))
-        ):
+        most_ahead = min(_MOST_REQUESTS_AHEAD, self._most_requests / 2)
+        if not is_urgent and self._requests_ahead >= most_ahead:
+            return None
+        share = _URGENT_SHARE if is_urgent else _SHARE_AHEAD
+        if not self._has_room(wish.found, _longest_run(wish.found, is_urgent), share):
             return None
         self._requests += 1
         self._requests_ahead += not is_urgent
@@ -144,17 +168,17 @@ class Downloads:
             while block in queue and len(taken) < _longest_run(found, is_urgent):
                 taken.append(block)
                 block = Block(first.identity, block.number + step)
-        run = _Run(found, sorted(taken), set() if is_urgent else set(taken))
+        run = _Run(found, sorted(taken), set(taken))
         for block in taken:
             self._urgent.pop(block, None)
             self._later.pop(block, None)
             self._running[block] = run
-            if not is_urgent:
-                self._unread[block] = self._fetched
+            self._unread[block] = self._fetched
         return run
 
-    def _has_room_ahead(self, found: RemoteObject, count: int) -> bool:
-        most = found.cache_limit // 2 // BLOCK_SIZE - count
+    def _has_room(self, found: RemoteObject, count: int, share: float) -> bool:
+        """Return True if this many more unread blocks would fit within a share of the cache."""
+        most = share * min(found.cache_limit // BLOCK_SIZE, _MOST_TRACKED) - count
         if len(self._unread) > most and (start := time.monotonic()) > self._next_look:
             for block, fetched in list(self._unread.items()):
                 if self._fetched - fetched > 2 * found.cache_limit:  # Nobody will come for it.

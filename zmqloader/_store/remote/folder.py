@@ -136,7 +136,7 @@ class RemoteFile:
         if offset < len(self._start):
             self._start = b""
         for number in blocks.numbers_of(offset, min(offset + size, self._size)):
-            with suppress(OSError):  # The cache corrects its count before it evicts for this.
+            with suppress(OSError):
                 os.unlink(self._path(number))
 
     def version(self) -> tuple[int, Hashable]:

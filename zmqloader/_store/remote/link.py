@@ -43,6 +43,7 @@ _TRIES = 8
 
 _sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 _idle: dict[str, list[socket.socket]] = {}  # by address
+_settings: dict[str, dict[str, str]] = {}  # by address. They are kept out of all objects.
 _connecting = threading.RLock()
 
 
@@ -62,7 +63,9 @@ class Link:
 
     def __init__(self) -> None:
         self._patience = patience()
-        self._address = _address_for(_settings())
+        settings = {name: value for name, value in os.environ.items() if _is_setting(name)}
+        self._address = _address_for(settings)
+        _settings[self._address] = settings
 
     def call(self, *request: Any) -> Any:
         """Return the answer to a request, or raise one of ERRORS."""
@@ -125,16 +128,12 @@ class Link:
 
     def _connect(self) -> socket.socket:
         with _connecting:
-            # The environment may have changed, and a new process would get it as it is now.
-            self._address = address = _address_for(_settings())
-            with suppress(LookupError):
-                return _idle[address].pop()
             connection = _new_socket()
             try:
                 try:
-                    connection.connect(address)
+                    connection.connect(self._address)
                 except (ConnectionRefusedError, FileNotFoundError):
-                    _start_process(address, connection)
+                    _start_process(self._address, connection)
                 if not is_same_user(connection):
                     raise PermissionError(errno.EACCES, "another user has taken its socket's name")
             except BaseException:
@@ -178,17 +177,17 @@ def _receive_bytes(connection: socket.socket, size: int) -> bytearray:
     return data
 
 
-def _settings() -> list[tuple[str, str]]:
-    return sorted(item for item in os.environ.items() if item[0].upper().startswith(_SETTINGS))
+def _is_setting(variable: str) -> bool:
+    return variable.upper().startswith(_SETTINGS)
 
 
-def _address_for(settings: list[tuple[str, str]]) -> str:
+def _address_for(settings: dict[str, str]) -> str:
     """Name the socket, so that only processes that see the same files and servers share it."""
     mounts = None
     with suppress(OSError):
         mounts = os.readlink("/proc/self/ns/mnt")
-    facts = os.geteuid(), os.getegid(), mounts, sys.executable, __file__, __version__, settings
-    name = f"zmqloader-{identity_of(*facts)[:24]}"
+    facts = os.geteuid(), os.getegid(), mounts, sys.executable, __file__, __version__
+    name = f"zmqloader-{identity_of(*facts, sorted(settings.items()))[:24]}"
     if sys.platform == "linux":
         return f"\0{name}"
     import platformdirs
@@ -203,6 +202,8 @@ def _start_process(address: str, connection: socket.socket) -> None:
     if not address.startswith("\0"):
         with suppress(FileNotFoundError):
             os.unlink(address)
+    others = {name: value for name, value in os.environ.items() if not _is_setting(name)}
+    others.pop("PYTHONPATH", None)  # `zmqloader run` has put its hooks there.
     with _new_socket() as listener:
         listener.bind(address)
         listener.listen(socket.SOMAXCONN)
@@ -212,7 +213,7 @@ def _start_process(address: str, connection: socket.socket) -> None:
             stdin=listener.fileno(),
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
-            env={**os.environ, "PYTHONPATH": ""},  # `zmqloader run` has put its hooks there.
+            env=others | _settings[address],
             start_new_session=True,  # Ctrl-C in this job must not end it for the others.
         )
     process.returncode = 0  # It ends after this process does, so nobody waits for it.

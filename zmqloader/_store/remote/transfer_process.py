@@ -13,7 +13,6 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from zmqloader._store.remote import link, uploads
-from zmqloader._store.remote.blocks import BLOCK_SIZE
 from zmqloader._store.remote.bucket import Bucket
 from zmqloader._store.remote.cache import Cache
 from zmqloader._store.remote.downloads import Downloads
@@ -99,11 +98,7 @@ class _Server:
     def _answer(self, client: _Client, request: str, subject: Any, *arguments: Any) -> Any:
         if request == "read":
             found, (number, offset, size, last) = _object_from(subject), arguments
-            downloads = self._downloads_of(found)
-            if last > number:  # Any more would be evicted before they were read.
-                last = min(last, number + found.cache_limit // 4 // BLOCK_SIZE)
-                downloads.want(found, range(number + 1, last + 1), True, client)
-            return downloads.read(found, number, offset, size)
+            return self._downloads_of(found).read(found, number, offset, size, last, client)
         url = Url(*subject)
         bucket = self._bucket_of(url)
         if request in ("upload", "replace_root"):
