@@ -268,8 +268,8 @@ def test_a_full_or_unwritable_disk_is_named(tmp_path):
         from zmqloader._store.remote.blocks import Block
         from zmqloader._store.remote.cache import Cache
 
-        for options in "size=64k", "ro":
-            subprocess.run(["mount", "-t", "tmpfs", "-o", options, "tmpfs", sys.argv[1]], check=True)
+        for option in "size=64k", "ro":
+            subprocess.run(["mount", "-t", "tmpfs", "-o", option, "tmpfs", sys.argv[1]], check=True)
             new = {Block("0" * 32, 0): memoryview(bytes(100_000))}
             print(error_of(Cache(sys.argv[1]).put, new, 10**7))
     """
