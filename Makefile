@@ -9,6 +9,11 @@ INSTALLED := $(VENV)/.installed
 FRAMEWORKS_TORCH ?= torch==2.14.1
 FRAMEWORKS_VENV ?= .venv-integration
 
+# The peers of benchmarks/streaming.py, each in an environment of its own. Only `make bench` needs them.
+PEER_litdata := litdata==0.2.78
+PEER_mosaic := mosaicml-streaming==0.13.0
+PEERS := .venv-litdata/.installed .venv-mosaic/.installed
+
 # The S3 server of the tests and benchmarks. Without micromamba, the tests that need it are skipped.
 SEAWEEDFS := $(if $(shell command -v micromamba),.venv-seaweedfs/bin/weed)
 
@@ -40,7 +45,7 @@ lint: $(INSTALLED)
 
 # make bench PHOTOS=folder writes docs/performance.md, from a folder of JPEG files.
 # benchmarks/images.py lists the system packages that its peers need.
-bench: $(INSTALLED) $(SEAWEEDFS) $(FRAMEWORKS_VENV)/.installed
+bench: $(INSTALLED) $(SEAWEEDFS) $(FRAMEWORKS_VENV)/.installed $(PEERS)
 	$(BIN)/python -m pip install --quiet --editable '.[bench]'
 	$(BIN)/python benchmarks/report.py --photos '$(PHOTOS)' --frameworks-python $(FRAMEWORKS_VENV)/bin/python
 
@@ -58,6 +63,11 @@ $(INSTALLED): pyproject.toml
 $(FRAMEWORKS_VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(FRAMEWORKS_VENV)
 	$(FRAMEWORKS_VENV)/bin/python -m pip install --quiet --no-compile '$(FRAMEWORKS_TORCH)' --editable '.[dev,integration]'
+	touch $@
+
+$(PEERS): .venv-%/.installed: Makefile
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --no-compile '$(FRAMEWORKS_TORCH)' '$(PEER_$*)'
 	touch $@
 
 # In 4.09, several conditional puts that race can all succeed.

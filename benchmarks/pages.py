@@ -55,6 +55,13 @@ PERFORMANCE = Page(
         Command("soak.py", quick="--batches 2000"),
         Command("scale.py", quick="--seconds 1"),
         Command("packing.py", quick="--sizes 1000 2000 --frames 8 --runs 1"),
+        Command("store_size.py", quick="--rows 100 2048 --megabytes 1 --parts 100"),
+        Command(
+            "streaming.py",
+            "--photos {photos}",
+            quick="--runs 1 --jpeg 256 --tokens 8192",
+            frameworks=True,
+        ),
     ],
     made_by="make bench PHOTOS=folder",
 )
