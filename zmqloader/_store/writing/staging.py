@@ -66,10 +66,9 @@ class Staging:
 
     def remove_abandoned(self, keep_resumable: bool) -> None:
         """Remove the folders that killed packs to the same store have left behind."""
-        for name in os.listdir(self.folder.parent):
-            folder = self.folder.with_name(name)
-            is_staging = re.fullmatch(re.escape(self._prefix) + r"[0-9a-f]{8}\.partial", name)
-            if is_staging and folder != self.folder:
+        pattern = re.compile(re.escape(self._prefix) + r"[0-9a-f]{8}\.partial")
+        for name in filter(pattern.fullmatch, os.listdir(self.folder.parent)):
+            if (folder := self.folder.with_name(name)) != self.folder:
                 with suppress(OSError):  # A Timeout is one too.
                     if time.time() - folder.stat().st_mtime > _SECONDS_TO_LOCK:
                         lock = FileLock(folder / _LOCK_FILE)
