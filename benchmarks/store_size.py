@@ -84,11 +84,12 @@ def part_row(index: int) -> np.ndarray:
 
 def make_parts(folder: Path, parts: int) -> tuple[Path, float]:
     """Pack that many stores. Return their merge, and the seconds that merging took."""
-    for number in range(parts):
+    names = [f"{number // 100}/{number}" for number in range(parts)]
+    for number, name in enumerate(names):
         first = number * ROWS_PER_PART
-        pack(map(part_row, range(first, first + ROWS_PER_PART)), folder / str(number))
+        pack(map(part_row, range(first, first + ROWS_PER_PART)), folder / name)
     started = time.perf_counter()
-    zmqloader("merge", *range(parts), "merged", folder=folder)
+    zmqloader("merge", *names, "merged", folder=folder)
     return folder / "merged", time.perf_counter() - started
 
 

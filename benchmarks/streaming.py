@@ -79,8 +79,8 @@ def print_method(options: argparse.Namespace, libraries: set[str]) -> None:
         more shards, and so waits longer for the first batch. The column "MiB mixed" shows how well
         each shuffles: it counts the different MiB of the store that a batch draws on, on average.
 
-        The server and the proxy share the cores with the loader, so the last two columns show the CPU
-        time of each side. The loader's includes all of its processes.
+        The server and the proxy share the cores with the loader, so the last two columns show the
+        CPU time of each side. The loader's includes all of its processes.
     """)
 
 
