@@ -159,12 +159,17 @@ class StoreDataset:
             self._read_ahead = ReadAhead(self._open())
         return self._read_ahead
 
-    def _zmqloader_remote(self) -> RemoteStore | None:
-        """Describe the store if it lies on a server."""
+    def _zmqloader_remote(self, sample_bytes: float) -> RemoteStore | None:
+        """Describe the store if it lies on a server.
+
+        `sample_bytes` is 0 unless a pool has said that it reads a copy with such samples from one.
+        """
         if is_url(self._path) and not self._remote:
             with suppress(StoreError):  # Reading a sample will report it.
                 return self._zmqloader_reader().remote
-        return None
+        count = self._manifest.count
+        size = round(count * sample_bytes)
+        return RemoteStore(self._name, size, count, self._cache) if size else None
 
     def _zmqloader_batch(self, rows: Rows) -> Callable[[Any], Any]:
         """Return the function that reads one sample of a batch.

@@ -190,6 +190,7 @@ class Fetcher:
             self._worker_id, count, loaded - started, perf_counter() - loaded, *self._slowest,
             self._replaced, self.stream.save_if_due() if self._job.iterable else b"",
             self.stream.has_run_out, RemoteUse.waited - fetching, RemoteUse.cache_limit,
+            RemoteUse.sample_bytes,
         )  # fmt: skip
 
     def _load_each(self, load: Callable[[Any], Any], indices: Any) -> list[Any]:

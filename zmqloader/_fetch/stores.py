@@ -37,9 +37,12 @@ class StoreMap:
     def has_stores(self) -> bool:
         return self._locate is not None
 
-    def remote_stores(self) -> dict[int, RemoteStore]:
-        """Return the stores that lie on a server, by the id of the StoreDataset of each."""
-        found = {id(store): store._zmqloader_remote() for store in self._stores}
+    def remote_stores(self, sample_bytes: float = 0) -> dict[int, RemoteStore]:
+        """Return the stores that lie on a server, by the id of the StoreDataset of each.
+
+        With `sample_bytes` from a pool's report, all count as such.
+        """
+        found = {id(store): store._zmqloader_remote(sample_bytes) for store in self._stores}
         return {key: remote for key, remote in found.items() if remote}
 
     def locate(self, indices: Any) -> Iterable[tuple[Any, Indices]]:

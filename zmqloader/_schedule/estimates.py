@@ -6,6 +6,7 @@ SpeedEstimate covers one source of batches, and DuplicateDelay covers all of a l
 import math
 import statistics
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 _SHORTEST_DUPLICATE_DELAY = 2.0
@@ -50,6 +51,13 @@ class SpeedEstimate:
         """
         seconds = usual if self.batch_seconds is None else self.batch_seconds
         return max(seconds, now - self.heard_at if self.open_tasks else 0) * self.queue_factor()
+
+    def is_far_slower_than_any(self, others: Iterable["SpeedEstimate"]) -> bool:
+        """Return True if its batches take seconds, and many times as long as another's."""
+        seconds = self.batch_seconds or 0
+        return seconds > _SHORTEST_DUPLICATE_DELAY and any(
+            4 * (other.batch_seconds or math.inf) < seconds for other in others
+        )
 
     def is_due_a_probe(self, now: float, forecast: float) -> bool:
         """Return True if the source has been idle for long enough to get a probe.

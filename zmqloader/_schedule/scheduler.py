@@ -7,8 +7,9 @@ attempt is open until it finishes, is lost or is withdrawn. These are the rules:
   counts against it from the moment that it is added until the loop takes it.
 - A batch goes to the source that would return it soonest. A source that seems too slow gets one now
   and then, to learn whether it still is.
-- If a batch has homes (homes.py), only they are considered, unless it has crashed a worker or is
-  overdue. While they are full, later batches may go to their own homes.
+- If a batch has homes (homes.py), only they are considered. While they are full, later batches may
+  go to their own homes. Homes count for nothing if the batch has crashed a worker or is overdue, if
+  they have proved far slower than another source, or while the first batch is long in coming.
 - Until an epoch's first batch is back, each worker gets only one. A second would compete with the
   first for CPU and fresh memory while the loop waits.
 - The first attempt at a batch to finish wins, and the others are withdrawn. A reply to an attempt
@@ -40,6 +41,7 @@ _MOST_ATTEMPTS_AT_ONCE = 3  # for one batch
 # A source that has proved fast may hold this many times its part of the window.
 _FAST_SOURCE_FACTOR = 4
 _OVERDUE_CHECK_SECONDS = 0.25
+_FIRST_BATCH_SECONDS = 5.0  # for which the homes of an epoch's first batches are trusted
 
 Source = TypeVar("Source", bound=Hashable)
 Outcome = TypeVar("Outcome")
@@ -277,7 +279,7 @@ class Scheduler(Generic[Source, Outcome]):
             return self._sources[-1], True
         best = to_probe = None
         soonest = math.inf
-        homes = self.homes_of(pending) if self.homes_of and not pending.crashed_sources else ()
+        homes = self._usable_homes(pending, now) if self.homes_of else ()
         for source in homes or self._sources_to_try(pending) or self._sources:
             estimate = self._estimates[source]
             has_room = estimate.has_room_alone if homes else estimate.has_room
@@ -294,6 +296,19 @@ class Scheduler(Generic[Source, Outcome]):
         if to_probe is not None:
             return to_probe, to_probe == best
         return None if best is None else (best, True)
+
+    def _usable_homes(self, pending: PendingBatch, now: float) -> list[Source]:
+        if self.homes_of is None or pending.crashed_sources:
+            return []
+        oldest = next(iter(self._attempts.values()), None)
+        if self._usual_seconds is None and oldest and now - oldest.sent_at > _FIRST_BATCH_SECONDS:
+            return []
+        estimates = self._estimates
+        return [
+            home
+            for home in self.homes_of(pending)
+            if not estimates[home].is_far_slower_than_any(estimates.values())
+        ]
 
     def _sources_to_try(self, pending: PendingBatch) -> Collection[Source]:
         """Return the sources at which the batch has not crashed a worker."""

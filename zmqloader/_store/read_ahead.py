@@ -31,6 +31,7 @@ class RemoteUse:
 
     waited = 0.0  # seconds spent in reading them
     cache_limit = 0  # the smallest limit of their caches, or 0 if none has been read
+    sample_bytes = 0.0  # in the last one
 
 
 class RemoteStore(NamedTuple):
@@ -136,6 +137,7 @@ class ReadAhead:
         assert self.remote is not None
         limit = self.remote.cache_limit()
         RemoteUse.cache_limit = min(limit, RemoteUse.cache_limit or limit)
+        RemoteUse.sample_bytes = self.remote.sample_bytes
         return _Guesses(self.store, self.remote.sample_bytes, limit)
 
     def _prefetch_blocks(self, indices: Sequence[int], block_size: int) -> None:

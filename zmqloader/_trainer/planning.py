@@ -20,7 +20,7 @@ from zmqloader._trainer.sampler.ranks import rank_and_size
 
 
 def plan_epoch(
-    job: Job, index_stream: IndexStream, first: int, stores: StoreMap | None = None
+    job: Job, index_stream: IndexStream, first: int, sample_bytes: float = 0
 ) -> Plan | None:
     """Return the plan from batch `first` on, which the sampler must have given already."""
     parts = index_stream.parts
@@ -38,8 +38,8 @@ def plan_epoch(
         return None
     place = (parts.inner.rank, parts.inner.world_size) if parts.seekable else rank_and_size()
     is_shuffled = any(map(_shuffles_fully, parts.chain))
-    stores = stores or StoreMap(job.dataset)
-    return make_plan(stores, job.dataset, find_route, is_shuffled, size, place)
+    stores = StoreMap(job.dataset)
+    return make_plan(stores, job.dataset, find_route, is_shuffled, size, place, sample_bytes)
 
 
 def with_read_ahead(
@@ -51,7 +51,7 @@ def with_read_ahead(
 
     def pass_on(batch: BatchIndices) -> BatchIndices:
         if not steps:
-            plan = plan_epoch(job, index_stream, batch.number, stores)
+            plan = plan_epoch(job, index_stream, batch.number)
             steps.append(plan.in_this_process(stores) if plan else lambda same: same)
         return steps[0](batch)
 

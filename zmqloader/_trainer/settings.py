@@ -111,7 +111,8 @@ class EpochStart(NamedTuple):
     seed: EpochSeed
     first_worker: int  # the stateful worker whose batch comes first
     stream_positions: tuple[StreamTracker, ...]  # for each worker's copy of an IterableDataset
-    plan_from: Callable[[int], Plan | None]  # Call it once the sampler has given this first batch.
+    # `plan_epoch` without its first two arguments. Call it once the sampler has given a batch.
+    plan_from: Callable[..., Plan | None]
 
 
 def seeding_of(dataset: Any, options: Options) -> Seeding:

@@ -252,6 +252,7 @@ class Report(NamedTuple):
     ran_out: bool  # whether the iterable dataset ran out during this batch
     fetching: float = 0.0  # the seconds of `loading` that were spent reading stores on a server
     cache_limit: int = 0  # of those stores' cache, or 0 if the worker has read no such store
+    sample_bytes: float = 0.0  # the mean size of a sample in the last such store that it opened
 
 
 class Result(NamedTuple):

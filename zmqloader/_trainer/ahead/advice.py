@@ -11,7 +11,7 @@ from zmqloader._trainer.ahead.route import Route
 # A rank's part of the cache should hold this many windows.
 _FEWEST_WINDOWS, _ADVISED_WINDOWS = 2.5, 4
 # A block should be this many times what is fetched beyond its ends.
-_FEWEST_EDGES, _ADVISED_EDGES = 4, 16
+_FEWEST_EDGES, _ADVISED_EDGES = 4, (32, 16, 8, 4)  # the first that leaves enough blocks open
 _FEWEST_OPEN_BLOCKS, _MOST_OPEN_BLOCKS = 8, 256
 
 _warned: set[str] = set()  # the stores' locations
@@ -62,7 +62,7 @@ def advise(footprint: Footprint, route: Route | None, limit: int, ranks: int) ->
 
 def _remedy(footprint: Footprint, limit: int, ranks: int) -> str:
     """Return the sampler that suits the cache, with a larger cache if none does."""
-    for edges in _ADVISED_EDGES, _ADVISED_EDGES // 2, _FEWEST_EDGES:
+    for edges in _ADVISED_EDGES:
         samples = edges * footprint.store.edge_bytes / footprint.per_sample
         block_size = 2 ** max(0, math.ceil(math.log2(samples)))
         needed = footprint.of_steps(block_size, block_size) * _ADVISED_WINDOWS * ranks

@@ -136,13 +136,17 @@ def make_plan(
     is_shuffled: bool,
     batch_size: int,
     place: tuple[int, int],
+    sample_bytes: float = 0,
 ) -> Plan | None:
     """Return the plan, or None if the dataset has no remote store or the order is not known.
 
     `is_shuffled` is True for a full shuffle. `place` has the rank and the world size.
+    `sample_bytes` is as in `StoreMap.remote_stores`.
     """
     with suppress(Exception):  # What is wrong with the dataset will show when it is read.
-        if (remote := stores.remote_stores()) and ((route := find_route()) or is_shuffled):
+        if (remote := stores.remote_stores(sample_bytes)) and (
+            (route := find_route()) or is_shuffled
+        ):
             footprint = measure(stores, remote, len(dataset), route)
             return footprint and Plan(footprint, route, batch_size, *place)
     return None

@@ -8,6 +8,7 @@ import math
 import os
 import weakref
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 import torch
@@ -63,7 +64,7 @@ class Engine:
         self._window_indices: dict[
             int, BatchIndices
         ] = {}  # The indices of the batches in the window, by the scheduler's number for each.
-        self._plan_from: Callable[[int], Plan | None] | None = None  # until the first batch
+        self._plan_from: Callable[..., Plan | None] | None = None  # until the first batch
         self._background_error: BaseException | None = None  # raised on the background thread
         self._thread_is_prepared = False
         self._closing = False
@@ -256,7 +257,7 @@ class Engine:
                     self._messages.describe_wait(),
                 )
             self._messages.step(min(deadline - now, PING_SECONDS), is_awaited=True)
-        self._messages.hosts.check_caches()
+        self._messages.hosts.act_on_reports()
         return outcome
 
     def _take_ready(self) -> Taken | None:
@@ -293,7 +294,7 @@ class Engine:
                 break
             if self._plan_from is not None:
                 plan_from, self._plan_from = self._plan_from, None
-                self._messages.hosts.follow(plan_from(batch_indices.number))
+                self._messages.hosts.begin(partial(plan_from, batch_indices.number))
             self._window_indices[self._scheduler.added] = (
                 batch_indices._replace(error=None) if batch_indices.error else batch_indices
             )

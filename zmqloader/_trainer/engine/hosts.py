@@ -1,7 +1,7 @@
 """Carries out an epoch's plan on the local workers and the pools, each of which is a host."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any, TypeAlias
 
 from zmqloader._client.job_connection import JobConnection
@@ -23,23 +23,24 @@ class Hosts:
         self.homes: Homes[Place] = Homes()
         self.plan: Plan | None = None
         self._scheduler, self._stateful = scheduler, stateful
+        # A pool may read from a server what is no URL here. The plan is then made late.
+        self._make_plan: Callable[[float], Plan | None] | None = None
         self._limits: dict[Place, int] = {}  # of the caches of those that have made a batch
-        self._unchecked: list[Place] = []  # those whose limits have not been compared with the plan
+        self._unchecked: list[tuple[Place, Report]] = []  # the first report of each
         self._places: list[Place] = []
         self._pool_workers = 0
         self._interval = 1  # in batches
         self._told_at: object = None  # the conditions under which the hosts were last told
 
-    @property
-    def has_route(self) -> bool:
-        return self.plan is not None and self.plan.route is not None
+    def begin(self, make_plan: Callable[[float], Plan | None]) -> None:
+        """Start an epoch. The function takes the `sample_bytes` of a report, or 0."""
+        self._limits, self._unchecked = {}, []
+        self._follow(make_plan(0))
+        self._make_plan = None if self.plan else make_plan
 
-    def follow(self, plan: Plan | None) -> None:
-        """Start or end an epoch."""
-        self.plan, self._told_at = plan, None
-        self._limits, self._unchecked, self._places = {}, [], []
-        self.homes.begin(*((plan.rank, plan.ranks) if plan else (0, 1)))
-        self._scheduler.homes_of = self._homes_of if self.has_route and not self._stateful else None
+    def end(self) -> None:
+        self._make_plan = None
+        self._follow(None)
 
     def set_places(self, places: list[Place]) -> None:
         """Say which hosts make this loader's batches now."""
@@ -56,18 +57,22 @@ class Hosts:
     def record(self, place: Place, report: Report) -> None:
         if self._limits.get(place) != report.cache_limit:
             self._limits[place], self._told_at = report.cache_limit, None
-            self._unchecked.append(place)
+            self._unchecked.append((place, report))
         self.homes.record_batch(report.loading + report.collating, report.fetching)
         if report.cache_limit:
             self.homes.with_own_copy.discard(place)
         elif self.plan and self.plan.is_all_remote and place in self._places:
             self.homes.with_own_copy.add(place)
 
-    def check_caches(self) -> None:
+    def act_on_reports(self) -> None:
         """Warn if the order does not suit a host's cache. Call this on the loop's thread."""
-        while self._unchecked and self.plan is not None:
-            place = self._unchecked.pop()
-            self.plan.check(self._limits[place], self._ranks_at(place))
+        while self._unchecked:
+            place, report = self._unchecked.pop()
+            if self._make_plan and report.cache_limit:
+                make_plan, self._make_plan = self._make_plan, None
+                self._follow(make_plan(report.sample_bytes))
+            if self.plan:
+                self.plan.check(report.cache_limit, self._ranks_at(place))
 
     def tick(self) -> None:
         if self._scheduler.homes_of is not None:
@@ -94,6 +99,12 @@ class Hosts:
                 else:
                     place.read_ahead(CLIENT, Ahead(runs))
 
+    def _follow(self, plan: Plan | None) -> None:
+        self.plan, self._told_at, self._places = plan, None, []
+        self.homes.begin(*((plan.rank, plan.ranks) if plan else (0, 1)))
+        has_turns = plan and plan.route and not self._stateful
+        self._scheduler.homes_of = self._homes_of if has_turns else None
+
     def _homes_of(self, pending: PendingBatch) -> Collection[Place]:
         assert self.plan is not None
         return self.homes.of(self.plan.turn_of(pending.number))
@@ -103,7 +114,7 @@ class Hosts:
         assert self.plan is not None
         if isinstance(place, LocalWorkers):
             return self.plan.local_ranks
-        part = min(1, self.homes.width * place.workers / max(1, self._pool_workers))
+        part = min(1, self.homes.width * place.workers / max(place.workers, self._pool_workers))
         return math.ceil(self.plan.ranks * part)
 
     def _is_idle(self, place: Place) -> bool:

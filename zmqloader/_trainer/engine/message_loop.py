@@ -115,7 +115,7 @@ class MessageLoop:
     def end(self) -> None:
         """Cancel the epoch's tasks, and stop the workers unless they are persistent."""
         self._job = self._seed = None
-        self.hosts.follow(None)
+        self.hosts.end()
         self.scheduler.reset()
         self._receiver.reset()
         self._output.end_epoch()
@@ -129,6 +129,7 @@ class MessageLoop:
                 self._update_poll_list()
 
     def close(self) -> None:
+        self.hosts.end()
         self.scheduler.reset()
         self._receiver.reset()
         self._handlers.clear()
@@ -360,7 +361,7 @@ class MessageLoop:
             now = self.clock.now()
             if isinstance(outcome, IncomingBatch):
                 outcome.timing = self._timing(reply.ticket, outcome.result.held, now)
-                if self.hosts.plan and (place := self._place_of(maker)):
+                if (self.hosts.plan or pool) and (place := self._place_of(maker)):
                     self.hosts.record(place, messages.read_report(outcome.result))
             if isinstance(maker, int):
                 self._pinned.record(maker, outcome)

@@ -25,6 +25,7 @@ class Measurements(NamedTuple):
     could_persist: bool  # workers have been started again for an epoch
     epoch_batches: float  # the mean number of batches in an epoch
     slowest: float  # the time of the slowest sample
+    fetching: float = 0.0  # the part of the stage "dataset" that is spent reading from a server
 
 
 def advise(measured: Measurements) -> tuple[Bottleneck, str]:
@@ -56,6 +57,11 @@ def advise(measured: Measurements) -> tuple[Bottleneck, str]:
         return "transfer", (
             "The loop waits for the transfer of batches, so more workers will not help. Send "
             f"fewer bytes, such as uint8 in place of floats{remote_advice}."
+        )
+    if measured.fetching > making / 2:
+        return "dataset", (
+            "The loop waits for the store's server. Use a block shuffle or a cache that holds the "
+            "store. If you do, the network is the limit, and more workers will not help."
         )
     stage: Bottleneck = "collate" if stages["collate"] > stages["dataset"] else "dataset"
     text = f"The loop waits for {'collation' if stage == 'collate' else 'the dataset'}."

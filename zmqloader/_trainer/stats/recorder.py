@@ -36,7 +36,7 @@ class StatsRecorder:
     def __init__(self) -> None:
         self._sources: defaultdict[str, _Source] = defaultdict(_Source)
         self._batches = self._samples = self._replaced = self._epochs = self._firsts = 0
-        self._in_loop = self._waited = self._starting = 0.0
+        self._in_loop = self._waited = self._starting = self._fetching = 0.0
         self._slowest: list[tuple[Any, float]] = []
         self._threshold = 0.0  # the seconds that a sample must exceed to join the slowest
 
@@ -57,6 +57,7 @@ class StatsRecorder:
         self._firsts += is_first
         self._samples += report.samples
         self._replaced += len(report.replaced)
+        self._fetching += report.fetching
         source = self._sources[timing.source]
         source.batches += 1
         source.workers += timing.workers
@@ -121,6 +122,7 @@ class StatsRecorder:
             could_persist=IN_PROCESS not in active and self._epochs > 1 and not persistent,
             epoch_batches=self._batches / self._firsts if self._firsts else math.inf,
             slowest=self._slowest[0][1] if self._slowest else 0,
+            fetching=self._fetching / self._batches,
         )
 
     def _add_slow(self, index: Any, seconds: float) -> None:
