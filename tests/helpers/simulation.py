@@ -9,6 +9,7 @@ import random
 from collections import Counter
 
 from zmqloader._schedule.dispatcher import Dispatcher
+from zmqloader._schedule.homes import Homes
 from zmqloader._schedule.scheduler import PendingBatch, Scheduler
 from zmqloader._schedule.shares import Shares
 from zmqloader._wire.messages import Task
@@ -73,6 +74,7 @@ class Link:
         self.open = True
         self.draining = False
         self.delay = 0.001
+        self.weight = 1
         self.blocked_until = 0.0
         self.heard = world.now
         self._last = {}
@@ -177,7 +179,7 @@ class Pool:
             self.shares.tick()
             for link in self.links.values():
                 link.send(link.rank, link.rank.hear_ping, self.shares.of(link.name))
-                self.dispatcher.set_share(link.name, self.shares.of(link.name))
+                self.dispatcher.set_share(link.name, link.weight * self.shares.of(link.name))
             self._dispatch()
             for name, _, hung in self.dispatcher.stuck_workers(self.world.now):
                 self.crash(self.workers[name], crashed=hung)
@@ -243,6 +245,8 @@ class Rank:
         self.fatal = None  # the number of a batch that crashes every worker
         self.paused_until = 0.0
         self.sent = 0
+        self.homes = None
+        self._advanced_at = world.now
         self.most_held = self.widest_window = 0
         self._open_tickets = set()  # each may come to hold a batch's memory
         self._complete = 0  # batches that have come and not been taken
@@ -250,6 +254,13 @@ class Rank:
         self._taken_at_tick = 0
         self._active = True
         world.every_second(self._tick)
+
+    def read_in_turns(self, turn, ranks=1, store_share=0.0):
+        """Keep each `turn` batches on their homes. Workers wait that share of their time."""
+        self.homes, self._turn, self._store_share = Homes(), turn, store_share
+        self.homes.begin(self.number, ranks)
+        self.scheduler.homes_of = lambda pending: self.homes.of(pending.number // turn)
+        self.fetches = set()  # each turn, with each pool that has made one of its batches
 
     def connect(self, pool):
         link = self.links[pool] = Link(self.world, self, pool)
@@ -265,6 +276,7 @@ class Rank:
             self._advance()
 
     def hear_ping(self, link, share):
+        link.weight = self.homes.weight_at(link) if self.homes else 1
         link.send(link.pool, link.pool.hear_pong, self._active)
         self.hear_share(link, share)
 
@@ -276,6 +288,9 @@ class Rank:
         if ticket in self._open_tickets:
             self._open_tickets.remove(ticket)
             self._complete += 1
+        if self.homes:
+            self.homes.record_batch(1, self._store_share)
+            self.fetches.add((batch[1] // self._turn, link.pool))
         self.scheduler.finish(ticket, batch, self.world.now)
         self._advance()
 
@@ -296,13 +311,20 @@ class Rank:
             ):
                 link.cut()
         self._advance()
+        if self.homes:
+            self.homes.tick(link for link in self.links.values() if not link.pool.dispatcher.busy)
 
     def _end_step(self):
-        self._stepping = False
+        self._stepping, self._advanced_at = False, self.world.now
         self._advance()
 
     def _advance(self):
         world, scheduler = self.world, self.scheduler
+        if self.homes:
+            links = sorted(scheduler.sources, key=lambda link: world.pools.index(link.pool))
+            self.homes.set_sources({link: link.pool.size for link in links}, {})
+            self.homes.record_wait(0 if self._stepping else world.now - self._advanced_at)
+        self._advanced_at = world.now
         if not self._stepping and self.ended is None:
             if (outcome := scheduler.take()) is not None:
                 self._consume(outcome)

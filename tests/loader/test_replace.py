@@ -9,6 +9,7 @@ from samples import Computed
 from torch.utils.data import ChainDataset, SubsetRandomSampler
 
 from zmqloader import StoreDataset, ZmqLoader, ZmqLoaderError, pack, vision
+from zmqloader._base.errors import StoreUnavailable
 
 
 def spoiled(length, bad):
@@ -100,3 +101,39 @@ def test_bad_arguments():
         ZmqLoader(range(3), max_replaced=10)
     with pytest.raises(ValueError, match="needs a map-style dataset"):
         ZmqLoader(ChainDataset([]), on_error="replace")
+
+
+class Unreachable:
+    """Sample 1 is on a server that is down, and sample 0 is bad if `also_bad`."""
+
+    def __init__(self, wraps, also_bad):
+        self.wraps, self.also_bad = wraps, also_bad
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        if index == 0 and self.also_bad:
+            raise ValueError("bad")
+        try:
+            if index == 1:
+                raise StoreUnavailable("the server is down")
+        except StoreUnavailable as error:
+            raise OSError(str(error)) if self.wraps else error  # noqa: B904
+        return index
+
+
+class UnreachableTogether(Unreachable):
+    def __getitems__(self, indices):
+        return [self[index] for index in indices]
+
+
+@pytest.mark.parametrize("kind", [Unreachable, UnreachableTogether])
+@pytest.mark.parametrize("wraps", [False, True])
+@pytest.mark.parametrize("as_substitute", [False, True])
+def test_an_unreachable_store_is_no_bad_sample(kind, wraps, as_substitute):
+    options = {"sampler": range(4), "on_error": "replace", "max_replaced": 1}
+    loader = ZmqLoader(kind(wraps, as_substitute), 4, **options)
+    with pytest.raises(OSError if wraps else StoreUnavailable, match="the server is down"):
+        list(loader)
+    assert not loader.stats().replaced

@@ -25,6 +25,8 @@ def run_schedule(seed):
     for _ in range(rng.randint(1, 3)):
         rank = world.add_rank(40, rng.choice([0.01, 0.2]), rng.choice([0, 0.05]), in_order)
         rank.fatal = rng.randrange(400)
+        if seed % 3 == 0:
+            rank.read_in_turns(1 + seed % 17, ranks=3)
     for _ in range(rng.randint(1, 8)):
         world.after(rng.uniform(0, 3), strike, world, rng.choice(FAULTS))
     world.run()

@@ -74,10 +74,10 @@ class JobConnection(Connection):
         if self.state is ConnectionState.JOINED:
             self.send(message)
 
-    def answer(self, message: Message, active: bool) -> None:
+    def answer(self, message: Message, pong: messages.Pong) -> None:
         """Act on a message from the pool that is not about a task.
 
-        `active` says whether the loop has asked for a batch lately. A Pong passes it on.
+        `pong` is the answer to a Ping.
         """
         match message:
             case messages.Welcome(workers, _, draining):
@@ -96,7 +96,7 @@ class JobConnection(Connection):
                 self.declined = reason if number == self._open_number else self.declined
             case messages.Ping(share, idle) if 0 <= share <= self.workers:
                 self.share, self.idle = share or self.share, idle
-                self.send(messages.Pong(active))
+                self.send(pong)
             case messages.Ended():
                 self.has_ending_workers = False
             case messages.Draining():

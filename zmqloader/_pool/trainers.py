@@ -33,6 +33,7 @@ class _Trainer:
     session: Session
     name: str
     unanswered_pings: int = 0
+    weight: float = 1.0  # from its last Pong
     has_opened: bool = False  # `zmqloader status`, for example, never opens a job.
     throughput: Throughput = field(default_factory=Throughput)
 
@@ -117,7 +118,7 @@ class Trainers:
             if trainer.unanswered_pings > _MOST_UNANSWERED_PINGS:
                 self._end_session(peer, "it has long been silent")
             else:  # A ROUTER learns that a peer has gone only by failing to send to it.
-                self._group.set_share(peer, self._shares.of(peer))
+                self._group.set_share(peer, trainer.weight * self._shares.of(peer))
                 self._send(peer, messages.Ping(self._shares.of(peer), idle))
 
     def drain(self) -> None:
@@ -146,8 +147,9 @@ class Trainers:
                 self.jobs.submit(peer, message)
             case messages.Ahead() if trainer.has_opened:
                 self._group.read_ahead(peer, message)
-            case messages.Pong(active):
-                trainer.unanswered_pings = 0
+            case messages.Pong(active, weight) if weight >= 1:
+                trainer.unanswered_pings, trainer.weight = 0, weight
+                self._group.set_share(peer, weight * self._shares.of(peer))
                 self._shares.set_active(peer, active)
             case messages.Open() if _is_valid(message):
                 if not trainer.has_opened:
@@ -155,7 +157,7 @@ class Trainers:
                 trainer.has_opened = True
                 self._shares.open(peer, message.ranks)
                 self.jobs.open(peer, message)
-                self._group.set_share(peer, self._shares.of(peer))
+                self._group.set_share(peer, trainer.weight * self._shares.of(peer))
             case messages.JobPart():
                 self.jobs.accept(peer, message)
             case messages.Drop(ticket):

@@ -5,8 +5,8 @@ blocks. A turn is a run of batches that shares few blocks with the others. These
 
 - Each turn has `width` sources as its homes, and only they get the first attempts at its batches.
   A source that reads the store from its own disk is a home of every turn.
-- The turns of all ranks are dealt to the sources in proportion to their workers. Every rank deals
-  in the same way, so ranks that move in step use different pools.
+- The pools' workers are lined up and cut into one equal part for each rank, so that a rank uses
+  as few pools as can be. Its turns are dealt to its part and its local workers, in proportion.
 - A turn keeps its homes while they take tasks. One that has gone is replaced.
 - The width is 1 at first. It doubles when the loop has long been waiting for workers that were not
   themselves waiting for the store, while other sources stood idle. It halves again once the loop
@@ -43,24 +43,36 @@ class Homes(Generic[Source]):
         """Forget the turns and the sources."""
         self.with_own_copy: set[Source] = set()
         self._rank, self._ranks = rank, ranks
-        self._sizes: dict[Source, int] = {}
+        self._pools: dict[Source, int] = {}
+        self._sizes: dict[Source, int] = {}  # this rank's part of each, in 1/ranks of a worker
         self._dealt: list[Source] = []
         self._homes: dict[int, list[Source]] = {}
 
-    def set_sources(self, sizes: dict[Source, int]) -> None:
-        """Say which sources take tasks, in the same order on all ranks, and how large each is."""
-        if sizes != self._sizes:
-            self._sizes, self._dealt = sizes, deal(sizes)
-            for homes in self._homes.values():
-                homes[:] = [source for source in homes if source in sizes]
+    def set_sources(self, pools: dict[Source, int], local: dict[Source, int]) -> None:
+        """Say how many workers each source has. All ranks must list the pools in one order."""
+        total, stop, parts = sum(pools.values()), 0, []
+        low, high = self._rank * total, (self._rank + 1) * total
+        for pool, workers in pools.items():
+            start, stop = stop, stop + workers * self._ranks
+            parts.append((stop <= low, pool, max(0, min(high, stop) - max(low, start))))
+        # The pools after this rank's own come first, so that ranks widen into different ones.
+        sizes = {pool: size for _, pool, size in sorted(parts, key=lambda part: part[0])}
+        sizes = {source: workers * self._ranks for source, workers in local.items()} | sizes
+        self._pools, self._sizes, self._dealt = pools, sizes, deal(sizes)
+        self.with_own_copy &= sizes.keys()
+        for homes in self._homes.values():
+            homes[:] = [source for source in homes if source in sizes]
+
+    def weight_at(self, pool: Source) -> float:
+        """Return this rank's part of a pool, as a multiple of an equal part for every rank."""
+        return max(1.0, self._sizes[pool] / self._pools[pool]) if pool in self._pools else 1.0
 
     def of(self, turn: int) -> list[Source]:
         homes = self._homes.setdefault(turn, [])
-        slot = (turn * self._ranks + self._rank) * self.width
-        while len(homes) < min(self.width, len(self._sizes)):
-            if (source := self._dealt[slot % len(self._dealt)]) not in homes:
-                homes.append(source)
-            slot += 1
+        if len(homes) < (width := min(self.width, len(self._sizes))):
+            slot = (turn + self._rank) * self.width % len(self._dealt)
+            in_turn = [*homes, *self._dealt[slot:], *self._dealt[:slot], *self._sizes]
+            homes[:] = list(dict.fromkeys(in_turn))[:width]
         return [*homes, *self.with_own_copy] if self.with_own_copy else homes
 
     def forget_before(self, turn: int) -> None:

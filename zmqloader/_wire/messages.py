@@ -73,6 +73,7 @@ class Pong(NamedTuple):
     """A trainer answers Ping with this, so that the pool can adjust the shares."""
 
     active: bool  # whether its loop has asked for a batch lately
+    weight: float = 1.0  # above 1 if it keeps to a few pools, and the other ranks to others
 
 
 class Draining(NamedTuple):

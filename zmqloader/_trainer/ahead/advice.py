@@ -44,7 +44,7 @@ def advise(footprint: Footprint, route: Route | None, limit: int, ranks: int) ->
     else:
         assert route.block_size is not None
         block = route.block_size * footprint.per_sample
-        window = footprint.of_steps(route.window, route.block_size)
+        window = min(total, footprint.of_steps(route.window, route.block_size))
         if block < _FEWEST_EDGES * edge:
             text = (
                 f"blocks of {_size(block)} are too small for reading {setting}: each epoch fetches "

@@ -45,14 +45,18 @@ class Hosts:
     def set_places(self, places: list[Place]) -> None:
         """Say which hosts make this loader's batches now."""
         if self.plan is not None and places != self._places:
-            self._places, ranks = places, self.plan.ranks
-            self._pool_workers = sum(p.workers for p in places if isinstance(p, JobConnection))
-            self.homes.with_own_copy &= set(places)
-            # Every rank has local workers, whereas all of them share a pool's.
-            self.homes.set_sources({
-                place: place.size * ranks if isinstance(place, LocalWorkers) else place.workers
-                for place in sorted(places, key=_address_of)
-            })  # fmt: skip
+            pools = [place for place in places if isinstance(place, JobConnection)]
+            sizes: dict[Place, int] = {
+                pool: pool.workers for pool in sorted(pools, key=lambda pool: pool.target.address)
+            }
+            self._places, self._pool_workers = places, sum(sizes.values())
+            self.homes.set_sources(
+                sizes, {p: p.size for p in places if isinstance(p, LocalWorkers)}
+            )
+
+    def weight_at(self, pool: JobConnection) -> float:
+        """Return the `weight` of a Pong."""
+        return self.homes.weight_at(pool) if self._scheduler.homes_of else 1.0
 
     def record(self, place: Place, report: Report) -> None:
         if self._limits.get(place) != report.cache_limit:
@@ -121,7 +125,3 @@ class Hosts:
         if self._scheduler.count_at(place):
             return False
         return isinstance(place, LocalWorkers) or place.idle >= _MOSTLY_IDLE * place.workers
-
-
-def _address_of(place: Place) -> str:
-    return place.target.address if isinstance(place, JobConnection) else ""

@@ -290,7 +290,9 @@ class MessageLoop:
         if isinstance(message, Reply | messages.Output):
             self._handle_reply(message, connection.socket, connection.target.name)
         elif message is not None:
-            connection.answer(message, self._active)
+            connection.answer(
+                message, messages.Pong(self._active, self.hosts.weight_at(connection))
+            )
             if isinstance(message, messages.Declined) and connection.declined:
                 if self._group or self.pools.is_served:
                     logger.warning("zmqloader: %s %s", connection, connection.declined)
