@@ -104,6 +104,22 @@ def test_a_profile_gives_the_endpoint_and_a_program_gives_the_keys(s3, url, tmp_
     assert s3.call(read, env=env) == [0, 1, 2]
 
 
+def test_keys_that_a_tool_has_renewed_in_their_file_are_picked_up(s3, tmp_path):
+    def read(data):
+        accepted = ["first"]
+        os.environ["AWS_ENDPOINT_URL"] = start_server(data, [], accepted)
+        keys.write_text("[default]\naws_access_key_id = first\naws_secret_access_key = x\n")
+        store = open_store("s3://private/a")
+        keys.write_text(keys.read_text().replace("first", "second"))
+        accepted[0] = "second"
+        return numbers_in(store, [100])
+
+    write_rows(tmp_path / "a", range(200))
+    keys = tmp_path / "keys"
+    env = {**NO_KEYS, "AWS_SHARED_CREDENTIALS_FILE": str(keys), "AWS_REGION": "eu-north-1"}
+    assert s3.call(read, (tmp_path / "a/data.mdb").read_bytes(), env=env) == [100]
+
+
 def test_a_store_keeps_the_settings_that_it_was_opened_with(s3, tmp_path):
     def read_in_a_fork(url):
         store = open_store(url)
@@ -116,7 +132,7 @@ def test_a_store_keeps_the_settings_that_it_was_opened_with(s3, tmp_path):
     assert s3.call(read_in_a_fork, s3.upload(tmp_path / "a", "a")) == 200
 
 
-def serve_publicly(data, seen):
+def start_server(data, seen, key_ids=(KEY_ID,)):
     """Start a server that has these bytes at every path, and that is in the region eu-north-1."""
 
     class Handler(BaseHTTPRequestHandler):
@@ -124,7 +140,9 @@ def serve_publicly(data, seen):
             signature = self.headers.get("Authorization")
             seen.append(signature and signature.split("/")[2])
             status, body, headers = 301, b"", {"x-amz-bucket-region": "eu-north-1"}
-            if self.command == "GET" and seen[-1] in (None, "eu-north-1"):
+            if signature and not any(f"={key_id}/" in signature for key_id in key_ids):
+                status, body = 400, b"<Error><Code>ExpiredToken</Code></Error>"
+            elif self.command == "GET" and seen[-1] in (None, "eu-north-1"):
                 start, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
                 status, body = 206, data[start : last + 1]
                 headers["Content-Range"] = f"bytes {start}-{start + len(body) - 1}/{len(data)}"
@@ -145,7 +163,7 @@ def serve_publicly(data, seen):
 def test_a_public_bucket_and_one_in_another_region(s3, tmp_path):
     def read(data):
         regions, last = [], []
-        os.environ["AWS_ENDPOINT_URL"] = serve_publicly(data, regions)
+        os.environ["AWS_ENDPOINT_URL"] = start_server(data, regions)
         for changes in {}, {"AWS_SKIP_SIGNATURE": "true"}, {"AWS_SKIP_SIGNATURE": "0", **NO_KEYS}:
             os.environ.update(changes)
             assert numbers_in("s3://public/a") == [0, 1, 2]

@@ -240,16 +240,6 @@ def test_reading_ahead_goes_on_after_its_blocks_were_abandoned(tmp_path):
     wait_until(lambda: 950 in origin.fetched(), "reading ahead")
 
 
-def test_reads_in_order_are_foreseen_and_others_are_not(tmp_path):
-    origin = Origin(tmp_path, limit_for(500))
-    for number in (scattered := [500, 900, 700, 502, 300]):
-        origin.read(number)
-    assert origin.fetched() == sorted(scattered)
-    for number in range(5):
-        origin.read(number)
-    wait_until(lambda: 5 in origin.fetched(), "a block that nobody has asked for")
-
-
 def test_a_failure_reaches_the_reader_and_is_not_remembered(tmp_path):
     origin = Origin(tmp_path, limit_for(50))
     origin.failure = StoreUnavailable("the server is down")

@@ -1,4 +1,4 @@
-"""`info`, `verify` and `serve` with URLs."""
+"""`info`, `verify` and `serve` with URLs, and `doctor`."""
 
 import json
 import re
@@ -6,6 +6,8 @@ import re
 from remote_stores import write_rows
 from s3_server import SECRET
 from support import wait_until
+
+from zmqloader._cli.doctor import check_cache
 
 
 def test_info_and_verify_look_at_the_server_and_not_at_the_cache(s3, tmp_path):
@@ -48,3 +50,16 @@ def test_a_pool_serves_a_url_with_its_own_cache_and_answers_while_the_server_sta
     s3.proxy.set(stall=1, in_a_row=None)
     status = json.loads(s3.cli("status", "--json", pool.address).stdout)
     assert re.search(rf"'path': '{url}'.*'samples': 601", str(status))
+
+
+def test_doctor_names_the_cache_and_a_limit_that_its_disk_cannot_hold(tmp_path, monkeypatch):
+    monkeypatch.setenv("ZMQLOADER_CACHE_DIR", str(tmp_path / "cache"))
+    for limit, outcome, text in (
+        ("2MiB", "ok", f"kept in {tmp_path}/cache, up to 2.0 MiB"),
+        ("9PB", "note", "but its disk has room for"),
+        ("lots", "FAIL", "must be a size"),
+    ):
+        monkeypatch.setenv("ZMQLOADER_CACHE_LIMIT", limit)
+        (finding,) = check_cache()
+        assert finding.outcome == outcome and text in finding.text
+    assert not list(tmp_path.iterdir())

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 from format1 import pack_format1
@@ -20,7 +21,8 @@ from s3_server import KEY_ID, SECRET
 from support import DEADLINE, is_alive, wait_until, write_script
 
 from zmqloader._store.folders import CacheSettings
-from zmqloader._store.store import open_store
+from zmqloader._store.remote import BLOCK_SIZE
+from zmqloader._store.store import open_folder, open_store
 from zmqloader._store.writing.merge import merge_stores
 
 COUNT = 4500  # This is large enough for boto3 to upload it in pieces.
@@ -65,6 +67,21 @@ def test_forked_and_spawned_workers_after_the_parent_has_read(s3, store):
     with suppress(psutil.NoSuchProcess):
         process = psutil.Process(pid)
         wait_until(lambda: not is_alive(process), "the transfer process ends")
+
+
+def test_whole_batches_of_rows_from_a_cold_a_warm_and_a_tiny_cache(s3):
+    def read(url):
+        data = np.random.default_rng(0).bytes(COUNT * 1000)
+        for limit in 10**6, 10**8, 10**8:
+            source = open_folder(url, CacheSettings(limit=limit)).open("file")
+            offsets = [0, 5000, 32_000, 4_400_000, BLOCK_SIZE - 1, 3 * BLOCK_SIZE - 3000, 7]
+            assert source.read_each(offsets, rows := np.zeros((len(offsets), 3000), np.uint8))
+            assert [row.tobytes() for row in rows] == [data[at : at + 3000] for at in offsets]
+            assert not source.read_each([0, len(data) - 1], rows[:2])
+            assert source.read(len(data) - 1, 10) == data[-1:] and not source.read(len(data), 1)
+
+    s3.write("a/file", np.random.default_rng(0).bytes(COUNT * 1000))
+    s3.call(read, s3.url("a"))
 
 
 def test_the_first_sample_takes_three_requests_and_a_later_job_one(s3, store):

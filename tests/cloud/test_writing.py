@@ -119,5 +119,6 @@ def test_only_leftovers_count_as_empty_and_only_one_tree_is_removed(s3):
 
     for name in "a/", "a/parts/", f"a/{PART}", "b/x/file", f"b/{PART}", "bb/file":
         s3.write(name, b"" if name.endswith("/") else b"x")
+    s3.proxy.set(short=0.5, cut=0.5, match="GET")
     assert s3.call(look, *map(s3.url, "abc")) == [True, False, True]
     assert {name for name, size in s3.sizes().items() if size} == {f"a/{PART}", "bb/file"}

@@ -21,6 +21,15 @@ from zmqloader._base.errors import PoolError, ZmqLoaderError
 from zmqloader._cli.options import key_file_option
 from zmqloader._client.discovery import PoolSpec, key_for, parse_pools
 from zmqloader._client.query import ask_pools
+from zmqloader._store.folders import DEFAULT_CACHE
+from zmqloader._store.remote.settings import (
+    FOLDER_VARIABLE,
+    LIMIT_VARIABLE,
+    cache_in_effect,
+    lacks_extra,
+    nearest_existing,
+    room_for,
+)
 from zmqloader._wire.messages import PYTHON_VERSION
 
 _SHM = "/dev/shm"
@@ -109,6 +118,26 @@ def check_cpus() -> Iterator[Finding]:
             f"Use at most {usable_cpus()} workers over all ranks, as `serve` and `pack` do by "
             "default, and not os.cpu_count(). Or raise the quota, or use pools.",
         )
+
+
+def check_cache() -> Iterator[Finding]:
+    """Check the cache of remote stores, without making it."""
+    if lacks_extra():
+        yield Finding("ok", "none. A store at a URL would need: pip install 'zmqloader[cloud]'")
+        return
+    try:
+        folder, limit = cache_in_effect(DEFAULT_CACHE)
+    except ZmqLoaderError as error:
+        yield Finding("FAIL", str(error), "Correct the variable, or unset it.")
+        return
+    text = f"stores at URLs are kept in {os.path.dirname(folder)}, up to {_format_size(limit)}"
+    remedy = f"Set {FOLDER_VARIABLE} to a folder on a local disk, and {LIMIT_VARIABLE} to a size."
+    if not os.access(nearest_existing(folder), os.W_OK):
+        yield Finding("note", f"{text}, but that folder cannot be written", remedy)
+    elif (room := room_for(folder)) < limit:
+        yield Finding("note", f"{text}, but its disk has room for {_format_size(room)}", remedy)
+    else:
+        yield Finding("ok", text)
 
 
 class _IndexDataset:
@@ -239,6 +268,7 @@ def doctor(pools: tuple[str, ...], key_file: str | None) -> None:
         "open files": check_open_files,
         "locked memory": check_locked_memory,
         "CPUs": check_cpus,
+        "cache": check_cache,
         "transport": check_transport,  # It forks, so it must run before CUDA starts.
         "CUDA": check_cuda,
         "NCCL": check_nccl,

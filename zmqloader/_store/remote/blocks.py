@@ -58,16 +58,16 @@ def read_block(path: str, offset: int, size: int) -> bytes | None:
     return data if len(data) == size else None
 
 
-def read_block_into(path: str, offset: int, row: Any) -> bool:
-    """Fill a buffer of bytes from a block. Return False if the cache lacks any of them."""
+def read_block_into(path: str, offset: int, row: Any) -> int:
+    """Fill a buffer from a block, as far as the cache has the bytes. Return how far that is."""
     try:
         file = os.open(path, os.O_RDONLY)
         try:
-            return os.preadv(file, [row], offset) == len(row)
+            return os.preadv(file, [row], offset)
         finally:
             os.close(file)
     except OSError:
-        return False
+        return 0
 
 
 def mark_read(path: str) -> bool:

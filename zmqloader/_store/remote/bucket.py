@@ -55,7 +55,7 @@ class Bucket:
         self._lock = threading.RLock()
         self._clients: dict[int | None, Any] = {}
         self._aws: AwsSettings | None = None
-        self._has_answered = False
+        self._has_answered = self._was_let_in = False
 
     @property
     def aws(self) -> AwsSettings:
@@ -81,6 +81,9 @@ class Bucket:
             self._has_answered |= failure.kind is not Kind.NETWORK
             if failure.kind is Kind.WRONG_REGION and self._scheme == "s3":
                 return len(failures) < _FEWEST_TRIES and self._find_region()
+            if failure.kind is Kind.REFUSED and self._was_let_in and failure not in failures[:-1]:
+                self._forget_settings()  # Some tool may have put new credentials in a file.
+                return True
             return failure.kind in (Kind.PASSING, Kind.NETWORK)
 
         def is_late(_: object) -> bool:
@@ -97,7 +100,7 @@ class Bucket:
             if _is_ours(error):
                 raise
             raise self._error_for(url, failures, time.monotonic() - started) from None
-        self._has_answered = True
+        self._has_answered = self._was_let_in = True
         return result
 
     def open(self, url: Url) -> Opened:
@@ -142,6 +145,7 @@ class Bucket:
                     data, start = data[written:], start + written
 
             list(threads.map(copy, range(0, size, _FETCH_SIZE)))
+            os.fsync(file.fileno())
 
     def is_empty(self, url: Url) -> bool:
         def is_nothing(name: str, size: int) -> bool:
@@ -190,6 +194,10 @@ class Bucket:
             self._clients.clear()
         return True
 
+    def _forget_settings(self) -> None:
+        with self._lock:
+            self._aws, self._clients = None, {}
+
     def _error_for(self, url: Url, failures: list[Failure], seconds: float) -> Exception:
         kind, reason = failures[-1]
         if kind is Kind.MISSING:
@@ -203,8 +211,8 @@ class Bucket:
                 f"cannot reach {url}, after {len(failures)} tries in {seconds:.0f} s ({reason}). "
                 f"Check the endpoint and the network, or raise ${TIMEOUT_VARIABLE}."
             )
-        with self._lock:  # The user may put the files of settings right, and try again.
-            aws, self._aws, self._clients = self._aws, None, {}
+        aws = self._aws
+        self._forget_settings()  # The user may put them right, and try again.
         if kind is Kind.NO_BUCKET:
             return StoreUnavailable(f"the bucket {self._name} of {url} does not exist")
         if kind is not Kind.REFUSED:

@@ -13,6 +13,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from itertools import groupby
 
+from zmqloader._base.errors import StoreUnavailable
 from zmqloader._store.remote import blocks
 from zmqloader._store.remote.blocks import BLOCK_SIZE, Block
 from zmqloader._store.remote.cache import Cache
@@ -26,8 +27,6 @@ _BLOCKS_AHEAD = 16  # in one request
 _URGENT_SHARE = 0.7  # of the cache, which unread blocks may take
 _SHARE_AHEAD = 0.5
 _MOST_TRACKED = 65536  # blocks. A larger cache is treated as one of this size.
-_MOST_GUESSED = 64  # blocks
-_MOST_OBJECTS_WATCHED = 256
 _SECONDS_TO_GATHER = 0.001  # A batch names its blocks one by one.
 _SECONDS_TO_POLL = 0.01
 
@@ -67,8 +66,6 @@ class Downloads:
         # The blocks that were marked as unread, each with `_fetched` at that time.
         self._unread: dict[Block, int] = {}
         self._next_look = 0.0
-        # For each object, the blocks that were guessed after its last unforeseen read.
-        self._guessed: dict[str, range] = {}
         threading.Thread(target=self._start_runs, daemon=True).start()
 
     def read(
@@ -77,10 +74,7 @@ class Downloads:
         """Return some bytes of a block. The blocks up to `last` will be read next."""
         block = Block(found.identity, number)
         path = block.path(self._cache.folder)
-        with self._changed:
-            if not any(block in known for known in (self._running, self._urgent, self._later)):
-                self.want(found, self._guess(found, number, last), False, reader)
-            self.want(found, range(number + 1, last + 1), True, reader)
+        self.want(found, range(number + 1, last + 1), True, reader)
         while True:
             with self._changed:
                 run = self._running.get(block)
@@ -123,17 +117,6 @@ class Downloads:
                     wish.readers.discard(reader)
                     if not wish.readers:
                         del queue[block]
-
-    def _guess(self, found: RemoteObject, first: int, last: int) -> range:
-        """Return the blocks that a reader who gives no hints, but goes in order, will need next."""
-        before, count = self._guessed.pop(found.identity, None), 0
-        if before is not None and before.stop <= first <= before.stop + len(before):
-            count = min(2 * len(before) or 1, _MOST_GUESSED, found.cache_limit // 8 // BLOCK_SIZE)
-        guess = range(last + 1, min(last + 1 + count, blocks.numbers_of(0, found.size).stop))
-        self._guessed[found.identity] = guess
-        if len(self._guessed) > _MOST_OBJECTS_WATCHED:
-            del self._guessed[next(iter(self._guessed))]
-        return guess
 
     def _start_runs(self) -> None:
         while True:
@@ -209,6 +192,9 @@ class Downloads:
             for block in run.blocks:
                 self._cache.release(block)
                 del self._running[block]
+            if isinstance(error, StoreUnavailable):  # The rest would fail too.
+                self._urgent.clear()
+                self._later.clear()
         if error is None:
             run.done.set_result(fetched)
         else:

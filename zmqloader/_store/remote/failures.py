@@ -58,6 +58,8 @@ def failure_of(error: BaseException) -> Failure:
         code = found[1] if (found := _CODE.search(text)) else ""
         reason = f"{status[1]} {code or status[2].strip()}"
         return Failure(_kind_of(int(status[1]), code), reason)
+    if "InvalidListResponse" in text:
+        return Failure(Kind.PASSING, "a listing was incomplete")
     name = type(error).__name__
     if name in ("PreconditionError", "AlreadyExistsError"):
         return Failure(Kind.CHANGED, "the object has changed")

@@ -7,7 +7,6 @@ import sys
 import time
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +16,13 @@ from zmqloader._store.folders import ROOT_FILE, CacheSettings
 from zmqloader._store.remote import blocks
 from zmqloader._store.remote.blocks import BLOCK_SIZE, Block
 from zmqloader._store.remote.link import Link, RemoteObject
-from zmqloader._store.remote.settings import cache_in_effect
+from zmqloader._store.remote.settings import cache_in_effect, lacks_extra
 from zmqloader._store.remote.urls import parse_url
 
-_SECONDS_TO_REMEMBER = 0.1  # A block is marked as read, or asked for, at most once in this time.
+# A block is marked as read, or asked for, once in a time in which little of the cache can change.
+_SECONDS_PER_BYTE_OF_CACHE = 1e-9 / 8
+_LEAST_SECONDS, _MOST_SECONDS = 0.05, 10
+_MOST_REMEMBERED = 16384
 
 
 class RemoteFolder:
@@ -31,7 +33,7 @@ class RemoteFolder:
         self.location = location
         if sys.platform == "win32":
             raise StoreUnavailable(f"{location} is a URL, and those do not work on Windows")
-        if not all(map(find_spec, ("obstore", "boto3", "platformdirs", "tenacity"))):
+        if lacks_extra():
             raise StoreUnavailable(
                 f"{location} is a URL, which needs the cloud extra. Install it for "
                 f"{sys.executable} with: pip install 'zmqloader[cloud]'"
@@ -108,11 +110,15 @@ class RemoteFile:
 
     def read_each(self, offsets: Sequence[int], rows: Rows) -> bool:
         self._expire()
-        missing = []
+        marked, missing = self._marked, []
         for position, (offset, row) in enumerate(zip(offsets, rows, strict=True)):
             number, within = divmod(offset, BLOCK_SIZE)
-            if not blocks.read_block_into(self._marked_path(number), within, row):
-                missing.append(position)  # or it goes on in the next block
+            path = marked.get(number) or self._marked_path(number)
+            size = blocks.read_block_into(path, within, row)
+            if within + size == BLOCK_SIZE and size < len(row):
+                size += blocks.read_block_into(self._marked_path(number + 1), 0, row[size:])
+            if size < len(row):
+                missing.append(position)
         if missing:
             fetched = rows[missing]
             if not read_one_by_one(self, [offsets[position] for position in missing], fetched):
@@ -127,7 +133,8 @@ class RemoteFile:
         self._expire()
         numbers = blocks.numbers_of(offset, end)
         if not urgent:
-            self._marked = {}  # The next read must undo the mark that this gives.
+            for number in numbers:  # The next read must undo the mark that this gives.
+                self._marked.pop(number, None)
             self._tell("read_ahead", numbers.start, numbers.stop)
         elif missing := [number for number in numbers if self._must_ask_for(number)]:
             self._tell("hurry", missing[0], missing[-1] + 1)
@@ -136,6 +143,7 @@ class RemoteFile:
         if offset < len(self._start):
             self._start = b""
         for number in blocks.numbers_of(offset, min(offset + size, self._size)):
+            self._marked.pop(number, None)
             with suppress(OSError):
                 os.unlink(self._path(number))
 
@@ -169,9 +177,10 @@ class RemoteFile:
         return True
 
     def _expire(self) -> None:
-        if (now := time.monotonic()) > self._remember_until:
+        if (now := time.monotonic()) > self._remember_until or len(self._marked) > _MOST_REMEMBERED:
             self._marked, self._asked = {}, set()
-            self._remember_until = now + _SECONDS_TO_REMEMBER
+            seconds = self._object.cache_limit * _SECONDS_PER_BYTE_OF_CACHE
+            self._remember_until = now + min(max(seconds, _LEAST_SECONDS), _MOST_SECONDS)
 
     def _path(self, number: int) -> str:
         return Block(self._object.identity, number).path(self._object.cache_folder)

@@ -164,7 +164,8 @@ def is_same_user(connection: socket.socket) -> bool:
     if sys.platform != "linux":
         return True  # The socket is a file in the user's own folder.
     peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-    return bool(struct.unpack("iII", peer)[1] == os.geteuid())
+    pid, user, _ = struct.unpack("iII", peer)
+    return bool(user == os.geteuid() and pid)  # A process in another container has the pid 0.
 
 
 def _receive_bytes(connection: socket.socket, size: int) -> bytearray:
@@ -183,10 +184,10 @@ def _is_setting(variable: str) -> bool:
 
 def _address_for(settings: dict[str, str]) -> str:
     """Name the socket, so that only processes that see the same files and servers share it."""
-    mounts = None
+    namespaces = None
     with suppress(OSError):
-        mounts = os.readlink("/proc/self/ns/mnt")
-    facts = os.geteuid(), os.getegid(), mounts, sys.executable, __file__, __version__
+        namespaces = os.readlink("/proc/self/ns/mnt"), os.readlink("/proc/self/ns/pid")
+    facts = os.geteuid(), os.getegid(), namespaces, sys.executable, __file__, __version__
     name = f"zmqloader-{identity_of(*facts, sorted(settings.items()))[:24]}"
     if sys.platform == "linux":
         return f"\0{name}"

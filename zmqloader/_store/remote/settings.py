@@ -3,6 +3,7 @@
 import math
 import os
 import shutil
+from importlib.util import find_spec
 from pathlib import Path
 
 from zmqloader._base.errors import StoreUnavailable
@@ -14,6 +15,11 @@ LIMIT_VARIABLE = "ZMQLOADER_CACHE_LIMIT"
 TIMEOUT_VARIABLE = "ZMQLOADER_STORE_TIMEOUT"
 _SMALLEST_LIMIT = 10**6
 _LARGEST_DEFAULT = 100 * 10**9
+
+
+def lacks_extra() -> bool:
+    """Return True if a package of the extra `cloud` is missing. This imports none of them."""
+    return not all(map(find_spec, ("boto3", "obstore", "platformdirs", "tenacity")))
 
 
 def cache_in_effect(cache: CacheSettings) -> tuple[str, int]:
@@ -29,6 +35,15 @@ def cache_in_effect(cache: CacheSettings) -> tuple[str, int]:
     if limit < _SMALLEST_LIMIT:
         raise StoreUnavailable(f"the cache's limit must be at least 1MB, and is {limit:,} bytes")
     return folder, limit
+
+
+def nearest_existing(folder: str) -> Path:
+    return next(path for path in (Path(folder), *Path(folder).parents) if os.path.exists(path))
+
+
+def room_for(folder: str) -> int:
+    """Return how large the cache in a folder could get before its disk is full."""
+    return shutil.disk_usage(nearest_existing(folder)).free + _used_by(folder)
 
 
 def without_overridden(cache: CacheSettings) -> CacheSettings:
@@ -66,7 +81,9 @@ def _limit_from_variable() -> int | None:
 
 def _default_limit(folder: str) -> int:
     """Allow half of the room on the disk, but do not shrink a cache that was given more."""
-    used = sum(blocks.read_usage(folder) or ())
-    existing = next(path for path in (Path(folder), *Path(folder).parents) if os.path.exists(path))
-    half = (shutil.disk_usage(existing).free + used) // 2
-    return max(min(half, _LARGEST_DEFAULT), used + blocks.FOLDER_COST, _SMALLEST_LIMIT)
+    wanted = min(room_for(folder) // 2, _LARGEST_DEFAULT)
+    return max(wanted, _used_by(folder) + blocks.FOLDER_COST, _SMALLEST_LIMIT)
+
+
+def _used_by(folder: str) -> int:
+    return sum(blocks.read_usage(folder) or ())

@@ -143,6 +143,8 @@ def _object_from(fields: Any) -> RemoteObject:
 
 
 def main() -> NoReturn:
+    # Without one of its threads it might never answer. Its clients will start another.
+    threading.excepthook = lambda _: os._exit(1)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         wanted = _MOST_DESCRIPTORS if hard == resource.RLIM_INFINITY else hard
