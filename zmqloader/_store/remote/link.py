@@ -61,6 +61,8 @@ class RemoteObject(NamedTuple):
 class Link:
     """Sends requests from any thread or fork. The settings are those of the environment now."""
 
+    waited = 0.0  # the seconds for which this process's main thread has waited for answers
+
     def __init__(self) -> None:
         self._patience = patience()
         settings = {name: value for name, value in os.environ.items() if _is_setting(name)}
@@ -69,7 +71,12 @@ class Link:
 
     def call(self, *request: Any) -> Any:
         """Return the answer to a request, or raise one of ERRORS."""
-        kind, answer = self._exchange(request, has_reply=True)
+        started = time.perf_counter()
+        try:
+            kind, answer = self._exchange(request, has_reply=True)
+        finally:
+            if threading.current_thread() is threading.main_thread():
+                Link.waited += time.perf_counter() - started
         if kind is not None:
             raise ERRORS[kind](answer)
         return answer
