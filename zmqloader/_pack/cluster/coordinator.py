@@ -54,9 +54,10 @@ def connected_to_ray() -> Iterator[None]:
         return
     try:
         ray.init("auto", logging_level=logging.ERROR)
-    except ConnectionError:
+    except (ConnectionError, ray.exceptions.RayError) as error:
         raise StoreError(
-            "found no Ray cluster. Run this on one of its nodes, or set $RAY_ADDRESS."
+            "found no Ray cluster to join. Run this on one of its nodes, or set $RAY_ADDRESS. "
+            f"Ray says: {error}"
         ) from None
     try:
         yield
