@@ -21,7 +21,7 @@ from section import (
     progress,
 )
 from streamers.rig import Run, missing_programs, open_rig, version_of
-from streamers.workload import BATCH_SIZE, SHARD_BYTES, SIDE, TOKENS, WORKERS
+from streamers.workload import BATCH_SIZE, BLOCK_BYTES, SHARD_BYTES, SIDE, TOKENS, WORKERS
 
 LATENCY = 0.03
 LEAST_GAIN, MOST_FETCHED = 1.3, 1.1
@@ -72,12 +72,13 @@ def print_method(options: argparse.Namespace, libraries: set[str]) -> None:
         {SHARD_BYTES >> 20} MiB. `benchmarks/streamers/` shows how each is set up. Both peers need
         one private setting for a server without TLS.
 
-        zmqloader uses a block shuffle, with blocks of 1 MiB. LitData shuffles its shards, and in
-        each shard it shuffles windows of 256 samples and the samples in each window. It runs with
-        each of its two kinds of workers, and reads tokens with its `TokensLoader`. Mosaic Streaming
-        uses `py1s`, which shuffles the shards and the samples in each. Its default algorithm mixes
-        more shards, and so waits longer for the first batch. The column "MiB mixed" shows how well
-        each shuffles: it counts the different MiB of the store that a batch draws on, on average.
+        zmqloader uses a block shuffle, with blocks of about {BLOCK_BYTES >> 20} MiB. Its open
+        blocks hold as much as one shard for each worker. LitData shuffles its shards, and in each
+        shard it shuffles windows of 256 samples and the samples in each window. It runs with each
+        of its two kinds of workers, and reads tokens with its `TokensLoader`. Mosaic Streaming uses
+        `py1s`, which shuffles the shards and the samples in each. Its default algorithm mixes more
+        shards, and so waits longer for the first batch. The column "MiB mixed" shows how well each
+        shuffles: it counts the different MiB of the store that a batch draws on, on average.
 
         The server and the proxy share the cores with the loader, so the last two columns show the
         CPU time of each side. The loader's includes all of its processes.

@@ -1,8 +1,20 @@
-"""zmqloader, set up as docs/cloud.md advises."""
+"""zmqloader, set up as docs/sharding.md advises."""
 
-from workload import BATCH_SIZE, SIDE, WORKERS, jpegs, main, token_rows
+from workload import (
+    BATCH_SIZE,
+    BLOCK_BYTES,
+    RUN_BYTES,
+    SHARD_BYTES,
+    SIDE,
+    WORKERS,
+    jpegs,
+    main,
+    token_rows,
+)
 
 from zmqloader import ShardSampler, StoreDataset, ZmqLoader, pack, vision
+
+OPEN_BLOCKS = WORKERS * SHARD_BYTES // BLOCK_BYTES  # Each of a peer's workers has one shard open.
 
 
 def write_jpegs(folder, photos, count):
@@ -18,7 +30,8 @@ def make_loader(kind, url, cache, seed, crop, variant, run_length, **_):
     if kind == "jpeg":
         decoders["image"] = crop if variant == "torchvision" else vision.RandomResizedCrop(SIDE)
     dataset = StoreDataset(url, cache_dir=cache, decoders=decoders)
-    sampler = ShardSampler(dataset, seed=seed, block_size=run_length)
+    block_size = run_length * BLOCK_BYTES // RUN_BYTES
+    sampler = ShardSampler(dataset, seed=seed, block_size=block_size, open_blocks=OPEN_BLOCKS)
     return ZmqLoader(dataset, BATCH_SIZE, sampler=sampler, num_workers=WORKERS)
 
 

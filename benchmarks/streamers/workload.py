@@ -16,6 +16,7 @@ WORKERS = 2
 TOKENS = 1024  # of uint16, in a row
 SHARD_BYTES = 64 << 20  # both peers advise this
 RUN_BYTES = 1 << 20
+BLOCK_BYTES = 8 << 20  # zmqloader advises this for a block shuffle
 
 
 def jpegs(folder, count):
