@@ -17,6 +17,7 @@ from zmqloader._store.fields import Field
 from zmqloader._store.manifest import Manifest
 from zmqloader._store.read_ahead import ReadAhead
 from zmqloader.vision._batch_crop import BatchCrop
+from zmqloader.vision._decode import Decode
 
 _LARGEST_CROPPED = 64 << 10  # bytes. A larger picture is cropped best while it is in the cache.
 _NUMBER_DTYPES = {"bool": "bool", "int": "int64", "float": "float64"}
@@ -44,10 +45,16 @@ class StoreColumns:
         self._stored = {name: _column_of(manifest.fields[name], self._count) for name in names}
         if not names or len(self._stored) < len(names):
             raise NoColumns
+        stored = [manifest.fields[name] for name in names]
+        if any(
+            field.is_decoded and field.bytes > _LARGEST_CROPPED * field.count for field in stored
+        ):
+            raise NoColumns
         self.columns = dict(self._stored)
         self._crops: dict[BatchCrop, list[str]] = {}
         for group, decoder in decoders.items():
-            if wanted := [name for name in group if name in self.columns]:
+            wanted = [name for name in group if name in self.columns]
+            if wanted and not (_is_plain_decode(decoder) and manifest.fields[group[0]].is_decoded):
                 crop = _crop_for(decoder, [manifest.fields[name] for name in group], self._count)
                 self._crops[crop] = wanted
                 for name in wanted:
@@ -92,11 +99,16 @@ def _column_of(field: Field, samples: int) -> Column:
     if field.kind == "value":
         name = _NUMBER_DTYPES.get(name, "")
     is_uniform = field.count == samples and field.shape is not None and all(field.shape)
-    if not is_uniform or field.kind not in ("value", "array", "scalar", "tensor"):
+    kind = "array" if field.is_decoded else field.kind
+    if not is_uniform or kind not in ("value", "array", "scalar", "tensor"):
         raise NoColumns
     if name not in TENSOR_DTYPES.values():
         raise NoColumns
-    return Column(field.kind, np.dtype(name), tuple(filter(None, field.shape or ())))
+    return Column(kind, np.dtype(name), tuple(filter(None, field.shape or ())))
+
+
+def _is_plain_decode(decoder: object) -> bool:
+    return type(decoder) is Decode and decoder.native is None
 
 
 def _crop_for(decoder: object, fields: Sequence[Field], samples: int) -> BatchCrop:

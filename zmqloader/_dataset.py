@@ -78,6 +78,7 @@ class StoreDataset:
 
     # These are the values in a dataset that an earlier release pickled.
     _cache = DEFAULT_CACHE
+    _cropped: tuple[str, ...] = ()
     _read_ahead: ReadAhead | None = None
 
     def __init__(
@@ -114,6 +115,7 @@ class StoreDataset:
             self._database = open_store(self._path, self._cache)
             self._manifest = self._database.manifest
         self._decoded = {name for names in self._decoders for name in names}
+        self._cropped = sum((key for key, one in self._decoders.items() if _is_crop(one)), ())
         self._needed = self._fields
         if self._fields is not None:
             # A decoder of several fields needs all of them, even if only one was asked for.
@@ -201,7 +203,8 @@ class StoreDataset:
 
     def _read(self, rows: Rows | None, index: SupportsIndex) -> Any:
         """Return a decoded sample, before any transform. Crops write into `rows`, if given."""
-        form, values = self._zmqloader_reader().read(self._checked_index(index), self._needed)
+        index = self._checked_index(index)
+        form, values = self._zmqloader_reader().read(index, self._needed, self._cropped)
         for name, value in values.items():
             if isinstance(value, EncodedImage):
                 values[name] = value.for_decoder() if name in self._decoded else decode_image(value)
@@ -314,15 +317,19 @@ def _is_our_class(kind: type) -> bool:
     return kind.__module__.startswith("zmqloader.")
 
 
+def _is_crop(decoder: object) -> bool:
+    return isinstance(decoder, Crop) and type(decoder).__call__ is Crop.__call__
+
+
 def _apply_decoder(
-    decoder: Callable[..., Any], names: list[str], values: dict[str, Any], rows: Rows | None
+    decoder: Any, names: list[str], values: dict[str, Any], rows: Rows | None
 ) -> dict[str, Any]:
     """Call a decoder on the named values, and return its results by name.
 
     Given `rows`, a crop writes directly into the batch, unless a subclass overrides its `__call__`.
     """
     stored = [values[name] for name in names]
-    if rows is not None and isinstance(decoder, Crop) and type(decoder).__call__ is Crop.__call__:
+    if rows is not None and _is_crop(decoder):
         result = decoder._crop(stored, lambda at, shape, dtype: rows.take(names[at], shape, dtype))
     else:
         result = call_checked(decoder, *stored)

@@ -115,6 +115,9 @@ def _parse_part(_ctx: object, _option: object, text: str | None) -> tuple[int, i
     metavar="Q",
     help=f"Re-encode images as tiled JPEGs.  [default with --max-side: {DEFAULT_QUALITY}]",
 )
+@click.option(
+    "--decoded", is_flag=True, help="Store images as pixels, which take more disk and less CPU."
+)
 @click.option("--allow-pickle", is_flag=True, help="Read arrays of objects, which can run code.")
 @click.option(
     "--root",
@@ -179,7 +182,7 @@ def pack(
             mode = stack.enter_context(mode_for_slice(location, mode, part[0]))
         workspace = workspace_for(src, flags["split"], location, mode) if ray else None
         check_destination(location, mode)
-        recoder = Recoder(flags["tile"], flags["max_side"], flags["quality"])
+        recoder = Recoder(flags["tile"], flags["max_side"], flags["quality"], flags["decoded"])
         if ray:
             stack.enter_context(connected_to_ray())
         existing = open_store(location).manifest if append and store_exists(location) else None

@@ -36,7 +36,7 @@ class StoreWriter:
         overwrite: replace a store that is at `path`.
         append: add the samples to the store at `path`, or make it if there is none.
         compress: compress the samples with zstd.
-        tile, max_side, quality: for those files, as in `zmqloader pack`.
+        tile, max_side, quality, decoded: for those files, as in `zmqloader pack`.
     """
 
     def __init__(
@@ -53,6 +53,7 @@ class StoreWriter:
         tile: bool = False,
         max_side: int | None = None,
         quality: int | None = None,
+        decoded: bool = False,
     ) -> None:
         named = {"fields": fields or (), "images": images, "masks": masks, "classes": classes}
         for argument, names in named.items():
@@ -62,9 +63,12 @@ class StoreWriter:
             raise ValueError("fields has a name twice")
         if (tile or max_side or quality) and not images:
             raise ValueError("tile, max_side and quality apply to the fields named in images=")
+        if decoded and not (images or masks):
+            raise ValueError("decoded applies to the fields named in images= and masks=")
         if append and overwrite:
             raise ValueError("pass append or overwrite, and not both")
-        self._encode = SampleEncoder(fields, images, masks, Recoder(tile, max_side, quality))
+        recoder = Recoder(tile, max_side, quality, decoded)
+        self._encode = SampleEncoder(fields, images, masks, recoder)
         mode: Mode = "append" if append else "overwrite" if overwrite else "new"
         own_classes = list(map(str, classes)) or (None if append else [])
         location = absolute(path)
@@ -119,6 +123,7 @@ def pack(
     tile: bool = False,
     max_side: int | None = None,
     quality: int | None = None,
+    decoded: bool = False,
     workers: int = 1,
     processes: int = 0,
 ) -> None:
@@ -146,6 +151,7 @@ def pack(
     writer = StoreWriter(
         path, fields=fields, images=images, masks=masks, classes=classes, overwrite=overwrite,
         append=append, compress=compress, tile=tile, max_side=max_side, quality=quality,
+        decoded=decoded,
     )  # fmt: skip
     with writer, descriptors.explained(StoreError), progress_bar(total) as progress:
         if processes and total:

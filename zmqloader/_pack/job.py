@@ -21,4 +21,5 @@ class PackJob:
     existing: Manifest | None  # that of the store to which the samples are appended
 
     def recoder(self) -> Recoder:
-        return Recoder(self.options.tile, self.options.max_side, self.options.quality)
+        options = self.options
+        return Recoder(options.tile, options.max_side, options.quality, options.decoded)

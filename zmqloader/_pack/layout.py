@@ -9,7 +9,9 @@ from zmqloader._pack.folder import Folder
 from zmqloader._pack.source import PackOptions, PackSource
 
 # The options that apply to most layouts that read images, and to those that read arrays.
-IMAGE_OPTIONS = frozenset({"split", "ignore_exif", "native", "tile", "max_side", "quality"})
+IMAGE_OPTIONS = frozenset(
+    {"split", "ignore_exif", "native", "tile", "max_side", "quality", "decoded"}
+)
 ARRAY_OPTIONS = frozenset({"split", "keys", "allow_pickle"})
 
 

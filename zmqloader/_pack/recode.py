@@ -1,4 +1,4 @@
-"""This module applies --tile, --max-side and --quality to the images of each sample.
+"""This module applies --tile, --max-side, --quality and --decoded to the images of each sample.
 
 Tiling makes a JPEG a grid of tiles that can be decoded alone, by putting a restart marker after
 each tile. A crop then needs only the tiles that it touches.
@@ -27,7 +27,9 @@ from zmqloader._store.images import (
     orientation_of,
     sizes_of,
 )
+from zmqloader._store.pixel_files import to_pixel_file
 from zmqloader._store.values import EncodedImage
+from zmqloader.vision._decode import decode_image
 from zmqloader.vision._geometry import Size
 from zmqloader.vision._jpeg import Jpeg
 from zmqloader.vision._resize import nearest
@@ -43,12 +45,14 @@ _COUNTED = "images", "recoded images", "bytes before", "bytes after"
 
 
 class Recoder:
-    """A Recoder tiles, shrinks or re-encodes a sample's images. Any thread may call it.
+    """A Recoder tiles, shrinks, re-encodes or decodes a sample's images, on any thread.
 
     The caller keeps the counts for the summary, as it may not write every sample that it loads.
     """
 
-    def __init__(self, tile: bool, max_side: int | None, quality: int | None) -> None:
+    def __init__(
+        self, tile: bool, max_side: int | None, quality: int | None, decoded: bool = False
+    ) -> None:
         for name, value, most in (
             ("max_side", max_side, LONGEST_JPEG_SIDE),
             ("quality", quality, 100),
@@ -57,14 +61,16 @@ class Recoder:
                 np.issubdtype(type(value), np.integer) and 1 <= value <= most
             ):
                 raise StoreError(f"{name} must be a whole number from 1 to {most:,}, not {value!r}")
-        self._max_side = max_side
+        if decoded and (tile or quality):
+            raise StoreError("decoded images are no JPEGs, so they take neither tile nor quality")
+        self._max_side, self._decoded = max_side, decoded
         self._quality = int(quality or DEFAULT_QUALITY) if quality or max_side else None
         self.jpegtran = find_jpegtran() if tile and not self._quality else None
         self._warned_fields: dict[str, object] = {}
 
     def __call__(self, sample: Mapping[str, Any], counts: dict[str, int]) -> Mapping[str, Any]:
         """Return the changed sample, and add what was done to `counts`."""
-        if not (self._quality or self.jpegtran):
+        if not (self._quality or self.jpegtran or self._decoded):
             return sample
         changed, shrunk = dict(sample), set()
         for name, value in sample.items():
@@ -82,15 +88,20 @@ class Recoder:
 
     def summary(self, counts: Counter[str]) -> list[str]:
         """Return the lines that tell the user what was done to the images."""
-        if not (self._quality or self.jpegtran):
+        if not (self._quality or self.jpegtran or self._decoded):
             return []
         count, done, before, after = (counts[name] for name in _COUNTED)
         if not count:
-            return ["Warning: there was no image to tile or re-encode"]
+            return ["Warning: there was no image to tile, re-encode or decode"]
         growth = f"The images' size changed by {after / before - 1:+.1%}"
+        unscaled = ["Any coordinates in pixels were not scaled"] * bool(self._max_side)
+        if self._decoded:
+            others = f"{count - done:,} stay in their files, as they are not 8-bit grey or RGB"
+            line = f"Decoded {done:,} of {count:,} images. {growth}"
+            return [line, *[others] * (done < count), *unscaled]
         if self._quality:
             line = f"Re-encoded {done:,} image(s) at quality {self._quality}, tiled. {growth}"
-            return [line, *["Any coordinates in pixels were not scaled"] * bool(self._max_side)]
+            return [line, *unscaled]
         others = f"{count - done:,} are stored as they were: not JPEG, damaged, or would grow by 3%"
         return [f"Tiled {done:,} of {count:,} images. {growth}", *[others] * (done < count)]
 
@@ -113,10 +124,14 @@ class Recoder:
         return value
 
     def _recode(self, image: EncodedImage, counts: dict[str, int]) -> EncodedImage:
-        if image.kind == "mask":
-            return self._shrink_mask_file(image) if self._max_side else image
-        if self.jpegtran is None:
-            data: bytes | None = self._encode(image.data)
+        if image.kind == "mask" and self._max_side:
+            image = self._shrink_mask_file(image)
+        if self._decoded:
+            data = self._decode(image)
+        elif image.kind == "mask":
+            return image
+        elif self.jpegtran is None:
+            data = self._encode(image.data)
         else:
             jpeg = Jpeg.parse(image.data)
             data = tile_losslessly(jpeg, self.jpegtran) if jpeg else None
@@ -124,6 +139,16 @@ class Recoder:
         for name, amount in zip(_COUNTED, amounts, strict=True):
             counts[name] = counts.get(name, 0) + amount
         return image._replace(data=data or image.data)
+
+    def _decode(self, image: EncodedImage) -> bytes | None:
+        """Return the pixels that a reader would get as a file, or None if that cannot hold them."""
+        pixels = decode_image(image)
+        if (
+            image.kind == "image"
+            and (size := self._fitted(pixels.shape[1::-1])) != pixels.shape[1::-1]
+        ):
+            pixels = np.asarray(Image.fromarray(pixels).resize(size, Image.Resampling.BICUBIC))
+        return to_pixel_file(pixels)
 
     def _encode(self, data: bytes) -> bytes:
         """Return the image as a new tiled JPEG that fits --max-side."""

@@ -43,6 +43,7 @@ class PackOptions:
     tile: bool = False
     max_side: int | None = None
     quality: int | None = None
+    decoded: bool = False
     # This is no flag. With --append, it names the labels of an input that has no classes.
     store_classes: Sequence[str] = ()
 

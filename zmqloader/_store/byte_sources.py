@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 Rows: TypeAlias = NDArray[np.uint8]  # It has two axes.
 
 _LARGEST_HINT = 128 << 10
+_MOST_HINTED = 1 << 20
 # Reads from memory are quicker than the first two say, and one from a disk is slower than the last.
 _SECONDS_PER_READ = 3e-6
 _BYTES_PER_SECOND = 2e9
@@ -101,6 +102,8 @@ class LocalFile:
         return total == rows.size
 
     def prefetch(self, offset: int, size: int, urgent: bool = True) -> None:
+        if urgent:  # A longer read keeps a disk busy by itself, and a crop may need little of it.
+            size = min(size, _MOST_HINTED)
         # For each hint, Linux reads no more than the device's own read-ahead size.
         for start in range(offset, offset + size, _LARGEST_HINT):
             length = min(_LARGEST_HINT, offset + size - start)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from zmqloader._store.pixel_files import PixelFile
 from zmqloader._store.values import EncodedImage
 
 _dtype_name = functools.lru_cache(maxsize=256)(str)  # numpy is slow to compute a dtype's name
@@ -32,6 +33,8 @@ class Field:
     def of(cls, value: Any, size: int) -> "Field":
         """Return the summary of one value, which takes about `size` bytes in its record."""
         if isinstance(value, EncodedImage):
+            if file := PixelFile.of(value.data, value.kind):
+                return cls(value.kind, "uint8", list(file.shape), 1, size)
             if value.kind == "image":
                 return cls("image", "uint8", [None, None, 3], 1, size)
             return cls(value.kind, None, None, 1, size)
@@ -43,6 +46,11 @@ class Field:
         if isinstance(value, Image.Image):
             return cls("pil", f"PIL {value.mode}", [value.height, value.width], 1, size)
         return cls("value", type(value).__name__, [], 1, size)
+
+    @property
+    def is_decoded(self) -> bool:
+        """Whether the field is known to hold pixel files, because they all have one shape."""
+        return self.kind in ("image", "mask", "native") and all(self.shape or [None])
 
     def merge(self, other: "Field") -> None:
         """Add the samples that `other` summarizes to this summary."""

@@ -104,6 +104,8 @@ def dtype_of(kind: Kind | None) -> np.dtype[Any] | None:
     match kind and unpack(kind):
         case [("bool" | "int" | "float") as name]:
             return np.dtype(NUMBERS[name].format)
+        case ["image" | "mask" | "native", _]:
+            return np.dtype(np.uint8)
         case ["array" | "scalar" | "tensor", str() as name, _]:
             with suppress(TypeError):  # numpy lacks some of torch's dtypes
                 return np.dtype(name)

@@ -8,7 +8,7 @@ does not, as with a plain DataLoader, the reads from a remote store are watched 
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -99,11 +99,13 @@ class ReadAhead:
         for run in self.remote.runs_of(indices) if self.remote else ():
             self.store.prefetch_range(*run)
 
-    def read(self, index: int, names: Sequence[str] | None) -> tuple[str, dict[str, Any]]:
+    def read(
+        self, index: int, names: Sequence[str] | None, cropped: Collection[str]
+    ) -> tuple[str, dict[str, Any]]:
         if self.remote is None:
-            return self.store.read(index, names)
+            return self.store.read(index, names, cropped)
         started = perf_counter()
-        sample = self.store.read(index, names)
+        sample = self.store.read(index, names)  # It is read whole, so that all waiting is counted.
         if self._announced > 0:
             self._announced -= 1
         else:

@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -26,6 +26,7 @@ from zmqloader._store.parts.batches import is_one_read, read_batch
 from zmqloader._store.parts.opening import Snapshot
 from zmqloader._store.parts.pages import DamagedPages
 from zmqloader._store.parts.part import MissingField, MissingRecord, Outline
+from zmqloader._store.pixel_files import PixelFile
 from zmqloader._store.records import DamagedRecord
 
 _Result = TypeVar("_Result")
@@ -78,13 +79,16 @@ class Store:
         """Return True if this store has that content id, or has grown from it by appends."""
         return _holds(self._snapshot, content_id)
 
-    def read(self, index: int, names: Sequence[str] | None) -> tuple[str, dict[str, Any]]:
+    def read(
+        self, index: int, names: Sequence[str] | None, cropped: Collection[str] = ()
+    ) -> tuple[str, dict[str, Any]]:
         """Return a sample's form and the named fields, or all its fields if `names` is None.
 
-        Images are not decoded. A damaged record or a missing field raises StoreError.
+        Images are not decoded, and `cropped` is as in `Part.read`. A damaged record or a missing
+        field raises StoreError.
         """
         try:
-            return self._read(index, names, self._snapshot)
+            return self._read(index, names, self._snapshot, cropped)
         except _TROUBLE as error:
             return self._try_again(index, error, partial(self._read, index, names))
 
@@ -189,21 +193,39 @@ class Store:
             )
 
     def _read(
-        self, index: int, names: Sequence[str] | None, snapshot: Snapshot
+        self,
+        index: int,
+        names: Sequence[str] | None,
+        snapshot: Snapshot,
+        cropped: Collection[str] = (),
     ) -> tuple[str, dict[str, Any]]:
         number = snapshot.number_of(index)
         try:
-            form, fields = snapshot.part(number).read(index - snapshot.starts[number], names)
+            form, fields = snapshot.part(number).read(
+                index - snapshot.starts[number], names, cropped
+            )
         except MissingField as error:
             name, present = error.args
             raise StoreError(
                 f"sample {index} ({self.source(index)}) of {self.location} has no field "
                 f"{name!r}; it has {', '.join(present)}"
             ) from None
+        for name in cropped:
+            if type(file := fields.get(name)) is PixelFile:
+                fields[name] = file._replace(read=partial(self._read_within, index, name, file))
         labels = snapshot.contents.parts[number].labels
         if labels is not None and self._label_field in fields:
             fields[self._label_field] = relabeled(fields[self._label_field], labels)
         return form, fields
+
+    def _read_within(
+        self, index: int, name: str, file: PixelFile, span: slice
+    ) -> bytes | memoryview:
+        """Read some bytes of a file. If that fails, read all of it, which retries or says why."""
+        try:
+            return file.read(span)
+        except _TROUBLE:
+            return memoryview(self.read(index, [name])[1][name].data)[span]
 
     def _open(self) -> Snapshot:
         location = self.location

@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 from zmqloader.vision._crops import CenterCrop, RandomCrop
 from zmqloader.vision._geometry import Size
 from zmqloader.vision._pictures import ArrayPicture
-
-_MOST_CHANNELS_APART = 4  # With more, it is quicker to move whole pixels than each channel.
+from zmqloader.vision._window import mirror
 
 
 class BatchCrop:
@@ -65,7 +64,9 @@ class BatchCrop:
         kept, flipped = np.flatnonzero(flips == 0), np.flatnonzero(flips)
         out[kept] = crops[kept, down[kept], across[kept]]
         if len(flipped):
-            out[flipped] = _mirrored(crops[flipped, down[flipped], across[flipped]])
+            chosen = crops[flipped, down[flipped], across[flipped]]
+            mirror(chosen, mirrored := np.empty_like(chosen))
+            out[flipped] = mirrored
 
 
 def _area(pictures: NDArray[Any], rows: range, columns: range) -> NDArray[Any]:
@@ -78,12 +79,3 @@ def _area(pictures: NDArray[Any], rows: range, columns: range) -> NDArray[Any]:
     top, left = top - rows.start, left - columns.start
     area[:, top : top + inside.shape[1], left : left + inside.shape[2]] = inside
     return area
-
-
-def _mirrored(pictures: NDArray[Any]) -> NDArray[Any]:
-    if pictures.ndim == 3 or pictures.shape[3] > _MOST_CHANNELS_APART:
-        return pictures[:, :, ::-1]
-    mirrored = np.empty_like(pictures)
-    for channel in range(pictures.shape[3]):
-        mirrored[..., channel] = pictures[:, :, ::-1, channel]
-    return mirrored

@@ -6,6 +6,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from zmqloader._store.images import StoredFile, decode_native, decode_rgb
+from zmqloader._store.pixel_files import PixelFile
 from zmqloader._store.values import EncodedImage
 from zmqloader.vision._jpeg import Jpeg
 
@@ -55,6 +56,8 @@ def as_stored(data: bytes) -> EncodedImage:
 
 def decode_image(image: EncodedImage) -> NDArray[Any]:
     """Decode a whole image as its `kind` and `exif` say, with the fastest library that can."""
+    if file := PixelFile.of(image.data, image.kind):
+        return file.rows().copy()
     if image.kind != "image":
         return decode_native(image.data, image.exif)
     jpeg = Jpeg.parse(image.data)

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from zmqloader._store.pixel_files import PixelFile
 from zmqloader.vision._decode import as_stored, decode_image
 from zmqloader.vision._geometry import TURNS, UPRIGHT, Region
 from zmqloader.vision._jpeg import Jpeg
@@ -57,7 +58,24 @@ class ArrayPicture:
         return self._pixels[top:bottom, left:right]
 
 
-Picture: TypeAlias = JpegPicture | ArrayPicture
+class PixelFilePicture:
+    """An image from `pack --decoded`. `read` gets only the rows that are asked for."""
+
+    turn = UPRIGHT
+    dtype = np.dtype(np.uint8)
+
+    def __init__(self, file: PixelFile, is_mask: bool | None) -> None:
+        self.is_mask = file.kind == "mask" if is_mask is None else is_mask
+        self.channels = file.shape[2:]
+        self.size = self.stored_size = file.shape[1], file.shape[0]
+        self._file = file
+
+    def read(self, region: Region) -> NDArray[Any]:
+        left, top, right, bottom = region
+        return self._file.rows(top, bottom)[:, left:right]
+
+
+Picture: TypeAlias = JpegPicture | ArrayPicture | PixelFilePicture
 
 
 def open_picture(value: Any, is_first: bool, is_mask: bool | None) -> Picture:
@@ -66,8 +84,12 @@ def open_picture(value: Any, is_first: bool, is_mask: bool | None) -> Picture:
     If `is_mask` is None, it is guessed from the value. `is_first` says that the value is the first
     of those that share a crop, where a single channel is taken for a grey image and not for a mask.
     """
+    if isinstance(value, PixelFile):
+        return PixelFilePicture(value, is_mask)
     if isinstance(value, bytes):
         image = as_stored(value)
+        if file := PixelFile.of(value, image.kind):
+            return PixelFilePicture(file, is_mask)
         is_mask = image.kind == "mask" if is_mask is None else is_mask
         if image.kind == "image" and not is_mask and (jpeg := Jpeg.parse(value)):
             return JpegPicture(jpeg, image.exif)

@@ -15,6 +15,7 @@ from zmqloader.vision._resize import Filter, nearest
 _LEAST_REDUCTION_LEFT = 2
 # The JPEG libraries are told a size and not a scale. Below this many pixels, that is ambiguous.
 _SMALLEST_SHRUNK = 16
+_MOST_CHANNELS_APART = 4  # numpy moves up to this many channels quicker one by one than together.
 
 
 class Window(NamedTuple):
@@ -54,9 +55,19 @@ def cut(
     pixels = _resampled(picture, box, bounds, size, resize_filter, bgr)
     if bgr:
         _mirror_bgr_to_rgb(pixels, out)
+    elif flip:
+        mirror(turn.apply(pixels)[None], out[None])
     else:
-        pixels = pixels if turn is UPRIGHT else turn.apply(pixels)
-        out[...] = pixels[:, ::-1] if flip else pixels
+        out[...] = pixels if turn is UPRIGHT else turn.apply(pixels)
+
+
+def mirror(pictures: NDArray[Any], out: NDArray[Any]) -> None:
+    """Write NHW or NHWC pictures into `out`, mirrored from left to right."""
+    if pictures.ndim == 3 or pictures.shape[3] > _MOST_CHANNELS_APART:
+        out[...] = pictures[:, :, ::-1]
+    else:
+        for channel in range(pictures.shape[3]):
+            out[..., channel] = pictures[:, :, ::-1, channel]
 
 
 def _resampled(

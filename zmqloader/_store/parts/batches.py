@@ -10,6 +10,7 @@ from zmqloader._store.fields import relabeled
 from zmqloader._store.manifest import PartEntry
 from zmqloader._store.parts.opening import Snapshot
 from zmqloader._store.parts.part import Outline, Part
+from zmqloader._store.values import EncodedImage
 
 _BYTES_AT_ONCE = 1 << 20  # so that records are checked and copied while they are in the CPU's cache
 _FEWEST_TO_PREFETCH = 64  # records that a disk should be asked for together
@@ -44,7 +45,9 @@ def read_batch(
                 break
             outlines.add(read[0])
             for array, column in zip(arrays.values(), read[1], strict=True):
-                array.reshape(len(array), -1)[some if len(groups) == 1 else rows[some]] = column
+                flat = array.reshape(len(array), -1)
+                numbers = column[:, -flat.shape[1] :]  # A pixel file starts with a header.
+                flat[some if len(groups) == 1 else rows[some]] = numbers
         if entry.labels is not None and label_field in arrays:
             arrays[label_field][rows] = relabeled(arrays[label_field][rows], entry.labels)
     return outlines
@@ -75,5 +78,9 @@ def _read_singly(
         form, fields = part.read(position, names)
         outlines.add((form, tuple(fields)))
         for name, array in arrays.items():
-            array[row] = fields[name]
+            if isinstance(value := fields[name], EncodedImage):
+                value = np.frombuffer(value.data[-array[row].size :], np.uint8).reshape(
+                    array.shape[1:]
+                )
+            array[row] = value
     return outlines

@@ -8,7 +8,7 @@ end, holds the samples' sources.
 import struct
 import sys
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +16,8 @@ import xxhash
 from numpy.typing import NDArray
 
 from zmqloader._store import payloads
-from zmqloader._store.parts.record_layout import lay_out
+from zmqloader._store.parts.paged_cells import checksums_of
+from zmqloader._store.parts.record_layout import OWN_LAYOUT, lay_out
 from zmqloader._store.records import DamagedRecord, Encoded
 
 if sys.version_info >= (3, 14):
@@ -28,6 +29,8 @@ CHUNK_BYTES = 1 << 20  # A chunk ends with the sample that reaches this, so offs
 CHUNK_SAMPLES = 4096
 OFFSET_SIZE = 3
 CHECKSUM_SIZE = 4
+PAGED = 0xFFFF
+_SMALLEST_PAGED = 64 << 10  # bytes of pixels
 _GROUP_BYTES = 16 << 10
 _LEAST_SAVING = 0.05
 
@@ -44,7 +47,11 @@ class Chunk(NamedTuple):
     cell_size: int  # or 0 if the cells differ in size
     layout: int  # its number in the part's list of layouts
     samples: int
-    group: int  # the number of records in a compressed cell, or 0 if the cells are not compressed
+    group: int  # the number of records in a compressed cell, or PAGED, or 0 for plain cells
+
+    @property
+    def records_per_cell(self) -> int:
+        return self.group if 0 < self.group < PAGED else 1
 
 
 INDEX_DTYPE = np.dtype(list(zip(Chunk._fields, INDEX_ROW.format[1:], strict=True)))
@@ -61,22 +68,39 @@ def encode_chunk(
     group = 0
     if compress:
         group, bodies = _compressed(bodies)
+    if not group and layout != OWN_LAYOUT and any(map(_has_many_pixels, samples)):
+        group = PAGED
     salt = xxhash.xxh3_64_intdigest(payloads.pack([f"{digest:x}", group, layout])) >> 1
-    sizes = [CHECKSUM_SIZE + sum(map(len, body)) for body in bodies]
+    make_cell = _paged_cell if group == PAGED else _cell
+    cells = [make_cell(body, salt + number) for number, body in enumerate(bodies)]
+    sizes = [sum(map(len, cell)) for cell in cells]
     cell_size = sizes[0] if len(set(sizes)) == 1 else 0
     starts = [] if cell_size else accumulate(sizes[:-1], initial=OFFSET_SIZE * len(sizes))
     pieces = [start.to_bytes(OFFSET_SIZE, "little") for start in starts]
     size = OFFSET_SIZE * len(pieces) + sum(sizes)
     sources = _compress([sample.source for sample in samples])
-    for number, body in enumerate([*bodies, [sources]]):
-        checksum = xxhash.xxh3_64(seed=salt + number)
-        for piece in body:
-            checksum.update(piece)
-        pieces += checksum.digest()[:CHECKSUM_SIZE], *body
+    pieces += chain(*cells, _cell([sources], salt + len(cells)))
     number = layouts.setdefault(layout, len(layouts))
     sources_size = CHECKSUM_SIZE + len(sources)
     row = Chunk(0, salt, size, sources_size, cell_size, number, len(samples), group)
     return row, b"".join(pieces)
+
+
+def _has_many_pixels(sample: Encoded) -> bool:
+    fields = sample.fields.values() if sample.size > _SMALLEST_PAGED else ()
+    return any(field.is_decoded and field.bytes > _SMALLEST_PAGED for field in fields)
+
+
+def _cell(body: list[bytes], seed: int) -> list[bytes]:
+    checksum = xxhash.xxh3_64(seed=seed)
+    for piece in body:
+        checksum.update(piece)
+    return [checksum.digest()[:CHECKSUM_SIZE], *body]
+
+
+def _paged_cell(body: list[bytes], seed: int) -> list[bytes]:
+    record = b"".join(body)
+    return [checksums_of(record, seed), record]
 
 
 def open_cell(cell: bytes, seed: int) -> memoryview:

@@ -17,7 +17,9 @@ class Format1Part:
         self._source, self._pages, self._classes = source, pages, header["classes"]
         self._version = source.version()
 
-    def read(self, position: int, names: Sequence[str] | None) -> tuple[str, dict[str, Any]]:
+    def read(
+        self, position: int, names: Sequence[str] | None, cropped: object = ()
+    ) -> tuple[str, dict[str, Any]]:
         header, blobs = records.decode_record(position, self._record(position))
         stored = header["fields"]
         for name in names or ():

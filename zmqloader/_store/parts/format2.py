@@ -19,14 +19,22 @@ from zmqloader._store.parts.chunks import (
     INDEX_DTYPE,
     INDEX_ROW,
     OFFSET_SIZE,
+    PAGED,
     Chunk,
     check_cells,
     decompress,
     open_cell,
 )
+from zmqloader._store.parts.paged_cells import PagedRecord
 from zmqloader._store.parts.pages import DamagedPages
 from zmqloader._store.parts.part import Outline
-from zmqloader._store.parts.record_layout import OWN_LAYOUT, RecordLayout, layout_of, unpack_layout
+from zmqloader._store.parts.record_layout import (
+    OWN_LAYOUT,
+    Record,
+    RecordLayout,
+    layout_of,
+    unpack_layout,
+)
 
 _CELL_FORMAT = "cell_size", "layout", "group"  # Chunks that agree in these are read together.
 
@@ -55,9 +63,11 @@ class Format2Part:
             (self._rows[key] == self._rows[key][:1]).all() for key in _CELL_FORMAT
         )
 
-    def read(self, position: int, names: Sequence[str] | None) -> tuple[str, dict[str, Any]]:
+    def read(
+        self, position: int, names: Sequence[str] | None, cropped: Collection[str] = ()
+    ) -> tuple[str, dict[str, Any]]:
         layout, record = self._record(position)
-        return layout.form, layout.read(record, names)
+        return layout.form, layout.read(record, names, cropped)
 
     def read_columns(
         self, positions: NDArray[np.int64], names: Collection[str]
@@ -99,12 +109,12 @@ class Format2Part:
         if self._source.can_prefetch and self._has_tables:
             for chunk, row in map(self._find, positions):
                 if not chunk.cell_size:
-                    self._source.prefetch(*_table_extent(chunk, row // (chunk.group or 1)))
+                    self._source.prefetch(*_table_extent(chunk, row // chunk.records_per_cell))
 
     def prefetch(self, positions: Sequence[int]) -> None:
         if self._source.can_prefetch:
             for chunk, row in map(self._find, positions):
-                self._source.prefetch(*self._cell_extent(chunk, row // (chunk.group or 1)))
+                self._source.prefetch(*self._cell_extent(chunk, row // chunk.records_per_cell))
 
     def prefetch_range(self, start: int, stop: int) -> None:
         while start < stop and self._source.can_prefetch:
@@ -112,7 +122,7 @@ class Format2Part:
             rows = min(chunk.samples - row, stop - start)
             # Reading the table would mean waiting. So where it is needed, the cells are taken to
             # have one size, and a margin allows for the error.
-            cells, per_cell = _cells_in(chunk), chunk.group or 1
+            cells, per_cell = _cells_in(chunk), chunk.records_per_cell
             margin = 0 if chunk.cell_size else 1 + math.isqrt(cells) // 2
             first = max(0, row // per_cell - margin) * chunk.size // cells
             end = min(cells, (row + rows - 1) // per_cell + 1 + margin) * chunk.size // cells
@@ -140,11 +150,14 @@ class Format2Part:
         row = INDEX_ROW.unpack_from(self._index, number * INDEX_ROW.size)
         return tuple.__new__(Chunk, row), position - self._starts[number]
 
-    def _record(self, position: int) -> tuple[RecordLayout, memoryview]:
+    def _record(self, position: int) -> tuple[RecordLayout, Record]:
         chunk, row = self._find(position)
         if not chunk.group:
             record = open_cell(self._read(*self._cell_extent(chunk, row)), chunk.salt + row)
             return layout_of(self._layouts[chunk.layout], record)
+        if chunk.group == PAGED:
+            paged = PagedRecord(self._read, *self._cell_extent(chunk, row), chunk.salt + row)
+            return unpack_layout(self._layouts[chunk.layout]), paged
         cell, row = divmod(row, chunk.group)
         known, group = self._recent.get("records", (None, []))
         if known != (seed := chunk.salt + cell):
@@ -171,7 +184,7 @@ class Format2Part:
 
 
 def _cells_in(chunk: Chunk) -> int:
-    return -(-chunk.samples // (chunk.group or 1))
+    return -(-chunk.samples // chunk.records_per_cell)
 
 
 def _table_extent(chunk: Chunk, cell: int) -> tuple[int, int]:

@@ -23,8 +23,13 @@ class Part(Protocol):
     Its methods may raise DamagedRecord, DamagedPages, MissingRecord or OSError.
     """
 
-    def read(self, position: int, names: Sequence[str] | None) -> tuple[str, dict[str, Any]]:
-        """Return a sample's form and the named fields, or all its fields if `names` is None."""
+    def read(
+        self, position: int, names: Sequence[str] | None, cropped: Collection[str] = ()
+    ) -> tuple[str, dict[str, Any]]:
+        """Return a sample's form and the named fields, or all its fields if `names` is None.
+
+        A field in `cropped` may come as a PixelFile, whose rows are read only when they are needed.
+        """
 
     def read_columns(
         self, positions: NDArray[np.int64], names: Collection[str]

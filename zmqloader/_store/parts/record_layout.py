@@ -7,13 +7,17 @@ the last, and then those payloads.
 
 import functools
 import struct
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
+from typing import Any, TypeAlias
 
 from zmqloader._store import payloads
+from zmqloader._store.parts.paged_cells import PagedRecord
 from zmqloader._store.parts.part import MissingField
 from zmqloader._store.payloads import Kind
+from zmqloader._store.pixel_files import PixelFile
 from zmqloader._store.records import Encoded
+
+Record: TypeAlias = memoryview | PagedRecord
 
 OWN_LAYOUT = b""  # the layout of a chunk in which each record starts with a layout of its own
 
@@ -70,16 +74,24 @@ class RecordLayout:
             for name, kind in self.kinds.items()
         }
 
-    def read(self, record: memoryview, names: Sequence[str] | None) -> dict[str, Any]:
-        """Return the named fields' values, or all if `names` is None."""
+    def read(
+        self, record: Record, names: Sequence[str] | None, cropped: Collection[str]
+    ) -> dict[str, Any]:
+        """Return the fields' values, as `Part.read` does."""
         spans, readers = self._spans(record), self._readers
         for name in names or ():
             if name not in readers:
                 raise MissingField(name, readers)
         chosen = readers if names is None else names
+        if cropped and type(record) is PagedRecord:
+            return {
+                name: (name in cropped and _open_pixels(record, spans[name], self.kinds[name]))
+                or readers[name](record[spans[name]])
+                for name in chosen
+            }
         return {name: readers[name](record[spans[name]]) for name in chosen}
 
-    def split(self, record: memoryview) -> tuple[dict[str, Kind], list[memoryview]]:
+    def split(self, record: Record) -> tuple[dict[str, Kind], list[memoryview]]:
         """Return the kinds and the payloads that the record was made from."""
         spans, kinds, pieces = self._spans(record), {}, []
         for name, kind in self.kinds.items():
@@ -89,16 +101,16 @@ class RecordLayout:
             pieces.append(piece)
         return kinds, pieces
 
-    def _spans(self, record: memoryview) -> dict[str, slice]:
+    def _spans(self, record: Record) -> dict[str, slice]:
         if not self._varying:
             return self.fixed
         spans, start = dict(self.fixed), self._end + self._sizes.size
         for name, size in zip(
-            self._varying, self._sizes.unpack_from(record, self._end), strict=False
+            self._varying, self._sizes.unpack(record[self._end : start]), strict=False
         ):
             spans[name] = slice(start, start + size)
             start += size
-        spans[self._varying[-1]] = slice(start, None)
+        spans[self._varying[-1]] = slice(start, len(record))
         return spans
 
 
@@ -111,6 +123,16 @@ def layout_of(packed: bytes, record: memoryview) -> tuple[RecordLayout, memoryvi
         own, record = payloads.split_header(record)
         packed = bytes(own)
     return unpack_layout(packed), record
+
+
+def _open_pixels(record: PagedRecord, span: slice, kind: Kind | None) -> PixelFile | None:
+    def read(within: slice) -> memoryview:
+        return record[span.start + within.start : span.start + within.stop]
+
+    match kind and payloads.unpack(kind):
+        case [("image" | "mask" | "native") as name, _]:
+            return PixelFile.open(name, span.stop - span.start, read)
+    return None
 
 
 def _read_with_own_kind(payload: memoryview) -> Any:
