@@ -104,6 +104,12 @@ def test_the_same_samples_are_appended_once(tmp_path):
     assert_same(list(StoreDataset(store))[6:], rows(0, 2))
 
 
+def test_a_repeat_is_noticed_however_its_classes_are_given(tmp_path):
+    write(store := tmp_path / "store", rows(0, 2), "abc")
+    for classes, count in (None, 4), ("ab", 4), ("abc", 4), ("ba", 6), ("ba", 6), (None, 6):
+        assert write(store, rows(2, 4), classes, "append", once=True).count == count
+
+
 @pytest.mark.parametrize(
     "kind", [int, np.int8, np.array, lambda n: np.array([n], ">i2"), torch.tensor]
 )

@@ -82,7 +82,7 @@ def pack_on_ray(
                 _check_missing_files(assignment, number, packed)
                 if number == 0 and packed.location:  # A misfit is refused now, and not hours later.
                     first = open_store(packed.location).contents._replace(location="the input")
-                    Destination(location, mode).result(first, "")
+                    Destination(location, mode).result(first)
                 slices[number] = packed
                 progress.update(packed.tally.seen)
         in_order = [slices[number] for number in range(assignment.slices)]

@@ -13,6 +13,7 @@ from typing import Literal, TypeAlias
 
 from zmqloader._base.errors import StoreError, StoreUnavailable
 from zmqloader._store.byte_sources import FileChanged
+from zmqloader._store.content_id import content_id
 from zmqloader._store.folders import ROOT_FILE, absolute, is_url
 from zmqloader._store.manifest import Append, Contents, Manifest, PartEntry
 from zmqloader._store.store import Store, open_folder
@@ -41,21 +42,23 @@ class Destination:
         self.folder = open_folder(self.location)
         self._look()
 
-    def result(self, added: Contents, added_id: str) -> Contents:
+    def result(self, added: Contents) -> Contents:
         """Describe the store after `added` has been published, or raise StoreError."""
         if self._mode != "append":
             return added
         if (old := self.contents) is None:
-            return added._replace(appends=[Append(None, added_id)])
-        append = Append(old.manifest.content_id, added_id)
-        return join([old, added])._replace(appends=[*old.appends, append])
+            return added._replace(appends=[Append(None, content_id((), added.parts))])
+        new = join([old, added])
+        append = Append(old.manifest.content_id, content_id((), new.parts[len(old.parts) :]))
+        return new._replace(appends=[*old.appends, append])
 
-    def has_appended(self, added_id: str) -> bool:
+    def has_appended(self, added: Contents) -> bool:
         """Return True if the store was made from these very samples, or has had them appended."""
         if self._mode != "append" or (old := self.contents) is None:
             return False
         first = old.appends[0].before if old.appends else old.manifest.content_id
-        return added_id in (first, *(append.added for append in old.appends))
+        added_id = self.result(added).appends[-1].added
+        return first == added.manifest.content_id or any(a.added == added_id for a in old.appends)
 
     def has_part(self, part: PartEntry) -> bool:
         try:
@@ -64,7 +67,7 @@ class Destination:
             return False
 
     def publish(
-        self, added: Contents, added_id: str, staging: Path, once: bool, root: Path | None = None
+        self, added: Contents, staging: Path, once: bool, root: Path | None = None
     ) -> tuple[Manifest, bool]:
         """Publish parts that the folder has, or else the file `root`, which is a whole store.
 
@@ -73,10 +76,10 @@ class Destination:
         for _ in range(_MOST_ATTEMPTS):
             self._look()
             old = self.contents
-            if once and old and self.has_appended(added_id):
+            if once and old and self.has_appended(added):
                 self._remove(added.parts, but=old.parts)
                 return old.manifest, True
-            new = self.result(added, added_id)
+            new = self.result(added)
             try:
                 if self._mode == "append" and old and self._is_one_file:
                     self.folder.copy_root(old.parts[0].file_name, self._version)

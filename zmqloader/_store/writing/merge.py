@@ -34,20 +34,23 @@ def merge_stores(
     added = join(_join_slices(stores))
     if not added.manifest.count:
         raise StoreError("there are no samples to merge")
-    added_id = added.manifest.content_id
-    if mode == "new" and store_exists(out) and open_store(out).manifest.content_id == added_id:
+    if (
+        mode == "new"
+        and store_exists(out)
+        and open_store(out).manifest.content_id == added.manifest.content_id
+    ):
         return added.manifest
     with explaining_errors(out):
         destination = Destination(out, mode)
-        if once and destination.contents and destination.has_appended(added_id):
+        if once and destination.contents and destination.has_appended(added):
             return destination.contents.manifest
-        destination.result(added, added_id)
+        destination.result(added)
         staging, threads = Staging(out), ThreadPoolExecutor(_PARTS_AT_ONCE)
         try:
             parts = {part.name: part for part in added.parts}
             copy = partial(_copy_part, destination, staging.folder)
             list(threads.map(copy, parts.values(), map(files.__getitem__, parts)))
-            return destination.publish(added, added_id, staging.folder, once)[0]
+            return destination.publish(added, staging.folder, once)[0]
         except (StoreError, OSError) as error:
             threads.shutdown(cancel_futures=True)
             if not isinstance(error, StoreUnavailable):

@@ -20,6 +20,7 @@ from zmqloader._store.folders import is_url
 from zmqloader._store.writing.journal import JOURNAL_FILE
 
 _LOCK_FILE = "lock"
+_LONGEST_NAME = 50  # characters, which may take four bytes each
 _SECONDS_TO_LOCK = 2  # A newer folder may be in use although it is not locked yet.
 _SECONDS_TO_WAIT = 5  # for the processes of a pack that has just been killed
 
@@ -36,7 +37,10 @@ class Staging:
             parent = Path(tempfile.gettempdir())
             self._prefix = f".zmqloader-{xxhash.xxh64_hexdigest(os.fsencode(location))}."
         else:
-            parent, self._prefix = Path(location).parent, f".{Path(location).name[:50]}."
+            parent, name = Path(location).parent, Path(location).name
+            if len(name) > _LONGEST_NAME:
+                name = name[: _LONGEST_NAME - 8] + xxhash.xxh32_hexdigest(os.fsencode(name))
+            self._prefix = f".{name}."
         tag = secrets.token_hex(4) if key is None else xxhash.xxh32_hexdigest(key)
         self.folder = parent / f"{self._prefix}{tag}.partial"
         self.folder.mkdir(parents=True, exist_ok=True)

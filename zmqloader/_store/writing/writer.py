@@ -69,7 +69,6 @@ class Writer:
         self.resumed_note: Any = None
         self._names: set[str] = set()  # of the fields
         self._mode, self._compress, self._slice, self._once = mode, compress, slice, once
-        self._given_classes = list(classes or ())
         self._chunk: list[Encoded] = []
         self._chunk_bytes = 0
         self._part: PartFile | None = None
@@ -79,7 +78,7 @@ class Writer:
         with explaining_errors(real_location(location)):
             self._destination = destination = Destination(location, mode)
             old = destination.contents if mode == "append" else None
-            self._classes = old.manifest.classes if old and classes is None else self._given_classes
+            self._classes = old.manifest.classes if old and classes is None else list(classes or ())
             arguments = [FORMAT_VERSION, destination.location, self._classes, mode, compress, slice]
             key = None if resume_key is None else resume_key + payloads.pack(arguments)
             self._staging = Staging(destination.location, key)
@@ -198,7 +197,7 @@ class Writer:
         if not self._is_checked:  # A mistake is reported now, and not after hours of packing.
             first = Summary(self._classes)
             first.add_samples(self._chunk)
-            self._destination.result(Contents("the input", first.manifest(""), []), "")
+            self._destination.result(Contents("the input", first.manifest(""), []))
             self._is_checked = True
         part = self._current_part()
         if self._chunk:
@@ -225,15 +224,12 @@ class Writer:
         destination, parts = self._destination, self._parts
         manifest = self._summary.manifest(content_id(self._classes, parts))
         added = Contents("the input", manifest, parts, slice=self._slice)
-        added_id = content_id(self._given_classes, parts)
         is_whole = self._mode != "append" and len(parts) == 1 and self._staged(0).exists()
-        if not is_whole and not (self._once and destination.has_appended(added_id)):
-            destination.result(added, added_id)
+        if not is_whole and not (self._once and destination.has_appended(added)):
+            destination.result(added)
             self._add_staged_parts()
         root = self._staged(0) if is_whole else None
-        manifest, self.repeated = destination.publish(
-            added, added_id, self._staging.folder, self._once, root
-        )
+        manifest, self.repeated = destination.publish(added, self._staging.folder, self._once, root)
         return manifest
 
     @contextmanager
