@@ -3,18 +3,18 @@
 import json
 import re
 
+from packing import jpeg, write_files
 from remote_stores import write_rows
 from s3_server import SECRET
-from support import wait_until
+from support import ROOT, wait_until
 
 from zmqloader._cli.doctor import check_cache
 
 
-def test_info_and_verify_look_at_the_server_and_not_at_the_cache(s3, tmp_path):
+def test_verify_looks_at_the_server_and_not_at_the_cache(s3, tmp_path):
     write_rows(tmp_path / "a", range(300))
-    content_id = write_rows(tmp_path / "a", range(300, 400), "append")
+    write_rows(tmp_path / "a", range(300, 400), "append")
     url = s3.upload(tmp_path / "a", "a")
-    assert content_id[:12] in s3.cli("info", url).stdout
     assert f"{url} is intact: 400 samples" in s3.cli("verify", url).stdout
     name = "a/" + max(s3.sizes("a"), key=s3.sizes("a").get)
     data = bytearray(s3.read(name))
@@ -63,3 +63,14 @@ def test_doctor_names_the_cache_and_a_limit_that_its_disk_cannot_hold(tmp_path, 
         (finding,) = check_cache()
         assert finding.outcome == outcome and text in finding.text
     assert not list(tmp_path.iterdir())
+
+
+def test_the_first_examples_of_the_manual(s3, tmp_path):
+    page = (ROOT / "docs/cloud.md").read_text().replace("s3://bucket/", s3.url(""))
+    commands, example = re.findall(r"(?ms)^```\w+\n(.*?)^```", page)[:2]
+    write_files(tmp_path, {f"photos/{'ab'[n % 2]}/{n}.jpg": jpeg(48, 32, n) for n in range(4)})
+    pack, info = (line.split()[1:] for line in commands.splitlines()[1:])
+    s3.cli(*pack, cwd=tmp_path)
+    assert re.search(r"(?s)train.lmdb.*\b4\b.*image", s3.cli(*info).stdout)
+    names = "from zmqloader import *; from zmqloader import vision; crop = vision.CenterCrop(8)\n"
+    assert "[4, 8, 8, 3]" in s3.script(names + example).stdout

@@ -160,7 +160,8 @@ def test_the_short_examples(tmp_path):
     program = ""
     for page in PAGES[1:]:
         if page.stem not in ("getting-started", "architecture", "performance", "wire-protocol"):
-            examples = [b for b in blocks("python", page) if not re.search(r"\.ray |\.fit\(", b)]
+            elsewhere = r'\.ray |\.fit\(|"s3://'  # Other tests have what these need.
+            examples = [b for b in blocks("python", page) if not re.search(elsewhere, b)]
             source = "".join([EXAMPLE_NAMES, *examples])
             program += f"exec(compile({source!r}, {page.name!r}, 'exec'), {{}})\n"
     write_files(folder, {"examples.py": program})
