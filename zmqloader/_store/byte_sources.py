@@ -6,12 +6,13 @@ import weakref
 from collections.abc import Hashable, Sequence
 from itertools import repeat
 from time import perf_counter
-from typing import Protocol, TypeAlias
+from typing import TYPE_CHECKING, Protocol, TypeAlias
 
-import numpy as np
-from numpy.typing import NDArray
+if TYPE_CHECKING:  # The transfer process imports this module, and starts sooner without numpy.
+    import numpy as np
+    from numpy.typing import NDArray
 
-Rows: TypeAlias = NDArray[np.uint8]  # It has two axes.
+Rows: TypeAlias = "NDArray[np.uint8]"  # It has two axes.
 
 _LARGEST_HINT = 128 << 10
 _MOST_HINTED = 1 << 20
