@@ -1,12 +1,13 @@
 """The first epoch from an S3 server with an empty cache, beside LitData and Mosaic Streaming.
 
 `make bench` installs the server, and an environment for each peer. Run this with the Python of
-.venv-integration, which has the same torch and torchvision as the peers.
+.venv-integration, which has the same torch and torchvision as the peers. Tiling needs jpegtran.
 """
 
 import argparse
 import statistics
 import sys
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from photos import describe_photos, photo_folder
@@ -33,15 +34,16 @@ TITLES = {"jpeg": "JPEGs", "tokens": "token rows"}
 class Loader(NamedTuple):
     library: str
     variant: str = ""
-    kinds: tuple[str, ...] = ("jpeg", "tokens")
+    stores: Mapping[str, str] = {"jpeg": "jpeg", "tokens": "tokens"}  # for each kind of data
 
 
-OURS, SAME_DECODER = "zmqloader", "zmqloader, torchvision's decoder"
+# In the order in which they take turns.
 LOADERS = {
-    OURS: Loader("zmqloader"),
+    "zmqloader, tiled": Loader("zmqloader", "", {"jpeg": "tiled"}),
     "LitData, processes": Loader("litdata", "process"),
-    SAME_DECODER: Loader("zmqloader", "torchvision", ("jpeg",)),
+    "zmqloader": Loader("zmqloader"),
     "LitData, threads": Loader("litdata", "thread"),
+    "zmqloader, torchvision's decoder": Loader("zmqloader", "torchvision", {"jpeg": "jpeg"}),
     "Mosaic Streaming": Loader("mosaic"),
 }
 
@@ -94,9 +96,11 @@ def describe(kind: str, options: argparse.Namespace, size: int) -> str:
         """
     return f"""
         The stores of JPEGs have {count} samples, or {size / 1e6:,.0f} MB, and repeat the files of a
-        folder unchanged. {describe_photos(options.photos)} Every loader delivers
-        `RandomResizedCrop({SIDE})` as uint8. The peers decode and crop with torchvision. zmqloader
-        does so once with its own `vision`, and once with the same function as the peers.
+        folder. {describe_photos(options.photos)} Every loader delivers
+        `RandomResizedCrop({SIDE})` as uint8. The peers decode and crop with torchvision. In the
+        row with torchvision's decoder, zmqloader calls the same function, so only the loading
+        differs. In its other rows it uses its own `vision`. The tiled store is packed with
+        `--tile`, which changes no pixel and lets a worker decode only the part that a crop needs.
     """
 
 
@@ -123,7 +127,8 @@ def print_results(kind: str, caption: str, runs: dict[str, list[Run]]) -> list[d
             ]
         )
         if is_ours(name):
-            case = TITLES[kind] + " with torchvision's decoder" * (name == SAME_DECODER)
+            detail = name.partition(", ")[2]
+            case = TITLES[kind] + f" ({detail})" * bool(detail)
             leaner[case] = max(run.fetched for run in runs[name]) <= MOST_FETCHED
             if peers:
                 faster[case], sooner[case] = run.rate >= LEAST_GAIN * fastest, run.first < soonest
@@ -159,15 +164,22 @@ def main() -> int:
     options = parse()
     counts = {kind: getattr(options, kind) for kind in options.kinds}
     runs: dict[str, dict[str, list[Run]]] = {kind: {} for kind in counts}
-    with open_rig(counts, LATENCY) as rig:
+    with open_rig(LATENCY) as rig:
         for library in sorted(options.libraries):
             progress(f"Writing the stores of {library}")
-            rig.upload(library, options.photos)
+            stores = {
+                store: counts[kind]
+                for loader in options.loaders.values()
+                for kind, store in loader.stores.items()
+                if loader.library == library and kind in counts
+            }
+            if stores:
+                rig.upload(library, stores, options.photos)
         for seed in range(options.runs):
             for kind in counts:
                 for name, loader in options.loaders.items():
-                    if kind in loader.kinds:
-                        run = rig.run(loader.library, loader.variant, kind, seed)
+                    if store := loader.stores.get(kind):
+                        run = rig.run(loader.library, loader.variant, kind, store, seed)
                         runs[kind].setdefault(name, []).append(run)
                         progress(f"{kind}, {name}: {run.rate:,.0f} a second, first {run.first:.2f}")
 
@@ -178,7 +190,8 @@ def main() -> int:
         f"It must never fetch more than {MOST_FETCHED:g} times its store.": {},
     }
     for kind in filter(runs.get, counts):
-        caption = describe(kind, options, rig.sizes[min(options.libraries), kind])
+        last = LOADERS[next(reversed(runs[kind]))]
+        caption = describe(kind, options, rig.sizes[last.library, last.stores[kind]])
         verdicts = print_results(kind, caption, runs[kind])
         for cases, more in zip(targets.values(), verdicts, strict=True):
             cases.update(more)

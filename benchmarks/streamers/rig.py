@@ -44,23 +44,25 @@ class Run(NamedTuple):
 
 
 class Rig:
-    def __init__(self, server: Server, proxy: Any, scratch: Path, counts: dict[str, int]) -> None:
-        self._server, self._proxy, self._scratch, self._counts = server, proxy, scratch, counts
-        self.sizes: dict[tuple[str, str], int] = {}
+    def __init__(self, server: Server, proxy: Any, scratch: Path) -> None:
+        self._server, self._proxy, self._scratch = server, proxy, scratch
+        self._counts: dict[str, int] = {}  # by store
+        self.sizes: dict[tuple[str, str], int] = {}  # by library and store
 
-    def upload(self, library: str, photos: Path) -> None:
+    def upload(self, library: str, counts: dict[str, int], photos: Path) -> None:
         """Write a library's stores with its own writer, and copy them to the server."""
         folder = self._scratch / library
-        self._call(library, write=str(folder), photos=str(photos), counts=self._counts)
+        self._call(library, write=str(folder), photos=str(photos), counts=counts)
+        self._counts.update(counts)
         self._server.tool.upload(folder, BUCKET, library)
         shutil.rmtree(folder)
-        for kind in self._counts:
-            sizes = self._server.tool.sizes(BUCKET, f"{library}/{kind}/")
-            self.sizes[library, kind] = sum(sizes.values())
+        for store in counts:
+            sizes = self._server.tool.sizes(BUCKET, f"{library}/{store}/")
+            self.sizes[library, store] = sum(sizes.values())
 
-    def run(self, library: str, variant: str, kind: str, seed: int) -> Run:
+    def run(self, library: str, variant: str, kind: str, store: str, seed: int) -> Run:
         """Read one epoch in a new process, with an empty cache."""
-        count, size = self._counts[kind], self.sizes[library, kind]
+        count, size = self._counts[store], self.sizes[library, store]
         os.sync()
         self._proxy.clear()
         with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
@@ -73,7 +75,7 @@ class Rig:
                 seed=seed,
                 count=count,
                 run_length=round(RUN_BYTES * count / size),
-                url=f"s3://{BUCKET}/{library}/{kind}",
+                url=f"s3://{BUCKET}/{library}/{store}",
                 cache=str(cache),
                 result=str(path),
             )
@@ -130,10 +132,10 @@ def version_of(library: str, package: str) -> str:
 
 
 @contextmanager
-def open_rig(counts: dict[str, int], latency: float) -> Iterator[Rig]:
+def open_rig(latency: float) -> Iterator[Rig]:
     with tempfile.TemporaryDirectory() as folder:
         (data := Path(folder, "server")).mkdir()
         with closing(Server(data)) as server, closing(server.start_proxy()) as proxy:
             server.tool.make_bucket(BUCKET)
             proxy.set(latency=latency)
-            yield Rig(server, proxy, Path(folder), counts)
+            yield Rig(server, proxy, Path(folder))

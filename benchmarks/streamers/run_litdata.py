@@ -4,7 +4,7 @@ from functools import partial
 
 from litdata import StreamingDataLoader, StreamingDataset, TokensLoader, optimize
 from litdata.streaming import downloader
-from workload import BATCH_SIZE, SHARD_BYTES, TOKENS, WORKERS, jpegs, main, stack_rows, token_rows
+from workload import BATCH_SIZE, SHARD_BYTES, TOKENS, WORKERS, Jpegs, main, stack_rows, token_rows
 
 WRITING = {"num_workers": 1, "start_method": "fork", "verbose": False}
 # Its fastest downloader refuses a server without TLS, and has no public setting for that.
@@ -12,7 +12,7 @@ downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True
 
 
 def all_jpegs(count, photos):
-    yield from jpegs(photos, count)
+    yield from Jpegs(photos, count)
 
 
 def write_jpegs(folder, photos, count):

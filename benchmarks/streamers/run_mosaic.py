@@ -2,7 +2,7 @@
 
 from streaming import MDSWriter, StreamingDataset
 from torch.utils.data import DataLoader
-from workload import BATCH_SIZE, SHARD_BYTES, TOKENS, WORKERS, jpegs, main, stack_rows, token_rows
+from workload import BATCH_SIZE, SHARD_BYTES, TOKENS, WORKERS, Jpegs, main, stack_rows, token_rows
 
 # The manual's remedy for slow downloads. With one canonical node, it needs one shard to start.
 SHUFFLE = {"shuffle": True, "shuffle_algo": "py1s", "num_canonical_nodes": 1}
@@ -15,7 +15,7 @@ def write(folder, columns, samples):
 
 
 def write_jpegs(folder, photos, count):
-    write(folder, {"image": "bytes", "label": "int"}, jpegs(photos, count))
+    write(folder, {"image": "bytes", "label": "int"}, Jpegs(photos, count))
 
 
 def write_tokens(folder, count):

@@ -7,7 +7,7 @@ from workload import (
     SHARD_BYTES,
     SIDE,
     WORKERS,
-    jpegs,
+    Jpegs,
     main,
     token_rows,
 )
@@ -18,7 +18,11 @@ OPEN_BLOCKS = WORKERS * SHARD_BYTES // BLOCK_BYTES  # Each of a peer's workers h
 
 
 def write_jpegs(folder, photos, count):
-    pack(jpegs(photos, count), folder, images=["image"])
+    pack(Jpegs(photos, count), folder, images=["image"])
+
+
+def write_tiled(folder, photos, count):
+    pack(Jpegs(photos, count), folder, images=["image"], tile=True, processes=WORKERS)
 
 
 def write_tokens(folder, count):
@@ -36,4 +40,4 @@ def make_loader(kind, url, cache, seed, crop, variant, run_length, **_):
 
 
 if __name__ == "__main__":
-    main({"jpeg": write_jpegs, "tokens": write_tokens}, make_loader)
+    main({"jpeg": write_jpegs, "tiled": write_tiled, "tokens": write_tokens}, make_loader)

@@ -19,11 +19,22 @@ RUN_BYTES = 1 << 20
 BLOCK_BYTES = 8 << 20  # zmqloader advises this for a block shuffle
 
 
-def jpegs(folder, count):
-    """Yield the files in turn, each with its number in the dataset as its label."""
-    paths = sorted(p for p in Path(folder).rglob("*") if p.suffix.lower() in (".jpg", ".jpeg"))
-    for number in range(count):
-        yield {"image": paths[number % len(paths)].read_bytes(), "label": number}
+class Jpegs:
+    """A folder's files in turn, each with its number in the dataset as its label."""
+
+    def __init__(self, folder, count):
+        files = Path(folder).rglob("*")
+        self.paths = sorted(file for file in files if file.suffix.lower() in (".jpg", ".jpeg"))
+        self.count = count
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, number):
+        return {"image": self.paths[number % len(self.paths)].read_bytes(), "label": number}
+
+    def __iter__(self):
+        return map(self.__getitem__, range(self.count))
 
 
 def token_rows(count):
@@ -89,9 +100,9 @@ def main(writers, make_loader):
     """Do what the JSON in the first argument asks for: write the stores, or read one."""
     task = json.loads(sys.argv[1])
     if "write" in task:
-        for kind, count in task["counts"].items():
-            photos = [task["photos"]] * (kind == "jpeg")
-            writers[kind](f"{task['write']}/{kind}", *photos, count)
+        for store, count in task["counts"].items():
+            photos = [task["photos"]] * (store != "tokens")
+            writers[store](f"{task['write']}/{store}", *photos, count)
         return
     # The transform is made first, so that its imports are not timed.
     crop = torchvision_crop() if task["kind"] == "jpeg" else None
