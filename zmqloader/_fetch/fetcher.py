@@ -80,6 +80,7 @@ class Fetcher:
         self.stream = Stream(job, progress, worker_id)
         self.owned = None if job.seeding == "worker" else Seeder(job, worker_id is None)
         self._rows = collator.rows
+        RemoteUse.reset()  # A fork has inherited what another loader saw.
         self._stores = StoreMap(None if job.iterable else job.dataset)
         self._collate: Callable[[Any], Any] = collator if job.batched else collator.convert
         if job.collate_fn is not None:
@@ -147,7 +148,7 @@ class Fetcher:
 
     def _fetch(self, indices: Any) -> tuple[Any, Report]:
         job, started, self._steps = self._job, perf_counter(), []
-        fetching = RemoteUse.waited
+        fetching = RemoteUse.waited()
         if self._stores.has_stores:
             self._progress.enter("loading", job.name_samples, indices)
             # If the batch has killed a worker, each sample must be a step of its own.
@@ -185,11 +186,11 @@ class Fetcher:
         return batch, self._report(count, started, loaded, fetching)
 
     def _report(self, count: int, started: float, loaded: float, fetching: float) -> Report:
-        """Describe a finished batch. `fetching` is what RemoteUse.waited was at its start."""
+        """Describe a finished batch. `fetching` is what RemoteUse.waited gave at its start."""
         return Report(
             self._worker_id, count, loaded - started, perf_counter() - loaded, *self._slowest,
             self._replaced, self.stream.save_if_due() if self._job.iterable else b"",
-            self.stream.has_run_out, RemoteUse.waited - fetching, RemoteUse.cache_limit,
+            self.stream.has_run_out, RemoteUse.waited() - fetching, RemoteUse.cache_limit,
             RemoteUse.sample_bytes,
         )  # fmt: skip
 

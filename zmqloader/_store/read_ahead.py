@@ -10,7 +10,6 @@ does not, as with a plain DataLoader, the reads from a remote store are watched 
 import math
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
-from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +17,8 @@ from numpy.typing import NDArray
 
 from zmqloader._store.folders import CacheSettings
 from zmqloader._store.parts.part import Outline
+from zmqloader._store.remote import BLOCK_SIZE, cache_limit_of
+from zmqloader._store.remote.link import Link
 from zmqloader._store.store import Store
 
 _MOST_BLOCKS_REMEMBERED = 4096
@@ -27,11 +28,19 @@ _LONGEST_REACH = 64 << 20  # of ascending reads
 
 
 class RemoteUse:
-    """What this process has seen of remote stores, for the report on each batch."""
+    """What this process's job has seen of remote stores, for the report on each batch."""
 
-    waited = 0.0  # seconds spent in reading them
     cache_limit = 0  # the smallest limit of their caches, or 0 if none has been read
     sample_bytes = 0.0  # in the last one
+
+    @classmethod
+    def reset(cls) -> None:
+        cls.cache_limit, cls.sample_bytes = 0, 0.0
+
+    @staticmethod
+    def waited() -> float:
+        """Return for how many seconds this process has waited for servers so far."""
+        return Link.waited
 
 
 class RemoteStore(NamedTuple):
@@ -49,14 +58,10 @@ class RemoteStore(NamedTuple):
     @property
     def edge_bytes(self) -> int:
         """About how much is fetched beyond the two ends of a run of records."""
-        from zmqloader._store.remote import BLOCK_SIZE
-
         return BLOCK_SIZE
 
     def cache_limit(self) -> int:
         """Return the limit of the store's cache on this machine."""
-        from zmqloader._store.remote import cache_limit_of
-
         return cache_limit_of(self.cache)
 
     def runs_of(self, indices: NDArray[np.int64]) -> list[tuple[int, int]]:
@@ -88,11 +93,9 @@ class ReadAhead:
             self._prefetch_blocks(indices, block_size)
             self.store.prefetch(indices)
             return
-        started, guesses, self._announced = perf_counter(), self._guesses, len(indices)
+        self._announced = len(indices)
         self.store.prefetch(indices)
-        for index in () if is_planned else indices:
-            guesses.note(index)
-        RemoteUse.waited += perf_counter() - started
+        self._note_batch(() if is_planned else indices)
 
     def later(self, indices: NDArray[np.int64]) -> None:
         """Start to fetch records that later batches will read. Any thread may call this."""
@@ -104,13 +107,11 @@ class ReadAhead:
     ) -> tuple[str, dict[str, Any]]:
         if self.remote is None:
             return self.store.read(index, names, cropped)
-        started = perf_counter()
-        sample = self.store.read(index, names)  # It is read whole, so that all waiting is counted.
+        sample = self.store.read(index, names)  # It is read whole, so that no decoder waits.
         if self._announced > 0:
             self._announced -= 1
         else:
             self._guesses.note(index)
-        RemoteUse.waited += perf_counter() - started
         return sample
 
     def read_batch(
@@ -127,20 +128,22 @@ class ReadAhead:
                     np.unique(indices - indices % block_size).tolist(), block_size
                 )
             return self.store.read_batch(indices, arrays)
-        started, guesses = perf_counter(), self._guesses
         outlines = self.store.read_batch(indices, arrays)
-        for index in () if is_planned else indices.tolist():
-            guesses.note(index)
-        RemoteUse.waited += perf_counter() - started
+        self._note_batch(() if is_planned else indices.tolist())
         return outlines
 
     @cached_property
     def _guesses(self) -> "_Guesses":
         assert self.remote is not None
-        limit = self.remote.cache_limit()
-        RemoteUse.cache_limit = min(limit, RemoteUse.cache_limit or limit)
+        return _Guesses(self.store, self.remote.sample_bytes, self.remote.cache_limit())
+
+    def _note_batch(self, unplanned: Sequence[int]) -> None:
+        assert self.remote is not None
+        guesses = self._guesses
+        RemoteUse.cache_limit = min(guesses.limit, RemoteUse.cache_limit or guesses.limit)
         RemoteUse.sample_bytes = self.remote.sample_bytes
-        return _Guesses(self.store, self.remote.sample_bytes, limit)
+        for index in unplanned:
+            guesses.note(index)
 
     def _prefetch_blocks(self, indices: Sequence[int], block_size: int) -> None:
         starts = {index - index % block_size for index in indices} if block_size > 1 else ()
@@ -156,7 +159,7 @@ class _Guesses:
     """Follows the two patterns. What it prefetches grows with the reads that have shown them."""
 
     def __init__(self, store: Store, sample_bytes: float, limit: int) -> None:
-        self._store = store
+        self._store, self.limit = store, limit
         self._region = math.ceil(_REGION / sample_bytes)  # in samples
         # Several processes and ranks may be at different places.
         self._longest_reach = int(min(_LONGEST_REACH, limit / 8) / sample_bytes)

@@ -251,9 +251,9 @@ class Report(NamedTuple):
     replaced: list[list[str]]  # the name and the error of each sample that was replaced
     stream: bytes  # an iterable dataset's packed StreamNews, or b"" for a map-style dataset
     ran_out: bool  # whether the iterable dataset ran out during this batch
-    fetching: float = 0.0  # the seconds of `loading` that were spent reading stores on a server
-    cache_limit: int = 0  # of those stores' cache, or 0 if the worker has read no such store
-    sample_bytes: float = 0.0  # the mean size of a sample in the last such store that it opened
+    fetching: float = 0.0  # the seconds of `loading` that were spent waiting for a store's server
+    cache_limit: int = 0  # of the worker's cache, or 0 if it has read no store on a server
+    sample_bytes: float = 0.0  # the mean size of a sample in the last such store that it read
 
 
 class Result(NamedTuple):

@@ -25,7 +25,7 @@ class Measurements(NamedTuple):
     could_persist: bool  # workers have been started again for an epoch
     epoch_batches: float  # the mean number of batches in an epoch
     slowest: float  # the time of the slowest sample
-    fetching: float = 0.0  # the part of the stage "dataset" that is spent reading from a server
+    fetching: float = 0.0  # the part of the stage "dataset" that is spent waiting for a server
 
 
 def advise(measured: Measurements) -> tuple[Bottleneck, str]:
