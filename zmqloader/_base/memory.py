@@ -20,3 +20,21 @@ def usable_memory() -> int:
             with suppress(OSError, ValueError):  # "max", which means no limit, raises ValueError.
                 limits.append(int((folder / name).read_text()))
     return min(limits)
+
+
+def free_memory(available: int) -> int:
+    """Return the machine's `available` bytes, or fewer if a cgroup has fewer below its limit.
+
+    A cgroup's cached files count as free, because the system drops them when memory is needed.
+    """
+    for folder in own_cgroups("memory"):
+        for limit, usage, prefix in (
+            ("memory.max", "memory.current", ""),
+            ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+        ):
+            with suppress(OSError, ValueError):
+                free = int((folder / limit).read_text()) - int((folder / usage).read_text())
+                counts = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                cached = (counts.get(f"{prefix}{kind}_file", 0) for kind in ("active", "inactive"))
+                available = min(available, free + sum(map(int, cached)))
+    return available

@@ -11,10 +11,11 @@ from collections.abc import Callable
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from zmqloader._cli.options import key_file_option
 from zmqloader._client.discovery import key_for
-from zmqloader._trainer.install import child_environment, read_pools
+from zmqloader._trainer.install import WORKERS_VARIABLE, child_environment, read_pools
 
 
 class _RunCommand(click.Command):
@@ -39,6 +40,12 @@ _PARAMETERS = [
         help="'worker' gives the same batches as DataLoader. 'batch' gives batches that do not "
         "depend on the number of workers. 'sample' gives samples that do not depend on the batch "
         "size or the number of ranks either.",
+    ),
+    click.option(
+        "--workers",
+        type=click.Choice(["auto"]),
+        help="Give each loader that has workers the fewest on this machine that keep its loop fed. "
+        "This makes 'batch' the default for --seeding.",
     ),
     click.option(
         "--pools",
@@ -67,12 +74,21 @@ def program_command(function: Callable[..., None]) -> click.Command:
 
 def prepare_program(
     seeding: str,
+    workers: str | None,
     pools: tuple[str, ...],
     key_file: str | None,
     encrypt: bool,
     program: tuple[str, ...],
 ) -> tuple[list[str], dict[str, str]]:
     """Return the command line and the environment that start the program."""
+    if workers and seeding == "worker":
+        source = click.get_current_context().get_parameter_source("seeding")
+        if source is not ParameterSource.DEFAULT:
+            raise click.UsageError(
+                "with --seeding worker, the batches depend on the number of workers, so --workers "
+                "auto cannot change it. Use --seeding batch or --seeding sample."
+            )
+        seeding = "batch"
     try:
         specs = read_pools(",".join(pools) if pools else None)
     except ValueError as error:
@@ -92,7 +108,8 @@ def prepare_program(
         command = [sys.executable, *program]
     else:
         raise click.ClickException(f"{first} is neither a script nor a command")
-    return command, {**os.environ, **child_environment(seeding, specs, key_file, encrypt)}
+    variables = child_environment(seeding, specs, key_file, encrypt)
+    return command, {**os.environ, **variables, **({WORKERS_VARIABLE: workers} if workers else {})}
 
 
 @program_command

@@ -126,6 +126,19 @@ class Dispatcher:
         """Add a client, or change how many workers it may have. With 0, its tasks only queue."""
         self._clients.setdefault(client_name, _Client()).size = size
 
+    def resize(self, client_name: bytes, size: int) -> None:
+        """Change the size of a group that has one client. Workers beyond it get no more tasks."""
+        self._clients[client_name].size = self._slots = size
+
+    def retire_surplus(self, client_name: bytes, now: float) -> list[bytes]:
+        """Retire the idle workers beyond the client's size. They must be told to stop."""
+        client = self._clients[client_name]
+        idle = [w for w in client.workers.values() if w.id >= client.size and not w.held_tasks]
+        for worker in idle:
+            worker.retired_at = now
+            del client.workers[worker.id]
+        return [worker.name for worker in idle]
+
     def set_share(self, client_name: bytes, share: float) -> None:
         if client := self._clients.get(client_name):
             client.share = share
@@ -329,7 +342,9 @@ class Dispatcher:
             return self.warm_up(worker, now)[0]
         if worker is None and not is_repeat and self._may_queue_at_workers(client):
             busy = (w for w in client.workers.values() if 0 < len(w.held_tasks) < self._depth)
-            available = (worker for worker in busy if not worker.reserved)
+            available = (
+                worker for worker in busy if not worker.reserved and worker.id < client.size
+            )
             worker = min(available, key=lambda worker: len(worker.held_tasks), default=None)
         return self._assign_to(worker, client.queue.popleft(), now) if worker else None
 
@@ -348,7 +363,7 @@ class Dispatcher:
 
     def _idle_worker(self, client_name: bytes, client: _Client, is_repeat: bool) -> Worker | None:
         """Return an idle worker of the client, which is a new one if need be and if allowed."""
-        idle = [worker for worker in client.workers.values() if not worker.held_tasks]
+        idle = [w for w in client.workers.values() if not w.held_tasks and w.id < client.size]
         if is_repeat and any(worker.is_warming_up for worker in client.workers.values()):
             return next((worker for worker in idle if not worker.is_starting), None)
         if idle:

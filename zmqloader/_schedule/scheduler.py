@@ -124,7 +124,7 @@ class Scheduler(Generic[Source, Outcome]):
         if estimate := self._estimates.get(source):
             if estimate.share == share:
                 return
-            estimate.share = share
+            estimate.workers, estimate.share = workers, share
         else:
             # Ranks that outnumber a new pool's workers must not all try it at once.
             backoff = 0 if share >= 1 else self._rng.random()

@@ -10,6 +10,7 @@
 - batch.py defines a batch's indices and timing, which the packages below pass to each other.
 - old_paths.py lets old pickles find the classes that have moved.
 - ahead/ plans the reads from such stores.
+- auto/ chooses the number of local workers for num_workers="auto".
 - engine/ gets the batches from the workers, and copies them to the device.
 - frameworks/ serves the loaders of accelerate and torchdata.
 - resume/ saves and loads states, and replays batches.

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from zmqloader._trainer.settings import Options
 
 STARTUP_FOLDER = str(Path(__file__).parent.with_name("_startup"))
+WORKERS_VARIABLE = "ZMQLOADER_WORKERS"  # `run --workers` sets it
 
 _seeding: Literal["batch", "sample", "worker"] | None = None  # None until installed
 _pools: "tuple[PoolSpec, ...]" = ()
@@ -99,9 +100,17 @@ def options_of(loader: Any) -> "Options":
     return getattr(loader.timeout, "options", None) or Options(_seeding or "worker")
 
 
-def _options_with_pools(loader: Any) -> "Options":
-    """Return a loader's options with the pools of `install`, if those are to run its workers."""
+def _installed_options(loader: Any) -> "Options":
+    """Return a loader's options with what `install` or `run` has said about its workers."""
     options = options_of(loader)
+    if is_installed() and os.environ.get(WORKERS_VARIABLE) == "auto":
+        if loader.num_workers:
+            options = dataclasses.replace(options, has_installed_auto=True)
+        elif not (_pools or options.pools):
+            warn(
+                "this loader has num_workers=0, so it makes its batches in the trainer. Give it "
+                "any other number, and --workers auto will change that as needed."
+            )
     if not _pools or options.pools:
         return options
     if not loader.num_workers:
@@ -154,9 +163,9 @@ def make_iterator(loader: Any) -> Any:
     from zmqloader._trainer.renewal import RenewingIterator
 
     if has_own_options(loader):
-        return RenewingIterator(loader, _options_with_pools)
+        return RenewingIterator(loader, _installed_options)
     # A DataLoader's persistent workers ignore what is assigned later, and so must these.
-    return BatchIterator(loader, _options_with_pools(loader))
+    return BatchIterator(loader, _installed_options(loader))
 
 
 def _warn_of_own_workers(loader: Any) -> None:

@@ -76,6 +76,7 @@ class BatchIterator:
         self._is_shut = False
         self._reported_length = torch_private.reported_length_of(loader)
         self._history, self._recorders = resources.history, resources.recorders
+        self._sizer = resources.sizer_for(self._settings)
         self._on_device = 0.0  # seconds spent on pinning and copying since the last batch
 
         if self._history.loaded_state and self._settings.stateful and self._settings.persistent:
@@ -95,7 +96,9 @@ class BatchIterator:
             self._epoch = WorkerEpoch(self._engines, engine, float(loader.timeout), hint)
             current.trackers = tuple(map(StreamTracker, current.position.bookmarks))
             plan_from = partial(plan_epoch, job, current.index_stream)
-            start = EpochStart(current.seed, current.position.turn, current.trackers, plan_from)
+            on_slow = partial(self._recorders.watch, current.epoch, job)
+            turn, sizer = current.position.turn, self._sizer
+            start = EpochStart(current.seed, turn, current.trackers, plan_from, sizer, on_slow)
             engine.begin(job, start, batch_indices)
         else:
             batch_indices = with_read_ahead(job, current.index_stream, batch_indices)
@@ -103,7 +106,7 @@ class BatchIterator:
             if job.iterable:
                 self._start_stream(self._epoch)
         self._recorders.replacements.start_epoch()
-        self._recorders.recorder.start_epoch(perf_counter() - started)
+        self._recorders.recorder.start_epoch(current.epoch, perf_counter() - started)
         self._left_at: float | None = None  # when __next__ last returned to the loop
 
     def _start_stream(self, epoch: InProcessEpoch) -> None:
@@ -152,6 +155,8 @@ class BatchIterator:
             self._left_at = perf_counter()
             recorder.add_time(asked_at - left_at, self._left_at - asked_at, is_first)
         recorder.add_batch(loaded, self._on_device, is_first)
+        if self._sizer is not None:
+            self._sizer.record(loaded, asked_at - left_at, self._left_at - asked_at, is_first)
         self._on_device = 0.0
         # The batch counts as failed until `after_batch`, because `replacements.add` may raise.
         current.last_asked, current.failed = loaded.batch_indices.number, True

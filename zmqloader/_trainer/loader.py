@@ -33,6 +33,7 @@ from zmqloader._trainer.resume.state_checks import decode_and_check_state
 from zmqloader._trainer.settings import (
     HANG_SECONDS,
     MAX_REPLACED,
+    AutoWorkers,
     Options,
     check_worker_count,
     read_job,
@@ -56,6 +57,8 @@ class ZmqLoader(DataLoader[T]):
     It takes DataLoader's arguments, and these:
 
     Args:
+        num_workers: may also be "auto", for the fewest local workers that keep the loop fed, within
+            this rank's share of the CPUs and the memory. It needs seeding="batch" or "sample".
         pools: running `zmqloader serve` pools, which work beside the `num_workers` local workers.
             Each one is "tcp://HOST:PORT", where HOST may have several addresses; or a folder that
             pools announce themselves in; or what `zmqloader.ray.start_pools` returns.
@@ -86,7 +89,7 @@ class ZmqLoader(DataLoader[T]):
         shuffle: bool | None = None,
         sampler: Iterable[Any] | None = None,
         batch_sampler: Iterable[Any] | None = None,
-        num_workers: int = 0,
+        num_workers: int | Literal["auto"] = 0,
         collate_fn: Callable[[Any], Any] | None = None,
         pin_memory: bool = False,
         drop_last: bool = False,
@@ -111,13 +114,16 @@ class ZmqLoader(DataLoader[T]):
         max_replaced: float = MAX_REPLACED,
     ) -> None:
         _checked("prefetch_factor", prefetch_factor)
+        workers = (
+            _checked("num_workers", num_workers) if isinstance(num_workers, str) else num_workers
+        )
         options = Options(
             seeding, _checked("pools", pools), key_file, _checked("device", device), check_finite,
             encrypt, pool_timeout, hang_timeout, on_error, max_replaced,
         )  # fmt: skip
         if (source := rebuilt_from(timeout, dataset)) is not None:
             options = _inherited(options, source)
-        if options.pools and num_workers == 0:
+        if options.pools and workers == 0:
             # DataLoader allows these two only with local workers, but they apply to pools as well.
             options = dataclasses.replace(
                 options,
@@ -125,7 +131,7 @@ class ZmqLoader(DataLoader[T]):
                 pool_persistent=persistent_workers or options.pool_persistent,
             )
             prefetch_factor, persistent_workers = None, False
-        check_worker_count(dataset, options, num_workers)
+        check_worker_count(dataset, options, workers)
         # The loader never reads these attributes, as a subclass may have a `device` of its own.
         if foreign := frozenset(name for name in KEYWORDS if hasattr(self, name)):
             self._zmqloader_foreign = foreign
@@ -142,7 +148,7 @@ class ZmqLoader(DataLoader[T]):
                 shuffle,
                 sampler,
                 batch_sampler,
-                num_workers,
+                workers,
                 collate_fn,
                 pin_memory,
                 drop_last,
@@ -171,6 +177,8 @@ class ZmqLoader(DataLoader[T]):
             val = _checked(attr, val)
             if attr in KEYWORDS:
                 self._change_option(attr, val)
+            elif attr == "num_workers" and isinstance(val, AutoWorkers):
+                check_worker_count(self.dataset, self._zmqloader_options, val)
         if attr == "shuffle" and type(self) is ZmqLoader and _contradicts(self.sampler, val):
             raise ValueError("shuffle cannot be changed later. Make a new loader.")
         super().__setattr__(attr, val)
@@ -240,7 +248,8 @@ class ZmqLoader(DataLoader[T]):
         """
         resources = Resources.of(self)
         persistent = self.persistent_workers or self._zmqloader_options.pool_persistent
-        stats = resources.recorders.recorder.summarize(persistent)
+        policy = resources.sizer.policy if resources.sizer else None
+        stats = resources.recorders.recorder.summarize(persistent, policy)
         if reset:
             resources.recorders.recorder = StatsRecorder()
         return stats
@@ -295,6 +304,10 @@ def _checked(name: str, value: Any) -> Any:
         check_device(value := torch.device(value))
     elif name == "prefetch_factor" and value is not None and value < 1:
         raise ValueError("prefetch_factor must be at least 1")
+    elif name == "num_workers" and isinstance(value, str):
+        if value != "auto":
+            raise ValueError(f"num_workers must be a number or 'auto', not {value!r}")
+        value = AutoWorkers()
     elif name == "num_workers" and value < 0:
         raise ValueError("num_workers must not be negative")
     return value

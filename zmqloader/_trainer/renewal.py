@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 from zmqloader._fetch.object_graph import find_objects
 from zmqloader._trainer.iterator import BatchIterator
 from zmqloader._trainer.resources import Resources
-from zmqloader._trainer.settings import Options
+from zmqloader._trainer.settings import AutoWorkers, Options
 
 # DataLoader's own arguments that it lets a user assign later.
 ASSIGNABLE = (
@@ -42,7 +42,8 @@ def _settings_of_workers(loader: Any, options: Options) -> list[Any] | None:
     if not (loader.persistent_workers or options.pool_persistent):
         return None
     arguments = [getattr(loader, name, None) for name in ASSIGNABLE if name not in _READ_EACH_EPOCH]
-    return [options, arguments, _transforms_of_stores(loader.dataset)]
+    is_auto = isinstance(loader.num_workers, AutoWorkers)
+    return [options, arguments, is_auto, _transforms_of_stores(loader.dataset)]
 
 
 def _transforms_of_stores(dataset: Any) -> list[Any]:

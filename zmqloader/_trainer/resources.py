@@ -7,7 +7,10 @@ from typing import Any
 
 import torch
 
+from zmqloader._fetch.job import Job
+from zmqloader._schedule.scheduler import PendingBatch
 from zmqloader._trainer import old_paths  # noqa: F401 - needed to unpickle an old loader
+from zmqloader._trainer.auto.sizer import Sizer
 from zmqloader._trainer.engine.device import Feed, make_feed
 from zmqloader._trainer.engine.engine import Engines
 from zmqloader._trainer.engine.memory import pinning_device
@@ -27,6 +30,9 @@ class Recorders:
     recorder: StatsRecorder = field(default_factory=StatsRecorder)
     replacements: Replacements = field(default_factory=Replacements)
 
+    def watch(self, epoch: int, job: Job, pending: PendingBatch) -> None:
+        self.recorder.overdue.watch(epoch, job, pending)
+
 
 class Resources:
     """A loader's history, recorders, engines and device feeds.
@@ -37,6 +43,7 @@ class Resources:
     def __init__(self, history: History | None = None) -> None:
         self.history = history or History()
         self.recorders = Recorders()
+        self.sizer: Sizer | None = None  # None unless the last epoch had num_workers="auto"
         self._shared_engines = Engines()
         self._iterator_engines: weakref.WeakSet[Engines] = weakref.WeakSet()
         self._feeds: dict[torch.device, Feed] = {}
@@ -69,6 +76,11 @@ class Resources:
         engines = Engines()
         self._iterator_engines.add(engines)
         return engines
+
+    def sizer_for(self, settings: Settings) -> Sizer | None:
+        """Return what chooses the number of workers, if that is not fixed. It outlives an epoch."""
+        self.sizer = (self.sizer or Sizer(settings.local_workers)) if settings.is_auto else None
+        return self.sizer
 
     def renew_engines(self, started_with: Any) -> None:
         """Give later iterators new shared engines, if their workers' settings have changed.

@@ -3,6 +3,7 @@
 The `Settings` say where batches are made. The `Job` says what a worker does to make one.
 """
 
+import math
 import multiprocessing
 import os
 from collections.abc import Callable
@@ -24,11 +25,14 @@ from torch.utils.data import (
 )
 
 from zmqloader._base import torch_private
-from zmqloader._base.errors import check_seeding
+from zmqloader._base.errors import check_seeding, warn
 from zmqloader._client.discovery import PoolSpec, key_for
 from zmqloader._fetch.job import Job, Seeding
 from zmqloader._fetch.stream.tracker import StreamTracker
+from zmqloader._schedule.scheduler import PendingBatch
 from zmqloader._trainer.ahead.plan import Plan
+from zmqloader._trainer.auto.host import cpu_share
+from zmqloader._trainer.auto.sizer import Sizer
 from zmqloader._trainer.sampler.seekable import can_seek
 from zmqloader._trainer.sampler.shard import ShardSampler
 from zmqloader._wire.keys import Key
@@ -36,6 +40,20 @@ from zmqloader._workers.processes import FORKS_BY_DEFAULT
 
 HANG_SECONDS = 300.0
 MAX_REPLACED = 0.05
+_MOST_AUTO_WORKERS = 64  # or twice the CPUs, if that is more
+
+
+class AutoWorkers(int):
+    """A loader's `num_workers` if it was given "auto". Its value is this rank's share of the CPUs.
+
+    Torch and frameworks need a number there, and they pass it on to a loader that they rebuild.
+    """
+
+    def __new__(cls) -> "AutoWorkers":
+        return super().__new__(cls, math.ceil(cpu_share()))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return AutoWorkers, ()
 
 
 @dataclass(frozen=True)
@@ -61,6 +79,8 @@ class Options:
     pool_persistent: bool = False
     # The pools are those of `install`. They replace the local workers, in the trainer's folder.
     has_installed_pools: bool = False
+    # The program runs under `run --workers auto`.
+    has_installed_auto: bool = False
 
     def __post_init__(self) -> None:
         check_seeding(self.seeding)
@@ -78,7 +98,8 @@ class Settings(NamedTuple):
     """Which workers and pools a loader uses, and how. An engine is reused while these are equal."""
 
     num_workers: int  # the loader's argument
-    local_workers: int  # the same, or 0 if those workers run on the pools
+    local_workers: int  # the same, or 0 if those workers run on the pools, or the most for "auto"
+    is_auto: bool  # the number of local workers changes
     enters_folder: bool  # a pool runs the job in the trainer's working folder, if it has that
     fork: bool  # local workers are forked, not spawned
     pools: tuple[PoolSpec, ...]
@@ -113,6 +134,8 @@ class EpochStart(NamedTuple):
     stream_positions: tuple[StreamTracker, ...]  # for each worker's copy of an IterableDataset
     # `plan_epoch` without its first two arguments. Call it once the sampler has given a batch.
     plan_from: Callable[..., Plan | None]
+    sizer: Sizer | None  # None unless the number of local workers changes
+    on_slow: Callable[[PendingBatch], None]  # called each second with a batch that is slow to come
 
 
 def seeding_of(dataset: Any, options: Options) -> Seeding:
@@ -139,7 +162,13 @@ def length_of(dataset: Any) -> int | None:
 
 
 def check_worker_count(dataset: Any, options: Options, num_workers: int) -> None:
-    """Raise ValueError if pools cannot know how many workers to start."""
+    """Raise ValueError if the batches depend on a number of workers that has not been given."""
+    if isinstance(num_workers, AutoWorkers) and seeding_of(dataset, options) == "worker":
+        other = "" if isinstance(dataset, IterableDataset) else ", or use seeding='batch'"
+        raise ValueError(
+            f"num_workers='auto' cannot be used here. {_why_not_auto(dataset)} Give num_workers a "
+            f"number{other}."
+        )
     if seeding_of(dataset, options) == "worker" and options.pools and not num_workers:
         raise ValueError(
             "with an IterableDataset or seeding='worker', the batches depend on the number of "
@@ -147,13 +176,34 @@ def check_worker_count(dataset: Any, options: Options, num_workers: int) -> None
         )
 
 
+def _why_not_auto(dataset: Any) -> str:
+    cause = "an IterableDataset" if isinstance(dataset, IterableDataset) else "seeding='worker'"
+    return f"With {cause}, the batches depend on the number of workers."
+
+
+def _worker_count(loader: Any) -> int:
+    # A plain DataLoader that is given a ZmqLoader's `num_workers` means only the number.
+    count: int = loader.num_workers
+    return count if hasattr(loader.timeout, "options") else int(count)
+
+
+def wants_auto(loader: Any, options: Options) -> bool:
+    return options.has_installed_auto or isinstance(_worker_count(loader), AutoWorkers)
+
+
 def read_settings(loader: Any, options: Options) -> Settings:
-    check_worker_count(loader.dataset, options, loader.num_workers)
+    count = _worker_count(loader)
+    check_worker_count(loader.dataset, options, count)
     stateful = seeding_of(loader.dataset, options) == "worker"
-    only_pools = options.pools and (stateful or options.has_installed_pools)
+    if options.has_installed_auto and stateful:
+        warn(f"this loader keeps num_workers={count}. {_why_not_auto(loader.dataset)}")
+    is_replaced = options.has_installed_pools and not options.has_installed_auto
+    local = 0 if options.pools and (stateful or is_replaced) else int(count)
+    is_auto = wants_auto(loader, options) and local > 0 and not stateful
     return Settings(
-        num_workers=loader.num_workers,
-        local_workers=0 if only_pools else loader.num_workers,
+        num_workers=int(count),
+        local_workers=max(_MOST_AUTO_WORKERS, 2 * AutoWorkers()) if is_auto else local,
+        is_auto=is_auto,
         enters_folder=options.has_installed_pools,
         fork=_should_fork(loader.multiprocessing_context),
         pools=options.pools,

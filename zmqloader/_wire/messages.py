@@ -145,6 +145,8 @@ class Declined(NamedTuple):
 class Ready(NamedTuple):
     """A worker sends this to its owner first, to say that it has started and can be sent to."""
 
+    pid: int
+
 
 class Load(NamedTuple):
     """An owner sends a spawned worker its job, which a forked worker inherits instead.

@@ -110,6 +110,7 @@ class _Process:
     last_busy: Busy | None = None  # the watchdog's latest report on the running task
     stuck: Stuck | None = None  # set once the group has begun to kill it
     has_answered: bool = False  # whether it has finished a task
+    pid: int = 0  # known once it has connected
 
     @property
     def store(self) -> str:
@@ -264,6 +265,7 @@ class WorkerGroup:
             self._dispatch()
         elif process and isinstance(message, Ready):
             self.dispatcher.connect(name, self._clock.now())
+            process.pid = message.pid
             waiting, process.outbox = process.outbox or [], None
             for frames in waiting:
                 sockets.send_to(self.socket, name, *frames)

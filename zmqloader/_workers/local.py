@@ -1,5 +1,7 @@
 """This module is the worker group of a loader's local workers, which the trainer owns itself."""
 
+import math
+
 from zmqloader._base import descriptors
 from zmqloader._fetch.job import Job
 from zmqloader._fetch.owned.search import prepare_search
@@ -10,6 +12,7 @@ from zmqloader._wire.messages import Lost
 from zmqloader._workers.forked.deadlocks import fork_advice
 from zmqloader._workers.forked.inherited import Inheritance
 from zmqloader._workers.group import JoinedJob, WorkerGroup
+from zmqloader._workers.processes import Ending
 from zmqloader._workers.spawner import SpawnLauncher
 from zmqloader._workers.template import ForkLauncher
 
@@ -24,15 +27,18 @@ class LocalWorkers(WorkerGroup):
     """A worker group with one client and one job. Its owner must also poll `exit_fd`."""
 
     def __init__(
-        self, context: sockets.Context, size: int, depth: int, job: Job | PickledJob
+        self, context: sockets.Context, size: int, depth: int, job: Job | PickledJob, most: int
     ) -> None:
-        """The workers are forked if they are given a Job, and spawned if it has been pickled."""
-        each = 2 if isinstance(job, Job) else 4
+        """The workers are forked if they are given a Job, and spawned if it has been pickled.
+
+        `most` is the largest that `size` may become. Workers are told that there are so many.
+        """
+        self._descriptors_each = each = 2 if isinstance(job, Job) else 4
         workers = "a worker" if size == 1 else f"{size} workers"
         descriptors.require(_SPARE_DESCRIPTORS + each * size, f"start {workers}")
         super().__init__(context, size, depth)
         self._inheritance: Inheritance | None = None
-        self.size = size
+        self.size, self._most = size, most
         self._joined: JoinedJob | None = None
         self._launcher: ForkLauncher | SpawnLauncher
         try:
@@ -54,19 +60,59 @@ class LocalWorkers(WorkerGroup):
         """True while a worker that has been started has yet to connect."""
         return not all(worker.connected for worker in self.dispatcher.workers.values())
 
+    @property
+    def is_starting(self) -> bool:
+        """True while a worker is on its first task."""
+        workers = self.dispatcher.workers_of(CLIENT)
+        return any(w.held_tasks and not self._processes[w.name].has_answered for w in workers)
+
+    @property
+    def pids(self) -> list[int]:
+        """Those of the workers that have connected, oldest first."""
+        workers = self.dispatcher.workers_of(CLIENT)
+        return [self._processes[worker.name].pid for worker in workers if worker.connected]
+
+    @property
+    def age(self) -> float:
+        return self._clock.now()
+
+    def room_in_descriptors(self) -> float:
+        """Return how many more workers there are descriptors for, with as many left to the loop."""
+        for more in 3 * self.size, 2:
+            if descriptors.can_open(2 * (_SPARE_DESCRIPTORS + self._descriptors_each * more)):
+                return math.inf if more > 2 else more
+        return 0
+
+    def resize(self, size: int, warms_up: bool) -> None:
+        """Change the number of workers. One that is to go first finishes the tasks that it holds.
+
+        With `warms_up`, a new worker first repeats a batch, so that nobody waits for its start.
+        """
+        self.size = size
+        self.dispatcher.resize(CLIENT, size)
+        self._stop_surplus()
+        if warms_up:
+            present = {worker.id for worker in self.dispatcher.workers_of(CLIENT)}
+            for worker_id in sorted(set(range(size)) - present):
+                self._replace(CLIENT, worker_id)
+        self._dispatch()
+
+    def tick(self) -> None:
+        super().tick()
+        if CLIENT in self:
+            self._stop_surplus()
+
     def advise_on_wait(self) -> str:
         """Return the advice for a long wait, if a fork is a likely cause of it."""
         if self._inheritance is None:
             return ""
-        is_new = any(
-            worker.held_tasks and not self._processes[name].has_answered
-            for name, worker in self.dispatcher.workers.items()
-        )
-        return self._advise_on_hang() if is_new or self._inheritance.name_stranded() else ""
+        is_likely = self.is_starting or self._inheritance.name_stranded()
+        return self._advise_on_hang() if is_likely else ""
 
     def begin_epoch(self, is_pinned: bool, setup: bytes) -> None:
-        self.begin(CLIENT, self.size, is_pinned, setup if self._joined else b"")
+        self.begin(CLIENT, self._most, is_pinned, setup if self._joined else b"")
         self.launch_with(CLIENT, self._launcher, self._joined)
+        self.dispatcher.resize(CLIENT, self.size)
 
     def handle_next_exit(self) -> list[Lost]:
         """Call this when `exit_fd` is readable. It raises PoolError if the template has died."""
@@ -75,6 +121,10 @@ class LocalWorkers(WorkerGroup):
     def close(self) -> None:
         self.socket.close()
         self._launcher.stop()
+
+    def _stop_surplus(self) -> None:
+        for name in self.dispatcher.retire_surplus(CLIENT, self._clock.now()):
+            self._launcher.end(name, Ending.STOP)
 
     def _advise_on_hang(self) -> str:
         return fork_advice(self._inheritance.name_stranded() if self._inheritance else ())

@@ -5,6 +5,7 @@ crash_log.py and watchdog.py cut stacks at this module, which they recognise by 
 
 import hashlib
 import math
+import os
 import pickle
 import signal
 from dataclasses import dataclass, field
@@ -76,7 +77,7 @@ class Worker:
         on_sigterm(lambda: self.stop(-signal.SIGTERM))
         if self._crash_log:
             self._crash_log.enable_dumps()
-        self._send(Ready())
+        self._send(Ready(os.getpid()))
         self._watchdog.start()
         while True:
             try:

@@ -148,9 +148,13 @@ def _failure(what: str, error: Failed, is_at_exit: bool) -> Result:
 
 
 def _describe(real: Trial, batches: list[Batch]) -> str:
+    from zmqloader._trainer.settings import wants_auto
+
+    is_auto = real.job.seeding != "worker" and wants_auto(real.loader, real.options)
+    workers = '"auto"' if is_auto else real.loader.num_workers
     return (
         f"Read {len(samples_of(batches))} samples in batches of {len(batches[0].samples)}, with "
-        f'num_workers={real.loader.num_workers} and seeding="{real.seeding}".'
+        f'num_workers={workers} and seeding="{real.seeding}".'
     )
 
 

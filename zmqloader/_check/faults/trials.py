@@ -108,6 +108,7 @@ class Trial:
         job, real = self.job, self.options
         options = dataclasses.replace(
             real,
+            has_installed_auto=False,
             seeding=self.seeding,
             pools=real.pools if self.on_pools else (),
             has_installed_pools=real.has_installed_pools and self.on_pools,

@@ -66,6 +66,7 @@ class MessageLoop:
         self._job: Job | None = None
         self.pickled: PickledJob | None = None  # None unless there are pools or spawned workers
         self._seed: EpochSeed | None = None  # None between epochs
+        self._start: EpochStart | None = None
         self._wakeup_handler = {socket_lock.wakeup_fd: socket_lock.clear_wakeup}
         self._next_tick = self.clock.now() + PING_SECONDS
         self._taken_at_tick = 0
@@ -87,25 +88,26 @@ class MessageLoop:
     def begin(self, job: Job, start: EpochStart) -> None:
         """Start an epoch: start the local workers if need be, and offer the job to the pools."""
         settings, now = self._settings, self.clock.now()
-        self._job, self._seed, self._active = job, start.seed, True
+        self._job, self._seed, self._start, self._active = job, start.seed, start, True
         spawns = settings.local_workers and not settings.fork
         if (settings.pools or spawns) and not (settings.persistent and self.pickled):
             with Turn(is_exclusive=True):
                 self.pickled = PickledJob(job, bool(settings.pools), settings.enters_folder)
         setup = self.pickled.setup_for_epoch() if self.pickled else b""
-        if size := settings.local_workers:
+        if most := settings.local_workers:
+            size = start.sizer.count if start.sizer else most
             local_job = self.pickled if spawns and self.pickled else job
             depth = settings.prefetch_factor
             if self._group is None:
                 with Turn(is_exclusive=True):
-                    self._group = LocalWorkers(self._context, size, depth, local_job)
+                    self._group = LocalWorkers(self._context, size, depth, local_job, most)
             self._group.begin_epoch(settings.stateful, setup)
         if settings.stateful:
             self._pinned.begin(
                 job, settings.num_workers, start.first_worker, start.stream_positions
             )
         elif self._group:
-            self.scheduler.set_source(self._group, size, size, now)
+            self.scheduler.set_source(self._group, self._group.size, self._group.size, now)
         if self.pickled:
             pinned = len(self._pinned.workers)
             self.pools.open(JobOffer(self.pickled, setup, pinned, rank_and_size()[1]))
@@ -114,7 +116,7 @@ class MessageLoop:
 
     def end(self) -> None:
         """Cancel the epoch's tasks, and stop the workers unless they are persistent."""
-        self._job = self._seed = None
+        self._job = self._seed = self._start = None
         self.hosts.end()
         self.scheduler.reset()
         self._receiver.reset()
@@ -143,8 +145,11 @@ class MessageLoop:
 
     def dispatch(self) -> None:
         """Withdraw the attempts that are no longer needed, and send those newly assigned."""
-        if self._seed is None:
+        if self._start is None:
             return
+        if (sizer := self._start.sizer) and sizer.is_due and (group := self._group):
+            sizer.adjust(group)
+            self.scheduler.set_source(group, group.size, group.size, self.clock.now())
         while self.scheduler.withdrawn:
             source, ticket = self.scheduler.withdrawn.pop()
             self._receiver.forget(ticket)
@@ -212,6 +217,8 @@ class MessageLoop:
         scheduler = self.scheduler
         self._active = scheduler.taken != self._taken_at_tick or bool(scheduler.oldest_in_flight())
         self._taken_at_tick = scheduler.taken
+        if self._start and (oldest := scheduler.oldest_in_flight()) and oldest.report:
+            self._start.on_slow(oldest)
         self._receiver.memory.trim()
         self.hosts.tick()
         if self._group is not None:

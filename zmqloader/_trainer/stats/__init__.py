@@ -3,6 +3,7 @@
 - recorder.py adds up the times of each batch.
 - result.py defines `Stats`, which `ZmqLoader.stats` returns, and prints it.
 - advice.py names the bottleneck, and says what would help.
+- overdue.py finds the batches that one slow sample has held up.
 - replacements.py logs and limits the samples that on_error="replace" has replaced.
 """
 

@@ -3,12 +3,21 @@
 import math
 from typing import NamedTuple
 
+from zmqloader._trainer.auto.policy import Policy
 from zmqloader._trainer.stats.result import Bottleneck
 
 _LITTLE_WAITING = 0.1  # a loop that waits for less of its time than this needs no advice
 _HEADROOM = 1.15  # advise this many times the workers that would just keep up
 _MOSTLY_BUSY = 0.7  # workers that are busy for less of their time than this count as idle
 _MOST_WORKERS_ADVISED = 1024
+# What follows the number of workers under num_workers="auto", for each of the policy's limits.
+_AUTO_LIMITS = {
+    "": ", and will add more if the loop goes on waiting.",
+    "cpus": ", and this rank has no CPUs for more. Pools would add some.",
+    "memory": ", and this rank has no memory or file descriptors for more. Pools would add some.",
+    "most": ", which is its most. Give num_workers a higher number, or use pools.",
+    "no gain": ", as more were no faster. They may share a disk, a server or busy CPUs.",
+}
 
 
 class Measurements(NamedTuple):
@@ -28,7 +37,7 @@ class Measurements(NamedTuple):
     fetching: float = 0.0  # the part of the stage "dataset" that is spent waiting for a server
 
 
-def advise(measured: Measurements) -> tuple[Bottleneck, str]:
+def advise(measured: Measurements, policy: Policy | None = None) -> tuple[Bottleneck, str]:
     """Return the bottleneck, and a few sentences that say what would help."""
     stages = measured.stages
     making = stages["dataset"] + stages["collate"]
@@ -67,7 +76,7 @@ def advise(measured: Measurements) -> tuple[Bottleneck, str]:
     text = f"The loop waits for {'collation' if stage == 'collate' else 'the dataset'}."
     if measured.workers and measured.starting > measured.waiting / 2:
         text += f" Most of that is as an epoch starts. {_about_starts(measured)}"
-    return stage, f"{text} {_about_workers(measured, making)}"
+    return stage, f"{text} {_about_workers(measured, making, policy)}"
 
 
 def _about_starts(measured: Measurements) -> str:
@@ -76,7 +85,7 @@ def _about_starts(measured: Measurements) -> str:
     return "That weighs less in longer epochs."
 
 
-def _about_workers(measured: Measurements, making: float) -> str:
+def _about_workers(measured: Measurements, making: float, policy: Policy | None) -> str:
     """Say whether more workers would help, and how many. A batch takes `making` seconds to make."""
     busy = making / (measured.step + measured.wait)
     # A pool may have given the loader more workers than its share.
@@ -88,6 +97,9 @@ def _about_workers(measured: Measurements, making: float) -> str:
             "Workers stand idle while slow samples hold up the batches behind them. Mend the "
             f"slowest, or pass in_order=False, or prefetch_factor={depth}."
         )
+    if policy is not None:
+        count = f"{policy.count} local worker{'s' * (policy.count > 1)}"
+        return f"num_workers='auto' has chosen {count}{_AUTO_LIMITS[policy.limit]}"
     needed = math.ceil(_HEADROOM * making / step)
     if needed > _MOST_WORKERS_ADVISED:
         return "It does next to nothing else, so each further worker on a CPU of its own will help."

@@ -8,9 +8,11 @@ from itertools import islice
 from typing import Any
 
 from zmqloader._base.cpus import usable_cpus
+from zmqloader._trainer.auto.policy import Policy
 from zmqloader._trainer.batch import IN_PROCESS, LOCAL, LoadedBatch
 from zmqloader._trainer.stats.advice import Measurements, advise
-from zmqloader._trainer.stats.result import STAGES, Bottleneck, SourceStats, Stats
+from zmqloader._trainer.stats.overdue import SHORTEST_SECONDS, OverdueBatches
+from zmqloader._trainer.stats.result import STAGES, Bottleneck, Overdue, SourceStats, Stats
 
 _SLOWEST_KEPT = 5
 
@@ -34,13 +36,16 @@ class StatsRecorder:
     """Collects the times of a loader's batches, and sums them up as `Stats`."""
 
     def __init__(self) -> None:
+        self.overdue = OverdueBatches()
+        self._epoch = 0  # the loader's own number for it
         self._sources: defaultdict[str, _Source] = defaultdict(_Source)
         self._batches = self._samples = self._replaced = self._epochs = self._firsts = 0
         self._in_loop = self._waited = self._starting = self._fetching = 0.0
         self._slowest: list[tuple[Any, float]] = []
         self._threshold = 0.0  # the seconds that a sample must exceed to join the slowest
 
-    def start_epoch(self, waited: float) -> None:
+    def start_epoch(self, epoch: int, waited: float) -> None:
+        self._epoch = epoch
         self._epochs += 1
         self.add_time(0, waited, True)
 
@@ -72,16 +77,20 @@ class StatsRecorder:
         seconds[5] += on_device
         for name in timing.tried_before:
             self._sources[name].retries += 1
-        if report.slowest > self._threshold:
+        self.overdue.recent.append(making := report.loading + report.collating)
+        if report.slowest > self._threshold or report.slowest > SHORTEST_SECONDS:
             with suppress(TypeError, StopIteration):
                 indices = (
                     [batch_indices.indices] if report.slowest_at < 0 else batch_indices.indices
                 )
-                self._add_slow(
-                    next(islice(indices, max(0, report.slowest_at), None)), report.slowest
-                )
+                index = next(islice(indices, max(0, report.slowest_at), None))
+                self._add_slow(index, report.slowest)
+                if report.slowest > SHORTEST_SECONDS:
+                    slow = Overdue(self._epoch, batch_indices.number, index, report.slowest)
+                    self.overdue.add(slow, making)
 
-    def summarize(self, persistent: bool) -> Stats:
+    def summarize(self, persistent: bool, policy: Policy | None = None) -> Stats:
+        """`policy` is what chooses the number of local workers, if that is not fixed."""
         # Another thread may be adding a batch, so this works on a copy.
         known = dict(self._sources)
         sources = {
@@ -93,11 +102,11 @@ class StatsRecorder:
         waiting = self._waited / seconds if seconds else 0.0
         conclusion: tuple[Bottleneck, str] = "none", "No batch has been taken yet."
         if self._batches and known:
-            conclusion = advise(self._measurements(known, stages, waiting, persistent))
+            conclusion = advise(self._measurements(known, stages, waiting, persistent), policy)
         return Stats(
             self._batches, self._samples, seconds, self._samples / seconds if seconds else 0.0,
             waiting, stages, sources, sum(source.retries for source in sources.values()),
-            self._replaced, self._slowest.copy(), *conclusion,
+            self._replaced, self._slowest.copy(), *conclusion, tuple(self.overdue.worst()),
         )  # fmt: skip
 
     def _measurements(

@@ -1,12 +1,21 @@
 """Defines what `ZmqLoader.stats` returns, and how it is printed."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 Bottleneck = Literal[
     "none", "model", "sampler", "dataset", "collate", "transfer", "device", "start"
 ]
 STAGES = "sampler", "queue", "dataset", "collate", "transfer", "device"
+
+
+class Overdue(NamedTuple):
+    """A batch that one slow sample has held up."""
+
+    epoch: int
+    batch: int
+    sample: Any  # its index
+    seconds: float  # that the sample took. If it never finished, it took at least so long.
 
 
 @dataclass(frozen=True)
@@ -38,10 +47,16 @@ class Stats:
     slowest: list[tuple[Any, float]]  # the index and the seconds of each of the slowest samples
     bottleneck: Bottleneck
     advice: str
+    overdue: tuple[Overdue, ...] = ()  # the worst few
 
     def __str__(self) -> str:
+        overdue = [
+            f"Overdue: batch {batch:,} of epoch {epoch:,}, for the sample at index {sample!r} "
+            f"({1000 * seconds:,.0f} ms)"
+            for epoch, batch, sample, seconds in self.overdue
+        ]
         if not self.batches:
-            return self.advice
+            return "\n".join([*overdue, self.advice])
         table = [["ms per batch", "workers", "batches", "retries", *STAGES]]
         for name, source in self.sources.items():
             counts = f"{source.workers:.3g}", f"{source.batches:,}", f"{source.retries:,}"
@@ -60,4 +75,4 @@ class Stats:
             lines.append(f"Slowest samples: {', '.join(samples)}")
         if self.replaced:
             lines.append(f"Replaced samples: {self.replaced:,}")
-        return "\n".join([*lines, self.advice])
+        return "\n".join([*lines, *overdue, self.advice])
