@@ -26,7 +26,9 @@ _CROWDED = 1.3  # times the shortest time that a batch has taken
 _LARGEST_STEP, _SMALL_STEP = 4.0, 1.5  # as factors of the count
 # A trial must raise the rate by this power of the factor that it would in the best case.
 _LEAST_EFFECT = 0.3
-_LEAST_GAIN, _MOST_LOSS = 1.02, 1.015  # as factors of the time for a batch
+_LEAST_GAIN = 1.02
+# What a lower count may lose of the rate. That is harder to measure if the loop was not fed.
+_MOST_LOSS, _MOST_LOSS_IF_WAITING = 0.015, 0.04
 _NEW_PACE = 1.5  # a job has changed once a batch or a step takes this many times as long
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 2.0, 256.0
 _SHORT_PERIOD_SECONDS, _LONG_PERIOD_SECONDS = 0.05, 1.0
@@ -144,7 +146,8 @@ class Policy:
             pause, keeps = self._up, after.is_fed or gain >= max(_LEAST_GAIN, best**_LEAST_EFFECT)
             self.limit = "" if keeps else "no gain"
         else:
-            pause, keeps = self._down, after.is_fed or gain * _MOST_LOSS >= 1
+            loss = _MOST_LOSS_IF_WAITING if before.wait > before.step else _MOST_LOSS
+            pause, keeps = self._down, after.is_fed or gain >= 1 - loss
         if keeps:
             pause.seconds = 0
             # The opposite trial would only lead back.
@@ -164,6 +167,10 @@ class Policy:
         if any(max(pair) > _NEW_PACE * min(pair) for pair in pairs):
             self._up, self._down, self._paused_at = _Pause(), _Pause(), None
             self._quickest = period.making
+
+    def _is_crowded(self, period: Period) -> bool:
+        """Return True if the loop waits for workers that seem to slow each other down."""
+        return not period.is_fed and period.making > _CROWDED * self._quickest
 
     def _more(self, period: Period) -> int:
         """Return a higher count to try, or 0."""
@@ -186,7 +193,7 @@ class Policy:
             # Slow batches may be holding up the others. More workers make the window longer.
             wanted = _SMALL_STEP * self.count
         else:
-            step = _SMALL_STEP if self._up.seconds else _LARGEST_STEP
+            step = _SMALL_STEP if self._up.seconds or self._is_crowded(period) else _LARGEST_STEP
             wanted = min(_HEADROOM * period.needed, step * self.count)
         return int(min(max(math.ceil(wanted), self.count + 1), limits[limit]))
 
@@ -195,7 +202,7 @@ class Policy:
         if len(self._recent) < _PERIODS_TO_SHRINK or self._now < self._down.until:
             return 0
         count = math.ceil(_HEADROOM * max(each.busy for each in self._recent))
-        if period.making > _CROWDED * self._quickest:
+        if self._is_crowded(period):
             count = min(count, math.floor(0.8 * self.count))
         count = max(1, count, math.floor(0.8 * self.count) if self._down.seconds else 0)
         return count if count < self.count else 0

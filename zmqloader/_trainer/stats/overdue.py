@@ -40,7 +40,9 @@ class OverdueBatches:
         key, usual = (slow.epoch, slow.batch), self._usual()
         known = self._slow.get(key)
         if slow.seconds > (making - usual) / 2 and (not known or known[0].seconds < slow.seconds):
-            ranked = sorted({**self._slow, key: (slow, making)}.items(), key=lambda i: -i[1][0][3])
+            ranked = sorted(
+                {**self._slow, key: (slow, making)}.items(), key=lambda i: -i[1][0].seconds
+            )
             self._slow = dict(ranked[:_KEPT])
 
     def watch(self, epoch: int, job: Job, pending: PendingBatch) -> None:
@@ -58,7 +60,11 @@ class OverdueBatches:
 
     def worst(self) -> list[Overdue]:
         usual = self._usual()
-        return [slow for slow, making in self._slow.values() if making > _TIMES_USUAL * usual]
+        return [
+            slow
+            for slow, making in self._slow.values()
+            if making > _TIMES_USUAL * usual and slow.seconds > (making - usual) / 2
+        ]
 
     def _usual(self) -> float:
         return statistics.median_low(self.recent.copy() or [0.0])
