@@ -1,6 +1,7 @@
 """The decisions behind num_workers="auto", on simulated jobs."""
 
 import heapq
+import itertools
 import math
 import random
 from collections import deque
@@ -143,7 +144,7 @@ def test_failed_trials_become_rare_until_the_job_changes():
     run, job = Run(), Job(0.01, waiting=0.2, server=4, noise=0)
     run.go(job, 300)
     counts = [count for count, _ in run.history[-100:]]
-    assert sum(a != b for a, b in zip(counts, counts[1:], strict=False)) <= 4
+    assert sum(a != b for a, b in itertools.pairwise(counts)) <= 4
     assert run.policy.limit == "no gain"
     run.go(replace(job, waiting=0.5, server=100), 30)
     assert run.policy.count >= 50
