@@ -9,7 +9,12 @@ from pathlib import Path
 
 from contenders.harness import photographs
 
-PACKING = {"plain": [], "tiled": ["--tile"], "small": ["--max-side=500", "--quality=90"]}
+PACKING = {
+    "plain": [],
+    "tiled": ["--tile"],
+    "small": ["--max-side=500", "--quality=90"],
+    "decoded": ["--max-side=500", "--decoded"],
+}
 # By fingerprint, so that a page names a source only for the very files that came from it.
 SOURCES = {
     "668cc73fa6b8392c": "ImageNet photographs from EliSchwartz/imagenet-sample-images on GitHub",
@@ -32,8 +37,8 @@ def describe_photos(folder: Path) -> str:
     return f"The folder holds {len(paths):,} {what}, with a mean size of {size / 1000:,.0f} KB."
 
 
-def pack_photos(folder: Path, store: Path, kind: str) -> str:
+def pack_photos(folder: Path, store: Path, kind: str, layout: str = "flat") -> str:
     """Make a store of a kind in PACKING, and return what `zmqloader pack` printed."""
-    command = [sys.executable, "-m", "zmqloader", "pack", folder, store, "--layout=flat"]
+    command = [sys.executable, "-m", "zmqloader", "pack", folder, store, f"--layout={layout}"]
     command += ["--overwrite", *PACKING[kind]]
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout

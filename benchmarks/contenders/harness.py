@@ -1,16 +1,23 @@
-"""What every contender of benchmarks/images.py shares. It needs only the standard library."""
+"""What every contender of images.py and small_samples.py shares. It needs only numpy."""
 
+import json
 import math
+import os
 import random
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
 
 SIDE = 224
 BATCH_SIZE = 64
 WORKERS = 2
-WARM_UP_BATCHES = 12
-FEWEST_SAMPLES = 50_000  # so that no epoch ends while the clock runs
+SMALL_SIDE, PADDING = 32, 4
+# More than any contender has ready after a pause.
+WARM_UP_BATCHES, WARM_UP_SECONDS = 12, 0.2
+FEWEST_SAMPLES = 50_000  # so that an epoch of photographs seldom ends while the clock runs
 
 
 def photographs(folder):
@@ -25,6 +32,11 @@ def long_epoch(items):
     return repeated
 
 
+def labelled_epoch(folder):
+    """Pairs of a path and a label, which is the photograph's number."""
+    return long_epoch([(path, label) for label, path in enumerate(photographs(folder))])
+
+
 def random_box(width, height):
     """Left, top, width and height, for the peers that have no RandomResizedCrop."""
     for _ in range(10):
@@ -35,21 +47,48 @@ def random_box(width, height):
     return 0, 0, width, height
 
 
-def measure(make_batches):
-    """`make_batches` takes the folder or store, and yields arrays or tensors of images."""
-    source, seconds = sys.argv[1], float(sys.argv[2])
+def for_ever(loader):
+    while True:
+        yield from loader
+
+
+def main(loaders, writers=()):
+    """Do the task in the first argument: write a source, or take a turn for each line of stdin.
+
+    Both arguments have a function for each kind of work, which takes the task. A loader returns an
+    endless iterator over pairs of a batch of samples and their labels.
+    """
+    task = SimpleNamespace(**json.loads(sys.argv[1]))
+    if task.write:
+        return writers[task.work](task)
     _report("imported")
-    batches = iter(make_batches(source))
-    for _ in range(WARM_UP_BATCHES):
-        shape = tuple(next(batches).shape)
-        assert shape in ((BATCH_SIZE, SIDE, SIDE, 3), (BATCH_SIZE, 3, SIDE, SIDE)), shape
-    count, start = 0, time.perf_counter()
-    while (elapsed := time.perf_counter() - start) < seconds:
-        count += len(next(batches))
-    _report(count / elapsed)
+    batches = None
+    for seconds in sys.stdin:
+        batches = batches or loaders[task.work](task)
+        _report(_take_turn(batches, float(seconds), task.delivered))
+    os._exit(0)
+
+
+def _take_turn(batches, seconds, path):
+    """Return the samples per second. Save all labels and the last batch for rig.py to check."""
+    taken = []
+
+    def take(seconds, fewest=1):
+        first, start = len(taken), time.perf_counter()
+        while (elapsed := time.perf_counter() - start) < seconds or len(taken) < first + fewest:
+            for _ in range(WORKERS):  # in whole rounds, as workers tend to finish together
+                samples, labels = next(batches)
+                samples = np.asarray(samples)
+                # Memory that is only mapped has not been paid for yet.
+                samples.ravel("K").view(np.uint8)[::4096].copy()
+                taken.append(np.asarray(labels).flatten())
+        return sum(map(len, taken[first:])) / elapsed, samples
+
+    take(WARM_UP_SECONDS, WARM_UP_BATCHES)
+    rate, samples = take(seconds)
+    np.savez(path, labels=np.concatenate(taken), samples=samples)
+    return rate
 
 
 def _report(value):
-    """And wait, while the driver reads our memory."""
     print(f"\nRESULT {value}", flush=True)
-    sys.stdin.readline()

@@ -3,38 +3,39 @@
 import itertools
 import os
 import random
-import signal
 
 import numpy as np
-from harness import BATCH_SIZE, SIDE, WORKERS, long_epoch, measure
+from harness import BATCH_SIZE, SIDE, WORKERS, long_epoch, main
 
 from zmqloader import StoreDataset, vision
 
 MOST_FILES = 5000
 
 
-def decode_for_ever(files, done):
+def decode_on_request(files, requests, done):
     random.seed()
     crop, order = vision.RandomResizedCrop(SIDE, hflip=0.5), long_epoch(files)
     random.shuffle(order)
-    for count, data in enumerate(itertools.cycle(order), 1):
-        crop(data)
-        if count % BATCH_SIZE == 0:
-            os.write(done, b".")
+    order = itertools.cycle(order)
+    while os.read(requests, 1):
+        for data in itertools.islice(order, BATCH_SIZE):
+            crop(data)
+        os.write(done, b".")
 
 
-def batches(store):
-    dataset = StoreDataset(store, decoders={"image": vision.Raw()})
+def photos(task):
+    dataset = StoreDataset(task.source, decoders={"image": vision.Raw()})
     files = [dataset[index]["image"] for index in range(min(len(dataset), MOST_FILES))]
-    news, done = os.pipe()
+    (requests, ask), (news, done) = os.pipe(), os.pipe()
     for _ in range(WORKERS):
         if os.fork() == 0:
-            os.close(news)
-            signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # which ends it once its parent has gone
-            decode_for_ever(files, done)
-    stand_in = np.empty((BATCH_SIZE, SIDE, SIDE, 3), np.uint8)
+            decode_on_request(files, requests, done)
+    os.close(done)
+    os.write(ask, b".." * WORKERS)
+    stand_in = np.empty((BATCH_SIZE, SIDE, SIDE, 3), np.uint8), np.zeros(BATCH_SIZE)
     while os.read(news, 1):
+        os.write(ask, b".")
         yield stand_in
 
 
-measure(batches)
+main({"photos": photos})
