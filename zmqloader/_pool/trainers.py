@@ -145,6 +145,10 @@ class Trainers:
         match message:
             case messages.Task() if trainer.has_opened:
                 self.jobs.submit(peer, message)
+            case messages.Tasks() if trainer.has_opened:
+                with self._group.together():
+                    for task in messages.read_tasks(message):
+                        self.jobs.submit(peer, task)
             case messages.Ahead() if trainer.has_opened:
                 self._group.read_ahead(peer, message)
             case messages.Pong(active, weight) if weight >= 1:

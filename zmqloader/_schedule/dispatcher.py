@@ -8,7 +8,8 @@ it, and it takes up one of the group's slots while it holds any. These are the r
   which they came, except that a repeated attempt goes first.
 - A task takes a free slot, with an idle worker of its client or else a new one. If there is none,
   it goes to the client's worker that holds the fewest, and no worker holds more than `depth`. When
-  there are several clients, a task is only put behind one that is expected to be brief.
+  there are several clients, a task is only put behind one that is expected to be brief. A task of
+  a bundle (bundles.py) multiplies `depth` by the bundle's size.
 - Every process costs memory. So once there are as many workers as slots, a client gets a new one
   only while it has fewer than its share, or for a repeated attempt.
 - A pinned task goes only to the worker that it names. That worker is never killed for being slow.
@@ -33,7 +34,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from zmqloader._wire.messages import ANY_WORKER, Task
+from zmqloader._wire.messages import ANY_WORKER, LARGEST_BUNDLE, Task
 
 # A worker that has been retired has this long to finish its task and exit.
 RETIRED_SECONDS = 2.0
@@ -121,6 +122,11 @@ class Dispatcher:
         self._waiting: list[tuple[float, int, bytes]] = []
         self._numbers = itertools.count()  # for tie breakers and tickets
         self._least_seconds_used = 0.0  # the `seconds_used` of the client that went last
+
+    @property
+    def has_queued(self) -> bool:
+        """False if `assign` is sure to have nothing to do."""
+        return bool(self._waiting)
 
     def allow(self, client_name: bytes, size: int) -> None:
         """Add a client, or change how many workers it may have. With 0, its tasks only queue."""
@@ -341,11 +347,11 @@ class Dispatcher:
         if worker and is_repeat and worker.is_starting and client.warm_up:
             return self.warm_up(worker, now)[0]
         if worker is None and not is_repeat and self._may_queue_at_workers(client):
-            busy = (w for w in client.workers.values() if 0 < len(w.held_tasks) < self._depth)
-            available = (
-                worker for worker in busy if not worker.reserved and worker.id < client.size
-            )
-            worker = min(available, key=lambda worker: len(worker.held_tasks), default=None)
+            fewest = self._depth * min(client.queue[0].task.bundle, LARGEST_BUNDLE)
+            for other in client.workers.values():
+                count = len(other.held_tasks)
+                if 0 < count < fewest and not other.reserved and other.id < client.size:
+                    worker, fewest = other, count
         return self._assign_to(worker, client.queue.popleft(), now) if worker else None
 
     def _assign_pinned(self, client_name: bytes, client: _Client, now: float) -> Assignment | None:

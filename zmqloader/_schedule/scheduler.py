@@ -5,6 +5,8 @@ attempt is open until it finishes, is lost or is withdrawn. These are the rules:
 
 - The window is `prefetch_factor` batches for each worker that the loader may count on. A batch
   counts against it from the moment that it is added until the loop takes it.
+- While batches are small and quick, the window is `bundle` times as wide (bundles.py). A batch that
+  proves large after all is postponed until the usual window reaches it.
 - A batch goes to the source that would return it soonest. A source that seems too slow gets one now
   and then, to learn whether it still is.
 - If a batch has homes (homes.py), only they are considered. While they are full, later batches may
@@ -54,12 +56,14 @@ class PendingBatch:
     number: int  # its position in the order of adding, from 0
     indices: bytes  # pickled
     batch: int  # its number in the epoch, which differs from `number` if the epoch was resumed
+    bundle: int = 1  # the size of a bundle when it was added
     attempt: int = 0  # Task.attempt for its next task: the deaths and duplicates that it has had
     crashes: int = 0
     losses: int = 0
     cause: str = ""  # why it was last lost
     report: str = ""  # what the worker that has had it longest is doing
     waits_for_store: bool = False  # whether that worker is waiting for a store's server
+    is_postponed: bool = False
     crashed_sources: tuple[Hashable, ...] = ()  # where it has crashed a worker
     tickets: list[int] = field(default_factory=list)  # of its open attempts, oldest first
     sources: list[Any] = field(default_factory=list)  # of all its attempts, ended ones too
@@ -106,6 +110,7 @@ class Scheduler(Generic[Source, Outcome]):
         """
         # `added` and `taken` count batches. `last_taken` is the `number` of the last one taken.
         self.window = self.added = self.taken = self.last_taken = 0
+        self.bundle = 1  # the caller sets this
         self.withdrawn.clear()
         # These sources take new tasks. In round-robin use, the first gets the next one.
         self._sources: deque[Source] = deque()
@@ -171,13 +176,20 @@ class Scheduler(Generic[Source, Outcome]):
     def has_room(self) -> bool:
         """Return True if the window has room for another batch."""
         # Even without a source one batch fits, to learn whether there is anything to wait for.
-        return self.added - self.taken < (self.window or 1)
+        return self.added - self.taken < (self.window * self.bundle or 1)
+
+    def has_room_for_bundle(self) -> bool:
+        """Return True if it is time to fill the window."""
+        return self.added - self.taken + self.bundle <= (self.window * self.bundle or 1)
+
+    @property
+    def has_unsent(self) -> bool:
+        return bool(self._waiting)
 
     def add(self, indices: bytes, batch: int | None = None) -> None:
         """Add a batch to the window. `batch` is its number in the epoch."""
-        self._waiting.append(
-            PendingBatch(self.added, indices, self.added if batch is None else batch)
-        )
+        number = self.added if batch is None else batch
+        self._waiting.append(PendingBatch(self.added, indices, number, self.bundle))
         self.added += 1
 
     def add_finished(self, outcome: Outcome) -> None:
@@ -192,6 +204,8 @@ class Scheduler(Generic[Source, Outcome]):
         """
         assignments, passed_over = [], []
         while self._waiting and self._sources:
+            if self._waiting[0].is_postponed and self._is_early(self._waiting[0]):
+                break
             if choice := self._choose_source(self._waiting[0], now):
                 assignments.append(self._start_attempt(self._waiting.popleft(), *choice, now))
             elif self.homes_of and self._usual_seconds is not None:
@@ -233,6 +247,17 @@ class Scheduler(Generic[Source, Outcome]):
                 pending.crashes += estimate.has_delivered or not self._sources_to_try(pending)
             self._lose_attempt(ticket, cause)
 
+    def postpone_if_early(self, ticket: int) -> bool:
+        """Withdraw an attempt at a large batch that is beyond the usual window, and say if so."""
+        source, _, pending, _, _ = self._attempts[ticket]
+        if pending.bundle == 1 or not self._is_early(pending):
+            return False
+        self._end_attempt(ticket)
+        self.withdrawn.append((source, ticket))
+        pending.is_postponed = True
+        self._queue_again(pending)
+        return True
+
     def renew(self, source: Source, now: float) -> dict[int, tuple[int, PendingBatch]]:
         """Replace each open attempt at a source with a new one there, for a new stateful worker.
 
@@ -265,6 +290,9 @@ class Scheduler(Generic[Source, Outcome]):
         pending_batches = (attempt.pending for attempt in self._attempts.values())
         return min(pending_batches, key=lambda pending: pending.number, default=None)
 
+    def _is_early(self, pending: PendingBatch) -> bool:
+        return pending.number >= self.taken + max(1, self.window)
+
     def _most_duplicates(self) -> int:
         return max(_MOST_ATTEMPTS_AT_ONCE - 1, self.window // 2)
 
@@ -283,7 +311,7 @@ class Scheduler(Generic[Source, Outcome]):
         for source in homes or self._sources_to_try(pending) or self._sources:
             estimate = self._estimates[source]
             has_room = estimate.has_room_alone if homes else estimate.has_room
-            if not has_room(self._tasks_per_worker(estimate)):
+            if not has_room(self._tasks_per_worker(estimate, pending.bundle)):
                 continue
             if self._stateful or self._usual_seconds is None:
                 forecast = estimate.open_tasks / estimate.share
@@ -318,14 +346,14 @@ class Scheduler(Generic[Source, Outcome]):
             else self._sources
         )
 
-    def _tasks_per_worker(self, estimate: SpeedEstimate) -> int:
+    def _tasks_per_worker(self, estimate: SpeedEstimate, bundle: int) -> int:
         """Return how many open tasks a source may have for each worker in the share."""
         if self._stateful:
             return self._prefetch_factor
         if self._usual_seconds is None:
             return 1
         return self._prefetch_factor * (
-            1 if estimate.batch_seconds is None else _FAST_SOURCE_FACTOR
+            1 if estimate.batch_seconds is None else _FAST_SOURCE_FACTOR * bundle
         )
 
     def _duplicate_overdue(self, now: float) -> list[tuple[Source, int, PendingBatch]]:
@@ -400,5 +428,9 @@ class Scheduler(Generic[Source, Outcome]):
         pending.cause, pending.report, pending.waits_for_store = cause, "", False
         if pending.crashes >= MAX_CRASHES or pending.losses >= MAX_LOSSES:
             self._end_batch(pending, pending)
-        elif not pending.tickets:
+        else:
+            self._queue_again(pending)
+
+    def _queue_again(self, pending: PendingBatch) -> None:
+        if not pending.tickets:
             self._waiting = deque(sorted([pending, *self._waiting], key=lambda batch: batch.number))

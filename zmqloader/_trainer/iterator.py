@@ -1,6 +1,7 @@
 """Defines the iterator that the loop holds, which ties the other parts of the trainer together."""
 
 import weakref
+from contextlib import suppress
 from functools import partial
 from time import perf_counter
 from typing import Any
@@ -22,7 +23,8 @@ from zmqloader._trainer.resources import Resources
 from zmqloader._trainer.resume.opening import open_epoch
 from zmqloader._trainer.resume.replay import how_to_replay
 from zmqloader._trainer.resume.trainer_copy import is_placed_on_loading, restore_collate_fn
-from zmqloader._trainer.settings import EpochStart, Options, read_job, read_settings
+from zmqloader._trainer.sampler.lookahead import can_read_far_ahead
+from zmqloader._trainer.settings import EpochStart, Options, read_job, read_settings, unbatched
 
 
 class BatchIterator:
@@ -98,7 +100,10 @@ class BatchIterator:
             plan_from = partial(plan_epoch, job, current.index_stream)
             on_slow = partial(self._recorders.watch, current.epoch, job)
             turn, sizer = current.position.turn, self._sizer
-            start = EpochStart(current.seed, turn, current.trackers, plan_from, sizer, on_slow)
+            left = self._batches_to_bundle(loader)
+            start = EpochStart(
+                current.seed, turn, current.trackers, plan_from, sizer, on_slow, left
+            )
             engine.begin(job, start, batch_indices)
         else:
             batch_indices = with_read_ahead(job, current.index_stream, batch_indices)
@@ -108,6 +113,17 @@ class BatchIterator:
         self._recorders.replacements.start_epoch()
         self._recorders.recorder.start_epoch(current.epoch, perf_counter() - started)
         self._left_at: float | None = None  # when __next__ last returned to the loop
+
+    def _batches_to_bundle(self, loader: DataLoader[Any]) -> int:
+        """Return 0 if prefetch_factor was given, or if any batch may depend on the window."""
+        with suppress(Exception):  # The sampler will raise it again, in a batch's place.
+            if (
+                vars(loader).get("_zmqloader_may_widen")
+                and not (self._settings.stateful or self._options.pool_prefetch_factor)
+                and can_read_far_ahead(unbatched(self._index_sampler))
+            ):
+                return len(self) - self._epoch_run.position.taken
+        return 0
 
     def _start_stream(self, epoch: InProcessEpoch) -> None:
         """Start an IterableDataset in this process, and note where it has started."""

@@ -114,6 +114,7 @@ class ZmqLoader(DataLoader[T]):
         max_replaced: float = MAX_REPLACED,
     ) -> None:
         _checked("prefetch_factor", prefetch_factor)
+        vars(self)["_zmqloader_may_widen"] = prefetch_factor is None
         workers = (
             _checked("num_workers", num_workers) if isinstance(num_workers, str) else num_workers
         )
@@ -175,6 +176,8 @@ class ZmqLoader(DataLoader[T]):
             vars(self)["_zmqloader_foreign"] = self._zmqloader_foreign | {attr}
         elif is_set_up:
             val = _checked(attr, val)
+            if attr == "prefetch_factor":
+                vars(self)["_zmqloader_may_widen"] = val is None
             if attr in KEYWORDS:
                 self._change_option(attr, val)
             elif attr == "num_workers" and isinstance(val, AutoWorkers):

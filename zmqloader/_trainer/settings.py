@@ -136,6 +136,7 @@ class EpochStart(NamedTuple):
     plan_from: Callable[..., Plan | None]
     sizer: Sizer | None  # None unless the number of local workers changes
     on_slow: Callable[[PendingBatch], None]  # called each second with a batch that is slow to come
+    batches_to_bundle: int = 0  # how many the epoch has left, or 0 if the window must not widen
 
 
 def seeding_of(dataset: Any, options: Options) -> Seeding:

@@ -7,6 +7,7 @@ workers. A pool relays tasks and replies between trainers and its workers.
 """
 
 import sys
+from collections.abc import Iterator
 from typing import Any, NamedTuple, get_origin
 
 import msgpack
@@ -17,7 +18,9 @@ PROTOCOL_VERSION = 4
 PYTHON_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
 PING_SECONDS = 1.0  # the time between ticks, at which each side does its regular work
 ANY_WORKER = -1  # the `worker` of a task that is not pinned to one
+LARGEST_BUNDLE = 32  # see _schedule/bundles.py
 _LONGEST_LIST = 1 << 20
+_MOST_JOINED = 4 << 20  # bytes of pickles in one Tasks message
 
 
 class ProtocolError(PoolError):
@@ -191,6 +194,13 @@ class Task(NamedTuple):
     # is lost if its worker is not there, because a new worker would make another batch.
     start: bytes = b""
     received: float = 0.0  # when the owner received the task, by the owner's clock
+    bundle: int = 1  # this many times the usual number of tasks may wait at a worker
+
+
+class Tasks(NamedTuple):
+    """Several tasks for one pool or worker, which share a signature and a wake-up."""
+
+    tasks: list[Any]  # the fields of each
 
 
 class Ahead(NamedTuple):
@@ -312,7 +322,7 @@ Reply = Result | Chunk | Failed | Lost | Exhausted | Busy
 Message = (
     Unsigned | Join | Welcome | Ping | Pong | Draining | Ask | Answer | Bye
     | Open | Need | JobPart | Opened | Declined | Ready | Load | Begin | Output
-    | Task | Ahead | Drop | Cancel | Ended | Starting | Blocked | Reply
+    | Task | Tasks | Ahead | Drop | Cancel | Ended | Starting | Blocked | Reply
 )  # fmt: skip
 
 # A new message takes the next number, and a row in docs/wire-protocol.md. A code is never changed
@@ -353,6 +363,7 @@ KINDS_BY_CODE: dict[int, type[Message]] = {
     32: Blocked,
     33: Ended,
     34: Ahead,
+    35: Tasks,
 }
 _CODES = {kind: code for code, kind in KINDS_BY_CODE.items()}
 _FIELD_TYPES: dict[type, list[Any]] = {
@@ -382,6 +393,25 @@ def unpack(body: bytes | memoryview) -> Message:
     if list(map(type, fields)) != _FIELD_TYPES[kind]:
         raise ProtocolError(f"a {kind.__name__} message has the wrong fields")
     return kind._make(fields)
+
+
+def join_tasks(tasks: list[Task]) -> Iterator[Task | Tasks]:
+    """Yield the messages to send for these tasks, in their order."""
+    if (
+        len(tasks) > 1
+        and sum(len(task.indices) + len(task.start) for task in tasks) <= _MOST_JOINED
+    ):
+        yield Tasks(tasks)
+    else:
+        yield from tasks
+
+
+def read_tasks(message: Tasks) -> list[Task]:
+    """Return the tasks in a message, after checking the types of their fields."""
+    types = _FIELD_TYPES[Task]
+    if any(type(task) is not list or list(map(type, task)) != types for task in message.tasks):
+        raise ProtocolError("a Tasks message has the wrong fields")
+    return list(map(Task._make, message.tasks))
 
 
 def read_report(result: Result) -> Report:

@@ -39,6 +39,8 @@ import os
 import secrets
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import zmq
@@ -65,6 +67,7 @@ from zmqloader._wire.messages import (
     Result,
     Starting,
     Task,
+    join_tasks,
 )
 from zmqloader._wire.signing import Session
 from zmqloader._workers.forked.deadlocks import fork_advice
@@ -139,6 +142,7 @@ class WorkerGroup:
         """
         self.dispatcher = Dispatcher(slots, depth, new_name)
         self.restarts = 0
+        self._is_gathering = False
         self._clock = AwakeClock()
         self._clients: dict[bytes, _Client] = {}
         self._processes: dict[bytes, _Process] = {}
@@ -180,9 +184,19 @@ class WorkerGroup:
                 deaths[task.worker] = None
             elif death := deaths.get(task.worker, Lost(0, "its worker has ended.", False)):
                 return death._replace(ticket=task.ticket)
-        self.dispatcher.submit(client, task._replace(received=time.monotonic()))
+        self.dispatcher.submit(client, Task(*task[:-2], time.monotonic(), task.bundle))
         self._dispatch()
         return None
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Send each worker the tasks that are submitted within the block in one message."""
+        was_gathering, self._is_gathering = self._is_gathering, True
+        try:
+            yield
+        finally:
+            self._is_gathering = was_gathering
+        self._dispatch()
 
     def read_ahead(self, client: bytes, message: Ahead) -> None:
         """Pass the message to the client's least busy worker. All of them share one cache."""
@@ -251,7 +265,7 @@ class WorkerGroup:
             client, held = self.dispatcher.workers[name].client, self._record(name, message)
             if held.wanted and isinstance(message, Result):
                 seconds = time.monotonic() - held.task.received
-                return client, message._replace(ticket=held.task.ticket, held=seconds)
+                return client, Result(held.task.ticket, *message[1:-1], seconds)
             if held.wanted:
                 return client, message._replace(ticket=held.task.ticket)
         sockets.skip_rest(self.socket)
@@ -356,13 +370,18 @@ class WorkerGroup:
         return held
 
     def _dispatch(self) -> None:
-        self._send_tasks(self.dispatcher.assign(self._clock.now()))
+        if self.dispatcher.has_queued and not self._is_gathering:
+            self._send_tasks(self.dispatcher.assign(self._clock.now()))
 
     def _send_tasks(self, assignments: list[Assignment]) -> None:
+        by_worker: dict[bytes, list[Task]] = {}
         for name, task in assignments:
+            by_worker.setdefault(name, []).append(task)
+        for name, tasks in by_worker.items():
             if name not in self._processes:
                 self._start(name)
-            self._send(name, task)
+            for message in join_tasks(tasks):
+                self._send(name, message)
 
     def _send(self, name: bytes, message: Message, raw: bytes | None = None) -> None:
         process = self._processes[name]

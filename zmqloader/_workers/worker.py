@@ -28,6 +28,8 @@ from zmqloader._wire.messages import (
     ProtocolError,
     Ready,
     Task,
+    Tasks,
+    read_tasks,
 )
 from zmqloader._wire.signing import Session
 from zmqloader._workers.batch_maker import BatchMaker
@@ -88,6 +90,9 @@ class Worker:
                 continue
             if isinstance(message, Task):
                 self._run_task(message)
+            elif isinstance(message, Tasks):
+                for task in read_tasks(message):
+                    self._run_task(task)
             elif isinstance(message, Ahead):
                 self._maker.read_ahead(message.runs)
             elif isinstance(message, Begin):

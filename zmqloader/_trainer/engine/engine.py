@@ -7,8 +7,10 @@ import logging
 import math
 import os
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
+from time import perf_counter
 from typing import Any, TypeAlias, TypeVar
 
 import torch
@@ -17,12 +19,13 @@ from zmqloader._base import descriptors
 from zmqloader._base.errors import PoolError, ZmqLoaderError
 from zmqloader._codec import pickling
 from zmqloader._fetch.job import Job
+from zmqloader._schedule.bundles import BUNDLE_SECONDS
 from zmqloader._schedule.scheduler import PendingBatch
 from zmqloader._trainer.ahead.plan import Plan
 from zmqloader._trainer.batch import BatchIndices
 from zmqloader._trainer.engine.memory import Memory, PinnedMemory, PlainMemory
 from zmqloader._trainer.engine.message_loop import MessageLoop, Outcome
-from zmqloader._trainer.engine.socket_lock import SocketLock
+from zmqloader._trainer.engine.socket_lock import BRIEF_SECONDS, SocketLock
 from zmqloader._trainer.engine.turns import Turn
 from zmqloader._trainer.settings import EpochStart, Settings
 from zmqloader._wire import sockets
@@ -65,6 +68,9 @@ class Engine:
             int, BatchIndices
         ] = {}  # The indices of the batches in the window, by the scheduler's number for each.
         self._plan_from: Callable[..., Plan | None] | None = None  # until the first batch
+        # The rest of a bundle, which the loop can take without holding the sockets.
+        self._ready: deque[Taken] = deque()
+        self._left_at, self._left_with = 0.0, 1  # when `take` last had them, and how many it took
         self._background_error: BaseException | None = None  # raised on the background thread
         self._thread_is_prepared = False
         self._closing = False
@@ -82,10 +88,10 @@ class Engine:
 
         A `timeout` of 0 means no limit.
         """
-        return self._with_sockets(self._take, timeout)
+        return self._take_from_bundle() or self._with_sockets(self._take_bundle, timeout)
 
     def take_if_ready(self) -> Taken | None:
-        return self._with_sockets(self._take_ready)
+        return self._take_from_bundle() or self._with_sockets(self._take_ready)
 
     def end(self) -> None:
         """End the epoch, and keep the engine usable for another if that is possible."""
@@ -110,6 +116,12 @@ class Engine:
         if not self._socket_lock.is_held_by_this_thread():
             self._socket_lock.call_locked(self._tear_down)
             self._socket_lock.join()
+
+    def _take_from_bundle(self) -> Taken | None:
+        try:
+            return self._ready.popleft() if self._ready and self.usable else None
+        except IndexError:  # another thread was quicker
+            return None
 
     def _with_sockets(self, action: Callable[..., T], *arguments: Any) -> T:
         """Call `action` while holding the sockets. Any error but a timeout closes the engine."""
@@ -142,6 +154,7 @@ class Engine:
     def _tear_down(self) -> None:
         if not self._closed:
             self._closed = True
+            self._ready.clear()
             self._sampler = self._plan_from = None
             try:
                 self._messages.close()
@@ -150,6 +163,7 @@ class Engine:
 
     def _begin(self, job: Job, start: EpochStart, sampler: Iterator[BatchIndices]) -> None:
         self._sampler, self._window_indices, self._plan_from = sampler, {}, start.plan_from
+        self._left_at, self._left_with = perf_counter(), 1
         self._messages.begin(job, start)
         self._refill()
         self._wait_for_pools()
@@ -160,6 +174,7 @@ class Engine:
     def _end(self) -> None:
         """After a whole epoch, wait briefly for the pools' workers to exit, as for local ones."""
         is_whole, clock = self._scheduler.taken == self._scheduler.added, self._messages.clock
+        self._ready.clear()
         self._messages.end()
         deadline = clock.now() + _EXIT_SECONDS * is_whole
         while self._messages.pools.has_ending_workers and (left := deadline - clock.now()) > 0:
@@ -209,6 +224,17 @@ class Engine:
         if self._closing:
             self._tear_down()
         return self._background_error is None
+
+    def _take_bundle(self, timeout: float) -> Taken | None:
+        """Wait for a batch, and set aside those after it that have arrived too."""
+        self._messages.bundles.record_loop(perf_counter() - self._left_at, self._left_with)
+        first, scheduler = self._take(timeout), self._scheduler
+        if first is not None and scheduler.bundle > 1:
+            while len(self._ready) < scheduler.bundle - 1 and (taken := self._take_finished()):
+                self._ready.append(taken)
+            self._refill()
+        self._left_at, self._left_with = perf_counter(), 1 + len(self._ready)
+        return first
 
     def _take(self, timeout: float) -> Taken | None:
         """Handle messages until a batch is ready. Log a long wait, and raise after a timeout."""
@@ -262,18 +288,33 @@ class Engine:
 
     def _take_ready(self) -> Taken | None:
         """Return the next batch or error if it has arrived, and refill the window."""
-        while True:
-            outcome, number = self._scheduler.take(), self._scheduler.last_taken
+        if taken := self._take_from_bundle():  # another thread has set it aside
+            return taken
+        self._size_bundle()
+        taken = self._take_finished()
+        self._refill()
+        if taken is None and (taken := self._take_finished()):  # the sampler has raised
             self._refill()
-            if outcome is None:
-                outcome, number = self._scheduler.take(), self._scheduler.last_taken
-            if outcome is None:
-                return None
-            batch_indices = self._window_indices.pop(number)
+        return taken
+
+    def _take_finished(self) -> Taken | None:
+        while (outcome := self._scheduler.take()) is not None:
+            batch_indices = self._window_indices.pop(self._scheduler.last_taken)
+            if isinstance(outcome, PendingBatch):
+                return batch_indices, self._messages.explain(outcome)
             if not isinstance(outcome, Exhausted):
-                if isinstance(outcome, PendingBatch):
-                    return batch_indices, self._messages.explain(outcome)
                 return batch_indices, outcome
+            self._refill()
+        return None
+
+    def _size_bundle(self) -> None:
+        scheduler, messages = self._scheduler, self._messages
+        # A plan for a store on a server counts on the usual window.
+        size = (
+            1 if messages.hosts.plan else messages.bundles.choose(scheduler.taken, scheduler.window)
+        )
+        scheduler.bundle = size
+        self._socket_lock.brief_seconds = BRIEF_SECONDS if size == 1 else 2 * BUNDLE_SECONDS
 
     def _refill(self) -> None:
         """Add tasks until the window is full.
@@ -284,28 +325,37 @@ class Engine:
         # Every worker's copy of the IterableDataset has run out.
         if self.settings.stateful and not self._scheduler.window:
             self._sampler = None
-        if self._sampler is None or not self._scheduler.has_room():
+        if self._sampler is None or not self._scheduler.has_room_for_bundle():
+            if self._scheduler.has_unsent:  # A postponed batch's time may have come.
+                self._messages.dispatch()
             return
-        while self._sampler is not None and self._scheduler.has_room():
+        if self._plan_from is not None:
             with Turn():
-                batch_indices = next(self._sampler, None)
-            if batch_indices is None:
-                self._sampler = None
-                break
-            if self._plan_from is not None:
-                plan_from, self._plan_from = self._plan_from, None
-                self._messages.hosts.begin(partial(plan_from, batch_indices.number))
-            self._window_indices[self._scheduler.added] = (
-                batch_indices._replace(error=None) if batch_indices.error else batch_indices
-            )
-            try:
-                if batch_indices.error is None:
-                    self._scheduler.add(self._pickle_indices(batch_indices), batch_indices.number)
-                else:
-                    self._scheduler.add_finished(batch_indices.error)  # to be raised in its place
-            except Exception as error:
-                self._scheduler.add_finished(error)
+                first = self._add_next()
+            plan_from, self._plan_from = self._plan_from, None
+            if first is not None:
+                self._messages.hosts.begin(partial(plan_from, first.number))
+        with Turn():
+            while self._scheduler.has_room() and self._add_next():
+                pass
         self._messages.dispatch()
+
+    def _add_next(self) -> BatchIndices | None:
+        """Add the sampler's next batch to the window, and return it if there is one."""
+        if self._sampler is None or (batch_indices := next(self._sampler, None)) is None:
+            self._sampler = None
+            return None
+        self._window_indices[self._scheduler.added] = (
+            batch_indices._replace(error=None) if batch_indices.error else batch_indices
+        )
+        try:
+            if batch_indices.error is None:
+                self._scheduler.add(self._pickle_indices(batch_indices), batch_indices.number)
+            else:
+                self._scheduler.add_finished(batch_indices.error)  # to be raised in its place
+        except Exception as error:
+            self._scheduler.add_finished(error)
+        return batch_indices
 
     def _pickle_indices(self, batch_indices: BatchIndices) -> bytes:
         pickled = pickling.dumps((batch_indices.indices, batch_indices.repeats))

@@ -14,6 +14,7 @@ from zmqloader._client.connection import ConnectionLost, ConnectionState
 from zmqloader._client.job_connection import JobConnection, JobOffer
 from zmqloader._client.pool_set import PoolSet
 from zmqloader._fetch.job import Job
+from zmqloader._schedule.bundles import BUNDLE_BYTES, BundleSize
 from zmqloader._schedule.scheduler import MAX_CRASHES, PendingBatch, Scheduler
 from zmqloader._ship.pickled_job import PickledJob
 from zmqloader._trainer.batch import LOCAL, BatchTiming
@@ -27,11 +28,20 @@ from zmqloader._trainer.engine.worker_output import WorkerOutput
 from zmqloader._trainer.sampler.ranks import rank_and_size
 from zmqloader._trainer.settings import EpochSeed, EpochStart, Settings
 from zmqloader._wire import messages, sockets
-from zmqloader._wire.messages import PING_SECONDS, Exhausted, Failed, ProtocolError, Reply
+from zmqloader._wire.messages import (
+    ANY_WORKER,
+    PING_SECONDS,
+    Exhausted,
+    Failed,
+    ProtocolError,
+    Reply,
+)
 from zmqloader._workers.forked.deadlocks import fork_advice
 from zmqloader._workers.local import CLIENT, LocalWorkers
 
 logger = logging.getLogger("zmqloader")
+
+_EVENTS = int(zmq.EVENTS)
 
 Source: TypeAlias = Place | int  # an int is the id of a pinned worker
 Outcome: TypeAlias = IncomingBatch | Failed | Exception
@@ -49,6 +59,9 @@ class MessageLoop:
         )
         self.hosts = Hosts(self.scheduler, settings.stateful)
         self.clock = AwakeClock()
+        self.bundles = BundleSize()
+        self._unsent: dict[Place, list[messages.Task]] = {}
+        self._last_crash = ""  # as logged
         self._settings = settings
         self._receiver = Receiver(memory)
         self._context = sockets.new_context()
@@ -89,6 +102,7 @@ class MessageLoop:
         """Start an epoch: start the local workers if need be, and offer the job to the pools."""
         settings, now = self._settings, self.clock.now()
         self._job, self._seed, self._start, self._active = job, start.seed, start, True
+        self.bundles = BundleSize(start.batches_to_bundle)
         spawns = settings.local_workers and not settings.fork
         if (settings.pools or spawns) and not (settings.persistent and self.pickled):
             with Turn(is_exclusive=True):
@@ -163,9 +177,13 @@ class MessageLoop:
             if isinstance(source, int):
                 self._pinned.workers[source].unsent.append((ticket, pending))
             else:
-                self._submit(source, ticket, pending)
-        self._pinned.send_tasks(self._choose_place, self._submit)
-        self.hosts.send_what_is_due()
+                self._unsent.setdefault(source, []).append(self._task(ticket, pending))
+        while self._unsent:
+            self._send_tasks(*self._unsent.popitem())
+        if self._pinned.workers:
+            self._pinned.send_tasks(self._choose_place, self._submit_pinned)
+        if self.hosts.plan:
+            self.hosts.send_what_is_due()
 
     def step(self, timeout: float = PING_SECONDS, is_awaited: bool = False) -> None:
         """Wait for the next messages, or for a wake-up, and act on them.
@@ -180,6 +198,8 @@ class MessageLoop:
         for source, _ in ready:
             if handlers is self._handlers:  # if the list has changed, this socket may be closed
                 handlers[source]()
+                if self.scheduler.bundle > 1 and not isinstance(source, int):
+                    self._read_more(source, handlers)
         if (now := self.clock.now()) >= self._next_tick:
             self._next_tick = now + PING_SECONDS
             self._tick()
@@ -212,6 +232,13 @@ class MessageLoop:
             )
         return PoolError(f"{name} was lost {pending.losses} times. The last time, {pending.cause}")
 
+    def _read_more(self, socket: sockets.Socket, handlers: dict[Any, Callable[[], None]]) -> None:
+        """Read the messages that have arrived already, up to those of about one bundle."""
+        for _ in range(2 * self.scheduler.bundle):
+            if handlers is not self._handlers or not socket.get(_EVENTS) & sockets.POLLIN:
+                return
+            handlers[socket]()
+
     def _tick(self) -> None:
         """Do what is due every PING_SECONDS: free spare memory, and check workers and pools."""
         scheduler = self.scheduler
@@ -229,13 +256,27 @@ class MessageLoop:
         self._update_poll_list()
         self.dispatch()
 
-    def _submit(self, place: Place, ticket: int, pending: PendingBatch, *pin: Any) -> None:
-        """Send a task. `pin` has the last fields of a pinned one."""
+    def _task(
+        self, ticket: int, pending: PendingBatch, worker: int = ANY_WORKER, start: bytes = b""
+    ) -> messages.Task:
         assert self._seed is not None
-        task = messages.Task(
+        return messages.Task(
             ticket, pending.attempt, *self._seed, pending.batch, pending.indices,
-            self._settings.hang_timeout, *pin,
+            self._settings.hang_timeout, worker, start, 0.0, pending.bundle,
         )  # fmt: skip
+
+    def _send_tasks(self, place: Place, tasks: list[messages.Task]) -> None:
+        """Send tasks that are not pinned, in as few messages as can be."""
+        if isinstance(place, JobConnection):
+            for message in messages.join_tasks(tasks):
+                place.send(message)
+        else:
+            with place.together():
+                for task in tasks:
+                    place.submit(CLIENT, task)
+
+    def _submit_pinned(self, place: Place, ticket: int, pending: PendingBatch, *pin: Any) -> None:
+        task = self._task(ticket, pending, *pin)
         if isinstance(place, JobConnection):
             place.send(task)
         elif lost := place.submit(CLIENT, task):
@@ -350,7 +391,7 @@ class MessageLoop:
         elif (source := self.scheduler.source_of(reply.ticket)) is None:
             pass  # the attempt has been withdrawn, or belongs to an earlier epoch
         elif isinstance(reply, messages.Result):
-            outcome = self._receiver.begin(reply)
+            outcome = self._begin_batch(reply)
         elif isinstance(reply, messages.Busy):
             cause = f", waiting for the server of {reply.store}" if reply.store else ""
             report = f", which is {reply.step}{cause}:\n{reply.stack}"
@@ -360,7 +401,8 @@ class MessageLoop:
             if isinstance(source, int):
                 self._pinned.lose(self._pinned.workers[source], cause, reply.crashed)
             else:
-                if pool and reply.crashed:
+                if pool and reply.crashed and cause != self._last_crash:  # once for all its tasks
+                    self._last_crash = cause
                     logger.warning("zmqloader: %s", cause.partition(". Its stack")[0])
                 self.scheduler.retry(reply.ticket, cause, reply.crashed, self.clock.now())
             self.dispatch()
@@ -376,6 +418,15 @@ class MessageLoop:
                 self._pinned.record(maker, outcome)
             self.scheduler.finish(reply.ticket, outcome, now)
             self.dispatch()
+
+    def _begin_batch(self, result: messages.Result) -> IncomingBatch | None:
+        """Start to receive a batch, unless it is too large to be held this far ahead."""
+        incoming = self._receiver.begin(result)
+        size, report = len(result.description) + sum(result.sizes), messages.read_report(result)
+        self.bundles.record_batch(size, report.loading + report.collating)
+        if size > BUNDLE_BYTES and self.scheduler.postpone_if_early(result.ticket):
+            self.dispatch()
+        return incoming
 
     def _timing(self, ticket: int, held: float, now: float) -> BatchTiming:
         source, estimate, pending, sent, _ = self.scheduler.attempt_of(ticket)

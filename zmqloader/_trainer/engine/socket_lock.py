@@ -14,8 +14,7 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-# While the loop keeps coming back within this time, the background thread stays idle.
-_BRIEF_SECONDS = 0.001
+BRIEF_SECONDS = 0.001
 
 
 class SocketLock:
@@ -36,6 +35,8 @@ class SocketLock:
         self._thread: threading.Thread | None = None
         self._callers: set[int] = set()  # the threads that hold the lock or wait for it
         self._thread_has_lock = False
+        # While the loop keeps coming back within this time, the background thread stays idle.
+        self.brief_seconds = BRIEF_SECONDS
         self._stopped = False
         self._calls = 0
         self._left_at = 0.0
@@ -47,7 +48,7 @@ class SocketLock:
         try:
             self._callers.add(caller)
             self._calls += 1
-            self._returns_quickly = time.monotonic() - self._left_at < _BRIEF_SECONDS
+            self._returns_quickly = time.monotonic() - self._left_at < self.brief_seconds
             if self._thread_has_lock:
                 self.wake()
             # Only a bare `with` on the lock itself cannot be split by Ctrl-C.
@@ -104,7 +105,7 @@ class SocketLock:
             self._caller_left.acquire()
             if self._returns_quickly:
                 calls = self._calls
-                time.sleep(_BRIEF_SECONDS)
+                time.sleep(self.brief_seconds)
                 if self._calls != calls:
                     continue
             if self._lock.acquire(blocking=False):
