@@ -90,7 +90,7 @@ class Connection:
     def receive(self) -> Message | None:
         """Read one message. Return None if it was a step in the handshake before Welcome.
 
-        After a Chunk, the caller must read the raw frame from `socket`.
+        If it `has_chunk`, the caller must read the raw frame from `socket`.
         """
         envelope = (
             self.socket.recv()
@@ -107,7 +107,7 @@ class Connection:
             message = self._join(envelope)
         else:
             message = self._session.verify(envelope)
-        if not isinstance(message, messages.Chunk):
+        if not messages.has_chunk(message):
             sockets.skip_rest(self.socket)
         return message
 

@@ -200,7 +200,8 @@ class Fetcher:
         samples, longest, before = [], 0.0, perf_counter()
         for rows.position, index in enumerate(indices):
             enter("loading", name, index)
-            self._seed_sample(rows.position)
+            if self._sample_seeds:
+                self._seed_sample(rows.position)
             try:
                 samples.append(self._checked(load(index)))
             except Exception as error:

@@ -202,9 +202,7 @@ class Server:
         """Pass one message from a worker on to the trainer whose task it is about."""
         if received := self._group.receive():
             peer, reply = received
-            chunk = (
-                self._group.socket.recv(copy=False) if isinstance(reply, messages.Chunk) else None
-            )
+            chunk = self._group.socket.recv(copy=False) if messages.has_chunk(reply) else None
             self._trainers.relay(peer, reply, chunk)
 
     def _answer_ask(self, store: str) -> bytes:

@@ -305,6 +305,10 @@ class Scheduler(Generic[Source, Outcome]):
         if self._stateful and self._in_order:
             self._sources.rotate(-1)
             return self._sources[-1], True
+        if pending.bundle > 1 and len(self._sources) == 1:  # There is nothing to compare.
+            estimate = self._estimates[only := self._sources[0]]
+            fits = estimate.has_room(self._tasks_per_worker(estimate, pending.bundle))
+            return (only, True) if fits else None
         best = to_probe = None
         soonest = math.inf
         homes = self._usable_homes(pending, now) if self.homes_of else ()

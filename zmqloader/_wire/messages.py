@@ -269,12 +269,16 @@ class Report(NamedTuple):
 
 
 class Result(NamedTuple):
-    """A worker sends the trainer a finished batch. Its large arrays follow in Chunk messages."""
+    """A worker sends the trainer a finished batch. Its large arrays follow in chunks.
+
+    The first chunk is a raw frame of the same ZeroMQ message, and each other has a Chunk message.
+    """
 
     ticket: int
     description: bytes  # the batch's structure and small arrays, from _codec/encoder.py
     sizes: list[int]  # of the buffers that follow in chunks
     report: list[Any]  # a Report's fields
+    first: int = 0  # the size of the first chunk, or 0 if there is none
     held: float = 0.0  # the seconds for which the owner had the task. The owner fills this in.
 
 
@@ -393,6 +397,11 @@ def unpack(body: bytes | memoryview) -> Message:
     if list(map(type, fields)) != _FIELD_TYPES[kind]:
         raise ProtocolError(f"a {kind.__name__} message has the wrong fields")
     return kind._make(fields)
+
+
+def has_chunk(message: Message | None) -> bool:
+    """Return True if a raw frame with a part of a batch follows the message."""
+    return type(message) is Chunk or (type(message) is Result and message.first != 0)
 
 
 def join_tasks(tasks: list[Task]) -> Iterator[Task | Tasks]:

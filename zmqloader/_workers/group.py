@@ -252,8 +252,8 @@ class WorkerGroup:
     def receive(self) -> tuple[bytes, Reply | Output] | None:
         """Read one message from a worker. If a client wants it, return the client and the message.
 
-        A reply carries the client's own ticket. After a Chunk, the caller must read the raw frame
-        from `socket`.
+        A reply carries the client's own ticket. If it `has_chunk`, the caller must read the raw
+        frame from `socket`.
         """
         name, envelope = self.socket.recv(), self.socket.recv()
         process = self._processes.get(name)
@@ -261,7 +261,7 @@ class WorkerGroup:
             message = process.session.verify(envelope) if process else None
         except ProtocolError:
             message = None
-        if process and isinstance(message, Result | Chunk | Failed | Exhausted | Busy):
+        if process and isinstance(message, (Result, Chunk, Failed, Exhausted, Busy)):
             client, held = self.dispatcher.workers[name].client, self._record(name, message)
             if held.wanted and isinstance(message, Result):
                 seconds = time.monotonic() - held.task.received
@@ -408,4 +408,6 @@ def _ends_task(reply: Reply) -> bool:
     """Return True if this is the last message that a worker sends about its task."""
     if isinstance(reply, Chunk):
         return reply.last
-    return not (isinstance(reply, Busy) or (isinstance(reply, Result) and reply.sizes))
+    if isinstance(reply, Result):
+        return reply.first == sum(reply.sizes)
+    return not isinstance(reply, Busy)

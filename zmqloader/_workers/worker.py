@@ -27,6 +27,7 @@ from zmqloader._wire.messages import (
     Output,
     ProtocolError,
     Ready,
+    Result,
     Task,
     Tasks,
     read_tasks,
@@ -123,8 +124,10 @@ class Worker:
         if self._exit_code is not None:  # stop() was called during the task
             finish_and_exit(self._exit_code)
         self._send_output()
-        self._send(reply)
-        self._send_chunks(task.ticket, payloads)
+        if isinstance(reply, Result) and payloads:
+            self._send_in_chunks(reply, payloads)
+        else:
+            self._send(reply)
         progress.listeners.clear()
         if crash_log:
             crash_log.write_step("")
@@ -136,15 +139,19 @@ class Worker:
     def _send(self, message: Message) -> None:
         self._socket.send(self._session.sign(message))
 
-    def _send_chunks(self, ticket: int, payloads: list[Payload]) -> None:
-        remaining = sum(payload.size for payload in payloads)
+    def _send_in_chunks(self, result: Result, payloads: list[Payload]) -> None:
+        remaining = sum(result.sizes)
         for position, payload in enumerate(payloads):
             offset = 0
             for piece in payload.pieces:
                 for data in _split(piece):
                     remaining -= len(data)
-                    chunk = Chunk(ticket, position, offset, len(data), remaining == 0)
-                    sockets.send(self._socket, self._session.sign(chunk), data)
+                    message: Message = (
+                        Chunk(result.ticket, position, offset, len(data), remaining == 0)
+                        if position or offset
+                        else Result(*result[:4], first=len(data))
+                    )
+                    sockets.send(self._socket, self._session.sign(message), data)
                     offset += len(data)
 
     def stop(self, code: int = 0) -> None:
@@ -159,5 +166,7 @@ class Worker:
 
 def _split(piece: Bytes) -> list[Bytes]:
     """Split bytes into chunks of equal size, which the receiver's malloc can reuse best."""
+    if len(piece) <= sockets.CHUNK_SIZE:
+        return [piece]
     step = math.ceil(len(piece) / math.ceil(len(piece) / sockets.CHUNK_SIZE))
     return [piece[start : start + step] for start in range(0, len(piece), step)]

@@ -56,6 +56,8 @@ class Watchlist:
 
     def advanced(self) -> dict[str, Any]:
         """Return the watched sources that have been drawn from, and watch them no more."""
+        if not self._sources:
+            return {}
         paths = [p for p, (one, old) in self._sources.items() if pickle.dumps(one.state) != old]
         return {path: self._sources.pop(path)[0] for path in paths}
 

@@ -14,7 +14,7 @@ import msgpack
 import numpy as np
 import torch
 
-from zmqloader._codec.encoder import array_at
+from zmqloader._codec.encoder import TENSOR_DTYPES, array_at
 from zmqloader._trainer.engine.memory import Buffer
 from zmqloader._wire.messages import ProtocolError
 
@@ -23,6 +23,7 @@ _DTYPES = {
     for name, value in vars(torch).items()
     if isinstance(value, torch.dtype) and not name.startswith("q")  # quantized ones are pickled
 }
+_AS_NUMPY = {_DTYPES[name]: dtype for dtype, name in TENSOR_DTYPES.items()}  # quicker to view
 _NUMPY_DTYPE = re.compile(r"[<>|][biufcmMSU]\d+(\[\w+\])?", re.ASCII)
 
 
@@ -75,6 +76,12 @@ def _tensor(
     dtype: torch.dtype, shape: list[int], data: bytes | int, buffers: list[Buffer], pinned: bool
 ) -> Any:
     if isinstance(data, int):
+        if (
+            isinstance(buffer := buffers[data], np.ndarray)
+            and dtype in _AS_NUMPY
+            and len(shape) < 32
+        ):
+            return torch.from_numpy(buffer.view(_AS_NUMPY[dtype]).reshape(shape))
         return torch.as_tensor(buffers[data], device="cpu").view(dtype).view(shape)
     tensor = torch.empty(shape, dtype=dtype, device="cpu", pin_memory=pinned)
     ctypes.memmove(tensor.data_ptr(), data, len(data))

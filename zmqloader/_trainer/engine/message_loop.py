@@ -200,6 +200,7 @@ class MessageLoop:
                 handlers[source]()
                 if self.scheduler.bundle > 1 and not isinstance(source, int):
                     self._read_more(source, handlers)
+                    self.dispatch()
         if (now := self.clock.now()) >= self._next_tick:
             self._next_tick = now + PING_SECONDS
             self._tick()
@@ -234,8 +235,8 @@ class MessageLoop:
 
     def _read_more(self, socket: sockets.Socket, handlers: dict[Any, Callable[[], None]]) -> None:
         """Read the messages that have arrived already, up to those of about one bundle."""
-        for _ in range(2 * self.scheduler.bundle):
-            if handlers is not self._handlers or not socket.get(_EVENTS) & sockets.POLLIN:
+        for _ in range(self.scheduler.bundle - 1):
+            if handlers is not self._handlers or not int(socket.get(_EVENTS)) & sockets.POLLIN:
                 return
             handlers[socket]()
 
@@ -389,9 +390,10 @@ class MessageLoop:
         if isinstance(reply, messages.Chunk):
             outcome = self._receiver.fill(reply, socket)
         elif (source := self.scheduler.source_of(reply.ticket)) is None:
-            pass  # the attempt has been withdrawn, or belongs to an earlier epoch
+            if messages.has_chunk(reply):
+                sockets.skip_rest(socket)  # The attempt was withdrawn, or is an earlier epoch's.
         elif isinstance(reply, messages.Result):
-            outcome = self._begin_batch(reply)
+            outcome = self._begin_batch(reply, socket)
         elif isinstance(reply, messages.Busy):
             cause = f", waiting for the server of {reply.store}" if reply.store else ""
             report = f", which is {reply.step}{cause}:\n{reply.stack}"
@@ -417,15 +419,22 @@ class MessageLoop:
             if isinstance(maker, int):
                 self._pinned.record(maker, outcome)
             self.scheduler.finish(reply.ticket, outcome, now)
-            self.dispatch()
+            if self.scheduler.bundle == 1:  # or else `step` does so, for all that it reads
+                self.dispatch()
 
-    def _begin_batch(self, result: messages.Result) -> IncomingBatch | None:
+    def _begin_batch(self, result: messages.Result, socket: sockets.Socket) -> IncomingBatch | None:
         """Start to receive a batch, unless it is too large to be held this far ahead."""
+        if bool(result.first) != bool(result.sizes):
+            raise ProtocolError("a batch's first chunk is out of place")
         incoming = self._receiver.begin(result)
         size, report = len(result.description) + sum(result.sizes), messages.read_report(result)
         self.bundles.record_batch(size, report.loading + report.collating)
         if size > BUNDLE_BYTES and self.scheduler.postpone_if_early(result.ticket):
             self.dispatch()
+        if result.first:
+            return self._receiver.fill(
+                messages.Chunk(result.ticket, 0, 0, result.first, False), socket
+            )
         return incoming
 
     def _timing(self, ticket: int, held: float, now: float) -> BatchTiming:

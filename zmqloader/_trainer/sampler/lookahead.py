@@ -21,6 +21,6 @@ def can_read_far_ahead(sampler: Any) -> bool:
     """
     if type(sampler) is RandomSampler:
         return sampler.generator is None or (
-            not sampler.replacement and sampler.num_samples <= len(sampler.data_source)  # type: ignore[arg-type]
+            not sampler.replacement and sampler.num_samples <= len(sampler.data_source)
         )
     return type(sampler) in _DECIDED_AT_THE_START

@@ -3,6 +3,7 @@
 Saved states count positions in this order, so it must never change.
 """
 
+import functools
 import hashlib
 from typing import Any, NamedTuple, TypeAlias
 
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 Numbers: TypeAlias = NDArray[np.int64]
 
 _ROUNDS = 8
+_LONGEST_TABULATED = 1 << 28  # Its tables take 1 MiB.
 _GOLDEN = 0x9E3779B97F4A7C15
 
 
@@ -124,6 +126,8 @@ def permute(positions: Numbers, lengths: Any, keys: Any) -> Numbers:
     This applies a Feistel network over the next power of four until the result is in range.
     `lengths` and `keys` are each one number, or one for each position.
     """
+    if isinstance(lengths, int) and isinstance(keys, int) and lengths <= _LONGEST_TABULATED:
+        return _permute_by_tables(positions, lengths, keys)
     values = positions.astype(np.uint64)
     lengths = np.broadcast_to(np.asarray(lengths, np.uint64), values.shape)
     keys = np.broadcast_to(np.asarray(keys, np.uint64), values.shape)
@@ -140,6 +144,28 @@ def permute(positions: Numbers, lengths: Any, keys: Any) -> Numbers:
         values[waiting] = left << half | right
         waiting = waiting[values[waiting] >= lengths[waiting]]
     return values.astype(np.int64)
+
+
+def _permute_by_tables(positions: Numbers, length: int, key: int) -> Numbers:
+    """Do what `permute` does for one length and key, several times as fast."""
+    half = max(2, ((length - 1).bit_length() + 1) // 2)
+    tables, values = _round_tables(half, key), positions.astype(np.int64)
+    waiting = np.arange(len(values))
+    while len(waiting):
+        left, right = values[waiting] >> half, values[waiting] & ((1 << half) - 1)
+        for table in tables:
+            left, right = right, left ^ table.take(right)
+        values[waiting] = moved = left << half | right
+        waiting = waiting[moved >= length]
+    return values
+
+
+@functools.lru_cache(maxsize=4)
+def _round_tables(half: int, key: int) -> list[Numbers]:
+    """Return what each round of the Feistel network makes of each value of `half` bits."""
+    rights, mask = np.arange(1 << half, dtype=np.uint64), np.uint64((1 << half) - 1)
+    salts = (np.uint64((key + number * _GOLDEN) % 2**64) for number in range(_ROUNDS))
+    return [(scramble(rights + salt) & mask).astype(np.int64) for salt in salts]
 
 
 def scramble(values: NDArray[Any]) -> NDArray[Any]:
