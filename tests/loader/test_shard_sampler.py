@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader, DistributedSampler
 
 from zmqloader import ShardSampler, ZmqLoader, ZmqLoaderError
+from zmqloader._trainer.sampler.order import permute
 
 lengths = st.integers(0, 8) | st.integers(0, 200)
 worlds = st.integers(1, 9)
@@ -199,3 +200,11 @@ def test_forgetting_set_epoch_warns_once(workers):
     assert not warnings_of(DistributedSampler(range(20), 2, 0), True)
     assert not warnings_of(DistributedSampler(range(20), 2, 0, shuffle=False), False)
     assert not warnings_of(ShardSampler(range(20)), False)
+
+
+@pytest.mark.parametrize("length", [1, 2, 16, 17, 4097, 10**7, 2**28])
+@pytest.mark.parametrize("key", [0, 2**64 - 1])
+def test_the_tables_give_the_order_that_the_arithmetic_does(length, key):
+    positions = np.arange(max(0, length - 500), length)
+    expected = permute(positions, np.full(len(positions), length), np.uint64(key))
+    assert np.array_equal(permute(positions, length, key), expected)
