@@ -83,7 +83,7 @@ class Homes(Generic[Source]):
         self._loop_waited += seconds
 
     def record_batch(self, seconds: float, store_seconds: float) -> None:
-        """Count the time that a worker took for a batch, and the part spent waiting for a server."""
+        """Count the time that a worker took for a batch, and the part spent on a server."""
         self._worked += seconds
         self._store_waited += store_seconds
 
