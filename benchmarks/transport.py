@@ -1,14 +1,19 @@
 """ZmqLoader against DataLoader on a dataset that costs nothing, so only transport counts."""
 
 import argparse
+import os
+import selectors
+import socket
 import statistics
 import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
+import torch
 from common import CASES, WORKERS, loopback_pool, touch
 from section import (
     listed,
@@ -23,12 +28,14 @@ from torch.utils.data import DataLoader
 
 from zmqloader import ZmqLoader
 
-TARGETS = {"8KB": 3.0, "0.4MB": 2.5, "10MB": 1.5, "38MB": 1.5, "157MB": 1.3}
+TARGETS = {"8KB": 6.0, "0.4MB": 4.0, "10MB": 2.0, "38MB": 1.5, "157MB": 1.5}
 # Long enough for every loader to keep up, so that what is left is the cost of the handover.
 STEP_SECONDS = {"8KB": 0.01, "0.4MB": 0.01, "10MB": 0.05, "38MB": 0.1, "157MB": 0.3}
 WARM_UP_BATCHES = 10
 STARTS_PER_RUN = 3
 LOADERS = ("DataLoader", "local", "pool")
+BARE = "bare sockets"
+BARE_BUFFER = 1 << 20  # as zmqloader asks for
 
 RATE = "Batches per second"
 CPU = "Trainer CPU per batch, ms"
@@ -70,6 +77,43 @@ def measure_stream(make_loader: MakeLoader, seconds: float, step: float) -> dict
     return {RATE: count / elapsed, CPU: 1000 * cpu / count, WAIT: 1000 * wait}
 
 
+def measure_bare(size: int, seconds: float) -> float:
+    """Return the batches per second that plain socket pairs carry, one from each worker."""
+    with ExitStack() as stack:
+        selector = stack.enter_context(selectors.DefaultSelector())
+        for _ in range(WORKERS):
+            ours, theirs = socket.socketpair()
+            theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, BARE_BUFFER)
+            if (pid := os.fork()) == 0:
+                with suppress(BaseException):
+                    ours.close()
+                    ready_made = b"\1" * size
+                    while True:
+                        theirs.sendall(ready_made)
+                os._exit(0)
+            theirs.close()
+            stack.callback(os.waitpid, pid, 0)
+            stack.enter_context(ours)
+            selector.register(ours, selectors.EVENT_READ, torch.empty(size, dtype=torch.uint8))
+        filled = dict.fromkeys(selector.get_map(), 0)
+
+        def receive_batch() -> None:
+            while True:
+                for key, _ in selector.select():
+                    filled[key.fd] += key.fileobj.recv_into(key.data.numpy()[filled[key.fd] :])
+                    if filled[key.fd] == size:
+                        filled[key.fd] = 0
+                        return touch([key.data])
+
+        for _ in range(WARM_UP_BATCHES):
+            receive_batch()
+        count, started = -sum(filled.values()) / size, time.perf_counter()
+        while (elapsed := time.perf_counter() - started) < seconds:
+            receive_batch()
+            count += 1
+        return (count + sum(filled.values()) / size) / elapsed
+
+
 def measure_case(
     name: str, pool: dict[str, Any], runs: int, seconds: float
 ) -> dict[Any, list[float]]:
@@ -90,6 +134,7 @@ def measure_case(
                 makers[loader], seconds, STEP_SECONDS[name]
             ).items():
                 results[metric, loader].append(value)
+        results[RATE, BARE].append(measure_bare(CASES[name].batch_bytes, seconds / 4))
         for loader in order * STARTS_PER_RUN:
             results[FIRST, loader].append(time_first_batch(makers[loader]))
             time.sleep(0.3)  # for the pool to finish the batches that were abandoned
@@ -116,7 +161,12 @@ def print_method(options: argparse.Namespace) -> None:
 def captions(options: argparse.Namespace) -> dict[str, str]:
     steps = listed(f"{1000 * STEP_SECONDS[name]:g}" for name in options.sizes)
     return {
-        RATE: "The loop takes batches as fast as it can.",
+        RATE: f"""
+            The loop takes batches as fast as it can. "{BARE}" is no loader, but the limit for any
+            that uses sockets: {WORKERS} processes each write the same bytes again and again to a
+            Unix socket pair, and the loop reads them straight into a tensor. Nothing is asked for,
+            collated or described. Its runs take {options.seconds / 4:g} s.
+        """,
         CPU: """
             All of the trainer's threads count, and so does reading the memory pages. zmqloader
             copies a batch out of a socket, whereas `DataLoader` maps it from shared memory.
@@ -152,16 +202,18 @@ def main() -> int:
 
     print_method(options)
     for metric, caption in captions(options).items():
+        columns = [*LOADERS, BARE] if metric == RATE else LOADERS
         rows = [
             [
                 name,
-                *(median_and_range(results[name][metric, loader]) for loader in LOADERS),
-                *(f"{ratio(name, metric, loader):.2f}" for loader in LOADERS[1:]),
+                *(median_and_range(results[name][metric, loader]) for loader in columns),
+                *(f"{ratio(name, metric, loader):.2f}" for loader in columns[1:]),
             ]
             for name in results
         ]
         print(f"\n### {metric}")
-        print_table(caption, ["batch", *LOADERS, "local ÷ DataLoader", "pool ÷ DataLoader"], rows)
+        ratios = (f"{loader} ÷ DataLoader" for loader in columns[1:])
+        print_table(caption, ["batch", *columns, *ratios], rows)
 
     print("\n### Transport targets")
     gains = listed(f"{TARGETS[name]:g}" for name in results)
