@@ -69,10 +69,13 @@ class Connection:
     `events` is. Pass any ConnectionLost or ProtocolError from those two or from `tick` to `drop`.
     """
 
-    def __init__(self, context: sockets.Context, target: Target, must_encrypt: bool) -> None:
+    def __init__(
+        self, context: sockets.Context, target: Target, must_encrypt: bool, io_thread: int = 0
+    ) -> None:
         if must_encrypt:
             require_curve()
         self.target = target
+        self.io_thread = io_thread  # which of the context's I/O threads serves the connection
         self.has_joined = False  # whether any handshake has ever succeeded
         self.trouble: str | None = None  # why the last connection ended, until another is made
         self.refused = False  # whether `trouble` is a Refusal
@@ -168,6 +171,7 @@ class Connection:
         """Open a new socket, and start the handshake by sending Hello."""
         descriptors.require(_DESCRIPTORS, f"connect to {self}")
         self.socket = sockets.open_socket(self._context, zmq.DEALER)
+        self.socket.affinity = 1 << self.io_thread
         self.socket.ipv6 = addresses.is_ipv6(self.target.address)
         self.socket.maxmsgsize = sockets.LARGEST_REPLY
         self.socket.reconnect_ivl_max = _LONGEST_RECONNECT_MS

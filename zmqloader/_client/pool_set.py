@@ -5,13 +5,16 @@ serving.
 """
 
 import logging
+from collections import Counter
 from collections.abc import Callable
+
+import zmq
 
 from zmqloader._base.errors import PoolError
 from zmqloader._client.connection import ConnectionLost, ConnectionState
 from zmqloader._client.discovery import Discovery, PoolGroup, PoolSpec, Target, default_timeout
 from zmqloader._client.job_connection import JobConnection, JobOffer
-from zmqloader._wire import sockets
+from zmqloader._wire import addresses, sockets
 from zmqloader._wire.keys import Key
 from zmqloader._wire.messages import ProtocolError
 
@@ -20,6 +23,14 @@ logger = logging.getLogger("zmqloader")
 _MOST_EXPLAINED = 4  # the most pools that one message names
 _REFUSED_SECONDS = 3  # the wait for the other pools when one has refused and none has served
 _REMEDY = "Is `zmqloader serve` running there, with a --bind address that this machine can reach?"
+_THREADS_FOR_FOUND_POOLS = 4  # A folder, a host name or a group may stand for any number of pools.
+
+
+def count_io_threads(local_workers: int, pools: tuple[PoolSpec, ...]) -> int:
+    """Return how many I/O threads a loader needs: one for each pool and each two local workers."""
+    known = sum(isinstance(spec, str) and addresses.is_numeric(spec) for spec in pools)
+    for_pools = known if known == len(pools) else max(len(pools), _THREADS_FOR_FOUND_POOLS)
+    return for_pools + (local_workers + 1) // 2
 
 
 class PoolSet:
@@ -187,6 +198,10 @@ class PoolSet:
             connection.close()
 
     def _add(self, target: Target) -> None:
-        self.connections.append(connection := JobConnection(self._context, target, self._encrypt))
+        # libzmq counts a connection only later, and so would give one thread all that come at once.
+        loads = Counter(connection.io_thread for connection in self.connections)
+        thread = min(range(int(self._context.get(zmq.IO_THREADS))), key=loads.__getitem__)
+        connection = JobConnection(self._context, target, self._encrypt, thread)
+        self.connections.append(connection)
         if self._offer is not None:
             connection.open(self._offer)

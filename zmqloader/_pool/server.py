@@ -1,8 +1,9 @@
 """This module is a pool's server, which lets any number of trainers share its slots.
 
 The server listens on one TCP port, and one thread handles all its messages. It passes a new peer's
-messages to `Handshake`, and an admitted trainer's to `Trainers`. Every batch passes through this
-process, so the server also sets how much freed memory the process keeps.
+messages to `Handshake`, and an admitted trainer's to `Trainers`. That thread never touches a
+chunk's bytes, which libzmq's I/O threads read and write. Every batch passes through this process,
+so the server also sets how much freed memory the process keeps.
 """
 
 import ctypes
@@ -51,7 +52,7 @@ _KEEPALIVE_SECONDS = 60
 
 # These are the C library and the numbers of the malloc settings that _keep_freed_memory changes.
 _libc = ctypes.CDLL(None) if sys.platform == "linux" else None
-_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
 @dataclass(frozen=True)
@@ -120,17 +121,22 @@ class Server:
 
     def _open(self, resources: ExitStack) -> None:
         """Start the processes and open the ports, and have `resources` close them all."""
-        setup, context = self._setup, sockets.new_context()
-        resources.callback(context.destroy)
+        setup, contexts = self._setup, resources.enter_context(ExitStack())
         _allow_many_descriptors()
-        # This comes first, so that no process inherits a socket or the malloc settings.
+        # This comes first, so that no process inherits a socket, a thread or the malloc settings.
         runner: JobRunner = ForkedJobs() if FORKS_BY_DEFAULT and zmq.has("ipc") else SpawnedJobs()
         resources.callback(runner.close)
-        self._group = WorkerGroup(context, setup.workers, _TASKS_PER_WORKER, self._catalog.paths)
-        self._runner_handlers = runner.open(context, self._group.setup)
         _keep_freed_memory()
+        # Each side has I/O threads of its own, so that the many connections of workers do not crowd
+        # the few of trainers onto one thread.
+        inner = sockets.new_context(setup.workers)
+        contexts.callback(inner.destroy)
+        outer = sockets.new_context(setup.workers)
+        contexts.callback(outer.destroy)
+        self._group = WorkerGroup(inner, setup.workers, _TASKS_PER_WORKER, self._catalog.paths)
+        self._runner_handlers = runner.open(inner, self._group.setup)
         self._wakeup_reader, self._wakeup_writer = map(resources.enter_context, socket.socketpair())
-        self._socket = resources.enter_context(sockets.open_socket(context, zmq.ROUTER))
+        self._socket = resources.enter_context(sockets.open_socket(outer, zmq.ROUTER))
         self._socket.maxmsgsize = sockets.LARGEST_REQUEST
         # Keepalive probes find a dead host. The kernel of a suspended trainer still answers them.
         self._socket.tcp_keepalive = 1
@@ -257,8 +263,8 @@ def _keep_freed_memory() -> None:
     """
     if mallopt := getattr(_libc, "mallopt", None):
         mallopt(_M_TRIM_THRESHOLD, 1 << 30)
-        # This is the size of one heap in a thread's arena. With less, glibc unmaps empty heaps.
-        mallopt(_M_TOP_PAD, 64 << 20)
+        # Otherwise each I/O thread would keep as much as it has ever needed.
+        mallopt(_M_ARENA_MAX, 1)
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)
 
 

@@ -1,5 +1,7 @@
 """This module opens ZeroMQ sockets with the options that the protocol needs, and sends on them."""
 
+import socket as plain_socket
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -29,14 +31,30 @@ _BACKLOG = 16
 _LARGEST_COPIED = 512 << 10
 # The first zero-copy send starts that thread, which aborts the process without these descriptors.
 _ZERO_COPY_DESCRIPTORS = 10
+# libzmq aborts the process if it lacks these for a context, and for each of its I/O threads.
+_CONTEXT_DESCRIPTORS, _THREAD_DESCRIPTORS = 6, 3
+_MOST_IO_THREADS = 16
+# With the usual 208 KiB, both ends would be woken a dozen times for each chunk. Linux doubles this,
+# after limiting it to net.core.wmem_max. More would not stay in the CPU's cache.
+_UNIX_SEND_BUFFER = 1 << 20
 
 
-def new_context() -> Context:
-    """Return a ZeroMQ context, after making glibc reuse the memory of received chunks."""
+def new_context(io_threads: int = 1) -> Context:
+    """Return a ZeroMQ context whose threads have started.
+
+    An I/O thread does all the reading, writing and encrypting for its connections. A new connection
+    goes to the thread that has the fewest, unless its socket's `affinity` names one.
+    """
+    io_threads = max(1, min(io_threads, _MOST_IO_THREADS))
+    descriptors.require(
+        _CONTEXT_DESCRIPTORS + _THREAD_DESCRIPTORS * io_threads, "start ZeroMQ's threads"
+    )
     # libzmq mallocs every chunk. Once glibc has freed a block of almost 32 MiB, it keeps up to
     # twice that for reuse, instead of handing pages back and faulting them in for the next chunk.
     np.empty(31 << 20, np.uint8)
-    return zmq.Context()
+    context: Context = zmq.Context(io_threads)
+    context.socket(zmq.PAIR).close()  # The first socket starts the threads.
+    return context
 
 
 def open_socket(context: Context, kind: int, peers: int = 1) -> Socket:
@@ -51,6 +69,19 @@ def open_socket(context: Context, kind: int, peers: int = 1) -> Socket:
     if kind == zmq.ROUTER:
         socket.router_mandatory = True
     return socket
+
+
+def enlarge_send_buffer(received: zmq.Frame) -> None:
+    """Enlarge the kernel's buffer for the ipc connection on which a frame was received.
+
+    libzmq applies its own option for that only to TCP, whose buffers grow by themselves.
+    """
+    with suppress(OSError, zmq.ZMQError):  # The connection may have closed since.
+        descriptor = int(received.get(zmq.SRCFD))
+        with plain_socket.fromfd(
+            descriptor, plain_socket.AF_UNIX, plain_socket.SOCK_STREAM
+        ) as copy:
+            copy.setsockopt(plain_socket.SOL_SOCKET, plain_socket.SO_SNDBUF, _UNIX_SEND_BUFFER)
 
 
 def send_to(router: Socket, peer: bytes, envelope: bytes, chunk: Any = None) -> bool:

@@ -67,6 +67,7 @@ class Worker:
         self._socket.routing_id = name
         self._socket.rcvtimeo = _IDLE_INTERVAL_MS
         self._socket.connect(setup.address)
+        self._has_small_buffer = setup.address.startswith("ipc://")
         self._session = Session(setup.secret, name, "connect")
         self._maker = BatchMaker(worker_id, job, in_pool=setup.stores is not None)
         self._watchdog = Watchdog(self._maker.progress, self._send, self._send_output)
@@ -84,7 +85,7 @@ class Worker:
         self._watchdog.start()
         while True:
             try:
-                message = self._session.verify(self._socket.recv())
+                message = self._session.verify(self._receive())
             except zmq.Again:
                 self._maker.buffers.trim()
                 self._send_output()
@@ -101,6 +102,14 @@ class Worker:
                 self._maker.begin(message.workers, setup)
             elif isinstance(message, Load):
                 self._load(message.job, self._socket.recv())
+
+    def _receive(self) -> bytes:
+        if not self._has_small_buffer:
+            return self._socket.recv()
+        frame = self._socket.recv(copy=False)
+        sockets.enlarge_send_buffer(frame)
+        self._has_small_buffer = False
+        return frame.bytes
 
     def _load(self, digest: bytes, joined: bytes) -> None:
         if hashlib.sha256(joined).digest() != digest:

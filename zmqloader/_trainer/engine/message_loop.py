@@ -12,7 +12,7 @@ from zmqloader._base.clock import AwakeClock
 from zmqloader._base.errors import PoolError
 from zmqloader._client.connection import ConnectionLost, ConnectionState
 from zmqloader._client.job_connection import JobConnection, JobOffer
-from zmqloader._client.pool_set import PoolSet
+from zmqloader._client.pool_set import PoolSet, count_io_threads
 from zmqloader._fetch.job import Job
 from zmqloader._schedule.bundles import BUNDLE_BYTES, BundleSize
 from zmqloader._schedule.scheduler import MAX_CRASHES, PendingBatch, Scheduler
@@ -64,7 +64,9 @@ class MessageLoop:
         self._last_crash = ""  # as logged
         self._settings = settings
         self._receiver = Receiver(memory)
-        self._context = sockets.new_context()
+        self._context = sockets.new_context(
+            count_io_threads(settings.local_workers, settings.pools)
+        )
         self.pools = PoolSet(
             self._context,
             settings.pools,
