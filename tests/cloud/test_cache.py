@@ -30,27 +30,35 @@ def content(number):
 
 
 def limit_for(count):
-    return blocks.FOLDER_COST + count * (BLOCK_SIZE + 256)
+    """Up to 63 blocks, each has a segment of its own."""
+    return blocks.FOLDER_COST + count * (BLOCK_SIZE + 8704)
 
 
 def put(cache, numbers, limit, unread=False):
     for number in numbers:
         block = Block(IDENTITY, number)
         cache.put({block: memoryview(content(number))}, limit, [block] if unread else [])
-        stamp = os.stat(path_of(cache, number)).st_mtime_ns + number  # The clock has coarse ticks.
-        os.utime(path_of(cache, number), ns=(stamp, stamp))
+        if not unread:
+            set_time(cache, number, time.time_ns())  # The files' own clock has coarse ticks.
 
 
-def path_of(cache, number):
-    return Block(IDENTITY, number).path(cache.folder)
+def set_time(cache, number, stamp):
+    os.utime(Block(IDENTITY, number).link(cache.folder), ns=(stamp, stamp), follow_symlinks=False)
 
 
 def held(folder):
-    return {int(path.name.split("-")[1]): path for path in folder.glob("*/*-*")}
+    """Return the place of each block that can be read, and check its bytes."""
+    found = {}
+    for link in folder.glob("links/*"):
+        number, place = int(link.name.split("-")[1]), blocks.place_of(str(folder), str(link))
+        if place and os.path.exists(place[0]) and (data := blocks.read_at(place, 0, BLOCK_SIZE)):
+            assert data == content(number)
+            found[number] = place
+    return found
 
 
 def disk_usage(folder):
-    return sum(path.stat().st_blocks * 512 for path in [folder, *folder.rglob("*")])
+    return sum(path.lstat().st_blocks * 512 for path in [folder, *folder.rglob("*")])
 
 
 class Origin:
@@ -75,9 +83,10 @@ class Origin:
 
     def read(self, number):
         """Read as a client does, who asks only for what is missing."""
-        path = Block(IDENTITY, number).path(self.found.cache_folder)
-        blocks.mark_read(path)
-        data = blocks.read_block(path, 8, 4)
+        folder = self.found.cache_folder
+        link = Block(IDENTITY, number).link(folder)
+        if data := blocks.read_at(blocks.place_of(folder, link), 8, 4):
+            blocks.mark_read(link)
         data = data or self.downloads.read(self.found, number, 8, 4, number, "reader")
         assert data == content(number)[:4]
 
@@ -89,7 +98,7 @@ def test_the_block_that_was_read_longest_ago_goes_first_and_unread_ones_go_last(
     cache, limit = Cache(str(tmp_path)), limit_for(12)
     put(cache, range(4), limit, unread=True)
     put(cache, range(4, 12), limit)
-    os.utime(path_of(cache, 9), (1, 1))
+    set_time(cache, 9, 1)
     put(cache, [12], limit)
     assert held(tmp_path).keys() == {*range(13)} - {9}
     put(cache, range(13, 40), limit)
@@ -104,24 +113,26 @@ def test_unread_blocks_that_a_dead_job_has_left_do_not_push_out_those_in_use(tmp
     assert held(tmp_path).keys() >= {*range(100, 104)}
 
 
-def test_a_large_cache_is_listed_a_shard_at_a_time(tmp_path, monkeypatch):
-    monkeypatch.setattr("zmqloader._store.remote.cache._ENOUGH_TO_CHOOSE_FROM", 8)
-    cache, limit = Cache(str(tmp_path)), limit_for(64)
+def test_a_larger_cache_has_few_files_and_frees_them_although_they_are_open(tmp_path):
+    cache, limit = Cache(str(tmp_path)), limit_for(128)
     put(cache, range(16), limit, unread=True)
-    put(cache, range(16, 300), limit)
-    assert len(held(tmp_path)) == 64
-    assert held(tmp_path).keys() >= {*range(16), *range(284, 300)}
+    put(cache, range(16, 100), limit)
+    cache.mark_unread(Block(IDENTITY, 17))  # One block does not keep its whole segment.
+    with open(held(tmp_path)[17][0], "rb") as evicted:
+        put(cache, range(100, 300), limit)
+        assert evicted.read() == b""
+    assert held(tmp_path).keys() >= {*range(16), *range(200, 300)}
+    assert len(list(tmp_path.glob("links/*"))) == len(held(tmp_path))
+    assert len(blocks.list_segments(str(tmp_path))) <= 33 and disk_usage(tmp_path) <= limit
 
 
-@pytest.mark.parametrize("loss", ["blocks", "usage", "everything"])
-def test_files_may_be_deleted_at_any_time(tmp_path, loss):
+@pytest.mark.parametrize("lost", ["", "links", "segments", "segments/*.list", "segments/*[0-9]"])
+def test_files_may_be_deleted_at_any_time(tmp_path, lost):
     folder = tmp_path / "cache"
     cache, limit = Cache(str(folder)), limit_for(8)
     put(cache, range(8), limit)
-    if loss == "everything":
-        shutil.rmtree(folder)
-    for path in {"blocks": held(folder).values(), "usage": [folder / "usage"]}.get(loss, []):
-        path.unlink()
+    for path in list(tmp_path.glob(f"cache/{lost}".rstrip("/"))):
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
     put(cache, range(8, 16), limit)
     assert held(folder).keys() == {*range(8, 16)}
 
@@ -174,8 +185,7 @@ def test_writers_that_are_stopped_and_killed_at_random_keep_the_limit(tmp_path):
                     writer.send_signal(signal.SIGSTOP)
                     os.waitpid(writer.pid, os.WUNTRACED)
                 assert disk_usage(folder) <= limit
-                for number, path in held(folder).items():
-                    assert content(number).startswith(path.read_bytes())
+                assert len(held(folder)) == len(list(folder.glob("links/*")))
         finally:
             for writer in writers:
                 writer.kill()
@@ -184,12 +194,12 @@ def test_writers_that_are_stopped_and_killed_at_random_keep_the_limit(tmp_path):
     assert len(held(folder)) == 10
 
 
-def test_a_block_that_a_killed_writer_began_is_fetched_again(tmp_path):
+def test_a_block_that_a_power_cut_has_left_short_is_fetched_again(tmp_path):
     origin = Origin(tmp_path, limit_for(8))
     origin.read(0)
-    os.truncate(held(tmp_path)[0], 10)
+    os.truncate(held(tmp_path)[0][0], 10)
     origin.read(0)
-    assert held(tmp_path)[0].read_bytes() == content(0)
+    assert held(tmp_path).keys() == {0} and origin.fetched() == [0, 0]
 
 
 def test_neighbours_are_fetched_together_and_urgent_blocks_first(tmp_path):

@@ -46,7 +46,7 @@ def test_a_pool_serves_a_url_with_its_own_cache_and_answers_while_the_server_sta
     url = s3.upload(tmp_path / "a", "a.lmdb")
     pool = s3.start_pool("--store", url, env={"ZMQLOADER_CACHE_DIR": str(tmp_path / "pool")})
     assert s3.call(train, pool.address) == [*range(601)]
-    assert len(list(tmp_path.glob("pool/*/*/*-*"))) > 4
+    assert len(list(tmp_path.glob("pool/*/links/*"))) > 4
     s3.proxy.set(stall=1, in_a_row=None)
     status = json.loads(s3.cli("status", "--json", pool.address).stdout)
     assert re.search(rf"'path': '{url}'.*'samples': 601", str(status))

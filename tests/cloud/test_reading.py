@@ -130,9 +130,9 @@ def test_a_reader_keeps_its_samples_while_the_store_grows(s3, store):
 
 def test_damaged_blocks_are_fetched_again(s3, store, tmp_path):
     def damage_and_read(url, folder):
-        cache = CacheSettings(str(folder))
+        cache = CacheSettings(str(folder), 15_000_000)
         numbers_in(open_store(url, cache))
-        files = sorted(folder.glob("*/*/*-*"))
+        files = sorted(folder.glob("*/segments/*[0-9]"))
         for number, file in enumerate(files[::3]):
             data = file.read_bytes()
             file.write_bytes([bytes(len(data)), data[:1000], files[1].read_bytes()][number % 3])
@@ -207,16 +207,16 @@ def test_threads_read_on_while_the_transfer_process_is_killed_again_and_again(s3
     s3.proxy.set(latency=0.03)
     kills, numbers = s3.call(read, s3.upload(store, "a.lmdb"), tmp_path)
     assert kills >= 3 and numbers == EVERY
-    assert sum(path.stat().st_size for path in tmp_path.rglob("*")) <= 3_000_000
+    assert sum(path.lstat().st_size for path in tmp_path.rglob("*")) <= 3_000_000
 
 
 def test_many_parts_with_few_descriptors_and_samples_larger_than_the_cache(s3, tmp_path):
     def read(url):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (32, 32))
-        opened, before = open_store(url, CacheSettings(limit=10**6)), os.listdir("/proc/self/fd")
+        resource.setrlimit(resource.RLIMIT_NOFILE, (40, 40))
+        opened = open_store(url, CacheSettings(limit=10**6))
         opened.prefetch_range(0, 41)
         numbers = numbers_in(opened)
-        assert os.listdir("/proc/self/fd") == before
+        assert len(os.listdir("/proc/self/fd")) < 32
         return numbers
 
     paths = [str(tmp_path / str(number)) for number in range(41)]

@@ -1,24 +1,31 @@
 """Defines the files of the cache, and reads them, which needs no lock.
 
-Each block of an object is one file, named after the object's identity and the block's number. So a
-file can only ever hold one thing. It is written from its start, so whatever a killed writer leaves
-is a correct beginning. The store's checksums find any other damage.
+The blocks of all objects are appended to segments, in the order in which they arrive. So the blocks
+that are in use lie in a few files, which a reader keeps open. A segment is deleted as a whole, and
+its name is never used again. So a place in it can only ever hold one thing.
 
-A file's modification time is its place in the order of eviction. It is the time of the last read,
-or lies in the future if the block was fetched ahead and has not been read since.
+Each block has a symbolic link, which is named after its object's identity and its number, and is
+made once its bytes are written. The link's text is the block's place. Its modification time is when
+the block was last read, or lies in the future if it was fetched ahead and has not been read since.
 """
 
+import functools
 import hashlib
 import os
-import struct
-from typing import Any, NamedTuple
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
 
 BLOCK_SIZE = 256 << 10
 FOLDER_NAME = "blocks-1"
-SHARDS = 16  # The blocks are spread over this many folders, which can be listed one at a time.
-FOLDER_COST = (SHARDS + 5) * 4096  # what the cache takes on a disk when it has no blocks
-USAGE_FILE = "usage"
-USAGE = struct.Struct(f"<{SHARDS}q")  # for each shard, at least the bytes that it takes
+FOLDER_COST = 4 * 4096  # what the cache takes on a disk when it has no blocks
+LINKS, SEGMENTS = "links", "segments"
+LIST_SUFFIX = ".list"  # Beside each segment, this file names the links that were made to it.
+_SEGMENT = re.compile(r"[0-9a-f]{16}-(\d+)")  # The number is the most that it may take on a disk.
+_MOST_OPEN_SEGMENTS = 24
+
+Place = tuple[str, int]  # a segment's path, and an offset in it
 
 
 class Block(NamedTuple):
@@ -27,12 +34,8 @@ class Block(NamedTuple):
     identity: str
     number: int
 
-    @property
-    def shard(self) -> int:
-        return (int(self.identity[0], 16) + self.number) % SHARDS
-
-    def path(self, folder: str) -> str:
-        return f"{folder}/{self.shard}/{self.identity}-{self.number}"
+    def link(self, folder: str) -> str:
+        return f"{folder}/{LINKS}/{self.identity}-{self.number}"
 
 
 def identity_of(*facts: object) -> str:
@@ -45,41 +48,56 @@ def numbers_of(offset: int, end: int) -> range:
     return range(offset // BLOCK_SIZE, (end - 1) // BLOCK_SIZE + 1) if offset < end else range(0)
 
 
-def read_block(path: str, offset: int, size: int) -> bytes | None:
-    """Return some bytes of a block, or None if the cache lacks them."""
+def place_of(folder: str, link: str) -> Place | None:
+    """Return where a block was put, or None if the cache lacks it."""
     try:
-        file = os.open(path, os.O_RDONLY)
-        try:
-            data = os.pread(file, size, offset)
-        finally:
-            os.close(file)
+        segment, offset = os.readlink(link).split("@")
+        return f"{folder}/{SEGMENTS}/{segment}", int(offset)
+    except (OSError, ValueError):
+        return None
+
+
+def mark_read(link: str) -> None:
+    """Note that a block is in use now."""
+    with suppress(OSError):
+        os.utime(link, follow_symlinks=False)
+
+
+class OpenFile:
+    """A file that stays open until no thread uses it any more."""
+
+    descriptor = -1
+
+    def __init__(self, path: str) -> None:
+        self.descriptor = os.open(path, os.O_RDONLY)
+
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        if self.descriptor >= 0:
+            close(self.descriptor)
+
+
+open_segment = functools.lru_cache(_MOST_OPEN_SEGMENTS)(OpenFile)
+
+
+def read_at(
+    place: Place | None, offset: int, size: int, opener: Callable[[str], OpenFile] = open_segment
+) -> bytes | None:
+    """Return some bytes of a block, or None if it has been evicted."""
+    if place is None:
+        return None
+    try:
+        file = opener(place[0])
+        data = os.pread(file.descriptor, size, place[1] + offset)
     except OSError:
         return None
     return data if len(data) == size else None
 
 
-def read_block_into(path: str, offset: int, row: Any) -> int:
-    """Fill a buffer from a block, as far as the cache has the bytes. Return how far that is."""
+def list_segments(folder: str) -> dict[str, int]:
+    """Return the path of each segment, with the most that it may take on the disk."""
     try:
-        file = os.open(path, os.O_RDONLY)
-        try:
-            return os.preadv(file, [row], offset)
-        finally:
-            os.close(file)
+        names = os.listdir(f"{folder}/{SEGMENTS}")
     except OSError:
-        return 0
-
-
-def mark_read(path: str) -> bool:
-    """Note that a block is in use now. Return False if that fails, as it does if it is missing."""
-    try:
-        os.utime(path)
-    except OSError:
-        return False
-    return True
-
-
-def read_usage(folder: str) -> list[int] | None:
-    """Return the bytes that each shard takes, or None if that is not known."""
-    data = read_block(f"{folder}/{USAGE_FILE}", 0, USAGE.size)
-    return None if data is None else list(USAGE.unpack(data))
+        return {}
+    matches = filter(None, map(_SEGMENT.match, names))
+    return {f"{folder}/{SEGMENTS}/{match[0]}": int(match[1]) for match in matches}

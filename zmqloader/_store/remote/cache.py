@@ -1,26 +1,33 @@
-"""Adds blocks to the cache, and evicts others to stay within its limit.
+"""Adds blocks to the cache, and evicts segments to stay within its limit.
 
-Any number of processes may do so. One at a time holds the lock, and it counts a block in the usage
-file before it writes it. So a kill can only make the count too high. A shard is counted anew
-whenever it is listed to find what to evict.
+Any number of processes may do so, one at a time, and each appends only to its own segment. A
+segment counts with its full size from the moment that it exists, so there is no count to lose in a
+kill. Its list is made first and deleted last, so whatever a kill leaves is evicted in time.
 """
 
 import errno
 import fcntl
 import itertools
 import os
+import re
+import secrets
 import threading
 import time
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Collection, Container, Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 from zmqloader._base.errors import StoreUnavailable
 from zmqloader._store.remote import blocks
-from zmqloader._store.remote.blocks import SHARDS, Block
+from zmqloader._store.remote.blocks import BLOCK_SIZE, LINKS, LIST_SUFFIX, SEGMENTS, Block
 from zmqloader._store.remote.settings import FOLDER_VARIABLE, LIMIT_VARIABLE, patience
 
 _LEAD = 600 * 10**9  # A block that was fetched ahead goes last for this many nanoseconds.
-_ENOUGH_TO_CHOOSE_FROM = 4096
+_BLOCK_COST = 256  # the bytes that a block takes in a list, and in the folder of links
+_SEGMENT_COST = 2 * 4096 + 256  # for its two files, whose sizes are rounded up
+_FEWEST_SEGMENTS = 32  # in a full cache
+_FIRST_BLOCKS, _MOST_BLOCKS = 16, 2048  # in a segment. A short job should reserve little.
+_BLOCKS_SAMPLED = 15
+_TRIES = 5
 _LOCK_FILE = "lock"
 
 
@@ -35,24 +42,35 @@ class Cache:
         self.folder = folder
         self._writing, self._opening = threading.Lock(), threading.Lock()
         self._lock_file: int | None = None
-        self._victims: list[tuple[int, int, str]] = []  # time, shard and path, the next one last
-        self._shards = itertools.cycle(range(SHARDS))
+        self._victims: list[tuple[int, str]] = []  # each rank and segment, the next one last
+        self._segment, self._end, self._room = "", 0, 0
+        self._next_blocks = _FIRST_BLOCKS
 
     def holds(self, block: Block, size: int) -> bool:
+        place = blocks.place_of(self.folder, block.link(self.folder))
         try:
-            return os.stat(block.path(self.folder)).st_size == size
+            return place is not None and os.stat(place[0]).st_size >= place[1] + size
         except OSError:
             return False
+
+    def read(self, block: Block, offset: int, size: int) -> bytes | None:
+        place = blocks.place_of(self.folder, block.link(self.folder))
+        return blocks.read_at(place, offset, size, blocks.OpenFile)
+
+    def drop(self, block: Block) -> None:
+        with suppress(OSError):
+            os.unlink(block.link(self.folder))
+
+    def mark_read(self, block: Block) -> None:
+        blocks.mark_read(block.link(self.folder))
 
     def mark_unread(self, block: Block) -> None:
+        stamp = time.time_ns() + _LEAD
         with suppress(OSError):
-            os.utime(block.path(self.folder), ns=(time.time_ns() + _LEAD,) * 2)
+            os.utime(block.link(self.folder), ns=(stamp, stamp), follow_symlinks=False)
 
     def is_unread(self, block: Block) -> bool:
-        try:
-            return os.stat(block.path(self.folder)).st_mtime_ns > time.time_ns()
-        except OSError:
-            return False
+        return _stamp_of(block.link(self.folder)) > time.time_ns()
 
     def claim(self, block: Block) -> bool:
         """Tell other processes that this one fetches a block. Return False if another one does."""
@@ -66,59 +84,89 @@ class Cache:
     def put(
         self, new: Mapping[Block, memoryview], limit: int, unread: Container[Block] = ()
     ) -> None:
-        """Add some blocks, which must fit within the limit together."""
+        """Add some blocks."""
         with self._writing, self._explained(), self._locked():
-            usage = blocks.read_usage(self.folder)
-            if usage is None or min(usage) < 0:
-                usage = [sum(cost for *_, cost in self._list(shard)) for shard in range(SHARDS)]
-            room = limit - blocks.FOLDER_COST - sum(_cost(len(data)) for data in new.values())
-            while sum(usage) > max(room, 0):
-                self._evict(usage)
             for block, data in new.items():
-                usage[block.shard] += _cost(len(data))
-            _write(f"{self.folder}/{blocks.USAGE_FILE}", memoryview(blocks.USAGE.pack(*usage)))
-            for block, data in new.items():
-                _write(block.path(self.folder), data)
+                for tries_left in reversed(range(_TRIES)):
+                    try:
+                        self._append(block, data, limit)
+                        break
+                    except FileNotFoundError:  # Someone is deleting the cache.
+                        self._room = 0
+                        if not tries_left:
+                            raise
                 if block in unread:
                     self.mark_unread(block)
 
-    def _evict(self, usage: list[int]) -> None:
-        """Remove the next victim unless it has been used since it was chosen, or choose more."""
-        if not self._victims:
-            self._choose_victims(usage)
-            return
-        stamp, shard, path = self._victims.pop()
-        try:
-            status = os.stat(path)
-            if status.st_mtime_ns == stamp:
-                os.unlink(path)
-                usage[shard] = max(0, usage[shard] - _cost(status.st_size))
-        except FileNotFoundError:
-            pass
+    def _append(self, block: Block, data: memoryview, limit: int) -> None:
+        cost = len(data) + _BLOCK_COST
+        if cost > self._room or not os.path.exists(self._segment):
+            self._start_segment(limit)
+        link, offset = block.link(self.folder), self._end
+        self._room, self._end = self._room - cost, offset + len(data)
+        _write(self._segment + LIST_SUFFIX, f"{os.path.basename(link)}\n".encode(), os.O_APPEND)
+        _write(self._segment, data, offset=offset)
+        self.drop(block)
+        os.symlink(f"{os.path.basename(self._segment)}@{offset}", link)
 
-    def _choose_victims(self, usage: list[int]) -> None:
-        """List some shards, or all of a small cache, and choose the quarter that goes first."""
-        found: list[tuple[int, int, str]] = []
-        for shard in itertools.islice(self._shards, SHARDS):
-            listed = list(self._list(shard))
-            usage[shard] = sum(cost for *_, cost in listed)
-            found += [(stamp, shard, path) for stamp, path, _ in listed]
-            if len(found) >= _ENOUGH_TO_CHOOSE_FROM:
-                break
-        found.sort()
-        now, chosen = time.time_ns(), found[: -(-len(found) // 4)]
+    def _start_segment(self, limit: int) -> None:
+        count = max(1, min(self._next_blocks, limit // _FEWEST_SEGMENTS // BLOCK_SIZE))
+        self._next_blocks = min(4 * self._next_blocks, _MOST_BLOCKS)
+        room = count * (BLOCK_SIZE + _BLOCK_COST)
+        segments = blocks.list_segments(self.folder)
+        excess = blocks.FOLDER_COST + sum(segments.values()) + room + _SEGMENT_COST - limit
+        while excess > 0 and segments:
+            victim = self._next_victim(segments)
+            self._evict(victim)
+            excess -= segments.pop(victim)
+        for folder in self.folder, f"{self.folder}/{LINKS}", f"{self.folder}/{SEGMENTS}":
+            os.makedirs(folder, 0o700, exist_ok=True)
+        self._segment = f"{self.folder}/{SEGMENTS}/{secrets.token_hex(8)}-{room + _SEGMENT_COST}"
+        self._end, self._room = 0, room
+
+    def _next_victim(self, segments: Collection[str]) -> str:
+        """Return the segment to evict. A quarter of them are chosen at a time."""
+        while self._victims:
+            rank, segment = self._victims.pop()
+            if segment in segments and self._rank(segment) == rank:
+                return segment
+        ranked = sorted((self._rank(segment), segment) for segment in segments)
+        now, chosen = time.time_ns(), ranked[: -(-len(ranked) // 4)]
         # If even these include unread blocks, most of those were left by readers that have gone.
         # They must not push out the few blocks that are in use.
         unread = [entry for entry in chosen if entry[0] > now]
         self._victims = (unread or chosen)[::-1]
+        return self._victims.pop()[1]
 
-    def _list(self, shard: int) -> Iterator[tuple[int, str, int]]:
-        """Yield the modification time, path and cost of each block in a shard."""
-        with suppress(FileNotFoundError), os.scandir(f"{self.folder}/{shard}") as entries:
-            for entry in entries:
+    def _rank(self, segment: str) -> int:
+        """Return the median of its blocks' times. The segment with the earliest goes first."""
+        links = self._links_to(segment)
+        sample = links[:: len(links) // _BLOCKS_SAMPLED + 1]
+        stamps = sorted(_stamp_of(link) * self._leads_to(link, segment) for link in sample)
+        return stamps[len(stamps) // 2] if stamps else 0
+
+    def _evict(self, segment: str) -> None:
+        for link in self._links_to(segment):
+            if self._leads_to(link, segment):
                 with suppress(FileNotFoundError):
-                    status = entry.stat(follow_symlinks=False)
-                    yield status.st_mtime_ns, entry.path, _cost(status.st_size)
+                    os.unlink(link)
+        with suppress(FileNotFoundError):
+            os.truncate(segment, 0)  # This frees its space although readers have it open.
+            os.unlink(segment)
+        with suppress(FileNotFoundError):
+            os.unlink(segment + LIST_SUFFIX)
+
+    def _links_to(self, segment: str) -> list[str]:
+        try:
+            with open(segment + LIST_SUFFIX, encoding="latin-1") as file:
+                names = re.findall(r"[0-9a-f]{32}-\d+", file.read())
+        except FileNotFoundError:
+            return []
+        return [f"{self.folder}/{LINKS}/{name}" for name in names]
+
+    def _leads_to(self, link: str, segment: str) -> bool:
+        place = blocks.place_of(self.folder, link)
+        return place is not None and place[0] == segment
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
@@ -170,22 +218,21 @@ class Cache:
             ) from None
 
 
-def _cost(size: int) -> int:
-    """Return what a file takes on a disk, with its entry in the folder."""
-    return -(-size // 4096) * 4096 + 256
+def _stamp_of(link: str) -> int:
+    try:
+        return os.lstat(link).st_mtime_ns
+    except OSError:
+        return 0
 
 
 def _byte_of(block: Block) -> int:
     return 1 + int(block.identity[:15], 16) + block.number
 
 
-def _write(path: str, data: memoryview) -> None:
+def _write(path: str, data: bytes | memoryview, flags: int = 0, offset: int = 0) -> None:
+    file = os.open(path, os.O_WRONLY | flags | (0 if offset else os.O_CREAT), 0o666)
     try:
-        file = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
-    except FileNotFoundError:
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        file = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
-    try:
+        os.lseek(file, offset, os.SEEK_SET)
         while data:
             data = data[os.write(file, data) :]
     finally:

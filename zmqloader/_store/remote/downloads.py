@@ -14,7 +14,6 @@ from dataclasses import dataclass, field
 from itertools import groupby
 
 from zmqloader._base.errors import StoreUnavailable
-from zmqloader._store.remote import blocks
 from zmqloader._store.remote.blocks import BLOCK_SIZE, Block
 from zmqloader._store.remote.cache import Cache
 from zmqloader._store.remote.link import RemoteObject
@@ -73,23 +72,26 @@ class Downloads:
     ) -> bytes:
         """Return some bytes of a block. The blocks up to `last` will be read next."""
         block = Block(found.identity, number)
-        path = block.path(self._cache.folder)
         self.want(found, range(number + 1, last + 1), True, reader)
+        was_held = False
         while True:
             with self._changed:
                 run = self._running.get(block)
                 is_new = run is None
                 if run is None:
-                    if (data := blocks.read_block(path, offset, size)) is not None:
-                        blocks.mark_read(path)
+                    if (data := self._cache.read(block, offset, size)) is not None:
+                        self._cache.mark_read(block)
                         return data
+                    if was_held:  # and yet it cannot be read
+                        self._cache.drop(block)
                     run = self._take_run(block, found, is_urgent=True)
                 run.unread.discard(block)
             if is_new:
                 self._carry_out(run)
             if block in (fetched := run.done.result()):
-                blocks.mark_read(path)
+                self._cache.mark_read(block)
                 return bytes(fetched[block][offset : offset + size])
+            was_held = True
 
     def want(self, found: RemoteObject, numbers: range, is_urgent: bool, reader: object) -> None:
         """Fetch some blocks in the background."""
@@ -107,7 +109,7 @@ class Downloads:
                     self._cache.mark_unread(block)
                     self._unread[block] = self._fetched
                 elif not self._cache.is_unread(block):
-                    blocks.mark_read(block.path(self._cache.folder))
+                    self._cache.mark_read(block)
             self._changed.notify()
 
     def drop_wishes_of(self, reader: object) -> None:
@@ -165,7 +167,7 @@ class Downloads:
         if len(self._unread) > most and (start := time.monotonic()) > self._next_look:
             for block, fetched in list(self._unread.items()):
                 if self._fetched - fetched > 2 * found.cache_limit:  # Nobody will come for it.
-                    blocks.mark_read(block.path(self._cache.folder))
+                    self._cache.mark_read(block)
                     del self._unread[block]
                 elif block not in self._running and not self._cache.is_unread(block):
                     del self._unread[block]

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from zmqloader._base.errors import StoreError, StoreUnavailable
-from zmqloader._store.byte_sources import ByteSource, Rows, read_one_by_one
+from zmqloader._store.byte_sources import ByteSource, Rows
 from zmqloader._store.folders import ROOT_FILE, CacheSettings
 from zmqloader._store.remote import blocks
-from zmqloader._store.remote.blocks import BLOCK_SIZE, Block
+from zmqloader._store.remote.blocks import BLOCK_SIZE, Block, Place, open_segment
 from zmqloader._store.remote.link import Link, RemoteObject
 from zmqloader._store.remote.settings import cache_in_effect, lacks_extra
 from zmqloader._store.remote.urls import parse_url
@@ -81,7 +81,7 @@ class RemoteFolder:
 
 
 class RemoteFile:
-    """The ByteSource for one version of an object. It keeps no file open.
+    """The ByteSource for one version of an object.
 
     `start` is the object's first bytes, if they came with the answer that told its version.
     """
@@ -90,7 +90,7 @@ class RemoteFile:
 
     def __init__(self, link: Link, found: RemoteObject, start: bytes) -> None:
         self._link, self._object, self._start, self._size = link, found, start, found.size
-        self._marked: dict[int, str] = {}  # the paths of the blocks that were read just now
+        self._places: dict[int, Place] = {}  # of the blocks that were read just now
         self._asked: set[int] = set()
         self._remember_until = 0.0
 
@@ -110,20 +110,25 @@ class RemoteFile:
 
     def read_each(self, offsets: Sequence[int], rows: Rows) -> bool:
         self._expire()
-        marked, missing = self._marked, []
+        size, places, others = rows.shape[1], self._places, []
+        if max(offsets, default=0) + size > self._size:
+            return False
         for position, (offset, row) in enumerate(zip(offsets, rows, strict=True)):
             number, within = divmod(offset, BLOCK_SIZE)
-            path = marked.get(number) or self._marked_path(number)
-            size = blocks.read_block_into(path, within, row)
-            if within + size == BLOCK_SIZE and size < len(row):
-                size += blocks.read_block_into(self._marked_path(number + 1), 0, row[size:])
-            if size < len(row):
-                missing.append(position)
-        if missing:
-            fetched = rows[missing]
-            if not read_one_by_one(self, [offsets[position] for position in missing], fetched):
-                return False
-            rows[missing] = fetched
+            place = places.get(number) or self._find(number)
+            if place is not None and within + size <= BLOCK_SIZE:
+                try:
+                    file = open_segment(place[0])
+                    if os.preadv(file.descriptor, (row,), place[1] + within) == size:
+                        continue
+                except OSError:
+                    pass
+                places.pop(number, None)
+            others.append(position)
+        for position in others:
+            self.prefetch(offsets[position], size)
+        for position in others:
+            rows[position].data[:] = self.read(offsets[position], size)
         return True
 
     def prefetch(self, offset: int, size: int, urgent: bool = True) -> None:
@@ -134,7 +139,7 @@ class RemoteFile:
         numbers = blocks.numbers_of(offset, end)
         if not urgent:
             for number in numbers:  # The next read must undo the mark that this gives.
-                self._marked.pop(number, None)
+                self._places.pop(number, None)
             self._tell("read_ahead", numbers.start, numbers.stop)
         elif missing := [number for number in numbers if self._must_ask_for(number)]:
             self._tell("hurry", missing[0], missing[-1] + 1)
@@ -143,9 +148,9 @@ class RemoteFile:
         if offset < len(self._start):
             self._start = b""
         for number in blocks.numbers_of(offset, min(offset + size, self._size)):
-            self._marked.pop(number, None)
+            self._places.pop(number, None)
             with suppress(OSError):
-                os.unlink(self._path(number))
+                os.unlink(self._link_of(number))
 
     def version(self) -> tuple[int, Hashable]:
         return self._size, self._object.version
@@ -153,37 +158,34 @@ class RemoteFile:
     def _read_block(self, number: int, offset: int, size: int, last: int) -> bytes:
         """Read within one block. The blocks up to `last` will be read next."""
         self._expire()
-        data = blocks.read_block(self._marked_path(number), offset, size)
+        data = blocks.read_at(self._places.get(number) or self._find(number), offset, size)
         if data is None:
+            self._places.pop(number, None)
             data = bytes(self._link.call("read", self._object, number, offset, size, last))
         return data
 
-    def _marked_path(self, number: int) -> str:
-        """Return a block's path, and mark the block as read."""
-        if (path := self._marked.get(number)) is None:
-            path = self._path(number)
-            if blocks.mark_read(path):
-                self._marked[number] = path
-        return path
+    def _find(self, number: int) -> Place | None:
+        """Return a block's place if the cache has it, and mark it as read."""
+        link = self._link_of(number)
+        if place := blocks.place_of(self._object.cache_folder, link):
+            blocks.mark_read(link)
+            self._places[number] = place
+        return place
 
     def _must_ask_for(self, number: int) -> bool:
-        if number in self._asked or number in self._marked:
-            return False
-        path = self._path(number)
-        if blocks.mark_read(path):
-            self._marked[number] = path
+        if number in self._asked or number in self._places or self._find(number):
             return False
         self._asked.add(number)
         return True
 
     def _expire(self) -> None:
-        if (now := time.monotonic()) > self._remember_until or len(self._marked) > _MOST_REMEMBERED:
-            self._marked, self._asked = {}, set()
+        if (now := time.monotonic()) > self._remember_until or len(self._places) > _MOST_REMEMBERED:
+            self._places, self._asked = {}, set()
             seconds = self._object.cache_limit * _SECONDS_PER_BYTE_OF_CACHE
             self._remember_until = now + min(max(seconds, _LEAST_SECONDS), _MOST_SECONDS)
 
-    def _path(self, number: int) -> str:
-        return Block(self._object.identity, number).path(self._object.cache_folder)
+    def _link_of(self, number: int) -> str:
+        return Block(self._object.identity, number).link(self._object.cache_folder)
 
     def _tell(self, request: str, *arguments: Any) -> None:
         with suppress(StoreUnavailable):  # A read will report it.

@@ -38,6 +38,13 @@ _BOOTSTRAP = (
     "import sys; sys.path[:] = sys.argv[1:]; "
     "from zmqloader._store.remote.transfer_process import main; main()"
 )
+_TUNING = {
+    # glibc then reuses the memory of one reply for the next, as fresh pages are slow.
+    "MALLOC_ARENA_MAX": "1",
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
+    "TOKIO_WORKER_THREADS": str(min(4, os.cpu_count() or 1)),  # The client would use every core.
+}
 _LENGTH = struct.Struct("<I")
 _TRIES = 8
 
@@ -221,7 +228,7 @@ def _start_process(address: str, connection: socket.socket) -> None:
             stdin=listener.fileno(),
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
-            env=others | _settings[address],
+            env=_TUNING | others | _settings[address],
             start_new_session=True,  # Ctrl-C in this job must not end it for the others.
         )
     process.returncode = 0  # It ends after this process does, so nobody waits for it.

@@ -86,4 +86,4 @@ def _default_limit(folder: str) -> int:
 
 
 def _used_by(folder: str) -> int:
-    return sum(blocks.read_usage(folder) or ())
+    return sum(blocks.list_segments(folder).values())
