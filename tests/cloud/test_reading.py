@@ -59,6 +59,7 @@ def test_forked_and_spawned_workers_after_the_parent_has_read(s3, store):
             numbers = [number for batch in loader for part in batch for number in part]
             assert list(map(int, numbers)) == EVERY
         (transfer,) = [p for p in psutil.Process().children() if "transfer" in str(p.cmdline())]
+        assert "numpy" not in str(transfer.memory_maps()), "that delays the first batch"
         return transfer.pid, pickle.dumps(dataset)
 
     pid, pickled = s3.call(train, s3.upload(store, "a.lmdb"))
@@ -166,7 +167,10 @@ def test_a_server_that_keeps_failing_is_given_up(s3, store):
     for fault, reason in ("slow_down", "503 SlowDown"), ("short", r"a reply had [\d,]+ of its"):
         s3.proxy.set(**{fault: 1}, in_a_row=None)
         error = s3.call(error_of, numbers_in, url, env=env)
-        assert re.match(rf"StoreUnavailable: cannot reach {url}/data.mdb, .*\({reason}", error)
+        assert re.match(
+            rf"StoreUnavailable: cannot reach {url}/data.mdb, .*({reason}|in time)", error
+        )
+        assert s3.faults()[fault] >= 2
 
 
 def test_jobs_with_other_settings_share_the_cache_and_fetch_nothing_twice(s3, store, tmp_path):

@@ -175,7 +175,7 @@ class Bucket:
                     yield name, meta["size"]
 
     def _make_client(self, seconds_to_send: int | None) -> Any:
-        silence = timedelta(seconds=min(_MOST_SILENT_SECONDS, patience() / 4))
+        silence = timedelta(seconds=min(max(1, patience() / 4), _MOST_SILENT_SECONDS))
         options: Any = {"read_timeout": silence, "timeout": timedelta(seconds=5 * patience())}
         if seconds_to_send is not None:
             options = {"timeout": silence + timedelta(seconds=seconds_to_send)}
