@@ -22,7 +22,7 @@ from section import print_heading, print_table, print_targets, print_text
 TILED, UNTILED = "zmqloader, tiled", "zmqloader, not tiled"
 SMALL, DECODED = "zmqloader, quality 90", "zmqloader, decoded"
 SPDL = ("OpenCV by batch", "OpenCV by image", "FFmpeg by batch", "FFmpeg by image")
-LITDATA = ("bytes in a process", "Jpeg in a process", "bytes in a thread")
+LITDATA = ("bytes in a process", "Jpeg in a process", "bytes in a thread", "Jpeg in a thread")
 CONTENDERS = {
     "DataLoader, PIL, float32": Contender("dataloader", "litdata", "files", ("PIL",), TILED, 3),
     "DataLoader, v2, uint8": Contender("dataloader", "litdata", "files", ("v2",), TILED, 1.6),
@@ -31,7 +31,7 @@ CONTENDERS = {
     "DALI on the CPU": Contender("dali", "dali", "files", rival=TILED, target=1.5),
     "SPDL": Contender("spdl", "spdl", "files", SPDL, TILED, 1.5),
     "Grain": Contender("grain", "grain", "records", ("threads", "processes"), TILED, 1.5),
-    "LitData": Contender("litdata", "litdata", "chunks", LITDATA, TILED, 1.5),
+    "LitData": Contender("litdata", "litdata", "litdata", LITDATA, TILED, 1.5),
     UNTILED: Contender("zmqloader", None, "plain", rival=TILED),
     "Ray Data": Contender("ray_data", "ray", "files", rival=TILED, target=1.5, pauses=False),
     "FFCV, quality 90": Contender("ffcv", "ffcv", "jpg.beton", rival=SMALL, target=1.5),
@@ -42,7 +42,7 @@ CONTENDERS = {
 }
 # The chart's panels, and the sources in each.
 GROUPS = {
-    "Original pixels": ("files", "tiled", "plain", "records", "chunks"),
+    "Original pixels": ("files", "tiled", "plain", "records", "litdata"),
     "Quality 90, longest side 500": ("jpg.beton", "small"),
     "Decoded, longest side 500": ("raw.beton", "decoded"),
 }

@@ -25,7 +25,7 @@ def write_photos(task):
     """Its Jpeg type takes a slower decoder for a file with EXIF data, so bytes are tried too."""
     for kind in ("Jpeg", "bytes"):
         options = {"chunk_bytes": "64MB", "num_workers": 1, "start_method": "fork"}
-        optimize(partial(samples, kind=kind), [task.write], f"{task.source}/{kind}", **options)
+        optimize(partial(samples, task.write), [kind], f"{task.source}/{kind}", **options)
 
 
 def crop(sample):
@@ -39,7 +39,7 @@ def photos(task):
     kind, backend = task.setting.split(" in a ")
     torch.set_num_threads(1)  # as in a worker process
     # It would choose this batch_decode itself for its own type.
-    options = {"shuffle": True, "batch_decode": 0, "subsample": FEWEST_SAMPLES // FEWEST_WRITTEN}
+    options = {"shuffle": True, "batch_decode": 0, "subsample": FEWEST_SAMPLES / FEWEST_WRITTEN}
     dataset = StreamingDataset(f"{task.source}/{kind}", transform=crop, drop_last=True, **options)
     options = {"batch_size": BATCH_SIZE, "num_workers": WORKERS, "drop_last": True}
     return for_ever(StreamingDataLoader(dataset, backend=backend, **options))
