@@ -65,7 +65,7 @@ def _parse_size(_ctx: object, _option: object, text: str | None) -> int | None:
 @click.option(
     "--store",
     "stores",
-    metavar="STORE",
+    type=click.Path(),
     multiple=True,
     help="The path of a store on this machine, or its URL. Trainers may have their copy at another "
     "path, or have none. May be repeated.",
