@@ -108,7 +108,7 @@ def _column_of(field: Field, samples: int) -> Column:
 
 
 def _is_plain_decode(decoder: object) -> bool:
-    return type(decoder) is Decode and decoder.native is None
+    return type(decoder) is Decode and decoder == Decode()
 
 
 def _crop_for(decoder: object, fields: Sequence[Field], samples: int) -> BatchCrop:
@@ -116,6 +116,9 @@ def _crop_for(decoder: object, fields: Sequence[Field], samples: int) -> BatchCr
     examples = [np.broadcast_to(np.zeros((), dtype), shape) for _, dtype, shape in columns]
     are_small = all(example.nbytes <= _LARGEST_CROPPED for example in examples)
     are_arrays = all(column.kind == "array" for column in columns)
+    masks = getattr(decoder, "_masks", None) or ()
+    if any(field.kind == "image" and at in masks for at, field in enumerate(fields)):
+        raise NoColumns  # The crop refuses that.
     if not (are_small and are_arrays and (crop := BatchCrop.of(decoder, examples))):
         raise NoColumns
     return crop

@@ -3,6 +3,7 @@
 import math
 import operator
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -289,6 +290,8 @@ def _cache_settings(
         raise ValueError(
             f'cache_limit must be a number of bytes, or a size such as "200GB", and is {limit!r}'
         )
+    if folder is not None and re.fullmatch(r"|\w{2,}:/.*", os.fspath(folder)):
+        raise ValueError(f"cache_dir must be a folder on this machine, and is {folder!r}")
     path = None if folder is None else os.path.abspath(os.path.expanduser(folder))
     return CacheSettings(path, None if size is None else int(size))
 

@@ -178,3 +178,9 @@ def test_a_dataset_of_weight_0_gives_no_replacement():
 def test_wrong_arguments_are_refused(dataset, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         ShardSampler(dataset, **options)
+
+
+@pytest.mark.parametrize("weights", [{0: 1, 1: 2}, {1, 2}, "12"])
+def test_weights_must_be_numbers_in_order(weights):
+    with pytest.raises(TypeError, match="in the order of the datasets"):
+        ShardSampler(ConcatDataset([range(3), range(4)]), weights=weights)

@@ -116,7 +116,7 @@ def test_parts_of_every_kind(tmp_path, monkeypatch):
     pack_format1(
         [{**sample, "text": ""} for sample in ROWS], path := tmp_path / "store", ["a", "b"]
     )
-    write(path, [{**sample, "text": "x"} for sample in ROWS], ["b", "c"], "append")
+    write(path, [{**one, "text": "x"} for one in ROWS], ["b", "c"], "append", resume_key=b"")
     write(path, [{**row(n), "text": "x" * (n // 8)} for n in range(30)], None, "append")
     write(path, [{**row(n), "text": "x" * n} for n in range(30)], None, "append")
     write(path, [{**row(n, same(0)), "text": ""} for n in range(30)], None, "append", compress=True)

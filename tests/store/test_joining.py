@@ -5,6 +5,7 @@ import pickle
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -73,7 +74,7 @@ def test_appends_at_once_are_all_kept(tmp_path):
         for turn in range(4):
             write(
                 tmp_path / "store",
-                [{"label": 0, "n": number, "turn": turn}],
+                [{"label": 0, "n": f"{number}", "turn": f"{turn}"}],
                 [f"{number}"],
                 "append",
             )
@@ -107,7 +108,16 @@ def test_the_same_samples_are_appended_once(tmp_path):
 def test_a_repeat_is_noticed_however_its_classes_are_given(tmp_path):
     write(store := tmp_path / "store", rows(0, 2), "abc")
     for classes, count in (None, 4), ("ab", 4), ("abc", 4), ("ba", 6), ("ba", 6), (None, 6):
-        assert write(store, rows(2, 4), classes, "append", once=True).count == count
+        assert write(store, rows(2, 4), classes, "append", once=True, resume_key=b"").count == count
+
+
+def test_a_repeat_is_noticed_across_formats(tmp_path):
+    pack_format1(rows(0, 3), old := tmp_path / "old")
+    write(new := tmp_path / "new", rows(0, 3))
+    assert merge([old], new, "append", once=True).count == 3
+    assert merge([new], old, "append", once=True).count == 3
+    counts = [write(old, rows(n, n + 3), mode="append", once=True).count for n in (0, 1, 0)]
+    assert counts == [3, 6, 6]
 
 
 @pytest.mark.parametrize(
@@ -148,7 +158,10 @@ MANY = [str(number) for number in range(300)]
         ({"label": 0}, "abc", {"label": 2}, "ab", "label 2, .* would come to mean 'c'"),
         ({"label": [0]}, "ab", {"label": [0]}, "ba", "does not always hold an integer"),
         ({"label": 0.0}, "ab", {"label": 0.0}, "ba", "does not always hold an integer"),
-        ({"1": 0}, "ab", {"1": 0}, "ba", "there is no field 'label'"),
+        ({"label": 0, "y": 0}, "ab", {"label": 0, "y": 0}, "ba", "'y' may hold labels"),
+        ({"label": 0, "y": {}}, "ab", {"label": 0, "y": {}}, "ba", "'y' may hold labels"),
+        ({"label": 0, "p": np.ones(2)}, "ab", {"label": 0, "p": np.ones(2)}, "ba", "'p' may"),
+        ({"1": 0}, "ab", {"1": 0}, "ba", "'1' may hold labels"),
         (
             *[{"label": 0, "targets": [0]}, "ab"],
             {"label": 0, "targets": [0]},
@@ -207,6 +220,17 @@ def test_slices_are_put_in_order_and_must_all_be_there(tmp_path):
     assert verified(tmp_path / "out") == write(tmp_path / "whole", rows(0, 9))
 
 
+def test_a_url_that_has_lost_a_slash_is_not_taken_for_a_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for use in lambda path: pack([1], path), StoreDataset:
+        with pytest.raises(StoreError, match="s3:/bucket/x looks like a URL"):
+            use(Path("s3://bucket/x"))
+    for folder in "", "s3://bucket/cache":
+        with pytest.raises(ValueError, match="cache_dir must be a folder on this machine"):
+            StoreDataset("x", cache_dir=folder)
+    assert not os.listdir(tmp_path)
+
+
 def test_the_merge_command(tmp_path):
     a, b, c, out = (tmp_path / name for name in ("a", "b", "c", "out"))
     for start, path in enumerate([a, b, c]):
@@ -214,7 +238,7 @@ def test_the_merge_command(tmp_path):
     assert "has 2 samples" in cli("merge", a, b, out).stdout
     assert "nothing was changed" in cli("merge", a, b, out).stdout
     assert "already exists" in cli_error("merge", a, c, out)
-    assert "has 3 samples" in cli("merge", c, out, "--append").stdout
+    assert "Added 1 sample" in cli("merge", c, out, "--append").stdout
     assert "parts       3" in cli("info", out).stdout
     cli("merge", c, a, out, "--overwrite")
     assert_same(list(StoreDataset(out)), rows(2, 3) + rows(0, 1))

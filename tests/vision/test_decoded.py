@@ -67,6 +67,23 @@ def test_a_decoder_of_the_users_gets_an_image_file(stores):
     assert verified(stores[1]).content_id == verified(stores[2]).content_id
 
 
+@pytest.mark.parametrize(
+    "decoders",
+    [
+        {"image": vision.Decode(native=True)},
+        {"image": vision.Decode(exif=False)},
+        {"mask": vision.Decode(native=False)},
+        {"image": vision.CenterCrop(4, masks=(0,))},
+    ],
+)
+def test_a_decoder_that_needs_the_original_file_is_refused(stores, tmp_path, decoders):
+    pack([sample(0, 8, 8)], tmp_path / "small", decoded=True, **FIELDS)
+    for store in stores[1], tmp_path / "small":
+        dataset = StoreDataset(store, fields=list(decoders), decoders=decoders)
+        with pytest.raises(ValueError, match="packed with --decoded"):
+            next(iter(ZmqLoader(dataset)))
+
+
 def test_a_crop_reads_and_checks_only_its_rows(tmp_path, monkeypatch):
     pack([sample(0, 1000, 300)], store := tmp_path / "store", decoded=True, **FIELDS)
     whole = StoreDataset(store)[0]["image"]

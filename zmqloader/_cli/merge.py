@@ -23,8 +23,10 @@ def merge(stores: tuple[str, ...], out: str, append: bool, overwrite: bool) -> N
     mode: Mode = "append" if append else "overwrite" if overwrite else "new"
     before = None
     if store_exists(out) and not overwrite:
-        before = open_store(out).manifest.content_id
+        before = open_store(out).manifest
     manifest = merge_stores(stores, out, mode, once=True)
-    if manifest.content_id == before:
+    if before and manifest.count == before.count:
         click.echo(f"{out} has these samples already, so nothing was changed")
+    elif before:
+        click.echo(f"Added {manifest.count - before.count:,} sample(s)")
     click.echo(f"{out} has {manifest.count:,} samples, content id {manifest.content_id}")

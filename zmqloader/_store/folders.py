@@ -11,6 +11,7 @@ from typing import NamedTuple, Protocol
 
 import xxhash
 
+from zmqloader._base.errors import StoreError
 from zmqloader._store.byte_sources import ByteSource, FileChanged, LocalFile
 
 ROOT_FILE = "data.mdb"
@@ -37,6 +38,12 @@ def is_url(location: str) -> bool:
 def absolute(location: str | os.PathLike[str]) -> str:
     """Return a store's location in a form that does not depend on the working folder."""
     text = os.fspath(location)
+    start = re.match(r"[A-Za-z][A-Za-z0-9+]+:(?=[/\\][^/])", text)
+    if start and not os.path.exists(start[0]):
+        raise StoreError(
+            f"{text.rpartition('@')[2]} looks like a URL that lacks a slash. Write {start[0]}// "
+            "in a string, because pathlib drops one."
+        )
     return text.rstrip("/") if is_url(text) else os.path.abspath(text)
 
 

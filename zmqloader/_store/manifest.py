@@ -113,6 +113,7 @@ class Contents(NamedTuple):
     parts: Sequence[PartEntry]
     appends: Sequence[Append] = ()
     slice: Slice | None = None
+    is_from_files: bool = False  # whether `zmqloader pack` is known to have made it; not stored
 
     def encode_list(self, least_size: int) -> bytes:
         """Return the manifest of a root file that lists these parts."""
@@ -131,4 +132,4 @@ class Contents(NamedTuple):
             parts = [PartEntry._make((*row[:-1], maps[row[-1]])) for row in header["parts"]]
         appends = list(map(Append._make, header.get("appends", ())))
         piece = Slice(*header["slice"]) if header.get("slice") else None
-        return cls(location, Manifest.from_header(header), parts, appends, piece)
+        return cls(location, Manifest.from_header(header), parts, appends, piece, bool(piece))

@@ -1,6 +1,7 @@
 """Defines the image files that `pack --decoded` writes, which are a short header and the pixels.
 
-They are binary PPM and PGM files, so any decoder that takes an image file goes on working.
+They are binary PPM and PGM files, so any decoder that takes an image file goes on working. A
+comment tells them from the user's own files of those formats.
 """
 
 import math
@@ -13,15 +14,15 @@ from numpy.typing import NDArray
 
 from zmqloader._store.images import ImageKind
 
-_HEADER = re.compile(rb"P([56])\n([1-9]\d{0,8}) ([1-9]\d{0,8})\n255\n")
-_LONGEST_HEADER = 32
+_HEADER = re.compile(rb"P([56])\n# decoded\n([1-9]\d{0,8}) ([1-9]\d{0,8})\n255\n")
+_LONGEST_HEADER = 48
 
 
 def to_pixel_file(pixels: NDArray[Any]) -> bytes | None:
     """Return the file for an HW or RGB array of uint8, and None for any other."""
     if pixels.dtype != np.uint8 or pixels.shape[2:] not in ((), (3,)):
         return None
-    header = b"P%d\n%d %d\n255\n" % (3 + pixels.ndim, pixels.shape[1], pixels.shape[0])
+    header = b"P%d\n# decoded\n%d %d\n255\n" % (3 + pixels.ndim, pixels.shape[1], pixels.shape[0])
     return header + pixels.tobytes()
 
 
@@ -37,9 +38,9 @@ class PixelFile(NamedTuple):
     def open(
         cls, kind: ImageKind, size: int, read: Callable[[slice], bytes | memoryview]
     ) -> "PixelFile | None":
-        """Return None for any other file, or if an image of this kind has to be converted."""
+        """Return None for any other file."""
         match = _HEADER.match(read(slice(0, min(size, _LONGEST_HEADER))))
-        if match is None or (kind == "image" and match[1] == b"5"):
+        if match is None:
             return None
         shape = int(match[3]), int(match[2]), *[3] * (match[1] == b"6")
         is_whole = match.end() + math.prod(shape) == size

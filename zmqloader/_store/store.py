@@ -20,6 +20,7 @@ from zmqloader._store.folders import (
     CacheSettings,
     Folder,
     LocalFolder,
+    absolute,
     is_url,
 )
 from zmqloader._store.parts.batches import is_one_read, read_batch
@@ -38,6 +39,7 @@ _CHECKED_AHEAD = 16 << 20  # bytes
 def open_folder(location: str, cache: CacheSettings = DEFAULT_CACHE) -> Folder:
     """Return the Folder for a path or a URL."""
     if not is_url(location):
+        absolute(location)  # It refuses a mistyped URL.
         return LocalFolder(location)
     from zmqloader._store.remote import open_remote_folder
 
@@ -264,8 +266,10 @@ class Store:
             try:
                 snapshot = Snapshot(self.folder, refetch=self.is_remote)
                 if not _holds(snapshot, self.manifest.content_id):
-                    error = DamagedPages("has been overwritten with other data")
-                    break
+                    raise StoreError(
+                        f"record {index} of {self.location} cannot be read, as the store has been "
+                        "overwritten with other data"
+                    ) from None
                 result = read(snapshot)
                 cached = Snapshot(self.folder) if self.is_remote else snapshot
                 if _holds(cached, self.manifest.content_id):

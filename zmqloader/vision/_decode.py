@@ -31,6 +31,13 @@ class Decode:
 
     def __call__(self, data: bytes) -> NDArray[Any]:
         image = as_stored(_require_bytes(self, data))
+        if PixelFile.of(data, image.kind):
+            if self.native not in (None, image.kind != "image") or self.exif not in (
+                None,
+                image.exif,
+            ):
+                raise needs_the_file(repr(self))
+            return decode_image(image)
         if self.native is not None:
             image = image._replace(kind="native" if self.native else "image")
         return decode_image(image if self.exif is None else image._replace(exif=self.exif))
@@ -65,6 +72,13 @@ def decode_image(image: EncodedImage) -> NDArray[Any]:
     if jpeg is None or (image.exif and jpeg.orientation() != 1):
         return decode_rgb(image.data, image.exif)
     return jpeg.decode()
+
+
+def needs_the_file(what: str) -> ValueError:
+    return ValueError(
+        f"{what} needs the original file, and this image was packed with --decoded. Say how to "
+        "decode it when you pack it: with --native or --ignore-exif, or as a mask."
+    )
 
 
 def _require_bytes(decoder: object, data: object) -> bytes:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from zmqloader._store.pixel_files import PixelFile
-from zmqloader.vision._decode import as_stored, decode_image
+from zmqloader.vision._decode import as_stored, decode_image, needs_the_file
 from zmqloader.vision._geometry import TURNS, UPRIGHT, Region
 from zmqloader.vision._jpeg import Jpeg
 
@@ -65,6 +65,8 @@ class PixelFilePicture:
     dtype = np.dtype(np.uint8)
 
     def __init__(self, file: PixelFile, is_mask: bool | None) -> None:
+        if is_mask and file.kind == "image":
+            raise needs_the_file("a crop that takes an image for a mask")
         self.is_mask = file.kind == "mask" if is_mask is None else is_mask
         self.channels = file.shape[2:]
         self.size = self.stored_size = file.shape[1], file.shape[0]

@@ -19,6 +19,7 @@ from zmqloader._store.manifest import Append, Contents, Manifest, PartEntry
 from zmqloader._store.store import Store, open_folder
 from zmqloader._store.writing.joining import join
 from zmqloader._store.writing.part_file import LmdbFile
+from zmqloader._store.writing.repeats import parts_as_format2
 
 Mode: TypeAlias = Literal["new", "overwrite", "append"]
 
@@ -40,6 +41,7 @@ class Destination:
     def __init__(self, location: str | os.PathLike[str], mode: Mode) -> None:
         self.location, self._mode = real_location(location), mode
         self.folder = open_folder(self.location)
+        self._format1_ids: list[str] | None = None  # kept, as it takes long to work them out
         self._look()
 
     def result(self, added: Contents) -> Contents:
@@ -58,7 +60,14 @@ class Destination:
             return False
         first = old.appends[0].before if old.appends else old.manifest.content_id
         added_id = self.result(added).appends[-1].added
-        return first == added.manifest.content_id or any(a.added == added_id for a in old.appends)
+        if first == added.manifest.content_id or any(a.added == added_id for a in old.appends):
+            return True
+        if self._format1_ids is None:
+            self._format1_ids = []
+            if any((part.version, part.samples) == (1, added.manifest.count) for part in old.parts):
+                parts = parts_as_format2(Store(self.folder), added.manifest.count)
+                self._format1_ids = [content_id((), [part]) for part in parts]
+        return added_id in self._format1_ids
 
     def has_part(self, part: PartEntry) -> bool:
         try:

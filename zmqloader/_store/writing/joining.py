@@ -45,7 +45,9 @@ def join(stores: Sequence[Contents], compare_fields: bool = True) -> Contents:
         part.labels for part in parts
     ):
         raise StoreError(f"only some of the stores have boxes. {_SAME_CLASSES}")
-    return Contents(first.location, summary.manifest(content_id(classes, parts)), parts)
+    manifest = summary.manifest(content_id(classes, parts))
+    is_from_files = all(store.is_from_files for store in stores)
+    return Contents(first.location, manifest, parts, is_from_files=is_from_files)
 
 
 def _is_uncounted(manifest: Manifest) -> bool:
@@ -72,7 +74,7 @@ def _map_classes(classes: list[str], first: Contents, store: Contents) -> list[i
     labels = {name: label for label, name in enumerate(classes)}
     has_twice = len(labels) < len(classes) or len(set(own)) < len(own)
     mapping = [labels.setdefault(name, len(labels)) for name in own]
-    obstacle = "a class name occurs twice" if has_twice else _obstacle(store.manifest, max(mapping))
+    obstacle = "a class name occurs twice" if has_twice else _obstacle(store, max(mapping))
     if obstacle:
         raise StoreError(
             f"{store.location} and {first.location} number their classes differently, and the "
@@ -82,14 +84,28 @@ def _map_classes(classes: list[str], first: Contents, store: Contents) -> list[i
     return mapping
 
 
-def _obstacle(manifest: Manifest, largest: int) -> str | None:
+def _may_hold_labels(name: str, field: Field, store: Contents) -> bool:
+    """Say whether a field other than the label's might depend on the numbers of the classes."""
+    if _family(field) in ("text", "bytes", "images", "native images"):
+        return False
+    if field.kind == "mask" or _MAY_HOLD_LABELS.search(name):
+        return True
+    if store.is_from_files:  # The input named its classes, and knew nothing of their numbers.
+        return False
+    dtype, shape = (field.dtype or "").removeprefix("torch."), field.shape
+    if shape is None or field.kind == "pil":
+        return field.dtype != "PIL RGB"
+    is_picture = dtype == "uint8" and len(shape) == 3 and 3 in (shape[0], shape[2])
+    is_per_class = name != "boxes" and len(store.manifest.classes) in shape
+    return not is_picture and (is_per_class or not re.match("b?float|complex|bool", dtype))
+
+
+def _obstacle(store: Contents, largest: int) -> str | None:
     """Say why a mapping might not reach all of a store's labels, or return None."""
+    manifest = store.manifest
     name, fields = label_field(manifest.fields), manifest.fields
     for other, field in fields.items():
-        is_text = _family(field) == "text"
-        if other != name and (
-            field.kind == "mask" or (_MAY_HOLD_LABELS.search(other) and not is_text)
-        ):
+        if other != name and _may_hold_labels(other, field, store):
             return f"the field {other!r} may hold labels too"
     if name not in fields:
         return "there is no field 'label'"

@@ -4,11 +4,13 @@ from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from zmqloader._base.errors import StoreError, StoreUnavailable
 from zmqloader._store.byte_sources import LocalFile
+from zmqloader._store.content_id import content_id
 from zmqloader._store.folders import ROOT_FILE, Folder
 from zmqloader._store.manifest import Contents, Manifest, PartEntry, Slice
 from zmqloader._store.parts.opening import describe_part
@@ -17,6 +19,7 @@ from zmqloader._store.records import DamagedRecord
 from zmqloader._store.store import open_store, store_exists
 from zmqloader._store.writing.destination import Destination, Mode, real_location
 from zmqloader._store.writing.joining import join
+from zmqloader._store.writing.repeats import parts_as_format2, starts_a_part
 from zmqloader._store.writing.staging import Staging, explaining_errors
 
 _PARTS_AT_ONCE = 4
@@ -42,7 +45,7 @@ def merge_stores(
         return added.manifest
     with explaining_errors(out):
         destination = Destination(out, mode)
-        if once and destination.contents and destination.has_appended(added):
+        if once and destination.contents and _is_repeated(added, stores, destination):
             return destination.contents.manifest
         destination.result(added)
         staging, threads = Staging(out), ThreadPoolExecutor(_PARTS_AT_ONCE)
@@ -59,6 +62,19 @@ def merge_stores(
         finally:
             threads.shutdown(cancel_futures=True)
             staging.discard()
+
+
+def _is_repeated(added: Contents, stores: Sequence[Contents], destination: Destination) -> bool:
+    if destination.has_appended(added):
+        return True
+    if len(stores) > 1 or [part.version for part in added.parts] != [1]:
+        return False
+    store = open_store(added.location)
+    if not starts_a_part(open_store(destination.location), store.source(0)):
+        return False
+    parts = parts_as_format2(store, added.manifest.count)
+    manifest = replace(added.manifest, content_id=content_id(added.manifest.classes, parts))
+    return bool(parts) and destination.has_appended(added._replace(manifest=manifest, parts=parts))
 
 
 def _open_all(

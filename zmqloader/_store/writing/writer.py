@@ -197,7 +197,7 @@ class Writer:
         if not self._is_checked:  # A mistake is reported now, and not after hours of packing.
             first = Summary(self._classes)
             first.add_samples(self._chunk)
-            self._destination.result(Contents("the input", first.manifest(""), []))
+            self._destination.result(self._describe(first, []))
             self._is_checked = True
         part = self._current_part()
         if self._chunk:
@@ -220,10 +220,14 @@ class Writer:
             if self._staged(number).exists():
                 self._destination.folder.add(part.file_name, self._staged(number))
 
+    def _describe(self, summary: Summary, parts: Sequence[PartEntry]) -> Contents:
+        manifest = summary.manifest(content_id(self._classes, parts))
+        is_from_files = bool(self._journal)  # Only the command gives a resume key.
+        return Contents("the input", manifest, parts, (), self._slice, is_from_files)
+
     def _publish(self) -> Manifest:
         destination, parts = self._destination, self._parts
-        manifest = self._summary.manifest(content_id(self._classes, parts))
-        added = Contents("the input", manifest, parts, slice=self._slice)
+        added = self._describe(self._summary, parts)
         is_whole = self._mode != "append" and len(parts) == 1 and self._staged(0).exists()
         if not is_whole and not (self._once and destination.has_appended(added)):
             destination.result(added)

@@ -11,7 +11,7 @@ Saved states count positions in this order, so it must never change.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Set
 from fractions import Fraction
 from functools import partial
 from itertools import accumulate
@@ -220,6 +220,8 @@ def shares_of(weights: Iterable[float]) -> list[int]:
 
 def check_weights(dataset: Any, weights: Iterable[float]) -> tuple[float, ...]:
     """Return the weights as floats, or raise if they do not suit the dataset."""
+    if isinstance(weights, Mapping | Set | str | bytes):
+        raise TypeError(f"weights must list numbers in the order of the datasets, not {weights!r}")
     if not isinstance(dataset, ConcatDataset):
         raise TypeError(
             "weights apply to the datasets of a ConcatDataset, and this is a "
