@@ -156,6 +156,13 @@ def test_one_pause_of_the_loop_costs_no_worker():
     assert {policy.decide(period) for period in periods} == {6}
 
 
+def test_batches_that_piled_up_while_workers_started_do_not_hide_the_wait():
+    policy, period = Policy(2, MOST), Period(4, 0.006, 0.04, 0.09, 1, 0.01, 2, math.inf)
+    assert policy.decide(period) == 8
+    count = policy.decide(period._replace(batches=16, wait=0.001))
+    assert policy.decide(period._replace(batches=140, wait=0.002)) >= count > 15
+
+
 def test_local_workers_add_only_what_the_pools_leave():
     # The pools give 15 of the 20 batches a second that the loop could take, and 2 workers 2.
     period = Period(17, 0.05, 1 / 17 - 0.05, 1.0, 2 / 17, 1, 32, math.inf)

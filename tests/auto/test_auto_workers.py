@@ -18,17 +18,17 @@ from zmqloader._trainer.resources import Resources
 
 
 class Sleepy:
-    """Gives a random number, and who made it. The first `slow` samples wait as if for I/O."""
+    """Waits as if for I/O, and gives a random number and who made it."""
 
-    def __init__(self, length=10**6, slow=10**6, seconds=0.04):
-        self.length, self.slow, self.seconds = length, slow, seconds
+    def __init__(self, length=10**6, seconds=0.04):
+        self.length, self.seconds = length, seconds
 
     def __len__(self):
         return self.length
 
     def __getitem__(self, index):
         if worker := get_worker_info():
-            time.sleep(self.seconds * (index < self.slow))
+            time.sleep(self.seconds)
             return index, random.random(), worker.id, worker.num_workers, os.getpid()
         return index, random.random()
 
@@ -60,17 +60,19 @@ def take_until(iterator, is_done, step=0.0):
 def test_workers_come_and_go_and_the_batches_stay_the_same(monkeypatch, leftovers, caplog):
     monkeypatch.setattr("zmqloader._trainer.auto.policy._LONG_PERIOD_SECONDS", 0.1)
     monkeypatch.setattr("zmqloader._trainer.auto.sizer.cpu_share", lambda: 2)
-    with auto(Sleepy()) as loader:
+    monkeypatch.setattr("zmqloader._trainer.settings.cpu_share", lambda: 3)
+    monkeypatch.setattr("zmqloader._trainer.settings._MOST_AUTO_WORKERS", 6)
+    with auto(Sleepy(seconds=0.02)) as loader:
         iterator = iter(loader)
         samples = take_until(iterator, lambda sample: sample[2] >= 4)
         assert "num_workers='auto' has chosen" in loader.stats().advice
         pid = samples[-1][4]
-        samples += take_until(iterator, lambda _: count_of(loader) <= 3, step=0.03)
+        samples += take_until(iterator, lambda _: count_of(loader) <= 3, step=0.02)
         wait_until(lambda: not psutil.pid_exists(pid), "the worker has ended")
         samples += [next(iterator) for _ in range(10)]
     expected = zip(samples, auto(Sleepy(), 0), strict=False)
     assert all(sample[:2] == same for sample, same in expected)
-    assert len({sample[3] for sample in samples}) == 1
+    assert {sample[3] for sample in samples} == {6}
     assert all(sample[2] < sample[3] for sample in samples)
     assert not caplog.records
     del iterator
@@ -83,6 +85,20 @@ def test_short_epochs_add_up_and_the_count_is_kept(persistent):
         epochs = iter(lambda: list(loader), None)
         last = take_until(epochs, lambda epoch: max(sample[2] for sample in epoch[:4]) == 3)[-1]
         assert [sample[0] for sample in last] == list(range(12))
+
+
+def test_short_epochs_that_compute_stay_within_the_cpus(monkeypatch):
+    def compute(index):
+        done = time.thread_time() + 0.02
+        while time.thread_time() < done:
+            pass
+        return get_worker_info().id
+
+    monkeypatch.setattr("zmqloader._trainer.auto.sizer.cpu_share", lambda: 1)
+    with auto(range(4), collate_fn=compute) as loader:
+        epochs = iter(lambda: list(loader), None)
+        seen = take_until(epochs, lambda _: Resources.of(loader).sizer.policy.limit == "cpus")
+    assert max(map(max, seen)) <= 1
 
 
 def test_workers_that_are_slow_to_start_and_one_that_dies():
@@ -110,7 +126,7 @@ def test_beside_a_pool(pool, patient):
 
 
 def test_states_copies_and_assignments():
-    loader = auto(Sleepy(6, slow=0), persistent_workers=True)
+    loader = auto(Sleepy(6, seconds=0), persistent_workers=True)
     assert isinstance(loader.num_workers, int) and loader.num_workers >= 1
     iterator = iter(loader)
     first, state = next(iterator), loader.state_dict()
@@ -141,6 +157,13 @@ def test_it_is_refused_where_the_batches_would_change():
     assert (loader.seeding, stream.num_workers) == ("batch", 1)
     error = cli_error("run", "--workers", "auto", "--seeding", "worker", "true")
     assert "Use --seeding batch" in error
+
+
+def test_a_sampler_that_keeps_drawing_from_a_global_generator_is_reported(recwarn):
+    list(auto(range(9), sampler=torch.utils.data.SubsetRandomSampler(range(9))))
+    assert not [warning for warning in recwarn if "sampler" in str(warning.message)]
+    with pytest.warns(UserWarning, match="Give the sampler a generator of its own"):
+        list(auto(range(9), sampler=(random.randrange(9) for _ in range(5))))
 
 
 PROGRAM = """

@@ -15,6 +15,7 @@ pytestmark = pytest.mark.timeout(400)
 
 PROGRAMS = Path(__file__).with_name("programs")
 TWO_RANKS = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1", "--nproc-per-node=2"]
+AUTO = {"LOADER_ARGUMENTS": '{"num_workers": "auto"}'}
 
 
 def run_offline(command, folder, shm="ro", **variables):
@@ -87,7 +88,9 @@ def assert_sharded(folder):
 )
 def test_lightning_ddp(tmp_path, given_as, pool):
     command = [sys.executable, PROGRAMS / "with_lightning.py", given_as]
-    run_offline(with_a_pool(tmp_path, command) if pool else command, tmp_path)
+    run_offline(
+        with_a_pool(tmp_path, command) if pool else command, tmp_path, **{} if pool else AUTO
+    )
     assert_sharded(tmp_path)
 
 
@@ -102,7 +105,9 @@ def test_unchanged_lightning_has_its_losses_on_a_pool(tmp_path):
 @pytest.mark.parametrize("pool", [False, True])
 def test_accelerate_with_two_processes(tmp_path, pool):
     command = [sys.executable, *TWO_RANKS, PROGRAMS / "with_accelerate.py"]
-    run_offline(with_a_pool(tmp_path, command) if pool else command, tmp_path)
+    run_offline(
+        with_a_pool(tmp_path, command) if pool else command, tmp_path, **{} if pool else AUTO
+    )
     assert_sharded(tmp_path)
 
 

@@ -104,7 +104,7 @@ class BatchIterator:
             start = EpochStart(
                 current.seed, turn, current.trackers, plan_from, sizer, on_slow, left
             )
-            engine.begin(job, start, batch_indices)
+            engine.begin(job, start, sizer.watched(batch_indices) if sizer else batch_indices)
         else:
             batch_indices = with_read_ahead(job, current.index_stream, batch_indices)
             self._epoch = InProcessEpoch(job, current.seed, batch_indices)

@@ -72,10 +72,6 @@ class LocalWorkers(WorkerGroup):
         workers = self.dispatcher.workers_of(CLIENT)
         return [self._processes[worker.name].pid for worker in workers if worker.connected]
 
-    @property
-    def age(self) -> float:
-        return self._clock.now()
-
     def room_in_descriptors(self) -> float:
         """Return how many more workers there are descriptors for, with as many left to the loop."""
         for more in 3 * self.size, 2:

@@ -14,6 +14,8 @@ class Numbered(torch.utils.data.Dataset):
         return LENGTH
 
     def __getitem__(self, index):
+        if loader_arguments().get("num_workers") == "auto":  # A rebuilt loader must keep it.
+            assert torch.utils.data.get_worker_info().num_workers >= 64
         noise = torch.rand(20_000) + np.random.rand() + random.random()
         return {"x": noise + index / LENGTH, "index": index, "pid": os.getpid()}
 

@@ -112,6 +112,10 @@ class Policy:
     def decide(self, period: Period) -> int:
         """Return the count for the next period."""
         self._now += period.batches * period.pace
+        if self._is_growing:
+            # A short period may live on batches that were made before it, and show too little wait.
+            sustained = period.making * period.local / self.count - period.step
+            period = period._replace(wait=max(period.wait, sustained))
         if period.local:
             self._quickest = min(self._quickest, period.making)
         trial, self._trial, self._is_growing = self._trial, None, False

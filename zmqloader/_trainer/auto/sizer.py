@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,9 +10,10 @@ from typing import NamedTuple
 
 import psutil
 
+from zmqloader._trainer.auto.draws import WatchedSampler
 from zmqloader._trainer.auto.host import cpu_share, memory_share
 from zmqloader._trainer.auto.policy import Period, Policy
-from zmqloader._trainer.batch import LOCAL, LoadedBatch
+from zmqloader._trainer.batch import LOCAL, BatchIndices, LoadedBatch
 from zmqloader._workers.local import LocalWorkers
 
 _FIRST_COUNT = 2
@@ -54,6 +56,7 @@ class Sizer:
         self._totals = _Totals()
         self._length = 0.0, self.count  # the seconds and the batches after which it is due
         self._start: _Reading | None = None  # None while the last change takes effect
+        self._epoch_making = 0.0  # the local workers' seconds for this epoch's batches so far
         self._is_slow_to_start = False
         self._worker_bytes = self._weigh_at = 0.0
 
@@ -61,12 +64,17 @@ class Sizer:
     def count(self) -> int:
         return self.policy.count
 
+    def watched(self, batches: Iterator[BatchIndices]) -> Iterator[BatchIndices]:
+        """Return the same batches. The sampler is checked until the workers have been measured."""
+        return batches if self._worker_bytes else WatchedSampler(batches)
+
     def record(self, loaded: LoadedBatch, step: float, wait: float, is_first: bool) -> None:
         """Count a batch, with the seconds that the loop spent in its own code and in the loader."""
         making, totals = loaded.report.loading + loaded.report.collating, self._totals
         is_local = loaded.timing.source == LOCAL
         if is_first and is_local and loaded.timing.held - making > _SLOW_START_SECONDS:
             self._is_slow_to_start = True
+        self._epoch_making = making * is_local + (0 if is_first else self._epoch_making)
         if self.is_due:
             return
         if is_local:
@@ -84,6 +92,9 @@ class Sizer:
 
     def adjust(self, group: LocalWorkers) -> None:
         """End a period, resize the group if the policy says so, and start the next."""
+        if not group.pids:  # An epoch has just begun, so the period goes on.
+            self.is_due = False
+            return
         reading = _read_clocks(group.pids)
         if self._start is not None:
             self.policy.decide(self._period(self._start, reading, group))
@@ -103,9 +114,9 @@ class Sizer:
             before = start.workers.get(pid, (0.0, 0.0))
             running, queued = running + on_cpu - before[0], queued + in_queue - before[1]
         making = totals.making
-        if not start.workers.keys() <= end.workers.keys():
-            # Workers have ended with their epoch, so the clocks cover only the last part.
-            making *= min(1, group.age / max(end.at - start.at, 1e-9))
+        if start.workers.keys().isdisjoint(end.workers):
+            # The workers are new, so their clocks cover this epoch, with the batches under way.
+            making = self._epoch_making + len(end.workers) * making / max(1, totals.local) / 2
         blocked = max(0, making - running - queued)
         # More threads than one in a trainer mostly spin, and yield when a worker wants the CPU.
         trainer = min(1, (end.trainer - start.trainer) / max(end.at - start.at, 1e-9))
