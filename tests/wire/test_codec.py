@@ -21,7 +21,7 @@ from zmqloader._trainer.engine.decoder import decode_batch
 
 Pair = collections.namedtuple("Pair", "left right")
 # Inline, in a buffer that pyzmq copies, in a pooled one, and in several chunks.
-SIZES = [0, 1, 30, 20_000, 70_000, 1_500_000]
+SIZES = [0, 1, 30, 20_000, 70_000, 2_200_000]
 TORCH_DTYPES = [
     getattr(torch, name)
     for name in "bool uint8 int16 int64 uint16 float16 bfloat16 float32 complex64".split()

@@ -70,4 +70,4 @@ def test_the_example_of_a_batch():
         ["tensor", "int64", [64], bytes(512)],
     ]
     assert f"sizes = [{images.size}]" in PAGE
-    assert len(list(images.pieces)) == 5
+    assert len(list(images.pieces)) == 3

@@ -60,7 +60,7 @@ def test_stopped_workers(group, quiet, count):
 
 
 def test_a_worker_killed_in_the_middle_of_sending(monkeypatch, tmp_path, caplog):
-    dataset, chunks, send = noisy(12, 3_000_000), [], sockets.send
+    dataset, chunks, send = noisy(12, 5_000_000), [], sockets.send
     expected = quiet_hashes(dataset)
 
     def send_then_die(socket, envelope, chunk=None):
@@ -78,7 +78,7 @@ def test_a_worker_killed_in_the_middle_of_sending(monkeypatch, tmp_path, caplog)
     with seeded(dataset, num_workers=1, prefetch_factor=1) as loader:
         batches = iter(loader)
         partial = batches._epoch._engine._messages._receiver._partial
-        wait_until(lambda: any(a.missing < 3_000_000 for a in partial.copy().values()), "a part")
+        wait_until(lambda: any(a.missing < 5_000_000 for a in partial.copy().values()), "a part")
         (tmp_path / "part received").touch()
         assert list(map(digest, batches)) == expected
     assert "killed by SIGKILL" in caplog.text

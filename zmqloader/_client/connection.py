@@ -170,7 +170,9 @@ class Connection:
     def _connect(self) -> None:
         """Open a new socket, and start the handshake by sending Hello."""
         descriptors.require(_DESCRIPTORS, f"connect to {self}")
-        self.socket = sockets.open_socket(self._context, zmq.DEALER)
+        # Each I/O thread keeps the memory of its longest queue, so the threads share one limit.
+        threads = int(self._context.get(zmq.IO_THREADS))
+        self.socket = sockets.open_socket(self._context, zmq.DEALER, peers=threads)
         self.socket.affinity = 1 << self.io_thread
         self.socket.ipv6 = addresses.is_ipv6(self.target.address)
         self.socket.maxmsgsize = sockets.LARGEST_REPLY

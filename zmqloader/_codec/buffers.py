@@ -4,6 +4,7 @@ BufferPool reuses aligned blocks, because each new page costs a page fault, whic
 copying its bytes. Rows divides such blocks among the samples of a batch.
 """
 
+import ctypes
 import math
 import mmap
 import operator
@@ -58,7 +59,7 @@ class BufferPool:
 
     def has_lent(self, array: Bytes) -> bool:
         """Return True if `array` begins at the start of a block that is lent out."""
-        return _address(array) in self._lent
+        return array.flags.writeable and len(array) > 0 and _address(array) in self._lent
 
     def trim(self) -> None:
         """Free the blocks that have not been needed lately."""
@@ -99,8 +100,8 @@ def _aligned(size: int) -> Bytes:
 
 
 def _address(array: Bytes) -> int:
-    address: int = array.__array_interface__["data"][0]
-    return address
+    """Return the address of a writable array that is not empty."""
+    return ctypes.addressof(ctypes.c_char.from_buffer(array.data))
 
 
 class Rows:

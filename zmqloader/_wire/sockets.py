@@ -2,6 +2,7 @@
 
 import socket as plain_socket
 from contextlib import suppress
+from functools import cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -18,15 +19,15 @@ MORE = int(zmq.SNDMORE)
 POLLIN = int(zmq.POLLIN)
 _RCVMORE = int(zmq.RCVMORE)
 
-# A chunk is small enough to stay in the CPU's cache. Smaller ones would be slower, because the
-# trainer has to take the GIL once for each chunk.
-CHUNK_SIZE = 2 << 20
+# A chunk is small enough to stay in the CPU's cache. Smaller ones are slower, because each is a
+# message that the worker, the pool and the trainer have to handle in Python.
+CHUNK_SIZE = 4 << 20
 # A pool disconnects a trainer that sends a larger frame.
 LARGEST_REQUEST = 32 << 20
 # A trainer disconnects a pool that sends a larger frame. Large arrays go in chunks of their own.
 LARGEST_REPLY = 1 << 30
 # This many received messages may wait in one socket.
-_BACKLOG = 16
+_BACKLOG = 12
 # Up to this size, copying a frame is quicker than a zero-copy send, which has to wake a thread.
 _LARGEST_COPIED = 512 << 10
 # The first zero-copy send starts that thread, which aborts the process without these descriptors.
@@ -49,12 +50,18 @@ def new_context(io_threads: int = 1) -> Context:
     descriptors.require(
         _CONTEXT_DESCRIPTORS + _THREAD_DESCRIPTORS * io_threads, "start ZeroMQ's threads"
     )
-    # libzmq mallocs every chunk. Once glibc has freed a block of almost 32 MiB, it keeps up to
-    # twice that for reuse, instead of handing pages back and faulting them in for the next chunk.
-    np.empty(31 << 20, np.uint8)
+    reuse_freed_chunks()
     context: Context = zmq.Context(io_threads)
     context.socket(zmq.PAIR).close()  # The first socket starts the threads.
     return context
+
+
+@cache
+def reuse_freed_chunks() -> None:
+    """Have glibc reuse the memory of chunks, in this process and in those forked from it."""
+    # libzmq mallocs every chunk. Once glibc has freed a block of almost 32 MiB, it keeps up to
+    # twice that for reuse, instead of handing pages back and faulting them in for the next chunk.
+    np.empty(31 << 20, np.uint8)
 
 
 def open_socket(context: Context, kind: int, peers: int = 1) -> Socket:

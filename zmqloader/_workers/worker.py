@@ -63,6 +63,7 @@ class Worker:
         job: LoadedJob | None = None,
     ) -> None:
         """A worker that has not inherited its `job` is sent one."""
+        sockets.reuse_freed_chunks()
         self._socket = sockets.open_socket(zmq.Context(), zmq.DEALER)
         self._socket.routing_id = name
         self._socket.rcvtimeo = _IDLE_INTERVAL_MS
