@@ -30,7 +30,7 @@ class Columns(Protocol):
     """What a dataset's `_zmqloader_columns()` returns, unless it returns None."""
 
     columns: dict[str, Column]  # after the decoders
-    draws: list[Callable[[], None]]  # Together they take the random numbers of one sample.
+    draws: list[Callable[[int], None]]  # Each takes one decoder's random numbers for some samples.
 
     def read(
         self, indices: Indices, allocate: Allocate, job: Job
@@ -167,6 +167,9 @@ def _draw(shares: Sequence[_Share], count: int, seed_sample: Callable[[int], Non
     """Let each sample take its random numbers, in the order of the batch."""
     if not any(share.columns.draws for share in shares):
         return
+    if len(shares) == len(shares[0].columns.draws) == 1 and not seed_sample:
+        shares[0].columns.draws[0](count)
+        return
     by_position = [shares[0].columns.draws] * count
     for share in shares[1:]:
         for position in share.positions.tolist():
@@ -175,4 +178,4 @@ def _draw(shares: Sequence[_Share], count: int, seed_sample: Callable[[int], Non
         if seed_sample:
             seed_sample(position)
         for draw in draws:
-            draw()
+            draw(1)

@@ -16,8 +16,8 @@ from zmqloader.vision._window import mirror
 class BatchCrop:
     """A crop that does not resize, for pictures of one size.
 
-    Call `draw` once for each sample, in the order in which the crop itself would be called. It
-    takes the same random numbers. Then call `apply` for each field that shares the crop.
+    Call `draw` for the samples, in the order in which the crop itself would be called. It takes
+    the same random numbers. Then call `apply` for each field that shares the crop.
     """
 
     def __init__(self, crop: RandomCrop | CenterCrop, size: Size) -> None:
@@ -42,18 +42,26 @@ class BatchCrop:
     def reset(self) -> None:
         self._drawn = []
 
-    def draw(self) -> None:
-        across, down = self._counts
-        self._drawn += (
-            random.randrange(across),
-            random.randrange(down),
-            self._hflip > 0 and random.random() < self._hflip,
+    def draw(self, samples: int) -> None:
+        # The loops are what `random.randrange` does, which takes three times as long.
+        bits, chance, hflip, (across, down) = (
+            random.getrandbits,
+            random.random,
+            self._hflip,
+            self._counts,
         )
+        across_bits, down_bits, drawn = across.bit_length(), down.bit_length(), self._drawn
+        for _ in range(samples):
+            while (x := bits(across_bits)) >= across:
+                pass
+            while (y := bits(down_bits)) >= down:
+                pass
+            drawn += x, y, hflip > 0 and chance() < hflip
 
     def apply(self, pictures: NDArray[Any], out: NDArray[Any]) -> None:
         """Write the crops of NHW or NHWC pictures to `out`."""
         count, (lefts, tops), (width, height) = len(pictures), self._corners, self.size
-        drawn = np.array(self._drawn) if self.is_random else np.zeros(3 * count, int)
+        drawn = np.array(self._drawn, np.intp) if self.is_random else np.zeros(3 * count, int)
         across, down, flips = drawn.reshape(count, 3).T
         area = _area(
             pictures, range(tops[0], tops[-1] + height), range(lefts[0], lefts[-1] + width)
