@@ -157,9 +157,8 @@ def test_one_pause_of_the_loop_costs_no_worker():
 
 
 def test_batches_that_piled_up_while_workers_started_do_not_hide_the_wait():
-    policy, period = Policy(2, MOST), Period(4, 0.006, 0.04, 0.09, 1, 0.01, 2, math.inf)
-    assert policy.decide(period) == 8
-    count = policy.decide(period._replace(batches=16, wait=0.001))
+    policy, period = Policy(8, MOST), Period(16, 0.006, 0.001, 0.09, 1, 0.01, 2, math.inf)
+    count = policy.decide(period)
     assert policy.decide(period._replace(batches=140, wait=0.002)) >= count > 15
 
 

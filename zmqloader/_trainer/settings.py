@@ -97,7 +97,7 @@ class Options:
 class Settings(NamedTuple):
     """Which workers and pools a loader uses, and how. An engine is reused while these are equal."""
 
-    num_workers: int  # the loader's argument
+    num_workers: int  # the loader's argument, or the rank's CPUs for "auto"
     local_workers: int  # the same, or 0 if those workers run on the pools, or the most for "auto"
     is_auto: bool  # the number of local workers changes
     enters_folder: bool  # a pool runs the job in the trainer's working folder, if it has that
@@ -202,7 +202,7 @@ def read_settings(loader: Any, options: Options) -> Settings:
     local = 0 if options.pools and (stateful or is_replaced) else int(count)
     is_auto = wants_auto(loader, options) and local > 0 and not stateful
     return Settings(
-        num_workers=int(count),
+        num_workers=int(AutoWorkers() if is_auto else count),
         local_workers=max(_MOST_AUTO_WORKERS, 2 * AutoWorkers()) if is_auto else local,
         is_auto=is_auto,
         enters_folder=options.has_installed_pools,

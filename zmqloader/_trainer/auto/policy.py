@@ -23,7 +23,7 @@ _FED = 0.03  # a loop that waits for less of its time than this needs no more wo
 _HEADROOM = 1.2  # times the workers that would just keep up
 _MOSTLY_BUSY = 0.6  # of the workers' time
 _CROWDED = 1.3  # times the shortest time that a batch has taken
-_LARGEST_STEP, _SMALL_STEP = 4.0, 1.5  # as factors of the count
+_LARGEST_STEP, _SMALL_STEP = 16.0, 1.5  # as factors of the count
 # A trial must raise the rate by this power of the factor that it would in the best case.
 _LEAST_EFFECT = 0.3
 _LEAST_GAIN = 1.02
@@ -130,7 +130,7 @@ class Policy:
         allowed = max(each.most_for_cpus for each in self._recent)
         if allowed < self.count and len(self._recent) == _PERIODS_TO_SHRINK:
             return self._change(allowed)
-        count = self._more(period) or self._fewer(period)
+        count = self._fewer(period) or self._more(period)
         if count:
             self._trial = self.count, period
             self._is_growing = count >= 2 * self.count and period.wait > period.step
@@ -153,7 +153,7 @@ class Policy:
             loss = _MOST_LOSS_IF_WAITING if before.wait > before.step else _MOST_LOSS
             pause, keeps = self._down, after.is_fed or gain >= 1 - loss
         if keeps:
-            pause.seconds = 0
+            pause.seconds, self._paused_at = 0, after
             # The opposite trial would only lead back.
             if pause is self._up and after.is_fed:
                 self._down.start(self._now)
@@ -163,6 +163,9 @@ class Policy:
         return keeps
 
     def _notice_new_pace(self, period: Period) -> None:
+        before = self._recent[-2].making if len(self._recent) > 1 else 0
+        if before and period.making > _NEW_PACE * before:  # The count is not the cause.
+            self._quickest *= period.making / before
         if (old := self._paused_at) is None:
             return
         # A step that is a small part of the time may change without any effect.
@@ -170,7 +173,6 @@ class Policy:
         pairs = (old.making, period.making), (max(old.step, least), max(period.step, least))
         if any(max(pair) > _NEW_PACE * min(pair) for pair in pairs):
             self._up, self._down, self._paused_at = _Pause(), _Pause(), None
-            self._quickest = period.making
 
     def _is_crowded(self, period: Period) -> bool:
         """Return True if the loop waits for workers that seem to slow each other down."""
@@ -190,7 +192,10 @@ class Policy:
         if limits[limit] < self.count + 1:
             self.limit = limit
             return 0
-        if self._now < self._up.until:
+        # After a trial that failed, there must be enough periods to try fewer workers first.
+        if self._now < self._up.until or (
+            self._up.seconds and len(self._recent) < _PERIODS_TO_SHRINK
+        ):
             return 0
         self.limit = ""
         if period.busy < _MOSTLY_BUSY * self.count:
@@ -207,6 +212,7 @@ class Policy:
             return 0
         count = math.ceil(_HEADROOM * max(each.busy for each in self._recent))
         if self._is_crowded(period):
-            count = min(count, math.floor(0.8 * self.count))
+            uncrowded = math.ceil(_CROWDED * self.count * self._quickest / period.making)
+            count = min(count, uncrowded, math.floor(0.8 * self.count))
         count = max(1, count, math.floor(0.8 * self.count) if self._down.seconds else 0)
         return count if count < self.count else 0

@@ -65,7 +65,7 @@ class MessageLoop:
         self._settings = settings
         self._receiver = Receiver(memory)
         self._context = sockets.new_context(
-            count_io_threads(settings.local_workers, settings.pools)
+            count_io_threads(min(settings.local_workers, settings.num_workers), settings.pools)
         )
         self.pools = PoolSet(
             self._context,
