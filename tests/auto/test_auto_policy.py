@@ -162,6 +162,12 @@ def test_batches_that_piled_up_while_workers_started_do_not_hide_the_wait():
     assert policy.decide(period._replace(batches=140, wait=0.002)) >= count > 15
 
 
+def test_other_programs_on_the_cpus_cost_no_worker():
+    policy, period = Policy(2, MOST), Period(60, 0.002, 0.014, 0.032, 1, 1, 2, math.inf)
+    periods = [period] * 3 + [period._replace(wait=0.021, making=0.046)] * 9
+    assert {policy.decide(period) for period in periods} == {2}
+
+
 def test_local_workers_add_only_what_the_pools_leave():
     # The pools give 15 of the 20 batches a second that the loop could take, and 2 workers 2.
     period = Period(17, 0.05, 1 / 17 - 0.05, 1.0, 2 / 17, 1, 32, math.inf)

@@ -22,6 +22,7 @@ Limit = Literal["", "cpus", "memory", "most", "no gain"]
 _FED = 0.03  # a loop that waits for less of its time than this needs no more workers
 _HEADROOM = 1.2  # times the workers that would just keep up
 _MOSTLY_BUSY = 0.6  # of the workers' time
+_ONLY_COMPUTING = 0.8  # of a CPU
 _CROWDED = 1.3  # times the shortest time that a batch has taken
 _LARGEST_STEP, _SMALL_STEP = 16.0, 1.5  # as factors of the count
 # A trial must raise the rate by this power of the factor that it would in the best case.
@@ -175,8 +176,12 @@ class Policy:
             self._up, self._down, self._paused_at = _Pause(), _Pause(), None
 
     def _is_crowded(self, period: Period) -> bool:
-        """Return True if the loop waits for workers that seem to slow each other down."""
-        return not period.is_fed and period.making > _CROWDED * self._quickest
+        """Return True if the loop waits for workers that seem to slow each other down.
+
+        Workers that only compute have a CPU each, so it is other programs that slow those down.
+        """
+        is_slower = period.making > _CROWDED * self._quickest
+        return is_slower and not period.is_fed and period.cpu_use < _ONLY_COMPUTING
 
     def _more(self, period: Period) -> int:
         """Return a higher count to try, or 0."""
