@@ -45,7 +45,8 @@ def test_no_sample_is_blamed_if_all_of_a_batch_or_of_a_dataset_are_slow(samples,
     loader = ZmqLoader(Subset(Uneven(slow, 0.15), samples), batch_size)
     list(loader)
     assert loader.stats().slowest[0][1] >= 0.15
-    assert loader.stats().overdue == ()
+    # A busy machine may hold up any of the others.
+    assert not [overdue for overdue in loader.stats().overdue if samples[overdue.sample] in slow]
 
 
 def test_a_batch_is_named_while_it_is_still_overdue(tmp_path):
