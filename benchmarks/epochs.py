@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, Subset
 from zmqloader import ZmqLoader
 
 BATCHES = 8
+EPOCHS_PER_TURN = 5
 CASE = "8KB"
 TARGET = 1.2
 LOADERS = {"DataLoader": DataLoader, "ZmqLoader": ZmqLoader}
@@ -37,20 +38,20 @@ def time_epoch(loader: Iterable[Any]) -> dict[str, float]:
     }
 
 
-def measure(persistent: bool, epochs: int) -> dict[str, dict[str, list[float]]]:
+def measure(persistent: bool, turns: int) -> dict[str, dict[str, list[float]]]:
     case = CASES[CASE]
     dataset = Subset(case.dataset(), range(BATCHES * case.batch_size))
     loaders = {
         name: kind(dataset, case.batch_size, num_workers=WORKERS, persistent_workers=persistent)
         for name, kind in LOADERS.items()
     }
-    for loader in loaders.values():  # one-off imports, and the start of persistent workers
-        time_epoch(loader)
     results: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    for _ in range(epochs):
+    for _ in range(turns):
         for name, loader in loaders.items():
-            for part, milliseconds in time_epoch(loader).items():
-                results[part][name].append(milliseconds)
+            time_epoch(loader)  # This one bears whatever the other loader has left running.
+            for _ in range(EPOCHS_PER_TURN):
+                for part, milliseconds in time_epoch(loader).items():
+                    results[part][name].append(milliseconds)
     return results
 
 
@@ -60,16 +61,16 @@ def gain(times: dict[str, list[float]]) -> float:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--epochs", type=int, default=50, help="for each loader and table")
+    parser.add_argument("--turns", type=int, default=10, help="for each loader and table")
     options = parser.parse_args()
-    new, persistent = measure(False, options.epochs), measure(True, options.epochs)
+    new, persistent = measure(False, options.turns), measure(True, options.turns)
 
     print_heading("Short epochs")
     print_text(f"""
         A validation loop is often so short that starting and stopping the workers is most of it.
         Here an epoch has {BATCHES} batches of {CASE} that cost nothing to read, and each loader has
-        {WORKERS} workers. The loaders take turns, for {options.epochs} epochs each. Times are in
-        milliseconds.
+        {WORKERS} workers. Each loader has {options.turns} turns of {EPOCHS_PER_TURN} epochs in a
+        row, after one that is not counted. Times are in milliseconds.
     """)
     for title, results in ("Each epoch has new workers.", new), ("Workers persist.", persistent):
         rows = [

@@ -114,9 +114,13 @@ class LocalWorkers(WorkerGroup):
         """Call this when `exit_fd` is readable. It raises PoolError if the template has died."""
         return [lost for _, lost in self.handle_exit(self._launcher.next_exit())]
 
-    def close(self) -> None:
+    def close(self, is_epoch_end: bool = False) -> None:
+        """End the workers. After a whole epoch, the loop does not wait for their template too."""
         self.socket.close()
-        self._launcher.stop()
+        if is_epoch_end and isinstance(self._launcher, ForkLauncher):
+            self._launcher.stop_children()
+        else:
+            self._launcher.stop()
 
     def _stop_surplus(self) -> None:
         for name in self.dispatcher.retire_surplus(CLIENT, self._clock.now()):
