@@ -207,3 +207,14 @@ def test_collation_fails_as_torch_does(samples):
 def test_collation_obeys_a_rule_given_to_torch(monkeypatch):
     monkeypatch.setitem(default_collate_fn_map, int, lambda batch, collate_fn_map: sum(batch))
     assert Collator()([(1,), (2,)]) == [3]
+
+
+def test_plain_containers_of_tensors_need_no_pickle():
+    small, large = torch.arange(3), torch.rand(20_000)
+    for batch in small, [small, large], {"b": large, "a": small}, [], {}:
+        assert b"array_at" not in encode_batch(batch, BufferPool())[0]
+        assert_same(round_trip(batch), batch)
+    for batch in {1: small}, {"\udcff": small}, [small, None], [small, small.to_sparse()]:
+        assert b"array_at" in encode_batch(batch, BufferPool())[0]
+    first, second = round_trip([large, large])
+    assert first is second

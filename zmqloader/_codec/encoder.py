@@ -1,7 +1,8 @@
 """This module splits a batch into a msgpack description and contiguous buffers.
 
-The description holds a list of the batch's arrays, and a pickle of everything around them. Small
-arrays are inside the description, and each large one is sent after it, as a Payload.
+The description holds a list of the batch's arrays, and the structure around them. That is a
+pickle, unless the batch is one array, or a list or a dict of arrays alone. Small arrays are inside
+the description, and each large one is sent after it, as a Payload.
 """
 
 import sys
@@ -89,8 +90,14 @@ def encode_batch(batch: Any, buffer_pool: BufferPool) -> tuple[bytes, list[Paylo
 
     All their pieces belong to `buffer_pool`, so the dataset cannot change them while they are sent.
     """
-    encoder = _Encoder(buffer_pool)
-    structure = encoder.dumps(batch)
+    structure: int | list[str] | bytes | None = None
+    items = [batch]
+    if type(batch) is list:
+        structure, items = len(batch), batch
+    elif type(batch) is dict and all(type(key) is str and key.isascii() for key in batch):
+        structure, items = list(batch), list(batch.values())
+    if not (encoder := _Encoder(buffer_pool)).add_all(items):
+        structure = (encoder := _Encoder(buffer_pool)).dumps(batch)
     return msgpack.packb((encoder.arrays, structure)), encoder.payloads
 
 
@@ -103,6 +110,18 @@ class _Encoder(pickling.Pickler):
         self.arrays: list[tuple[str, str, tuple[int, ...], bytes | int]] = []
         self.payloads: list[Payload] = []
         self._buffer_pool = buffer_pool
+
+    def add_all(self, items: list[Any]) -> bool:
+        """List these tensors. If any needs a pickle, return False, and this encoder is spent."""
+        kinds = Stack, AsTensor, getattr(sys.modules.get("torch"), "Tensor", None)
+        for item in items:
+            if type(item) not in kinds:
+                return False
+        for item in items:
+            reduced = self.reducer_override(item)
+            if reduced is NotImplemented or reduced[0] is not array_at:
+                return False
+        return len(set(map(id, items))) == len(items)  # A pickle keeps one that comes twice as one.
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)

@@ -29,15 +29,21 @@ _NUMPY_DTYPE = re.compile(r"[<>|][biufcmMSU]\d+(\[\w+\])?", re.ASCII)
 
 def decode_batch(description: bytes, buffers: list[Buffer], pinned: bool) -> Any:
     arrays, structure = decode_arrays(description, buffers, pinned)
+    if structure is None and len(arrays) == 1:
+        return arrays[0]
+    if structure == len(arrays):
+        return arrays
+    if type(structure) is list and list(map(type, structure)) == [str] * len(arrays):
+        return dict(zip(structure, arrays, strict=True))
+    if type(structure) is not bytes:
+        raise ProtocolError("a batch's structure does not match its arrays")
     unpickler = _Unpickler(io.BytesIO(structure))
     unpickler.arrays = arrays
     return unpickler.load()
 
 
-def decode_arrays(
-    description: bytes, buffers: list[Buffer], pinned: bool
-) -> tuple[list[Any], bytes]:
-    """Return the arrays, and the pickle of the structure around them."""
+def decode_arrays(description: bytes, buffers: list[Buffer], pinned: bool) -> tuple[list[Any], Any]:
+    """Return the arrays, and the structure around them."""
     try:
         specs, structure = msgpack.unpackb(description)
         return [_array(buffers, pinned, *spec) for spec in specs], structure
@@ -52,8 +58,9 @@ def _array(
     if kind != "tensor" and not _NUMPY_DTYPE.fullmatch(name):  # objects would be raw pointers
         raise ValueError(f"{name!r} is not a plain dtype")
     dtype: Any = _DTYPES[name] if kind == "tensor" else np.dtype(name)
-    if not all(type(length) is int and length >= 0 for length in shape):
-        raise ValueError("a shape is not a list of lengths")
+    for length in shape:
+        if type(length) is not int or length < 0:
+            raise ValueError("a shape is not a list of lengths")
     size = len(data if isinstance(data, bytes) else buffers[data])
     if math.prod(shape) * dtype.itemsize != size or not (size or _is_modest(shape)):
         raise ValueError("an array's bytes do not match its shape")
