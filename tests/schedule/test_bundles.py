@@ -14,6 +14,7 @@ from torch.utils.data import RandomSampler, SequentialSampler
 from zmqloader import PoolError, ShardSampler, ZmqLoader
 from zmqloader._schedule import bundles
 from zmqloader._schedule.bundles import BUNDLE_BYTES, BundleSize
+from zmqloader._schedule.scheduler import Scheduler
 from zmqloader._trainer.engine.receiver import Receiver
 from zmqloader._wire import messages
 from zmqloader._wire.messages import LARGEST_BUNDLE
@@ -138,6 +139,19 @@ def test_a_fault_costs_only_its_own_batch_and_names_it(sent, fault, error):
     assert list(batches) == list(range(ODD_ONE + 1, LENGTH))
 
 
+def test_no_batch_of_a_bundle_is_skipped_before_the_loaders_own_error(sent):
+    batches, taken = iter(seeded(range(LENGTH), num_workers=2, device="cpu")), []
+    engine = batches._epoch._engine
+    while not engine._ready:
+        taken.append(next(batches))
+        time.sleep(0.001)
+    engine._background_error = OSError("odd")
+    with pytest.raises(OSError, match="odd"):
+        for batch in batches:
+            taken.append(batch)
+    assert taken == list(range(len(taken)))
+
+
 def test_large_batches_are_kept_only_within_the_usual_window(sent, monkeypatch):
     fill, kept = Receiver.fill, []
 
@@ -153,6 +167,23 @@ def test_large_batches_are_kept_only_within_the_usual_window(sent, monkeypatch):
         if index == ODD_ONE - 1:
             time.sleep(0.3)  # The workers may run as far ahead as they are allowed to.
         assert len(kept) <= max(0, index + 1 - ODD_ONE) + 4 + 2  # Two more may be duplicates.
+
+
+def test_an_overdue_batch_takes_back_the_tasks_beyond_the_usual_window():
+    scheduler = Scheduler(2, in_order=True)
+    scheduler.set_source("pool", 2, 2, 0)
+    scheduler.add(b"")
+    scheduler.finish(scheduler.assign(0)[0][1], "first", 0.001)
+    assert scheduler.take() == "first"
+    scheduler.bundle = 8
+    while scheduler.has_room():
+        scheduler.add(b"")
+    numbers = {ticket: pending.number for _, ticket, pending in scheduler.assign(0.001)}
+    assert [pending.number for _, _, pending in scheduler.assign(5)] == [1]  # a duplicate
+    assert [numbers[ticket] for _, ticket in scheduler.withdrawn] == list(range(5, 33))
+    scheduler.finish(min(numbers), "second", 5)
+    assert scheduler.take() == "second"
+    assert scheduler.assign(5)[0][2].number == 5
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """No process, thread or descriptor outlives the loop, the loader or the trainer."""
 
+import fcntl
 import gc
 import multiprocessing
 import os
@@ -187,3 +188,12 @@ def test_nothing_outlives_the_trainer(tmp_path, start_pool, ending):
     wait_until(lambda: not any(map(is_alive, descendants)), "the workers are gone")
     assert not os.listdir(tmp_path / "tmp")
     pool.wait_for_log("released job")
+
+
+def test_no_process_holds_the_trainers_files_once_an_epoch_is_over(tmp_path, leftovers):
+    loader = ZmqLoader(range(8), None, num_workers=2)
+    for _ in range(3):
+        with open(tmp_path / "file", "w") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # Each fork shares this lock.
+            assert list(loader) == list(range(8))
+    leftovers()

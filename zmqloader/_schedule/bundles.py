@@ -7,7 +7,8 @@ bundle at a time. These are the rules:
 - A bundle takes a worker at most BUNDLE_SECONDS to make, and the loop at most as long to use. A
   loop with a longer step therefore has the usual window.
 - A bundle holds at most BUNDLE_BYTES, going by the epoch's largest batch so far.
-- The wider window never reaches the end of the epoch, where a sampler may use its generator again.
+- The wider window holds at most _WIDEST_WINDOW batches. It never reaches the end of the epoch,
+  where a sampler may use its generator again.
 """
 
 import statistics
@@ -16,6 +17,7 @@ from zmqloader._wire.messages import LARGEST_BUNDLE
 
 BUNDLE_SECONDS = 0.008
 BUNDLE_BYTES = 4 << 20
+_WIDEST_WINDOW = 512
 _BATCHES_MEASURED = 16  # for each decision
 
 
@@ -45,7 +47,7 @@ class BundleSize:
     def choose(self, taken: int, window: int) -> int:
         """Return how many batches a bundle has now. `window` is the usual one."""
         before_end = (self._batches - taken - 1) // (window + 1)
-        by_size = BUNDLE_BYTES // self._largest
+        by_size = min(BUNDLE_BYTES // self._largest, _WIDEST_WINDOW // max(1, window))
         return max(1, min(self._by_making, self._by_loop, by_size, before_end))
 
 

@@ -6,7 +6,8 @@ attempt is open until it finishes, is lost or is withdrawn. These are the rules:
 - The window is `prefetch_factor` batches for each worker that the loader may count on. A batch
   counts against it from the moment that it is added until the loop takes it.
 - While batches are small and quick, the window is `bundle` times as wide (bundles.py). A batch that
-  proves large after all is postponed until the usual window reaches it.
+  proves large after all is postponed until the usual window reaches it. So are all that are beyond
+  it once a batch is overdue, or else workers could be stuck on those and none be left for that one.
 - A batch goes to the source that would return it soonest. A source that seems too slow gets one now
   and then, to learn whether it still is.
 - If a batch has homes (homes.py), only they are considered. While they are full, later batches may
@@ -248,7 +249,7 @@ class Scheduler(Generic[Source, Outcome]):
             self._lose_attempt(ticket, cause)
 
     def postpone_if_early(self, ticket: int) -> bool:
-        """Withdraw an attempt at a large batch that is beyond the usual window, and say if so."""
+        """Withdraw a bundled attempt if it is beyond the usual window, and return True if so."""
         source, _, pending, _, _ = self._attempts[ticket]
         if pending.bundle == 1 or not self._is_early(pending):
             return False
@@ -368,6 +369,10 @@ class Scheduler(Generic[Source, Outcome]):
             for attempt in attempts
             if now - attempt.sent_at > delay
         }
+        if overdue:
+            for ticket in list(self._attempts):
+                self.postpone_if_early(ticket)
+            overdue = {number: pending for number, pending in overdue.items() if pending.tickets}
         duplicates = sum(
             ticket != attempt.pending.tickets[0] for ticket, attempt in self._attempts.items()
         )

@@ -70,7 +70,8 @@ class Engine:
         self._plan_from: Callable[..., Plan | None] | None = None  # until the first batch
         # The rest of a bundle, which the loop can take without holding the sockets.
         self._ready: deque[Taken] = deque()
-        self._left_at, self._left_with = 0.0, 1  # when `take` last had them, and how many it took
+        self._last_count = 1  # how many batches the loop last took while it held them
+        self._in_loop = self._left_at = 0.0  # its own time since then, and when it last left
         self._background_error: BaseException | None = None  # raised on the background thread
         self._thread_is_prepared = False
         self._closing = False
@@ -88,10 +89,14 @@ class Engine:
 
         A `timeout` of 0 means no limit.
         """
-        return self._take_from_bundle() or self._with_sockets(self._take_bundle, timeout)
+        if self._ready and self.usable and (taken := self._take_set_aside()):
+            return taken
+        return self._with_sockets(self._take_bundle, self._take, timeout)
 
     def take_if_ready(self) -> Taken | None:
-        return self._take_from_bundle() or self._with_sockets(self._take_ready)
+        if self._ready and self.usable and (taken := self._take_set_aside()):
+            return taken
+        return self._with_sockets(self._take_bundle, self._take_ready)
 
     def end(self) -> None:
         """End the epoch, and keep the engine usable for another if that is possible."""
@@ -117,9 +122,9 @@ class Engine:
             self._socket_lock.call_locked(self._tear_down)
             self._socket_lock.join()
 
-    def _take_from_bundle(self) -> Taken | None:
+    def _take_set_aside(self) -> Taken | None:
         try:
-            return self._ready.popleft() if self._ready and self.usable else None
+            return self._ready.popleft() if self._ready else None
         except IndexError:  # another thread was quicker
             return None
 
@@ -163,7 +168,7 @@ class Engine:
 
     def _begin(self, job: Job, start: EpochStart, sampler: Iterator[BatchIndices]) -> None:
         self._sampler, self._window_indices, self._plan_from = sampler, {}, start.plan_from
-        self._left_at, self._left_with = perf_counter(), 1
+        self._in_loop, self._left_at, self._last_count = 0.0, perf_counter(), 1
         self._messages.begin(job, start)
         self._refill()
         self._wait_for_pools()
@@ -225,15 +230,18 @@ class Engine:
             self._tear_down()
         return self._background_error is None
 
-    def _take_bundle(self, timeout: float) -> Taken | None:
-        """Wait for a batch, and set aside those after it that have arrived too."""
-        self._messages.bundles.record_loop(perf_counter() - self._left_at, self._left_with)
-        first, scheduler = self._take(timeout), self._scheduler
-        if first is not None and scheduler.bundle > 1:
-            while len(self._ready) < scheduler.bundle - 1 and (taken := self._take_finished()):
-                self._ready.append(taken)
-            self._refill()
-        self._left_at, self._left_with = perf_counter(), 1 + len(self._ready)
+    def _take_bundle(self, take: Callable[..., Taken | None], *arguments: Any) -> Taken | None:
+        """Take a batch, and set aside those after it that have arrived too."""
+        self._in_loop += perf_counter() - self._left_at
+        first, scheduler = take(*arguments), self._scheduler
+        if first is not None:
+            if scheduler.bundle > 1:
+                while len(self._ready) < scheduler.bundle - 1 and (taken := self._take_finished()):
+                    self._ready.append(taken)
+                self._refill()
+            self._messages.bundles.record_loop(self._in_loop, self._last_count)
+            self._in_loop, self._last_count = 0.0, 1 + len(self._ready)
+        self._left_at = perf_counter()
         return first
 
     def _take(self, timeout: float) -> Taken | None:
@@ -289,7 +297,7 @@ class Engine:
 
     def _take_ready(self) -> Taken | None:
         """Return the next batch or error if it has arrived, and refill the window."""
-        if taken := self._take_from_bundle():  # another thread has set it aside
+        if taken := self._take_set_aside():
             return taken
         self._size_bundle()
         taken = self._take_finished()
