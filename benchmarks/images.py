@@ -22,7 +22,7 @@ from section import print_heading, print_table, print_targets, print_text
 TILED, UNTILED = "zmqloader, tiled", "zmqloader, not tiled"
 SMALL, DECODED = "zmqloader, quality 90", "zmqloader, decoded"
 SPDL = ("OpenCV by batch", "OpenCV by image", "FFmpeg by batch", "FFmpeg by image")
-LITDATA = ("bytes in a process", "Jpeg in a process", "bytes in a thread", "Jpeg in a thread")
+LITDATA = ("bytes in a thread", "Jpeg in a thread", "bytes in a process", "Jpeg in a process")
 CONTENDERS = {
     "DataLoader, PIL, float32": Contender("dataloader", "litdata", "files", ("PIL",), TILED, 3),
     "DataLoader, v2, uint8": Contender("dataloader", "litdata", "files", ("v2",), TILED, 1.6),
@@ -115,7 +115,9 @@ def print_method(
         LitData and Grain read the original JPEGs from their own formats, and the other loaders read
         the original files.
 
-        {rig.describe_runs(contenders.values(), options)}
+        {rig.describe_runs(contenders.values(), options)} Ray Data reads far ahead, so it starts
+        anew for each run. It also delivers in bursts, so its runs are three times as long, and it
+        skips every other one.
 
         Each loader does its own resizing. With OpenCV, Grain and SPDL resize without antialiasing,
         which is less work. Only the row with PIL also normalizes the images, which zmqloader leaves
@@ -158,7 +160,7 @@ def print_results(contenders: dict[str, Contender], results: dict[str, Result]) 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--photos", type=photo_folder, required=True, help="a folder of JPEG files")
-    rig.add_options(parser, runs=5, seconds=2)
+    rig.add_options(parser, runs=5, seconds=1.5)
     parser.add_argument("--chart", type=Path, help="an SVG file to draw the result in")
     options = parser.parse_args()
     if not (chosen := rig.choose(CONTENDERS, options.only)):

@@ -23,10 +23,10 @@ IMAGES, ROWS = "zmqloader, images", "zmqloader, tokens"
 WORK = {
     "cifar": {
         "DataLoader, images": Contender(
-            "dataloader", "litdata", "all.npy", ("PIL", "v2"), IMAGES, 10
+            "dataloader", "litdata", "all.npy", ("v2", "PIL"), IMAGES, 10
         ),
         IMAGES: Contender("zmqloader", None, "store"),
-        "FFCV, images": Contender("ffcv", "ffcv", "beton", ("random", "quasi-random"), IMAGES, 1),
+        "FFCV, images": Contender("ffcv", "ffcv", "beton", ("quasi-random", "random"), IMAGES, 1),
     },
     "tokens": {
         "DataLoader, tokens": Contender("dataloader", "litdata", "all.npy", rival=ROWS, target=2),
@@ -83,7 +83,7 @@ def print_method(contenders: dict[str, Contender], options: argparse.Namespace) 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    rig.add_options(parser, runs=7, seconds=1)
+    rig.add_options(parser, runs=5, seconds=1)
     parser.add_argument("--samples", type=int, default=50_000, help="in an epoch")
     parser.add_argument("--image-batch", type=int, default=256, help="images in a batch")
     parser.add_argument("--token-batch", type=int, default=64, help="rows in a batch")

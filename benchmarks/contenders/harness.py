@@ -16,7 +16,7 @@ BATCH_SIZE = 64
 WORKERS = 2
 SMALL_SIDE, PADDING = 32, 4
 # Enough to take all that a contender has made ready during a pause.
-WARM_UP_BATCHES, WARM_UP_SECONDS = 12, 0.2
+WARM_UP_BATCHES, WARM_UP_SECONDS = 8, 0.2
 FEWEST_SAMPLES = 50_000  # so that an epoch of photographs seldom ends while the clock runs
 
 

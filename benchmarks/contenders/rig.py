@@ -47,7 +47,7 @@ class Contender(NamedTuple):
     settings: tuple[str, ...] = ("",)  # the fastest one is kept
     rival: str | None = None
     target: float | None = None  # the rival's rate, as a multiple of this one's
-    pauses: bool = True  # if it reads far ahead instead, each turn needs a new process
+    pauses: bool = True  # or else it gets fewer and longer runs, each in a new process
 
 
 @dataclass
@@ -200,9 +200,12 @@ def race(
                 result.setting = max(settings, key=result.trials.get)
                 for setting in set(settings) - {result.setting}:
                     processes.pop((name, setting)).close()
-        for _ in range(options.runs):
+        for run in range(options.runs):
             for name, result in results.items():
-                result.rates.append(turn(name, result.setting, options.seconds))
+                if contenders[name].pauses:
+                    result.rates.append(turn(name, result.setting, options.seconds))
+                elif run % 2 == 0:
+                    result.rates.append(turn(name, result.setting, 3 * options.seconds))
     return results
 
 
