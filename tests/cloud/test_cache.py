@@ -137,6 +137,18 @@ def test_files_may_be_deleted_at_any_time(tmp_path, lost):
     assert held(folder).keys() == {*range(8, 16)}
 
 
+def test_reading_goes_on_while_the_cache_is_being_deleted(tmp_path):
+    origin = Origin(tmp_path / "cache", limit_for(100))
+    with ThreadPoolExecutor(1) as thread:
+        for first in range(0, 200, 10):
+            origin.want(range(first, first + 10))
+            reading = thread.submit(list, map(origin.read, range(first, first + 10)))
+            time.sleep(first / 50_000)
+            shutil.rmtree(tmp_path / "cache", ignore_errors=True)
+            reading.result(DEADLINE)
+    assert {*origin.fetched()} == {*range(200)}
+
+
 def test_a_lower_limit_shrinks_the_cache_and_the_default_does_not(tmp_path, monkeypatch):
     monkeypatch.setattr("zmqloader._store.remote.settings._LARGEST_DEFAULT", limit_for(4))
     settings = CacheSettings(str(tmp_path))

@@ -44,10 +44,9 @@ class AwsSettings:
         return {"config": config, "credential_provider": provider}
 
     def client_options(self) -> dict[str, Any]:
-        options: dict[str, Any] = {"allow_http": (self.endpoint or "").startswith("http://")}
-        if self._certificates:
-            options["root_certificate"] = Path(self._certificates).expanduser().read_bytes()
-        return options
+        if not self._certificates:
+            return {}
+        return {"root_certificate": Path(self._certificates).expanduser().read_bytes()}
 
     def boto_client(self) -> Any:
         import boto3

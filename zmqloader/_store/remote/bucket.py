@@ -179,6 +179,7 @@ class Bucket:
         options: Any = {"read_timeout": silence, "timeout": timedelta(seconds=5 * patience())}
         if seconds_to_send is not None:
             options = {"timeout": silence + timedelta(seconds=seconds_to_send)}
+        options["allow_http"] = True  # It is used only for an endpoint that asks for it.
         # The pieces of a multipart upload can be retried only by the client itself.
         retries: Any = {"max_retries": 4 if seconds_to_send else 0}
         if self._scheme == "s3":

@@ -16,6 +16,8 @@ import time
 from collections.abc import Collection, Container, Iterator, Mapping
 from contextlib import contextmanager, suppress
 
+import tenacity
+
 from zmqloader._base.errors import StoreUnavailable
 from zmqloader._store.remote import blocks
 from zmqloader._store.remote.blocks import BLOCK_SIZE, LINKS, LIST_SUFFIX, SEGMENTS, Block
@@ -27,8 +29,14 @@ _SEGMENT_COST = 2 * 4096 + 256  # for its two files, whose sizes are rounded up
 _FEWEST_SEGMENTS = 32  # in a full cache
 _FIRST_BLOCKS, _MOST_BLOCKS = 16, 2048  # in a segment. A short job should reserve little.
 _BLOCKS_SAMPLED = 15
-_TRIES = 5
 _LOCK_FILE = "lock"
+
+_despite_deletion = tenacity.retry(  # Someone may be deleting the cache just now.
+    retry=tenacity.retry_if_exception_type((FileNotFoundError, FileExistsError)),
+    stop=tenacity.stop_after_attempt(10),
+    wait=tenacity.wait_random(0, 0.02),
+    reraise=True,
+)
 
 
 class Cache:
@@ -87,27 +95,22 @@ class Cache:
         """Add some blocks."""
         with self._writing, self._explained(), self._locked():
             for block, data in new.items():
-                for tries_left in reversed(range(_TRIES)):
-                    try:
-                        self._append(block, data, limit)
-                        break
-                    except FileNotFoundError:  # Someone is deleting the cache.
-                        self._room = 0
-                        if not tries_left:
-                            raise
+                self._append(block, data, limit)
                 if block in unread:
                     self.mark_unread(block)
 
+    @_despite_deletion
     def _append(self, block: Block, data: memoryview, limit: int) -> None:
         cost = len(data) + _BLOCK_COST
         if cost > self._room or not os.path.exists(self._segment):
             self._start_segment(limit)
-        link, offset = block.link(self.folder), self._end
-        self._room, self._end = self._room - cost, offset + len(data)
+        link, offset, room = block.link(self.folder), self._end, self._room
+        self._room = 0  # After a failure, the next block starts a new segment.
         _write(self._segment + LIST_SUFFIX, f"{os.path.basename(link)}\n".encode(), os.O_APPEND)
         _write(self._segment, data, offset=offset)
         self.drop(block)
         os.symlink(f"{os.path.basename(self._segment)}@{offset}", link)
+        self._room, self._end = room - cost, offset + len(data)
 
     def _start_segment(self, limit: int) -> None:
         count = max(1, min(self._next_blocks, limit // _FEWEST_SEGMENTS // BLOCK_SIZE))
@@ -193,8 +196,7 @@ class Cache:
         """Return the lock file. Make it anew if someone has deleted the cache."""
         with self._opening:
             if self._lock_file is None or not os.fstat(self._lock_file).st_nlink:
-                os.makedirs(self.folder, 0o700, exist_ok=True)
-                file = os.open(f"{self.folder}/{_LOCK_FILE}", os.O_RDWR | os.O_CREAT, 0o666)
+                file = _open_lock_file(self.folder)
                 if self._lock_file is None:
                     self._lock_file = file
                 else:
@@ -216,6 +218,12 @@ class Cache:
             raise StoreUnavailable(
                 f"cannot write to the cache {self.folder}: {error.strerror}. {remedy}"
             ) from None
+
+
+@_despite_deletion
+def _open_lock_file(folder: str) -> int:
+    os.makedirs(folder, 0o700, exist_ok=True)
+    return os.open(f"{folder}/{_LOCK_FILE}", os.O_RDWR | os.O_CREAT, 0o666)
 
 
 def _stamp_of(link: str) -> int:
