@@ -56,12 +56,14 @@ def test_mistakes_are_reported_at_once_and_without_credentials(s3, url):
             error_of(write_rows, "s3://no-such-bucket/a", [0]),
             error_of(StoreDataset, url.replace("//", f"//{KEY_ID}:{SECRET}@")),
             error_of(remove_remote_tree, "s3://bucket"),
+            error_of(StoreDataset, f"{url}/data.mdb"),
         ]
         first = dict(os.environ)
         for changes in (
             {"AWS_SECRET_ACCESS_KEY": "wrong-secret"},
             {"AWS_ACCESS_KEY_ID": "wrong-key-id", "AWS_SESSION_TOKEN": "wrong-token"},
             {"AWS_ACCESS_KEY_ID": "wrong-key-id\n"},
+            {"AWS_ENDPOINT_URL": "127.0.0.1:1"},
             NO_KEYS,
             {"AWS_PROFILE": "absent"},
             {"AWS_ENDPOINT_URL": "http://127.0.0.1:1", "ZMQLOADER_STORE_TIMEOUT": "0.2"},
@@ -77,9 +79,11 @@ def test_mistakes_are_reported_at_once_and_without_credentials(s3, url):
         "StoreUnavailable: the bucket no-such-bucket of s3://no-such-bucket/a does not exist",
         "must not hold credentials",
         "is a whole bucket",
+        f"Give its folder, {url}.",
         f"StoreUnavailable: access to {url}/data.mdb was refused (403 SignatureDoesNotMatch)",
         "was refused (403 Invalid",
-        "StoreUnavailable: ",
+        "$AWS_ACCESS_KEY_ID has a space, a line break",
+        "the S3 endpoint must start with https:// or http://",
         "was refused (403 AccessDenied). No credentials were sent",
         "cannot get AWS credentials: The config profile (absent) could not be found",
         "(127.0.0.1:1: the connection was refused)",
@@ -87,7 +91,7 @@ def test_mistakes_are_reported_at_once_and_without_credentials(s3, url):
     for wanted, error in zip(expected, errors, strict=True):
         assert wanted in error
         assert not any(secret in error for secret in (KEY_ID, SECRET, "wrong-"))
-    assert len(s3.proxy.requests()) < 10
+    assert len(s3.proxy.requests()) < 11
 
 
 def test_a_profile_gives_the_endpoint_and_a_program_gives_the_keys(s3, url, tmp_path):

@@ -239,6 +239,10 @@ class Store:
                     return Snapshot(self.folder) if refetch else snapshot
             return Snapshot(self.folder)
         except (FileNotFoundError, NotADirectoryError):
+            if os.path.basename(location) == ROOT_FILE:
+                raise StoreError(
+                    f"{location} is not a store. Give its folder, {os.path.dirname(location)}."
+                ) from None
             exists = not self.folder.is_empty() if self.is_remote else os.path.exists(location)
             problem = "is not a store" if exists else "does not exist"
             raise StoreError(

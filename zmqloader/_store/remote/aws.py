@@ -5,6 +5,7 @@ takes longer to import than a store takes to open, so it is asked only if it cou
 """
 
 import os
+import re
 from contextlib import suppress
 from datetime import datetime, timedelta, timezone
 from pathlib import Path
@@ -15,6 +16,7 @@ from zmqloader._base.errors import StoreUnavailable
 # Other errors may quote what a program for credentials has printed.
 _SAFE_TO_QUOTE = "ProfileNotFound", "ConfigParseError", "PartialCredentialsError"
 _SIGN_ON = "SSO", "TokenRetrieval"
+_SENT_AS_HEADERS = "AWS_ACCESS_KEY_ID", "AWS_SESSION_TOKEN", "AWS_REGION", "AWS_DEFAULT_REGION"
 
 
 class AwsSettings:
@@ -34,6 +36,14 @@ class AwsSettings:
         has_keys = variable("AWS_ACCESS_KEY_ID") and variable("AWS_SECRET_ACCESS_KEY")
         if _has_profiles() or not (has_keys or self.is_anonymous):
             self._ask_boto()
+        if self.endpoint and not re.fullmatch(r"https?://[!-~]+", self.endpoint):
+            raise StoreUnavailable(
+                "the S3 endpoint must start with https:// or http://, and have no spaces. Check "
+                "$AWS_ENDPOINT_URL, or endpoint_url in the profile."
+            )
+        for name in _SENT_AS_HEADERS:
+            if not re.fullmatch("[!-~]*", variable(name, "")):
+                raise StoreUnavailable(f"${name} has a space, a line break or another stray sign")
 
     def store_arguments(self) -> dict[str, Any]:
         config: dict[str, Any] = {"region": self.region or "us-east-1"}

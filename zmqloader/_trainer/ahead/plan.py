@@ -5,7 +5,6 @@ ahead until the epoch's first batch is there, so that it has the network to itse
 """
 
 import math
-import os
 from collections.abc import Callable, Collection, Hashable
 from contextlib import suppress
 from itertools import chain, count
@@ -15,11 +14,11 @@ from zmqloader._fetch.stores import StoreMap
 from zmqloader._trainer.ahead.advice import warn_once
 from zmqloader._trainer.ahead.footprint import Footprint, measure
 from zmqloader._trainer.ahead.route import Route
+from zmqloader._trainer.sampler.ranks import local_ranks
 
 _USUAL_REACH = 256 << 20  # bytes, unless a window is larger or the cache is smaller
 _MOST_BLOCKS_AT_ONCE = 1024
 _TURN_PER_BORDER = 20  # A turn has this many times the bytes that it shares with the next.
-_MOST_RANKS_ON_A_HOST = 8  # if the launcher does not say
 
 T = TypeVar("T")
 
@@ -46,8 +45,7 @@ class Plan:
     @property
     def local_ranks(self) -> int:
         """How many ranks share this machine's cache."""
-        text = os.environ.get("LOCAL_WORLD_SIZE", "")
-        return max(1, min(self.ranks, int(text) if text.isdecimal() else _MOST_RANKS_ON_A_HOST))
+        return min(self.ranks, local_ranks(self.ranks))
 
     def check(self, limit: int, ranks: int) -> None:
         """Warn if the order does not suit a cache that this many ranks share."""
