@@ -169,7 +169,7 @@ class _Watcher:
     def _stop(self, reason: str) -> NoReturn:
         """Examine the remaining loaders, and then wait to be killed."""
         from zmqloader._check.late_loaders import make_late_loaders
-        from zmqloader._trainer.sampler.ranks import rank_and_size
+        from zmqloader._trainer.ranks import rank_and_size
         from zmqloader._workers.processes import flush_output
 
         self._lock.acquire()  # Any other thread now stops at its next hook.

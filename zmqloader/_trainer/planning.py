@@ -15,8 +15,8 @@ from zmqloader._fetch.stores import StoreMap
 from zmqloader._trainer.ahead.plan import Plan, make_plan
 from zmqloader._trainer.ahead.route import Route, in_order
 from zmqloader._trainer.batch import BatchIndices
+from zmqloader._trainer.ranks import rank_and_size
 from zmqloader._trainer.resume.index_stream import IndexStream
-from zmqloader._trainer.sampler.ranks import rank_and_size
 
 
 def plan_epoch(

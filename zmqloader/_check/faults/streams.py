@@ -143,7 +143,7 @@ def _compare_counts(
     real: Trial, many: list[Sample], one: list[Sample], stable: list[str], fixed: list[str]
 ) -> Iterator[Result]:
     """Compare whole epochs of several workers and of one. `fixed` fields ignore the epoch too."""
-    from zmqloader._trainer.sampler.ranks import rank_and_size
+    from zmqloader._trainer.ranks import rank_and_size
 
     what = "samples depend on the worker count"
     slack = real.workers * ((real.job.batch_size or 1) - 1) * real.job.drop_last  # for each worker

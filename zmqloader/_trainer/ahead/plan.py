@@ -14,7 +14,7 @@ from zmqloader._fetch.stores import StoreMap
 from zmqloader._trainer.ahead.advice import warn_once
 from zmqloader._trainer.ahead.footprint import Footprint, measure
 from zmqloader._trainer.ahead.route import Route
-from zmqloader._trainer.sampler.ranks import local_ranks
+from zmqloader._trainer.ranks import local_ranks
 
 _USUAL_REACH = 256 << 20  # bytes, unless a window is larger or the cache is smaller
 _MOST_BLOCKS_AT_ONCE = 1024

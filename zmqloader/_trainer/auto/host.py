@@ -7,7 +7,7 @@ import psutil
 
 from zmqloader._base.cpus import cpu_quota, visible_cpus
 from zmqloader._base.memory import free_memory, usable_memory
-from zmqloader._trainer.sampler.ranks import local_ranks
+from zmqloader._trainer.ranks import local_ranks
 
 # This much memory is left free: a part of it all, up to a number of bytes.
 _RESERVE, _LARGEST_RESERVE = 0.1, 4 << 30

@@ -25,7 +25,7 @@ from zmqloader._trainer.engine.receiver import IncomingBatch, Receiver
 from zmqloader._trainer.engine.socket_lock import SocketLock
 from zmqloader._trainer.engine.turns import Turn
 from zmqloader._trainer.engine.worker_output import WorkerOutput
-from zmqloader._trainer.sampler.ranks import rank_and_size
+from zmqloader._trainer.ranks import rank_and_size
 from zmqloader._trainer.settings import EpochSeed, EpochStart, Settings
 from zmqloader._wire import messages, sockets
 from zmqloader._wire.messages import (

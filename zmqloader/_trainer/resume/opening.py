@@ -12,6 +12,7 @@ from zmqloader._base.errors import warn
 from zmqloader._fetch.generators import restored
 from zmqloader._fetch.job import StreamPosition
 from zmqloader._trainer.engine.engine import Engines
+from zmqloader._trainer.ranks import rank_and_size
 from zmqloader._trainer.resume.epoch_run import EpochRun, Position, SeedPolicy
 from zmqloader._trainer.resume.history import History
 from zmqloader._trainer.resume.index_stream import (
@@ -20,7 +21,6 @@ from zmqloader._trainer.resume.index_stream import (
 )
 from zmqloader._trainer.resume.sampler_state import SamplerParts
 from zmqloader._trainer.resume.state import State
-from zmqloader._trainer.sampler.ranks import rank_and_size
 from zmqloader._trainer.settings import EpochSeed, Settings
 
 # seeding="sample" draws one base seed for all epochs. A later draw would depend on how many random

@@ -16,12 +16,12 @@ from zmqloader._base import torch_private
 from zmqloader._base.errors import warn
 from zmqloader._fetch.job import StreamPosition
 from zmqloader._store.records import deserialize, serialize
+from zmqloader._trainer.ranks import rank_and_size
 from zmqloader._trainer.resume.data_identity import DataIdentity, store_id
 from zmqloader._trainer.resume.epoch_run import EpochRun, Position, SeedPolicy
 from zmqloader._trainer.resume.index_stream import SamplerRecord
 from zmqloader._trainer.resume.lightning import LightningProgress
 from zmqloader._trainer.resume.sampler_state import SamplerConditions
-from zmqloader._trainer.sampler.ranks import rank_and_size
 from zmqloader._trainer.sampler.seekable import as_seekable
 from zmqloader._trainer.settings import Options, length_of, seeding_of, unbatched
 

@@ -16,9 +16,9 @@ from zmqloader._base import torch_private
 from zmqloader._fetch.stores import StoreMap
 from zmqloader._trainer.ahead.plan import make_plan
 from zmqloader._trainer.ahead.route import Route, in_order
+from zmqloader._trainer.ranks import rank_and_size
 from zmqloader._trainer.sampler.mixing import Mixture, check_weights, lengths_of, shares_of
 from zmqloader._trainer.sampler.order import Numbers, Order
-from zmqloader._trainer.sampler.ranks import rank_and_size
 
 _CHUNK = 8192  # how many indices are computed at a time
 
