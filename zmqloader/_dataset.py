@@ -182,13 +182,13 @@ class StoreDataset:
         `__getitem__` would be skipped.
         """
         # Samples may be written directly into the batch only if no other code handles them first.
-        if self.transform is None and type(self).__getitem__ is StoreDataset.__getitem__:
+        if self.transform is None and type(self).__getitem__ is _OWN_GETITEM:
             return partial(self._read, rows)
         return self.__getitem__
 
     def _zmqloader_columns(self) -> StoreColumns | None:
         """Return what reads whole batches at once, or None. The loader finds this by its name."""
-        if type(self).__getitem__ is StoreDataset.__getitem__:
+        if type(self).__getitem__ is _OWN_GETITEM:
             with suppress(NoColumns):
                 return StoreColumns(self._manifest, self._fields, self._decoders, self._open_plain)
         return None
@@ -277,6 +277,9 @@ class StoreDataset:
             else:
                 remedy += f" Its store {path} can no longer be opened."
         return remedy + " If the store was replaced on purpose, make a new StoreDataset."
+
+
+_OWN_GETITEM = StoreDataset.__getitem__  # A subclass may replace it, and so may a patch.
 
 
 def _cache_settings(

@@ -125,6 +125,12 @@ def test_beside_a_pool(pool, patient):
     assert [sample[0] for sample in samples] == list(range(len(samples)))
 
 
+def test_the_count_may_be_saved_in_a_checkpoint(tmp_path):
+    count = auto(Sleepy(6)).num_workers
+    torch.save({"workers": count}, tmp_path / "checkpoint")
+    assert torch.load(tmp_path / "checkpoint", weights_only=True) == {"workers": count}
+
+
 def test_states_copies_and_assignments():
     loader = auto(Sleepy(6, seconds=0), persistent_workers=True)
     assert isinstance(loader.num_workers, int) and loader.num_workers >= 1

@@ -130,6 +130,13 @@ class Negated(StoreDataset):
         return -super().__getitem__(index)["weight"]
 
 
+@pytest.mark.parametrize("collate_fn", [None, torch.tensor])
+def test_a_patched_class_is_obeyed(store, monkeypatch, collate_fn):
+    monkeypatch.setattr(StoreDataset, "__getitem__", lambda self, index: index + 100)
+    first = next(iter(ZmqLoader(StoreDataset(store), 2, collate_fn=collate_fn)))
+    assert first.tolist() == [100, 101]
+
+
 def test_nothing_of_the_users_is_skipped(store, monkeypatch):
     class Louder(vision.RandomCrop):
         def __call__(self, image):

@@ -1,8 +1,10 @@
 """Small batches share messages, and nothing else about them changes."""
 
+import multiprocessing
 import os
 import time
 from collections import Counter
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -120,6 +122,21 @@ def test_a_state_from_the_middle_of_a_bundle_resumes(sent, sampler):
     assert len(list(islice(batches, 111))) == 111
     second.load_state_dict(first.state_dict())
     assert_same(list(second), list(batches))
+
+
+@pytest.mark.parametrize("kind", ["Value", "RawValue", "tensor"])
+def test_what_the_loop_shares_with_the_dataset_takes_effect_within_the_usual_window(sent, kind):
+    if kind == "tensor":
+        step = torch.zeros((), dtype=torch.int64).share_memory_()
+        read, write = step.item, step.fill_
+    else:
+        step = getattr(multiprocessing, kind)("i", 0)
+        read, write = partial(getattr, step, "value"), partial(setattr, step, "value")
+    for number, seen in enumerate(
+        seeded(range(LENGTH), num_workers=2, collate_fn=lambda _: read())
+    ):
+        assert number - seen <= 6
+        write(number)
 
 
 def test_a_finished_batch_does_not_wait_for_a_slow_one_behind_it(sent, tmp_path):

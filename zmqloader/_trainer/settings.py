@@ -56,6 +56,9 @@ class AutoWorkers(int):
         return AutoWorkers, ()
 
 
+torch.serialization.add_safe_globals([AutoWorkers])  # Scripts put their settings in checkpoints.
+
+
 @dataclass(frozen=True)
 class Options:
     """The arguments that ZmqLoader has and DataLoader lacks. ZmqLoader describes each.

@@ -67,6 +67,11 @@ class LocalWorkers(WorkerGroup):
         return any(w.held_tasks and not self._processes[w.name].has_answered for w in workers)
 
     @property
+    def is_steerable(self) -> bool:
+        """True if the workers share an object with the loop, such as a `multiprocessing.Value`."""
+        return self._inheritance is not None and self._inheritance.is_steerable
+
+    @property
     def pids(self) -> list[int]:
         """Those of the workers that have connected, oldest first."""
         workers = self.dispatcher.workers_of(CLIENT)

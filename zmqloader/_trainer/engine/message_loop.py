@@ -119,6 +119,8 @@ class MessageLoop:
                 with Turn(is_exclusive=True):
                     self._group = LocalWorkers(self._context, size, depth, local_job, most)
             self._group.begin_epoch(settings.stateful, setup)
+            if self._group.is_steerable:
+                self.bundles = BundleSize()
         if settings.stateful:
             self._pinned.begin(
                 job, settings.num_workers, start.first_worker, start.stream_positions

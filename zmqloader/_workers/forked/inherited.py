@@ -14,6 +14,7 @@ import queue
 import socket
 import stat
 import subprocess
+import sys
 import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -67,6 +68,8 @@ class Inheritance:
         (search := _HandleSearch()).visit("", roots, 0)
         self._handles = [one for one in search.found.values() if not isinstance(one, _LOGGERS)]
         self._decompressors = search.decompressors
+        # Through these, the loop can change what the workers make in the middle of an epoch.
+        self.is_steerable = search.has_shared_tensor or any(map(_is_for_processes, self._handles))
         # A pair hides its reader and its socket.
         if any(isinstance(_lowest_layer(one), io.BufferedRWPair) for one in self._handles):
             readers = [one for one in gc.get_objects() if type(one) is io.BufferedReader]
@@ -172,6 +175,8 @@ class _HandleSearch(Search):
 
     def __init__(self) -> None:
         super().__init__(_is_handle)
+        self.has_shared_tensor = False
+        self._tensor = getattr(sys.modules.get("torch"), "Tensor", None)
         self.processes: list[Any] = []
         self.decompressors: list[Any] = []
         self.temporary_files: list[Any] = []  # the raw files of those that have names
@@ -185,6 +190,9 @@ class _HandleSearch(Search):
         kind = type(value)
         if issubclass(kind, threading.local):
             self.visit(path, threading.local.__getattribute__(value, "__dict__"), depth)
+        elif kind is self._tensor:
+            with suppress(RuntimeError):  # It has no storage.
+                self.has_shared_tensor |= value.is_shared()
         elif kind is CACHED_FUNCTION:
             # A bounded cache refers to each key and result, and any other to a dict of them.
             for held in gc.get_referents(value)[:_MOST_CACHED]:
