@@ -35,7 +35,7 @@ def test_pools_join_and_leave_a_folder_mid_epoch(start_pool, tmp_path, caplog, l
         pools.append(start_pool("--announce", folder))
         pools[1].wait_for_log("loaded job")
 
-    loader = seeded(DATASET, pools=folder)
+    loader = seeded(DATASET, pools=folder, prefetch_factor=2)
     assert hashes(loader, {10: join, 30: pools[0].stop}) == quiet_hashes(DATASET)
     assert read_announcements(folder) == [pools[1].address]
     assert pools[1].status()["batches"] >= 60

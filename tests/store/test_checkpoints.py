@@ -3,7 +3,6 @@
 import itertools
 import os
 
-import numpy as np
 import pytest
 from stores import files_in, verified, write
 
@@ -11,7 +10,9 @@ from zmqloader import StoreDataset, StoreError
 from zmqloader._store.records import encode_sample
 from zmqloader._store.writing import staging, writer
 
-SAMPLES = [{"x": np.full(n % 7, n), "label": n % 3, f"rare{n // 20}": n} for n in range(30)]
+SAMPLES = [
+    {"x": bytes([n] * (n % 7 * 8)), "label": n % 3, f"rare{n // 20}": str(n)} for n in range(30)
+]
 
 
 @pytest.fixture(autouse=True)

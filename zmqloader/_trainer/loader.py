@@ -81,6 +81,7 @@ class ZmqLoader(DataLoader[T]):
 
     # The attributes that have the name of an option, but belong to a subclass.
     _zmqloader_foreign: frozenset[str] = frozenset()
+    _zmqloader_may_widen = False  # whether prefetch_factor was left out
 
     def __init__(
         self,

@@ -32,6 +32,7 @@ _BLOCKED_SECONDS = 10.0  # So is one that has been idle in any other single call
 _LOCKED_SECONDS = 1.0  # This is enough at a lock that only a thread without its turn can release.
 _IDLE_FRACTION = 0.05  # An idle thread uses less of a CPU than this.
 _CONDITION_WAIT = threading.Condition.wait.__code__
+_THREAD_JOIN = threading.Thread.join.__code__
 _ENTERS_WITH = {dis.opmap.get(name) for name in ("SETUP_WITH", "BEFORE_WITH")}
 
 
@@ -55,6 +56,7 @@ class Turn:
         # Where its thread was last seen, since when, and with how much CPU time.
         self._seen: tuple[Any, float, float] = None, 0.0, 0.0
         self._takes_new_turn = False
+        self._join: Any = None  # the call of `join` in which its thread was suspended
         self._is_still_blocked = False  # It got its turn back, and has not been seen to move since.
 
     def __enter__(self) -> None:
@@ -96,7 +98,7 @@ class Turn:
                         other._is_still_blocked = True
             if _state.waiting:
                 _state.changed.notify_all()
-        self._seen = None, 0.0, 0.0
+        self._seen, self._join = (None, 0.0, 0.0), None
         if self._is_disturbed:
             raise ZmqLoaderError(
                 "two loaders on different threads have used the global random generators at once, "
@@ -137,10 +139,10 @@ class Turn:
             return False
         frame = place[0]
         condition = frame.f_locals.get("self") if frame.f_code is _CONDITION_WAIT else None
-        this = threading.current_thread()
+        join = _join_around(frame)
         if condition is not None:
             patience = 0.0 if condition in _state.conditions else _WAITING_SECONDS
-        elif frame.f_globals is vars(threading) and frame.f_locals.get("self") is this:
+        elif join is not None and join.f_locals.get("self") is threading.current_thread():
             patience = 0.0  # It is waiting for this very thread to end.
         elif frame.f_code.co_code[place[1]] in _ENTERS_WITH and self._do_all_others_wait():
             patience = _LOCKED_SECONDS
@@ -152,6 +154,7 @@ class Turn:
             return False
         self._seen, self._takes_new_turn = (place, since, cpu), condition is not None
         self._is_suspended = self._was_suspended = True
+        self._join = join
         if self._seeds:
             self._inside, self._bring_back = states_of(global_generators()), self._put_aside()
             set_states(global_generators(), self._outside)
@@ -176,7 +179,7 @@ class Turn:
         return bool(self._place() == place)
 
     def _resume(self) -> None:
-        self._is_suspended = False
+        self._is_suspended, self._join = False, None
         if self._seeds:
             self._outside = self._outside and states_of(global_generators())
             set_states(global_generators(), self._inside)
@@ -187,6 +190,8 @@ class Turn:
         return frame, frame.f_lasti
 
     def _has_moved(self) -> bool:
+        if self._join is not None:  # It may have been on its way to block there.
+            return _join_around(self._place()[0]) is not self._join
         return (self._place(), _cpu_seconds(self._thread)) != (self._seen[0], self._seen[2])
 
     def _note_overlap(self, *leaving: "Turn") -> None:
@@ -211,6 +216,15 @@ def _after_new_turn(condition: Any) -> Callable[[Any], None]:
             acquire(saved)
 
     return acquire_after_new_turn
+
+
+def _join_around(frame: Any) -> Any:
+    """Return the frame of the `Thread.join` that a frame of the threading module belongs to."""
+    while frame is not None and frame.f_globals is vars(threading):
+        if frame.f_code is _THREAD_JOIN:
+            return frame
+        frame = frame.f_back
+    return None
 
 
 def _cpu_seconds(thread: int) -> float:

@@ -40,7 +40,7 @@ _FILES = (
     io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.BufferedRWPair,
     io.FileIO,
 )  # fmt: skip
-_LAYERS = frozenset(_FILES)
+_LAYER_IDS = frozenset(map(id, _FILES))  # A user's class may have no hash.
 _LOGGERS = logging.Logger, logging.PlaceHolder
 _LOCKS = type(threading.Lock()), type(threading.RLock())
 # These are given by name, so that none of their modules has to be imported.
@@ -77,7 +77,7 @@ class Inheritance:
         self._files = [(file, raw) for file in self._handles if (raw := _raw_file(file))]
         # A log that is open as "w+" may belong to any part of the program.
         if others := FilePositions().at_their_ends() - {raw.fileno() for _, raw in self._files}:
-            files = [(file, _raw_file(file)) for file in gc.get_objects() if type(file) in _LAYERS]
+            files = [(file, _raw_file(file)) for file in gc.get_objects() if _is_layer(file)]
             self._files += [(file, raw) for file, raw in files if raw and raw.fileno() in others]
         for file, raw in self._files:
             with suppress(OSError, ValueError):
@@ -151,7 +151,7 @@ class Inheritance:
                 unread(handle, raw)
                 if isinstance(raw, socket.SocketIO):
                     guard_file(raw, streams[source])
-            elif below is not handle and type(below) not in _LAYERS and handle.readable():
+            elif below is not handle and not _is_layer(below) and handle.readable():
                 unread_text(handle)
         for layer in self._decompressors:  # Each has a buffer of its own.
             if (raw := _raw_file(layer)) in streams:
@@ -166,7 +166,7 @@ class Inheritance:
         """Write what the worker has left in the buffers of its logs, but not of a compressor."""
         for file, raw in self._files:
             with suppress(OSError, RuntimeError, ValueError):
-                if raw.writable() and type(getattr(file, "buffer", file)) in _LAYERS:
+                if raw.writable() and _is_layer(getattr(file, "buffer", file)):
                     file.flush()
 
 
@@ -183,7 +183,7 @@ class _HandleSearch(Search):
 
     def add(self, path: str, value: Any) -> None:
         self.found[str(len(self.found))] = value  # Two keys of a dict may give the same path.
-        if type(value) is io.TextIOWrapper and type(value.buffer) not in _LAYERS:
+        if type(value) is io.TextIOWrapper and not _is_layer(value.buffer):
             self.decompressors.append(value.buffer)
 
     def entered(self, path: str, value: Any, depth: int) -> None:
@@ -223,6 +223,10 @@ def _is_handle(value: Any) -> bool:
 
 def _is_for_processes(value: Any) -> bool:
     return str(type(value).__module__).startswith("multiprocessing.")
+
+
+def _is_layer(value: Any) -> bool:
+    return id(type(value)) in _LAYER_IDS
 
 
 def _lowest_layer(file: Any) -> Any:
