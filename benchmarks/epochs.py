@@ -71,6 +71,9 @@ def main() -> int:
         Here an epoch has {BATCHES} batches of {CASE} that cost nothing to read, and each loader has
         {WORKERS} workers. Each loader has {options.turns} turns of {EPOCHS_PER_TURN} epochs in a
         row, after one that is not counted. Times are in milliseconds.
+
+        Most of the time goes to forking and ending processes that have torch's memory. `ZmqLoader`
+        has one more of them, the template, without which it could not replace a worker that dies.
     """)
     for title, results in ("Each epoch has new workers.", new), ("Workers persist.", persistent):
         rows = [

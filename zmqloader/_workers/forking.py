@@ -12,7 +12,6 @@ import selectors
 import signal
 import socket
 import struct
-import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -87,27 +86,6 @@ class ParentHandle:
         with suppress(OSError):
             self._channel.shutdown(socket.SHUT_WR)
         self._channel.close()
-        self._reap()
-
-    def stop_children(self) -> None:
-        """Do the same, but leave it to a thread to wait while the parent's memory is freed.
-
-        That takes about as long as the children's exits do. The parent must `close_descriptors`.
-        """
-        try:
-            self._channel.shutdown(socket.SHUT_WR)
-            self._channel.settimeout(GRACE_SECONDS)
-            while self._channel.recv(4096):
-                pass
-            self._channel.close()
-            threading.Thread(target=self._reap, name="zmqloader-reaper", daemon=False).start()
-        except (OSError, RuntimeError):
-            self.stop()
-        except BaseException:
-            self.stop()
-            raise
-
-    def _reap(self) -> None:
         with suppress(ChildProcessError):  # the user's own code may have reaped it
             while os.WIFSTOPPED(os.waitpid(self.pid, os.WUNTRACED)[1]):
                 os.kill(self.pid, signal.SIGCONT)  # a stopped parent would never exit
@@ -244,19 +222,6 @@ class Parent:
             child.end(Ending.KILL)
             os.waitpid(pid, 0)
             self._close_output_pipes(pid)
-
-
-def close_descriptors(channel: socket.socket) -> None:
-    """In a parent that is about to exit, release its files and locks, and then its channel.
-
-    The system would do so only after it has freed the memory.
-    """
-    flush_output()
-    with suppress(OSError):
-        for descriptor in set(map(int, os.listdir("/dev/fd"))) - {0, 1, 2, channel.fileno()}:
-            with suppress(OSError):
-                os.close(descriptor)
-        channel.close()
 
 
 def _fork(main: Callable[[], None]) -> int:

@@ -119,13 +119,9 @@ class LocalWorkers(WorkerGroup):
         """Call this when `exit_fd` is readable. It raises PoolError if the template has died."""
         return [lost for _, lost in self.handle_exit(self._launcher.next_exit())]
 
-    def close(self, is_epoch_end: bool = False) -> None:
-        """End the workers. After a whole epoch, the loop does not wait for their template too."""
+    def close(self) -> None:
         self.socket.close()
-        if is_epoch_end and isinstance(self._launcher, ForkLauncher):
-            self._launcher.stop_children()
-        else:
-            self._launcher.stop()
+        self._launcher.stop()
 
     def _stop_surplus(self) -> None:
         for name in self.dispatcher.retire_surplus(CLIENT, self._clock.now()):

@@ -10,7 +10,6 @@ multiprocessing's state, and has inherited.py do so for the job's handles.
 import multiprocessing.process
 import multiprocessing.util
 import signal
-import socket
 from functools import partial
 from typing import NamedTuple
 
@@ -18,7 +17,7 @@ from zmqloader._fetch.job import Job
 from zmqloader._ship.loading import LoadedJob
 from zmqloader._workers.crash_log import CrashLog
 from zmqloader._workers.forked.inherited import Inheritance
-from zmqloader._workers.forking import Parent, ParentHandle, close_descriptors
+from zmqloader._workers.forking import Parent, ParentHandle
 from zmqloader._workers.worker import Worker, WorkerSetup
 
 
@@ -33,11 +32,10 @@ class ForkLauncher(ParentHandle):
     """The Launcher for workers that are forked from the trainer, as it is when this is made."""
 
     def __init__(self, setup: WorkerSetup, job: Job, inheritance: Inheritance) -> None:
-        def main(channel: socket.socket) -> None:
-            serve_workers(Parent(channel), setup, LoadedJob(job), inheritance)
-            close_descriptors(channel)
-
-        super().__init__(main, "the template process (pid {pid}), which workers are forked from,")
+        super().__init__(
+            lambda channel: serve_workers(Parent(channel), setup, LoadedJob(job), inheritance),
+            "the template process (pid {pid}), which workers are forked from,",
+        )
 
     def start(self, name: bytes, worker_id: int) -> None:
         self.request(StartWorker(name, worker_id))

@@ -256,7 +256,6 @@ class Engine:
         deadline = started + (timeout or math.inf)
         while (outcome := self._take_ready()) is None:
             if self._sampler is None and self._scheduler.taken == self._scheduler.added:
-                self._messages.has_run_out = True
                 return None
             if self._background_error is not None:
                 raise self._background_error

@@ -61,7 +61,6 @@ class MessageLoop:
         self.clock = AwakeClock()
         self.bundles = BundleSize()
         self._unsent: dict[Place, list[messages.Task]] = {}
-        self.has_run_out = False  # whether the loop has been told that the epoch is over
         self._last_crash = ""  # as logged
         self._settings = settings
         self._receiver = Receiver(memory)
@@ -105,7 +104,7 @@ class MessageLoop:
         """Start an epoch: start the local workers if need be, and offer the job to the pools."""
         settings, now = self._settings, self.clock.now()
         self._job, self._seed, self._start, self._active = job, start.seed, start, True
-        self.bundles, self.has_run_out = BundleSize(start.batches_to_bundle), False
+        self.bundles = BundleSize(start.batches_to_bundle)
         spawns = settings.local_workers and not settings.fork
         if (settings.pools or spawns) and not (settings.persistent and self.pickled):
             with Turn(is_exclusive=True):
@@ -146,7 +145,7 @@ class MessageLoop:
         if not self._settings.persistent:
             group, self._group, self._pinned.workers = self._group, None, []
             if group is not None:
-                group.close(self.has_run_out)
+                group.close()
                 self._update_poll_list()
 
     def close(self) -> None:
@@ -159,7 +158,7 @@ class MessageLoop:
             self.pools.close()
         finally:
             if self._group is not None:
-                self._group.close(self.has_run_out and not self._settings.persistent)
+                self._group.close()
             self._context.destroy()
 
     def dispatch(self) -> None:
