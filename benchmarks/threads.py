@@ -7,7 +7,7 @@ import sys
 import time
 import warnings
 from collections import defaultdict
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -60,9 +60,11 @@ def thread_seconds(processes: list[psutil.Process]) -> dict[tuple[Path, bool], f
     """Return each thread's CPU time, by its folder and whether it is an I/O thread of libzmq."""
     seconds = {}
     for process in processes:
-        for thread in Path(f"/proc/{process.pid}/task").iterdir():
-            is_io = (thread / "comm").read_text().startswith("ZMQbg/IO")
-            seconds[thread, is_io] = int((thread / "schedstat").read_text().split()[0]) / 1e9
+        # The idle processes of the last run's job may end at any moment.
+        with suppress(FileNotFoundError, ProcessLookupError):
+            for thread in Path(f"/proc/{process.pid}/task").iterdir():
+                is_io = (thread / "comm").read_text().startswith("ZMQbg/IO")
+                seconds[thread, is_io] = int((thread / "schedstat").read_text().split()[0]) / 1e9
     return seconds
 
 
