@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
+import torch
 from common import CASES, loopback_pool, touch
 from section import (
     figure,
@@ -144,6 +145,7 @@ def main() -> int:
     options = parser.parse_args()
     options.cases = [NAMES[name] for name in options.only]
     warnings.filterwarnings("ignore", "This DataLoader will create")
+    torch.set_num_threads(1)  # A forked trainer would wait for ever for this process's threads.
     results = measure_all(options)
     shares = {key: [100 * use.busiest / use.total for use in uses] for key, uses in results.items()}
 
