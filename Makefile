@@ -9,9 +9,10 @@ INSTALLED := $(VENV)/.installed
 FRAMEWORKS_TORCH ?= torch==2.14.1
 FRAMEWORKS_VENV ?= .venv-integration
 
-# The peers of benchmarks/streaming.py, each in an environment of its own. Only `make bench` needs them.
+# The peers of streaming.py, each in an environment of its own, and of media.py. Only `make bench` needs them.
 PEER_litdata := litdata==0.2.78
 PEER_mosaic := mosaicml-streaming==0.13.0
+PEER_torchcodec := torchcodec==1.0.0
 PEERS := .venv-litdata/.installed .venv-mosaic/.installed
 
 # The S3 server of the tests and benchmarks. Without micromamba, the tests that need it are skipped.
@@ -47,6 +48,7 @@ lint: $(INSTALLED)
 # benchmarks/images.py lists the system packages that its peers need.
 bench: $(INSTALLED) $(SEAWEEDFS) $(FRAMEWORKS_VENV)/.installed $(PEERS)
 	$(BIN)/python -m pip install --quiet --editable '.[bench]'
+	$(FRAMEWORKS_VENV)/bin/python -m pip install --quiet '$(PEER_torchcodec)'
 	$(BIN)/python benchmarks/report.py --photos '$(PHOTOS)' --frameworks-python $(FRAMEWORKS_VENV)/bin/python
 
 # make gpu-report PHOTOS=folder tests the GPU code and writes docs/performance-gpu.md. It uses the

@@ -45,6 +45,9 @@ PERFORMANCE = Page(
         Command("image_steps.py", "--photos {photos}", quick="--passes 2"),
         Command("image_quality.py", "--photos {photos}", frameworks=True),
         Command("image_libraries.py", "--photos {photos}"),
+        Command(
+            "media.py", "--photos {photos}", quick="--files 1 --runs 1 --share 0", frameworks=True
+        ),
         Command("seeding.py", "--photos {photos}", quick="--turns 2"),
         Command("shuffle.py", quick="--runs 1 --share 0.01"),
         Command("transport.py", quick="--sizes 8KB 10MB --runs 1 --seconds 0.2"),
@@ -59,6 +62,7 @@ PERFORMANCE = Page(
         Command("soak.py", quick="--batches 2000"),
         Command("scale.py", quick="--seconds 1"),
         Command("packing.py", quick="--sizes 1000 2000 --frames 8 --runs 1"),
+        Command("input_size.py", quick="--samples 20"),
         Command("store_size.py", quick="--rows 100 2048 --megabytes 1 --parts 100"),
         Command(
             "streaming.py",

@@ -1,9 +1,10 @@
 """A PyTorch data loader that sends batches over ZeroMQ instead of through /dev/shm.
 
 - `ZmqLoader` takes the place of torch's DataLoader. `install()` makes every DataLoader use it.
-- `ShardSampler` gives each rank its own samples.
+- `ShardSampler` gives each rank its own samples, and `LengthBatchSampler` batches of like length.
 - `pack()` and `StoreWriter` write a dataset as a store, and `StoreDataset` reads one.
-- `zmqloader.vision` decodes and crops images.
+- `zmqloader.vision` decodes and crops images. `zmqloader.audio` and `zmqloader.video` do so
+  for sound and video.
 - `zmqloader.ray` runs pools as Ray actors.
 """
 
@@ -19,11 +20,12 @@ if TYPE_CHECKING:
     from zmqloader._dataset import StoreDataset
     from zmqloader._pack.from_python import StoreWriter, pack
     from zmqloader._trainer.loader import ZmqLoader
+    from zmqloader._trainer.sampler.by_length import LengthBatchSampler
     from zmqloader._trainer.sampler.shard import ShardSampler
 
 __all__ = [
-    "PoolError", "ShardSampler", "StoreDataset", "StoreError", "StoreWriter", "ZmqLoader",
-    "ZmqLoaderError", "install", "pack",
+    "LengthBatchSampler", "PoolError", "ShardSampler", "StoreDataset", "StoreError", "StoreWriter",
+    "ZmqLoader", "ZmqLoaderError", "install", "pack",
 ]  # fmt: skip
 
 # A pickle from release 0.1.0 that refers to `install` looks for it in this module.
@@ -31,6 +33,7 @@ sys.modules["zmqloader._install"] = sys.modules[install.__module__]
 
 # These names are imported on first use, so that pools and the command line start without torch.
 _LAZY = {
+    "LengthBatchSampler": "zmqloader._trainer.sampler.by_length",
     "ShardSampler": "zmqloader._trainer.sampler.shard",
     "StoreDataset": "zmqloader._dataset",
     "StoreWriter": "zmqloader._pack.from_python",
@@ -40,8 +43,8 @@ _LAZY = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "vision":
-        return import_module("zmqloader.vision")
+    if name in ("audio", "video", "vision"):
+        return import_module(f"zmqloader.{name}")
     if name == "ray":
         try:
             return import_module("zmqloader.ray")

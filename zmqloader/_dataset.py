@@ -7,25 +7,25 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, SupportsIndex, TypeAlias
+from typing import Any, SupportsIndex
 
 import humanfriendly
+import numpy as np
+from numpy.typing import NDArray
 
 from zmqloader._base.errors import StoreError, StoreUnavailable
 from zmqloader._client.discovery import PoolsArgument, default_timeout, key_for, parse_pools
 from zmqloader._client.query import fetch_manifest
 from zmqloader._codec.buffers import Rows
 from zmqloader._columns import NoColumns, StoreColumns
+from zmqloader._decoding import Decoders, apply_decoder, decoders_for, prepared, reads_in_part
 from zmqloader._store import catalog
 from zmqloader._store.folders import DEFAULT_CACHE, CacheSettings, absolute, is_url
+from zmqloader._store.media import Media
 from zmqloader._store.read_ahead import ReadAhead, RemoteStore
 from zmqloader._store.store import Store, open_store
 from zmqloader._store.values import EncodedImage
-from zmqloader.vision._crops import Crop
-from zmqloader.vision._decode import Decode, Raw, decode_image
 from zmqloader.vision._unconverted import call_checked, note_sample
-
-Decoders: TypeAlias = Mapping[Any, Callable[..., Any]]  # Keys are field names, or tuples of them.
 
 # These give a sample that was packed from Python the form that it had then.
 _FORMS: dict[str, Callable[[dict[str, Any]], Any]] = {
@@ -57,11 +57,12 @@ class StoreDataset:
         fields: The names of the fields to read. Each sample is then a tuple of their values, in
             this order.
         decoders: A function for each field that needs one, by the field's name. It gets the stored
-            value, which for an image is the file's bytes, and returns the value that the sample
-            holds. `zmqloader.vision` has decoders for images. If the key is a tuple of names, the
-            function gets those fields' values and returns as many. Without a decoder, an image
-            becomes an upright RGB array of uint8 with the shape (height, width, 3), except that
-            masks and images packed with --native keep their own values.
+            value, which for an image, a sound or a video is the file's bytes, and returns the value
+            that the sample holds. `zmqloader.vision`, `.audio` and `.video` have decoders. If the
+            key is a tuple of names, the function gets those fields' values and returns as many.
+            Without a decoder, a file is decoded whole. An image then becomes an upright RGB array
+            of uint8 with the shape (height, width, 3), except that masks and images packed with
+            --native keep their own values.
         transform: A function that gets each sample after the decoders, and returns the sample to
             use.
         pools: The pools to ask for a store that this machine does not have, in any form that
@@ -102,7 +103,6 @@ class StoreDataset:
         self._path = self._name = absolute(path)
         self._cache = _cache_settings(cache_dir, cache_limit)
         self._fields = None if fields is None else tuple(fields)
-        self._decoders = _decoders_by_names(decoders or {})
         self._database: Store | None = None  # the open store, which is left out of a pickle
         specs = parse_pools(pools)
         self._remote = bool(specs)
@@ -115,19 +115,16 @@ class StoreDataset:
         else:
             self._database = open_store(self._path, self._cache)
             self._manifest = self._database.manifest
+        self._decoders = decoders_for(decoders or {}, self._manifest.fields, self._fields)
         self._decoded = {name for names in self._decoders for name in names}
-        self._cropped = sum((key for key, one in self._decoders.items() if _is_crop(one)), ())
+        self._cropped = sum((key for key, one in self._decoders.items() if reads_in_part(one)), ())
         self._needed = self._fields
         if self._fields is not None:
             # A decoder of several fields needs all of them, even if only one was asked for.
             groups = [names for names in self._decoders if not set(names).isdisjoint(self._fields)]
             self._needed = tuple(dict.fromkeys(sum(groups, self._fields)))
         for name in (*(self._fields or ()), *self._decoded):
-            if name not in self._manifest.fields:
-                raise StoreError(
-                    f"the store {self._name} has no field {name!r}; "
-                    f"it has {', '.join(self._manifest.fields)}"
-                )
+            self._check_field(name)
 
     @property
     def classes(self) -> list[str]:
@@ -137,6 +134,41 @@ class StoreDataset:
     def source(self, index: SupportsIndex) -> str:
         """Return where a sample came from, such as its path within the folder that was packed."""
         return self._open().source(self._checked_index(index))
+
+    def column(self, name: str) -> NDArray[Any] | list[Any]:
+        """Return a small field of every sample, as it is stored, without decoders or transform.
+
+        Numbers, and arrays of one shape, come as one array. Any other values come as a list.
+        """
+        self._check_field(name)
+        field = self._manifest.fields[name]
+        if field.kind in ("image", "mask", "native", "audio", "video"):
+            raise StoreError(
+                f"the field {name!r} holds files, and column() gives only small fields"
+            )
+        values = self._open().column(name, lengths=False)[: len(self)]
+        are_numbers = all(type(value) in (bool, int, float) for value in values)
+        are_alike = field.kind in ("array", "scalar") and None not in (field.shape or [])
+        return (
+            np.array(values) if are_numbers or (are_alike and field.shape is not None) else values
+        )
+
+    def lengths(self, name: str) -> NDArray[Any]:
+        """Return a field's length in every sample, as it is stored.
+
+        That is a sound's seconds, a video's frames, a text's characters, or the length of a list or
+        of an array's first axis.
+        """
+        self._check_field(name)
+        field = self._manifest.fields[name]
+        has_none = field.kind in ("image", "mask", "native") or field.dtype == "bytes"
+        if has_none or None in (found := self._open().column(name, lengths=True)[: len(self)]):
+            raise StoreError(
+                f"the field {name!r} has no length in some samples, as only sound, video, text, "
+                "lists and arrays do. If it holds the bytes of sound or video files, pack with "
+                "--media."
+            )
+        return np.array(found)
 
     def __len__(self) -> int:
         return self._manifest.count
@@ -207,16 +239,23 @@ class StoreDataset:
         index = self._checked_index(index)
         form, values = self._zmqloader_reader().read(index, self._needed, self._cropped)
         for name, value in values.items():
-            if isinstance(value, EncodedImage):
-                values[name] = value.for_decoder() if name in self._decoded else decode_image(value)
+            if isinstance(value, EncodedImage | Media):
+                values[name] = prepared(value, name in self._decoded, name in self._cropped)
         note_sample(values, self._manifest.fields)
         for names, decoder in self._decoders.items():
             if present := [name for name in names if name in values]:
-                values.update(_apply_decoder(decoder, present, values, rows))
+                values.update(apply_decoder(decoder, present, values, rows))
                 note_sample(values, self._manifest.fields)
         if self._fields is None:
             return _FORMS[form](values)
         return tuple([values[name] for name in self._fields])
+
+    def _check_field(self, name: str) -> None:
+        if name not in self._manifest.fields:
+            raise StoreError(
+                f"the store {self._name} has no field {name!r}; "
+                f"it has {', '.join(self._manifest.fields)}"
+            )
 
     def _checked_index(self, index: SupportsIndex) -> int:
         """Return the index as an int counted from the start, or raise IndexError."""
@@ -297,50 +336,3 @@ def _cache_settings(
         raise ValueError(f"cache_dir must be a folder on this machine, and is {folder!r}")
     path = None if folder is None else os.path.abspath(os.path.expanduser(folder))
     return CacheSettings(path, None if size is None else int(size))
-
-
-def _decoders_by_names(decoders: Decoders) -> dict[tuple[str, ...], Callable[..., Any]]:
-    """Check the `decoders` argument, and return it with every key as a tuple of field names."""
-    groups = {key if isinstance(key, tuple) else (key,): value for key, value in decoders.items()}
-    names = [name for key in decoders for name in (key if isinstance(key, tuple) else (key,))]
-    for name in names:
-        if names.count(name) > 1:
-            raise ValueError(f"the field {name!r} has two decoders")
-    for group, decoder in groups.items():
-        if not callable(decoder) or (isinstance(decoder, type) and _is_our_class(decoder)):
-            raise TypeError(
-                f"the decoder of {', '.join(group)} must be a function, or an object such as "
-                f"vision.Decode(), and is {decoder!r}"
-            )
-        if len(group) > 1 and isinstance(decoder, Decode | Raw):
-            raise TypeError(
-                f"{decoder!r} decodes one field. Give it for each of {', '.join(group)}."
-            )
-    return groups
-
-
-def _is_our_class(kind: type) -> bool:
-    return kind.__module__.startswith("zmqloader.")
-
-
-def _is_crop(decoder: object) -> bool:
-    return isinstance(decoder, Crop) and type(decoder).__call__ is Crop.__call__
-
-
-def _apply_decoder(
-    decoder: Any, names: list[str], values: dict[str, Any], rows: Rows | None
-) -> dict[str, Any]:
-    """Call a decoder on the named values, and return its results by name.
-
-    Given `rows`, a crop writes directly into the batch, unless a subclass overrides its `__call__`.
-    """
-    stored = [values[name] for name in names]
-    if rows is not None and _is_crop(decoder):
-        result = decoder._crop(stored, lambda at, shape, dtype: rows.take(names[at], shape, dtype))
-    else:
-        result = call_checked(decoder, *stored)
-    if len(names) == 1:
-        return {names[0]: result}
-    if not isinstance(result, tuple | list) or len(result) != len(names):
-        raise TypeError(f"the decoder of {', '.join(names)} must return {len(names)} values")
-    return dict(zip(names, result, strict=True))

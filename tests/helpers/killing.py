@@ -1,6 +1,5 @@
 """Runs commands in forks, which start at once, and kills them at chosen moments."""
 
-import contextlib
 import io
 import itertools
 import multiprocessing
@@ -47,8 +46,11 @@ class Command:
             has_ended = self._answer.poll(DEADLINE if kill_after is None else kill_after)
             assert has_ended or kill_after is not None, "the command hangs"
             answer = -signal.SIGKILL, "", 0
-            with contextlib.suppress(EOFError):
+            try:
                 answer = self._answer.recv() if has_ended else answer
+            except EOFError:
+                self._process.join(DEADLINE)
+                answer = self._process.exitcode, f"it ended with {self._process.exitcode}", 0
             return Ending(*answer[:2], time.monotonic() - self._started, answer[2])
         finally:
             self._process.kill()
@@ -122,7 +124,8 @@ def stop_at(number, ending=signal.SIGKILL):
 
 
 def kill(*arguments, at_sample):
-    assert Command(*arguments, prepare=stop_at(at_sample)).wait().status == -signal.SIGKILL
+    ending = Command(*arguments, prepare=stop_at(at_sample)).wait()
+    assert ending.status == -signal.SIGKILL, ending.output
 
 
 def kill_at_random(arguments, store, reset, trials, seed, prepare=checkpoint_often):

@@ -2,10 +2,16 @@
 
 import contextlib
 import io
+import json
+import shlex
 import tarfile
 import warnings
+import zipfile
 
+import h5py
+import lmdb
 import numpy as np
+import pyarrow.parquet
 import pytest
 from PIL import Image
 
@@ -98,3 +104,56 @@ def tar(files, compression=""):
             member.size = len(data)
             archive.addfile(member, io.BytesIO(data))
     return output.getvalue()
+
+
+def zipped(files, method=zipfile.ZIP_DEFLATED):
+    output = io.BytesIO()
+    with zipfile.ZipFile(output, "w", method) as archive:
+        for name, data in files.items():
+            archive.writestr(name, data)
+    return output.getvalue()
+
+
+def parquet(columns, features=None, **options):
+    table, output = pyarrow.table(columns), io.BytesIO()
+    if features:
+        described = json.dumps({"info": {"features": features}})
+        table = table.replace_schema_metadata({"huggingface": described})
+    pyarrow.parquet.write_table(table, output, **options)
+    return output.getvalue()
+
+
+def hdf5(datasets, **options):
+    output = io.BytesIO()
+    with h5py.File(output, "w") as file:
+        for name, data in datasets.items():
+            file.create_dataset(name, data=data, **options)
+    return output.getvalue()
+
+
+def coco(files, annotations, categories=((3, "cart"), (7, "kite")), size=(32, 24)):
+    """The images' ids are their positions."""
+    sizes = dict(zip(("width", "height"), size, strict=True))
+    content = {
+        "images": [{"id": n, "file_name": name, **sizes} for n, name in enumerate(files)],
+        "annotations": annotations,
+        "categories": [{"id": number, "name": name} for number, name in categories],
+    }
+    return json.dumps(content)
+
+
+def write_lmdb(path, items):
+    path.mkdir(parents=True)
+    with lmdb.open(str(path), lock=False) as environment, environment.begin(write=True) as writing:
+        for key, value in items.items():
+            writing.put(key if isinstance(key, bytes) else key.encode(), value)
+
+
+def sources(dataset):
+    return [dataset.source(index) for index in range(len(dataset))]
+
+
+def commands_in(message):
+    """Return the source and the added options of each command that a refusal offers."""
+    commands = [shlex.split(line) for line in message.splitlines() if line.startswith("  zmq")]
+    return [(words[2], words[5:]) for words in commands]

@@ -106,7 +106,7 @@ def test_progress_shows_the_rate_and_the_time_left(packer, monkeypatch, capsys):
     [
         ([], ["nowhere"], "nowhere does not exist"),
         (["a/notes.txt"], ["."], "nothing to pack"),
-        (["0.png"], ["0.png"], "must be a folder of images"),
+        (["0.png"], ["0.png"], "must be a folder or an archive"),
         (["a/0.png"], [".."], "would pass for data"),
         (["a/0.png"], [".", "--keys", "x"], "holds none"),
         (["a/0.png"], [".", "--keys", "x="], "neither KEY nor FIELD=KEY"),

@@ -5,7 +5,7 @@ import os
 
 import numpy as np
 import pytest
-from packing import column, npy
+from packing import column, commands_in, npy
 from support import assert_same
 
 from zmqloader._pack.files import arrays as npy_reader
@@ -80,8 +80,9 @@ def test_one_npy_and_a_series_of_shards(packer):
 
 
 def test_arrays_that_could_be_samples_or_fields_are_asked_about(packer):
-    assert "--layout array-rows or" in packer.error({"a.npy": npy(np.ones(3))})
-    assert "--layout array-rows or" in packer.error({"b.npy": npy(np.ones(3))})
+    for name in "a.npy", "b.npy":
+        offered = commands_in(packer.error({name: npy(np.ones(3))}))
+        assert sorted(options[1] for _, options in offered) == ["array-files", "array-rows"]
 
 
 @pytest.mark.parametrize("in_one_file", [True, False])

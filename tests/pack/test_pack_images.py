@@ -4,15 +4,11 @@ import os
 
 import numpy as np
 import pytest
-from packing import column, encoded, npy, png, shades, turned, write_files
+from packing import column, encoded, npy, png, shades, sources, turned, write_files
 from PIL import Image
 from support import assert_same, cli
 
 from zmqloader import StoreDataset, vision
-
-
-def sources(dataset):
-    return [dataset.source(i) for i in range(len(dataset))]
 
 
 def test_class_folders(packer):

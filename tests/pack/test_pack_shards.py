@@ -51,7 +51,9 @@ def test_a_damaged_shard_is_never_taken_for_a_short_one(packer, damage):
 
 
 def test_what_is_unclear_in_a_shard_names_its_flag(packer, tmp_path):
-    assert "Extract it" in packer.error({"a.tar": tar({"cat/0.jpg": png(), "dog/0.jpg": png()})})
+    assert "Pack that file by itself" in packer.error(
+        {"a.tar": tar({"cat/0.jpg": png(), "dog/0.jpg": png()})}
+    )
     assert "numbered files" in packer.error(
         {"a.tar": tar({"cat.0.jpg": png(), "cat.1.jpg": png()})}
     )

@@ -9,13 +9,15 @@ import cloudpickle
 import numpy as np
 import pytest
 from killing import Command, checked_id, fail, kill, succeed
-from packing import npy, png, tar, write_files
+from packing import coco, hdf5, npy, parquet, png, tar, write_files, zipped
+from recordings import sound
 
 from zmqloader import StoreDataset, StoreError
 from zmqloader._pack.detect import LAYOUTS, detect_source
 from zmqloader._pack.files import arrays
 from zmqloader._pack.source import BadFile, PackOptions
 from zmqloader._pack.sources import webdataset
+from zmqloader._store.records import encode_sample
 
 NUMBERS = range(11)
 ROWS = np.arange(11 * 6).reshape(11, 2, 3)
@@ -43,6 +45,22 @@ INPUTS = {
         IMAGES
         | {f"labels/{n:02}.txt": f"{n % 2} .5 .5 .2 .2\n" * n for n in NUMBERS[:8]}
         | {"labels/09.txt": "1 .1 .1 .2 .2 .3 .1", "classes.txt": "cat\ndog"},
+        "",
+    ),
+    "pairs": ("pairs", {f"{top}/{n}.png": png(n) for n in NUMBERS for top in ("LR", "HR")}, ""),
+    "clips": ("clips", {f"{n}/{frame}.png": png(n) for n in NUMBERS for frame in (1, 2)}, ""),
+    "coco": ("coco", IMAGES | {"a.json": coco(list(IMAGES), [], size=(6, 4))}, ""),
+    "transcripts": (
+        "transcripts",
+        {f"{n}.wav": sound(seed=n) for n in NUMBERS} | {f"{n}.txt": str(n) for n in NUMBERS},
+        "",
+    ),
+    "zip": ("flat", {"a.zip": zipped(IMAGES)}, "a.zip"),
+    "hdf5 files": ("hdf5-files", {f"{n}.h5": hdf5({"x": ROWS[n]}) for n in NUMBERS}, ""),
+    "hdf5 rows": ("hdf5-rows", {f"{n}.h5": hdf5({"x": ROWS[n : n + 6]}) for n in (0, 6)}, ""),
+    "parquet": (
+        "parquet",
+        {f"{n}.parquet": parquet({"n": NUMBERS[n : n + 6]}, row_group_size=4) for n in (0, 6)},
         "",
     ),
     "array files": ("array-files", {f"{n}.npy": npy(ROWS[n]) for n in NUMBERS}, ""),
@@ -120,11 +138,11 @@ def test_an_opened_input_can_be_sent_to_another_node(tmp_path, name):
     write_files(tmp_path / "in", files)
     _, source = detect_source(tmp_path / "in" / file, PackOptions(layout))
     here, there = (
-        [(sample.source, sample.load()) for sample in copy.samples(range(copy.length), tmp_path)]
+        [encode_sample(s.source, s.load()) for s in copy.samples(range(copy.length), tmp_path)]
         for copy in (source, pickle.loads(cloudpickle.dumps(source)))
     )
     assert len(here) == 11
-    np.testing.assert_equal(there, here)
+    assert there == here
 
 
 def test_slices_may_be_empty_or_all_bad(tmp_path):

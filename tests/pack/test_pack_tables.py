@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 import pytest
-from packing import column, encoded, png, shades, write_files
+from packing import column, commands_in, encoded, png, shades, write_files
 from support import assert_same
 
 TABLE = "Image Path,Label,Patient ID,Age,Score\nimg/0.png,dog,007,31,0.5\nimg/é.png,café,12,4,-2\n"
@@ -245,7 +245,9 @@ def test_a_split_column_and_an_index_column(packer):
 
 def test_labels_beside_folders_are_not_passed_over(packer):
     files = {"part1/a.png": png(), "part2/b.png": png(), "labels.csv": "id,label\na,x\nb,y\n"}
-    assert "--layout manifest or --layout class-folders" in packer.error(files)
+    assert packer(files).classes == ["x", "y"]
+    offered = commands_in(packer.error({"other/c.png": png()}))
+    assert [options[1] for _, options in offered] == ["class-folders", "manifest"]
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from packing import jpeg, npy, png, write_files
+from packing import coco, hdf5, jpeg, npy, parquet, png, write_files, zipped
+from recordings import frame_files, movie, sound
 from support import ROOT, environment, in_container, need, run
 
 import zmqloader
@@ -138,6 +139,15 @@ def write_sources(folder):
         files |= {f"{place}/{name}.png": mask for place in ("scenes/masks", "drives/gt")}
         files[f"detection/labels/{name}.txt"] = "0 0.5 0.5 0.2 0.2\n"
         files |= {f"loose/{name}.cls": "1", f"clips/{name}.npy": array}
+        files |= {f"sr/HR/{name}.jpg": jpeg(96, 64), f"sr/LR/X2/{name}x2.jpg": photo}
+        files |= frame_files(f"sequences/{name}", ["frame1.png", "frame2.png"])
+        files |= {f"speech/{name}.wav": sound(), f"speech/{name}.txt": "hello"}
+        files |= {f"sounds/bell/{name}.wav": sound(40_000), f"films/archery/{name}.mp4": movie(16)}
+        files |= {f"scans/{name}.h5": hdf5({"x": [1]}), "digits.h5": hdf5({"x": [1]})}
+    box = {"image_id": 0, "category_id": 3, "bbox": [1, 1, 9, 9]}
+    files["coco/annotations/instances_train.json"] = coco(["1.jpg"], [box], size=(48, 32))
+    files |= {"coco/train/1.jpg": photo, "download.zip": zipped({"flowers/rose/1.jpg": photo})}
+    files["hub/data/train-00000-of-00001.parquet"] = parquet({"image": [photo]})
     write_files(folder, files)
     photos(folder, 80)
     np.savez(folder / "digits.npz", train_x=np.zeros((5, 8, 8), np.uint8), train_y=np.arange(5))
@@ -153,7 +163,7 @@ def test_the_short_examples(tmp_path):
     folder = tmp_path / "trainer"
     write_sources(folder)
     script = TWO_MACHINES
-    for name in "packing", "images", "stores":
+    for name in "packing", "images", "stores", "audio-video":
         commands = "".join(blocks("sh", ROOT / f"docs/{name}.md"))
         script += re.sub(r"zmqloader pack(?!.*--append)", r"\g<0> --overwrite", commands)
     script += "serve zmqloader serve --workers 1 --store train.lmdb\npython examples.py"
@@ -194,6 +204,14 @@ def test_the_video_example():
     assert output.count("(8, 3, 64, 64, 3): 8 of 8 follow their flow") == 4
 
 
+@pytest.mark.parametrize("name", ["super_resolution", "speech", "frame_interpolation"])
+def test_an_example_goes_from_files_to_training_on_a_pool(name):
+    output = run([sys.executable, ROOT / f"examples/{name}.py"]).stdout
+    losses = list(map(float, re.findall(r"epoch \d: loss ([\d.]+)", output)))
+    assert len(losses) == 4 and losses[-1] < losses[0]
+    assert re.search(r"(?m)^tcp://127.0.0.1:", output)
+
+
 def test_the_remote_pool_example(pool):
     output = run([sys.executable, ROOT / "examples/remote_pool.py", pool.address]).stdout
     assert pool.address in output
@@ -225,8 +243,9 @@ def test_links_lead_somewhere(page):
 
 def test_every_public_name_and_option_is_in_the_manual():
     reference = (ROOT / "docs/reference.md").read_text()
-    for name in *zmqloader.__all__, *zmqloader.vision.__all__, *main.commands:
-        assert re.search(rf"`(vision\.)?{name}\b", reference), name
+    decoders = *zmqloader.vision.__all__, *zmqloader.audio.__all__, *zmqloader.video.__all__
+    for name in *zmqloader.__all__, *decoders, *main.commands:
+        assert re.search(rf"`(\w+\.)?{name}\b", reference), name
     manual = "".join(page.read_text() for page in PAGES)
     for command in main.commands.values():
         for flag in (flag for option in command.params for flag in option.opts):

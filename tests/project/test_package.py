@@ -16,12 +16,15 @@ PACKAGE = ROOT / "zmqloader"
 
 def test_the_public_names():
     assert zmqloader.__all__ == [
-        "PoolError", "ShardSampler", "StoreDataset", "StoreError", "StoreWriter", "ZmqLoader",
-        "ZmqLoaderError", "install", "pack",
+        "LengthBatchSampler", "PoolError", "ShardSampler", "StoreDataset", "StoreError",
+        "StoreWriter", "ZmqLoader", "ZmqLoaderError", "install", "pack",
     ]  # fmt: skip
     assert zmqloader.vision.__all__ == [
-        "CenterCrop", "Decode", "RandomCrop", "RandomResizedCrop", "Raw", "normalize",
+        "CenterCrop", "Decode", "ImageFolder", "RandomCrop", "RandomResizedCrop", "Raw",
+        "normalize",
     ]  # fmt: skip
+    assert zmqloader.audio.__all__ == ["Decode", "RandomCrop"]
+    assert zmqloader.video.__all__ == ["Decode", "RandomClip"]
     assert all(getattr(zmqloader, name) for name in zmqloader.__all__)
 
 

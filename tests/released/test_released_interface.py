@@ -64,7 +64,7 @@ def test_commands_keep_their_arguments_and_flags(commands, command):
         new = now[name]
         if new["choices"]:
             new = {**new, "choices": [one for one in old["choices"] if one in new["choices"]]}
-        assert new == old, name
+        assert {**new, "required": new["required"] or old["required"]} == old, name
     assert [name for name in now.keys() - released.keys() if now[name]["required"]] == []
 
 

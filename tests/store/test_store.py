@@ -15,8 +15,8 @@ from torch.utils.data import DataLoader
 from zmqloader import StoreDataset, StoreError, StoreWriter, ZmqLoader, pack
 from zmqloader._store import manifest
 from zmqloader._store.byte_sources import LocalFile
-from zmqloader._store.parts.chunks import zstd
 from zmqloader._store.parts.pages import Pages
+from zmqloader._store.payloads import zstd
 from zmqloader._store.writing import part_file, writer
 
 

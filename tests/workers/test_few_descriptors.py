@@ -10,7 +10,7 @@ from samples import Computed
 from support import PROGRAMS, run
 
 from zmqloader import ZmqLoader
-from zmqloader._pack.files import tree
+from zmqloader._pack.files import access
 
 
 def test_at_every_limit_a_loader_or_a_pack_works_or_says_why_not(pool, tmp_path):
@@ -43,5 +43,5 @@ def test_pack_skips_no_file_for_it(packer, monkeypatch):
             raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
         return open(path, mode)
 
-    monkeypatch.setattr(tree, "open", open_unless_second, raising=False)
+    monkeypatch.setattr(access, "open", open_unless_second, raising=False)
     assert "ulimit -n" in packer.error(["0.png", "1.png"], "--skip-bad")

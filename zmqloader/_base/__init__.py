@@ -4,7 +4,10 @@
 - `cpus.py` counts the usable CPUs, taking a container's quota into account.
 - `descriptors.py` notices a lack of file descriptors, and gives the remedy.
 - `errors.py` has the public exceptions, and `warn`.
+- `extras.py` imports an optional library, or says how to install it.
 - `import_hooks.py` runs a callback when a library is imported.
+- `printing.py` escapes control characters.
 - `rate_limit.py` limits how fast the output of workers is passed on.
+- `slice_file.py` makes a file of a function that reads bytes.
 - `torch_private.py` wraps every use of a private name of torch.
 """

@@ -22,7 +22,7 @@ class StoreError(ZmqLoaderError):
 
 
 class StoreUnavailable(StoreError):
-    """A store cannot be reached. No sample is to blame, so `on_error` must not replace one."""
+    """A store or a library is out of reach. No sample is to blame, so none may be replaced."""
 
 
 class PoolError(ZmqLoaderError):

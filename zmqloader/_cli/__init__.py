@@ -2,6 +2,7 @@
 
 - `options.py` has the options that several subcommands share.
 - `contact_sheet.py` draws the image for `info --preview`.
+- `dry_run.py` describes some samples for `pack --dry-run`.
 """
 
 import signal
@@ -11,6 +12,7 @@ from typing import Any
 import click
 
 from zmqloader import ZmqLoaderError, __version__
+from zmqloader._base.printing import printable_lines
 from zmqloader._cli.check import check
 from zmqloader._cli.doctor import doctor
 from zmqloader._cli.info import info
@@ -32,7 +34,7 @@ class _Commands(click.Group):
         except BrokenPipeError:
             raise  # Click exits quietly on this, as it should after `| head`.
         except (ZmqLoaderError, OSError) as error:
-            raise click.ClickException(str(error)) from None
+            raise click.ClickException(printable_lines(str(error))) from None
 
 
 @click.group(

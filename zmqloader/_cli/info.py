@@ -8,6 +8,7 @@ from typing import Any
 import click
 from tqdm import tqdm
 
+from zmqloader._base.printing import printable
 from zmqloader._cli.contact_sheet import draw_contact_sheet
 from zmqloader._store.fields import Field
 from zmqloader._store.manifest import Manifest
@@ -91,7 +92,7 @@ def _print_summary(reader: Store, classes: list[dict[str, Any]]) -> None:
 
 
 def _print_columns(rows: Iterable[list[str]]) -> None:
-    table = list(rows)
+    table = [list(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for row in table:
         cells = (cell.ljust(width) for cell, width in zip(row, widths, strict=True) if width)
@@ -103,10 +104,16 @@ def _describe_field(field: Field, samples: int) -> list[str]:
     dtype = field.dtype or "mixed types"
     if field.kind in ("mask", "native"):
         kind = "mask" if field.kind == "mask" else "image, at its own depth"
+    elif field.kind == "audio" and field.dtype is None:
+        kind = "audio, at different rates"
     elif field.shape is None:
         kind = f"{dtype} of varying shape"
     else:
         shape = ", ".join("*" if size is None else str(size) for size in field.shape)
-        kind = "image, " * (field.kind == "image") + dtype + f" [{shape}]" * bool(shape)
+        kind = (
+            f"{field.kind}, " * (field.kind in ("image", "audio", "video"))
+            + dtype
+            + f" [{shape}]" * bool(shape)
+        )
     partial = f"in {field.count:,} samples" if field.count < samples else ""
     return [kind, tqdm.format_sizeof(field.bytes, "B"), partial]

@@ -10,6 +10,8 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
+from zmqloader._base.printing import printable
+from zmqloader._cli.dry_run import describe_plan
 from zmqloader._cli.options import workers_option
 from zmqloader._pack.appending import describe_changes, match_classes
 from zmqloader._pack.cluster.coordinator import connected_to_ray, pack_on_ray, workspace_for
@@ -26,12 +28,17 @@ from zmqloader._store.store import open_store, store_exists
 from zmqloader._store.writing.destination import Mode
 from zmqloader._store.writing.writer import check_destination
 
-# The order in which --help and the manual list the layouts. Any other layout follows these.
-_LISTED_FIRST = "class-folders flat masks yolo array-files array-rows manifest".split()
+
+class _Command(click.Command):
+    """This command keeps its arguments, so that an error can repeat them."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        ctx.meta["arguments"] = list(args)
+        return super().parse_args(ctx, args)
 
 
-def _layout_names() -> list[str]:
-    return _LISTED_FIRST + [layout.name for layout in LAYOUTS if layout.name not in _LISTED_FIRST]
+def _say(line: str, err: bool = False) -> None:
+    click.echo(printable(line), err=err)
 
 
 def _parse_keys(_ctx: object, _option: object, texts: tuple[str, ...]) -> dict[str, str] | None:
@@ -78,15 +85,17 @@ def _parse_part(_ctx: object, _option: object, text: str | None) -> tuple[int, i
     return int(match[1]), int(match[2])
 
 
-@click.command()
+@click.command(cls=_Command)
 @click.argument("src", type=click.Path(path_type=Path))
-@click.argument("store", type=click.Path())
+@click.argument("store", type=click.Path(), required=False)
 @click.option(
     "--layout",
-    type=click.Choice(_layout_names()),
+    type=click.Choice([layout.name for layout in LAYOUTS]),
     help="What SRC is. For a table, give manifest.  [default: detect]",
 )
-@click.option("--split", metavar="NAME", help="Pack only this split, such as train.")
+@click.option(
+    "--split", metavar="NAME", help="Pack only this split, such as train, or what a list names."
+)
 @click.option(
     "--keys",
     metavar="[FIELD=]KEY,...",
@@ -118,11 +127,14 @@ def _parse_part(_ctx: object, _option: object, text: str | None) -> tuple[int, i
 @click.option(
     "--decoded", is_flag=True, help="Store images as pixels, which take more disk and less CPU."
 )
+@click.option(
+    "--media", is_flag=True, help="Have the sounds and videos of a table or shards decoded."
+)
 @click.option("--allow-pickle", is_flag=True, help="Read arrays of objects, which can run code.")
 @click.option(
     "--root",
     type=click.Path(exists=True, file_okay=False, path_type=Path),
-    help="The folder that a table's paths count from.  [default: its own]",
+    help="The folder that a table's or COCO's paths count from.  [default: its own]",
 )
 @click.option("--encoding", metavar="NAME", callback=_parse_encoding, help="A table's encoding.")
 @click.option("--text", metavar="COLUMN", multiple=True, help="Keep this column as text.")
@@ -136,6 +148,7 @@ def _parse_part(_ctx: object, _option: object, text: str | None) -> tuple[int, i
     metavar="LINE",
     help="A table's header line; 0 for none.",
 )
+@click.option("--dry-run", is_flag=True, help="Show the plan and three samples, and write nothing.")
 @click.option("--skip-bad", is_flag=True, help="Leave out bad files and rows instead of failing.")
 @click.option("--overwrite", is_flag=True, help="Replace STORE once the new store is complete.")
 @click.option("--append", is_flag=True, help="Add the samples to STORE, after those that it has.")
@@ -150,8 +163,9 @@ def _parse_part(_ctx: object, _option: object, text: str | None) -> tuple[int, i
 @workers_option
 def pack(
     src: Path,
-    store: str,
+    store: str | None,
     classes: str | None,
+    dry_run: bool,
     skip_bad: bool,
     overwrite: bool,
     append: bool,
@@ -163,19 +177,44 @@ def pack(
 ) -> None:
     """Convert a dataset to a store.
 
-    SRC is a folder of images (by class, flat, with masks, or YOLO), npz or npy files, a CSV, TSV
-    or JSON Lines table, or WebDataset shards. STORE is a path or a URL such as s3://bucket/name.
+    SRC is a folder, an archive or an LMDB of images, sounds or videos; YOLO's or COCO's
+    annotations; npz, npy or HDF5 files; a CSV, TSV, JSON Lines, parquet or Arrow table; or
+    WebDataset shards. STORE is a path or a URL such as s3://bucket/name.
 
     If it is killed or interrupted, run the same command again, and it goes on where it stopped.
     """
-    _check_flags(src, store, click.get_current_context().params)
+    context = click.get_current_context()
+    if store is None and not dry_run:
+        raise click.UsageError("Missing argument 'STORE'.")
+    _check_flags(src, store, context.params)
+    ignore_warnings()
+
+    def open_job(src: Path, location: str | None) -> PackJob:
+        has_store = append and location and store_exists(location)
+        existing = open_store(location).manifest if location and has_store else None
+        options = PackOptions(
+            classes=read_classes(classes) if classes else None,
+            store_classes=existing.classes if existing else (),
+            **flags,
+        )
+        layout, source = detect_source(src, options, context.meta["arguments"])
+        if existing:
+            match_classes(source, existing, options)
+        _say(f"Packing {src} as {source.description} (--layout {layout})")
+        for note in source.notes:
+            _say(note)
+        return PackJob(src, layout, source, options, skip_bad, compress, existing)
+
+    if dry_run or store is None:
+        for line in describe_plan(open_job(src, store and absolute(store))):
+            _say(line)
+        return
     location = absolute(store)
     mode: Mode = "append" if append else "overwrite" if overwrite else "new"
     if ray:  # The nodes have other working folders, and their CPUs are not this machine's.
         src, flags["root"] = src.absolute(), flags["root"] and flags["root"].absolute()
-        if click.get_current_context().get_parameter_source("workers") is ParameterSource.DEFAULT:
+        if context.get_parameter_source("workers") is ParameterSource.DEFAULT:
             workers = 1
-    ignore_warnings()
     with enough_descriptors(workers), ExitStack() as stack:
         # Listing a large input takes long, so whatever else can be refused comes first.
         if part:
@@ -185,31 +224,19 @@ def pack(
         recoder = Recoder(flags["tile"], flags["max_side"], flags["quality"], flags["decoded"])
         if ray:
             stack.enter_context(connected_to_ray())
-        existing = open_store(location).manifest if append and store_exists(location) else None
-        options = PackOptions(
-            classes=read_classes(classes) if classes else None,
-            store_classes=existing.classes if existing else (),
-            **flags,
-        )
-        layout, source = detect_source(src, options)
-        if existing:
-            match_classes(source, existing, options)
-        click.echo(f"Packing {src} as {source.description} (--layout {layout})")
-        for note in source.notes:
-            click.echo(note)
-        job = PackJob(src, layout, source, options, skip_bad, compress, existing)
+        job = open_job(src, location)
         if workspace:
-            outcome = pack_on_ray(job, location, mode, workspace, workers, click.echo)
+            outcome = pack_on_ray(job, location, mode, workspace, workers, _say)
         else:
-            outcome = pack_here(job, location, mode, part, workers, click.echo)
+            outcome = pack_here(job, location, mode, part, workers, _say)
     _report(job, recoder, outcome, store, part)
 
 
-def _check_flags(src: Path, store: str, flags: dict[str, Any]) -> None:
+def _check_flags(src: Path, store: str | None, flags: dict[str, Any]) -> None:
     """Refuse options that contradict each other."""
     if re.match(r"\w{2,}:/", str(src)) and not src.exists():  # Path has dropped one slash.
         raise click.UsageError("SRC cannot be a URL. Download the files, or mount the bucket.")
-    if not is_url(store) and src.resolve() in Path(store).resolve().parents:
+    if store and not is_url(store) and src.resolve() in Path(store).resolve().parents:
         raise click.ClickException(
             f"{store} is inside {src}, where it would pass for data. Put the store beside it."
         )
@@ -232,16 +259,19 @@ def _report(
     """Print what was skipped, what was changed, and what was written."""
     manifest, tally, repeated = outcome
     for line in tally.bad:
-        click.echo(f"Skipped {line}", err=True)
+        _say(f"Skipped {line}", err=True)
     notes = [*job.source.summary(tally.counts), *recoder.summary(tally.counts)]
+    for name, field in manifest.fields.items():
+        if field.kind == "audio" and field.dtype is None:
+            notes.append(f"Warning: the sounds in {name!r} have different rates. See audio.Decode")
     for note in notes + (describe_changes(job.existing, manifest) if job.existing else []):
-        click.echo(note)
+        _say(note)
     count = tally.seen - len(tally.bad)
     left_out = f", leaving out {len(tally.bad):,}" if tally.bad else ""
     if repeated:
-        click.echo(f"Added nothing, because {store} has these {count:,} samples already")
+        _say(f"Added nothing, because {store} has these {count:,} samples already")
     elif manifest.count > count:
-        click.echo(f"Added {count:,} samples to {store}{left_out}. It now has {manifest.count:,}")
+        _say(f"Added {count:,} samples to {store}{left_out}. It now has {manifest.count:,}")
     else:
         which = f" as slice {part[0]}/{part[1]}" if part else ""
-        click.echo(f"Wrote {count:,} samples to {store}{which}{left_out}")
+        _say(f"Wrote {count:,} samples to {store}{which}{left_out}")

@@ -1,75 +1,196 @@
 """This module chooses the layout of the input, and opens the input with that layout.
 
-`--layout` names the layout outright. Without it, each layout in `LAYOUTS` probes the input in turn,
-and the first that recognises it wins. A probe that finds the input ambiguous raises an error that
-names the flag that decides, and no later layout is asked.
+`--layout` names the layout outright. Without it, every layout probes the input, and says how well
+it fits and why. If one reading is likely and fits better than all others, `pack` goes on with it.
+Otherwise it stops, and shows the readings with the command for each.
 """
 
 import dataclasses
+import os
+import shlex
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from zmqloader._base.errors import StoreError
-from zmqloader._pack.files.tree import Tree, suffix_of
+from zmqloader._base.printing import printable
+from zmqloader._pack.accounting import notes_on_files
+from zmqloader._pack.files.access import is_file, is_folder, list_folder
+from zmqloader._pack.files.archives import LMDB_FILE, MEMBER_ERRORS, is_archive
+from zmqloader._pack.files.names import split_word
+from zmqloader._pack.files.tar import is_shard, is_tar
+from zmqloader._pack.files.tree import Tree, is_hidden, suffix_of
 from zmqloader._pack.folder import Folder
-from zmqloader._pack.layout import Layout
+from zmqloader._pack.layout import Fit, Layout, Reading
 from zmqloader._pack.source import PackOptions, PackSource, some
 from zmqloader._pack.sources.array_files import ArrayFilesLayout
 from zmqloader._pack.sources.array_rows import ArrayRowsLayout
 from zmqloader._pack.sources.class_folders import ClassFoldersLayout
+from zmqloader._pack.sources.clips import ClipsLayout
+from zmqloader._pack.sources.coco import CocoLayout
 from zmqloader._pack.sources.flat import FlatLayout
+from zmqloader._pack.sources.hdf5 import Hdf5FilesLayout, Hdf5RowsLayout
 from zmqloader._pack.sources.masks import MasksLayout
+from zmqloader._pack.sources.pairs import PairsLayout
+from zmqloader._pack.sources.parquet import ParquetLayout
 from zmqloader._pack.sources.table import TableLayout
+from zmqloader._pack.sources.transcripts import TranscriptsLayout
 from zmqloader._pack.sources.webdataset import WebDatasetLayout
 from zmqloader._pack.sources.yolo import YoloLayout
-from zmqloader._store.folders import ROOT_FILE
+from zmqloader._store.store import open_store
 
-# The order matters: a layout comes before any other that would also take or refuse its input.
+# This is the order of --help and of the manual. It has no effect on the choice.
 LAYOUTS: list[Layout] = [
-    WebDatasetLayout(),  # a tar file, or a folder with more of those than of images or arrays
-    YoloLayout(),  # images/ beside a labels/ of text files
-    MasksLayout(),  # images/ beside masks/, or the folders that --keys names
-    ArrayFilesLayout(),  # a folder of arrays, unless its files are fields such as x.npy and y.npy
-    ArrayRowsLayout(),  # any other folder of arrays, or one npz or npy file
-    TableLayout(),  # a table, or a folder whose table stands alone or names its images
-    ClassFoldersLayout(),  # images in sub-folders
-    FlatLayout(),  # any other folder of images
-]
+    ClassFoldersLayout(), FlatLayout(), MasksLayout(), PairsLayout(), ClipsLayout(), YoloLayout(),
+    CocoLayout(), TranscriptsLayout(), ArrayFilesLayout(), ArrayRowsLayout(), Hdf5FilesLayout(),
+    Hdf5RowsLayout(), TableLayout(), ParquetLayout(), WebDatasetLayout(),
+]  # fmt: skip
 
-_SOURCES = "a folder of images, npz or npy files, a CSV, TSV or JSON Lines table, or tar shards"
-_REMEDIES = {"xlsx": "Save it as CSV", "xls": "Save it as CSV", "zip": "Extract it"}
+_SOURCES = (
+    "a folder or an archive of images, sounds or videos, npz, npy or HDF5 files, a CSV, TSV, JSON "
+    "Lines, parquet or Arrow table, COCO's JSON, or tar shards"
+)
+_REMEDIES = dict.fromkeys(["xlsx", "xls"], "Save it as CSV")
+_REMEDIES |= dict.fromkeys(["7z", "rar"], "Extract it")
+_FIT_ANY_FOLDER = "class-folders", "flat"  # It is no news that these could also read a folder.
+_MOST_READINGS = 12
 
 
-def detect_source(path: Path, options: PackOptions) -> tuple[str, PackSource]:
-    """Return the name of the layout of the input at `path`, and the input's samples."""
-    if not path.exists():
-        raise StoreError(f"{path} does not exist")
-    if (path / ROOT_FILE).exists():
-        raise StoreError(
-            f"{path} is an LMDB already. Write a Dataset for it, and use zmqloader.pack."
-        )
-    found = Folder(Tree(path), options) if path.is_dir() else path
-    layout = _choose_layout(found, options)
-    _check_options(layout, options)
-    if isinstance(found, Folder) and found.lacks_split and not isinstance(layout, TableLayout):
-        raise found.no_split_error()
-    source = layout.open(found, options)
+def detect_source(
+    path: Path, options: PackOptions, arguments: Sequence[str] = ()
+) -> tuple[str, PackSource]:
+    """Return the name of the layout of the input at `path`, and the input's samples.
+
+    `arguments` are those of the command, which an error repeats for each reading.
+    """
+    try:
+        found = _look_at(path, options)
+        layout, notes = _choose_layout(path, found, options, arguments or [str(path), "STORE"])
+        _check_options(layout, options)
+        if isinstance(found, Folder) and found.lacks_split and not layout.reads_split_within:
+            raise found.no_split_error()
+        source = layout.open(found, options)
+    except MEMBER_ERRORS as error:
+        raise StoreError(f"{path} is a damaged archive: {error}") from None
+    source.notes += notes
     if isinstance(found, Folder):
-        source.notes += _notes_on_unused_files(found, source)
+        found.check_split_is_used(source.files_used or ())
+        source.notes += notes_on_files(found, source, layout.name)
     return layout.name, source
 
 
-def _choose_layout(found: Folder | Path, options: PackOptions) -> Layout:
+def _look_at(path: Path, options: PackOptions) -> Folder | Path:
+    """Return the input as a Folder if it is one, or is an archive that is to be read as one."""
+    is_packed = is_archive(path.name) and path.is_file()
+    if is_packed and is_tar(path.name):
+        is_packed = options.layout != "webdataset" if options.layout else not is_shard(path)
+        if not is_packed:
+            return path
+    if not is_packed and not is_folder(path):
+        if os.path.lexists(path) and not is_file(path):  # Reading a pipe would never end.
+            raise StoreError(f"{path} is not an ordinary file")
+        if not is_file(path):
+            raise StoreError(f"{path} does not exist")
+        return path
+    if (path / LMDB_FILE).is_file() and _is_store(path):
+        raise StoreError(f"{path} is a store already. To copy or join stores, use zmqloader merge.")
+    folder = Folder(Tree(_only_folder(path, options) if is_packed else path), options)
+    lmdbs = [name for name in folder.all_files if name.rpartition("/")[2] == LMDB_FILE]
+    if lmdbs and not folder.data and not any(_is_store((path / n).parent) for n in lmdbs):
+        folder = Folder(Tree(path, open_lmdbs=True), options)
+        if not folder.data:
+            raise StoreError(
+                f"the values in {path / lmdbs[0]} are not image files. Write a Dataset for that "
+                "LMDB, and use zmqloader.pack."
+            )
+    return folder
+
+
+def _is_store(path: Path) -> bool:
+    with suppress(StoreError):
+        return bool(open_store(str(path)))
+    return False
+
+
+def _only_folder(archive: Path, options: PackOptions) -> Path:
+    """Return the folder in which an archive wraps all its files, or else the archive."""
+    with suppress(OSError):  # The Tree reports it.
+        files, folders = ([n for n in names if not is_hidden(n)] for names in list_folder(archive))
+        is_split = options.split and folders and split_word(folders[0]) == split_word(options.split)
+        if len(folders) == 1 and not files and not is_split:
+            return _only_folder(archive / folders[0], options)
+    return archive
+
+
+def _choose_layout(
+    path: Path, found: Folder | Path, options: PackOptions, arguments: Sequence[str]
+) -> tuple[Layout, list[str]]:
+    """Return the layout, and notes on why it fits and on what else might."""
     if options.layout:
-        return {layout.name: layout for layout in LAYOUTS}[options.layout]
-    if isinstance(found, Path) and not found.is_file():  # reading a pipe would never end
-        raise StoreError(f"{found} is not an ordinary file")
-    for layout in LAYOUTS:
-        if layout.probe(found, options):
-            return layout
+        return {layout.name: layout for layout in LAYOUTS}[options.layout], []
+    readings = [(layout, one) for layout in LAYOUTS for one in layout.probe(found, options)]
+    if not readings:
+        raise _nothing_fits(found)
+    readings.sort(key=lambda pair: -pair[1].fit)
+    (layout, best), others = readings[0], readings[1:]
+    is_clear = best.fit >= Fit.LIKELY and all(other.fit < best.fit for _, other in others)
+    if not is_clear or best.is_suggestion:
+        raise _ambiguity_error(path, readings, arguments)
+    notes = [
+        f"Another reading: {one.text} ({shlex.join(map(str, _choice_of(other, one)))})"
+        for other, one in others
+        if other is not layout and other.name not in _FIT_ANY_FOLDER
+    ]
+    return layout, [f"Why: {best.text}", *notes[:3]]
+
+
+def _choice_of(layout: Layout, reading: Reading) -> list[object]:
+    """Return what the user must give to choose a reading: another source, or options."""
+    if reading.is_suggestion:
+        return [*filter(None, [reading.source]), *reading.arguments]
+    return ["--layout", layout.name]
+
+
+def _ambiguity_error(
+    path: Path, readings: list[tuple[Layout, Reading]], arguments: Sequence[str]
+) -> StoreError:
+    best = readings[0][1].fit
+    leaders = [layout for layout, reading in readings if reading.fit == best]
+    texts: dict[str, str] = {}  # by command
+    for layout, reading in readings:
+        if best <= Fit.LIKELY or layout in leaders:
+            texts.setdefault(_command_for(path, layout, reading, arguments), reading.text)
+    lines, last = [f"it is not clear how to read {path}. Run the command for what it holds."], ""
+    for command, text in list(texts.items())[:_MOST_READINGS]:
+        lines += [] if text == last else ["", f"{text}:"]
+        lines.append(f"  {command}")
+        last = text
+    return StoreError("\n".join(map(printable, lines)))
+
+
+def _command_for(path: Path, layout: Layout, reading: Reading, arguments: Sequence[str]) -> str:
+    words = list(arguments)
+    if reading.source:  # That source is within the split already.
+        words[[Path(word).absolute() for word in words].index(path.absolute())] = str(
+            reading.source
+        )
+        pairs = zip(["", *words], words, strict=False)
+        words = [w for before, w in pairs if "--split" not in (before, w.partition("=")[0])]
+    more = reading.arguments if reading.is_suggestion else ("--layout", layout.name)
+    return shlex.join(["zmqloader", "pack", *words, *more])
+
+
+def _nothing_fits(found: Folder | Path) -> StoreError:
     if isinstance(found, Folder):
-        raise StoreError(f"found nothing to pack in {found.root}: the source must be {_SOURCES}")
+        files = found.tree.files
+        archives = [str(found.root / name) for name in files if is_archive(name)]
+        has = f"Pack one of its archives, such as {archives[0]}" if archives else ""
+        has = has or (f"It has {some(files)}" if files else "It has no files")
+        return StoreError(
+            f"found nothing to pack in {found.root}: the source must be {_SOURCES}. {has}."
+        )
     remedy = _REMEDIES.get(suffix_of(found.name), f"The source must be {_SOURCES}")
-    raise StoreError(f"cannot pack {found}. {remedy}, or name its layout with --layout.")
+    return StoreError(f"cannot pack {found}. {remedy}, or name its layout with --layout.")
 
 
 def _check_options(layout: Layout, options: PackOptions) -> None:
@@ -82,18 +203,3 @@ def _check_options(layout: Layout, options: PackOptions) -> None:
         }:
             flag = option.name.replace("_", "-")
             raise StoreError(f"--{flag} does not apply to the layout {layout.name}")
-
-
-def _notes_on_unused_files(folder: Folder, source: PackSource) -> list[str]:
-    tree, notes = folder.tree, []
-    if source.files_used is not None and len(source.files_used) < len(tree.files):
-        used = set(source.files_used)
-        if unused := [name for name in tree.files if name not in used]:
-            notes.append(f"Ignoring {len(unused):,} other file(s): {some(unused)}")
-    if folder.left_out:
-        notes.append(f"Warning: leaving out {some(folder.left_out)}. To pair it, see --keys")
-    if tree.hidden:
-        notes.append(f"Skipping {tree.hidden:,} hidden or system file(s) and folder(s)")
-    if tree.loops:
-        notes.append(f"Skipping {tree.loops:,} link(s) that lead back up")
-    return notes

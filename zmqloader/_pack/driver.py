@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeAlias
 
 from zmqloader._base import descriptors
 from zmqloader._base.errors import StoreUnavailable
+from zmqloader._base.printing import printable
 from zmqloader._pack.job import PackJob
 from zmqloader._pack.progress import progress_bar
 from zmqloader._pack.recode import Recoder
@@ -116,7 +117,7 @@ def _load(recode: Recoder, sample: PendingSample) -> _Loaded:
     except (BadFile, Unstorable) as error:
         if descriptors.caused(error):  # The sample is not to blame, so it must not be skipped.
             raise
-        message = f"{sample.where or sample.source}: {error}"
+        message = printable(f"{sample.where or sample.source}: {error}")
         return _Loaded(message, sample.position, dict(sample.counts or ()))
     return _Loaded(encoded, sample.position, counts)
 

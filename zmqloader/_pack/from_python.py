@@ -31,6 +31,7 @@ class StoreWriter:
         fields: names for the items of a tuple, so that it is read as a dict.
         images, masks: the fields that hold an image file's bytes or path. They are checked and
             stored as they are, and decoded when read.
+        audio, videos: the same, for the fields that hold sound or video files.
         classes: the class names, by label. With `append`, they are matched with the store's by
             name, and without them the labels are the store's own.
         overwrite: replace a store that is at `path`.
@@ -46,6 +47,8 @@ class StoreWriter:
         fields: Sequence[str] | None = None,
         images: Sequence[str] = (),
         masks: Sequence[str] = (),
+        audio: Sequence[str] = (),
+        videos: Sequence[str] = (),
         classes: Sequence[str] = (),
         overwrite: bool = False,
         append: bool = False,
@@ -56,7 +59,7 @@ class StoreWriter:
         decoded: bool = False,
     ) -> None:
         named = {"fields": fields or (), "images": images, "masks": masks, "classes": classes}
-        for argument, names in named.items():
+        for argument, names in (*named.items(), ("audio", audio), ("videos", videos)):
             if not _is_list_of_names(names):
                 raise TypeError(f"{argument} must be a list of names, in order")
         if fields and len(set(fields)) < len(fields):
@@ -68,7 +71,9 @@ class StoreWriter:
         if append and overwrite:
             raise ValueError("pass append or overwrite, and not both")
         recoder = Recoder(tile, max_side, quality, decoded)
-        self._encode = SampleEncoder(fields, images, masks, recoder)
+        self._encode = SampleEncoder(
+            fields, images, masks, recoder, {"audio": audio, "video": videos}
+        )
         mode: Mode = "append" if append else "overwrite" if overwrite else "new"
         own_classes = list(map(str, classes)) or (None if append else [])
         location = absolute(path)
@@ -116,6 +121,8 @@ def pack(
     fields: Sequence[str] | None = None,
     images: Sequence[str] = (),
     masks: Sequence[str] = (),
+    audio: Sequence[str] = (),
+    videos: Sequence[str] = (),
     classes: Sequence[str] | None = None,
     overwrite: bool = False,
     append: bool = False,
@@ -151,7 +158,7 @@ def pack(
     writer = StoreWriter(
         path, fields=fields, images=images, masks=masks, classes=classes, overwrite=overwrite,
         append=append, compress=compress, tile=tile, max_side=max_side, quality=quality,
-        decoded=decoded,
+        decoded=decoded, audio=audio, videos=videos,
     )  # fmt: skip
     with writer, descriptors.explained(StoreError), progress_bar(total) as progress:
         if processes and total:

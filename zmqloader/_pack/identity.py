@@ -20,6 +20,7 @@ import PIL
 from PIL import features
 
 from zmqloader._base.version import __version__
+from zmqloader._pack.files.access import file_on_disk
 from zmqloader._pack.job import PackJob
 from zmqloader._pack.source import PackSource
 
@@ -90,7 +91,7 @@ def glimpse(paths: list[str]) -> dict[str, Glimpse]:
 
 def _glimpse(path: str, most_blocks: int) -> Glimpse:
     with suppress(OSError):
-        if os.path.isfile(path):
+        if os.path.isfile(path := file_on_disk(path)):
             with open(path, "rb", buffering=0) as file:
                 size, hashed = os.fstat(file.fileno()).st_size, hashlib.sha256()
                 blocks = min(most_blocks, 2 + size // _BLOCK_BYTES)
@@ -120,7 +121,7 @@ def _stamp(paths: list[str]) -> Stamp:
     missing = 0
     for path in paths:
         try:
-            status = os.stat(path)
+            status = os.stat(file_on_disk(path))
         except OSError as error:
             found.append((path, error.errno))
             missing += 1

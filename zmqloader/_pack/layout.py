@@ -1,8 +1,10 @@
 """This module defines `Layout`, which every layout implements, and helpers for its `open`."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
+from enum import IntEnum
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple
 
 from zmqloader._base.errors import StoreError
 from zmqloader._pack.folder import Folder
@@ -15,7 +17,32 @@ IMAGE_OPTIONS = frozenset(
 ARRAY_OPTIONS = frozenset({"split", "keys", "allow_pickle"})
 
 
-class Layout(Protocol):
+class Fit(IntEnum):
+    """A Fit says how well the input bears out a reading."""
+
+    POSSIBLE = 1  # It could be read so, but something speaks against it. This never wins.
+    LIKELY = 2  # The kinds of its files fit, and nothing speaks against it.
+    STRONG = 3  # The names or the contents of its files refer to each other.
+    CERTAIN = 4  # It follows a convention that has only this meaning.
+
+
+class Reading(NamedTuple):
+    """A Reading is one way to understand the input. `text` says what it takes it for, and why.
+
+    With `arguments` or another `source`, it is a suggestion, which only the user can choose.
+    """
+
+    fit: Fit
+    text: str
+    arguments: tuple[str, ...] = ()
+    source: Path | None = None
+
+    @property
+    def is_suggestion(self) -> bool:
+        return bool(self.arguments or self.source)
+
+
+class Layout(ABC):
     """A layout is one way to arrange the input files, with the code to recognise and read them.
 
     `found` is what the user gave as the source: a `Folder`, or the `Path` of a single file.
@@ -23,14 +50,13 @@ class Layout(Protocol):
 
     name: str  # the value of --layout
     options: frozenset[str]  # the fields of PackOptions that apply; any other is refused
+    reads_split_within = False  # whether --split may choose a part of a file
 
-    def probe(self, found: Folder | Path, options: PackOptions) -> bool:
-        """Return True if the input has this layout, and False to let the next layout try.
+    @abstractmethod
+    def probe(self, found: Folder | Path, options: PackOptions) -> list[Reading]:
+        """Return the ways in which this layout could read the input, whatever others make of it."""
 
-        It is asked only about inputs that the layouts before it in `detect.LAYOUTS` declined.
-        If the input could be misread, it raises `StoreError` and names the flag that decides.
-        """
-
+    @abstractmethod
     def open(self, found: Folder | Path, options: PackOptions) -> PackSource:
         """Return the samples to pack, or raise `StoreError` if the input does not fit.
 

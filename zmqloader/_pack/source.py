@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from zmqloader._base import descriptors
 from zmqloader._base.errors import StoreError
+from zmqloader._base.printing import printable
 from zmqloader._store.values import Unstorable, check_size
 
 Keys = Mapping[str, str]  # maps a field's name to its name in the input
@@ -37,6 +38,7 @@ class PackOptions:
     decimal: str | None = None
     delimiter: str | None = None
     header: int | None = None
+    media: bool = False
     allow_pickle: bool = False
     ignore_exif: bool = False
     native: bool = False
@@ -168,7 +170,7 @@ def refuse_if_large(size: int, subject: str = "it") -> None:
 
 def some(names: Sequence[str], most: int = 3) -> str:
     """Return the first few names, for use in a message."""
-    return ", ".join(names[:most]) + (", ..." if len(names) > most else "")
+    return printable(", ".join(names[:most])) + (", ..." if len(names) > most else "")
 
 
 def select_keys(fields: Mapping[str, Any], keys: Keys | None, what: str) -> dict[str, Any]:

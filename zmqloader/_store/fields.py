@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from zmqloader._store.media import BitMasks, Media
 from zmqloader._store.pixel_files import PixelFile
 from zmqloader._store.values import EncodedImage
 
@@ -41,6 +42,15 @@ class Field:
         if isinstance(value, np.ndarray | np.generic):
             kind = "array" if isinstance(value, np.ndarray) else "scalar"
             return cls(kind, _dtype_name(value.dtype), list(value.shape), 1, size)
+        if isinstance(value, Media):
+            facts = value.facts
+            if value.kind == "audio":
+                dtype = f"float32 at {facts['rate']} Hz"
+                return cls("audio", dtype, [facts["channels"], value.frames], 1, size)
+            shape = [value.frames, facts["height"], facts["width"], 3]
+            return cls("video", "uint8", shape, 1, size)
+        if isinstance(value, BitMasks):
+            return cls("bits", "uint8", list(value.array.shape), 1, size)
         if _is_tensor(value):
             return cls("tensor", str(value.dtype), list(value.shape), 1, size)
         if isinstance(value, Image.Image):
@@ -68,6 +78,16 @@ class Field:
             self.shape = [
                 a if a == b else None for a, b in zip(self.shape, other.shape, strict=True)
             ]
+
+
+def length_of(value: Any) -> float | None:
+    """Return a sound's seconds, a video's frames, or the items of a text, a list or an array."""
+    if isinstance(value, Media):
+        return value.frames / value.facts["rate"] if value.kind == "audio" else value.frames
+    if isinstance(value, BitMasks):
+        return len(value.array)
+    is_array = (isinstance(value, np.ndarray) or _is_tensor(value)) and value.ndim
+    return len(value) if is_array or type(value) in (str, list, tuple) else None
 
 
 def label_field(names: Container[str]) -> str:

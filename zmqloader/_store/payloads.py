@@ -7,6 +7,7 @@ all of them. The payload is the rest. docs/store-format.md lists every kind.
 import functools
 import math
 import struct
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeAlias
@@ -14,7 +15,14 @@ from typing import Any, TypeAlias
 import msgpack
 import numpy as np
 
+from zmqloader._base.slice_file import ReadSlice
 from zmqloader._store import values
+from zmqloader._store.media import BitMasks, Media, MediaKind
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 Kind: TypeAlias = bytes  # a list, encoded as msgpack
 Reader: TypeAlias = Callable[[memoryview], Any]
@@ -31,6 +39,16 @@ def pack(value: Any) -> bytes:
 
 def unpack(data: bytes | memoryview) -> Any:
     return msgpack.unpackb(data, unicode_errors="surrogatepass")
+
+
+def compress(value: Any) -> bytes:
+    compressed: bytes = zstd.compress(pack(value))
+    return compressed
+
+
+def decompress(data: memoryview) -> list[Any]:
+    items: list[Any] = unpack(zstd.decompress(data))
+    return items
 
 
 def with_header(header: bytes, *pieces: bytes) -> bytes:
@@ -51,6 +69,13 @@ def _kind(*items: Any) -> Kind:
 
 def split(value: Any, encoder: values.Encoder) -> tuple[Kind, bytes]:
     """Return a value's kind and payload, or raise values.Unstorable. `encoder` must be unused."""
+    if type(value) is Media:
+        encoder.add_size(value.size)
+        return _kind(value.kind), with_header(pack(value.facts), value.data)
+    if type(value) is BitMasks:
+        payload = compress([value.array.shape, np.packbits(value.array).tobytes()])
+        encoder.add_size(len(payload))
+        return _kind("bits"), payload
     match description := encoder.describe(value):
         case ["value", bool() | int() | float()] if not (type(value) is int and value >= 1 << 63):
             name = type(value).__name__
@@ -72,7 +97,7 @@ def split(value: Any, encoder: values.Encoder) -> tuple[Kind, bytes]:
 
 @functools.lru_cache(maxsize=1024)
 def reader_of(kind: Kind) -> Reader:
-    """Return the function that turns a payload of this kind into a value that owns its memory."""
+    """Return the function that turns a payload of this kind into a value."""
     match unpack(kind):
         case [("bool" | "int" | "float") as name]:
             number = NUMBERS[name].unpack
@@ -85,6 +110,10 @@ def reader_of(kind: Kind) -> Reader:
             return unpack
         case [("image" | "mask" | "native") as name, exif]:
             return lambda payload: values.EncodedImage(bytes(payload), name, exif)
+        case [("audio" | "video" | "frames") as name]:
+            return lambda payload: open_media(name, len(payload), payload.__getitem__)
+        case ["bits"]:
+            return _read_bits
         case ["array", name, shape]:
             dtype = np.dtype(name)
             return lambda payload: np.frombuffer(payload, dtype).reshape(shape).copy()
@@ -110,6 +139,18 @@ def dtype_of(kind: Kind | None) -> np.dtype[Any] | None:
             with suppress(TypeError):  # numpy lacks some of torch's dtypes
                 return np.dtype(name)
     return None
+
+
+def open_media(kind: MediaKind, size: int, read: ReadSlice) -> Media:
+    """Read the facts from a payload of `size` bytes, and leave the file for later."""
+    start = HEADER_SIZE.size + HEADER_SIZE.unpack(read(slice(0, HEADER_SIZE.size)))[0]
+    facts = unpack(read(slice(HEADER_SIZE.size, start)))
+    return Media(kind, facts, size - start, lambda s: read(slice(start + s.start, start + s.stop)))
+
+
+def _read_bits(payload: memoryview) -> Any:
+    shape, bits = decompress(payload)
+    return np.unpackbits(np.frombuffer(bits, np.uint8), count=math.prod(shape)).reshape(shape)
 
 
 def _read_tensor(dtype: str, shape: list[int], payload: memoryview) -> Any:

@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import xxhash
 
 from zmqloader._store import payloads, values
-from zmqloader._store.fields import Field, labels_in
+from zmqloader._store.fields import Field, labels_in, length_of
 
 Header: TypeAlias = dict[str, Any]
 Form: TypeAlias = Literal["dict", "tuple", "value"]
@@ -38,6 +38,7 @@ class Encoded(NamedTuple):
     size: int  # in bytes, with its names and kinds
     fields: dict[str, Field]
     labels: list[int]
+    lengths: list[float | None]  # in the order of the payloads
 
 
 def encode_sample(source: str, sample: Mapping[str, Any], form: Form = "dict") -> Encoded:
@@ -56,7 +57,8 @@ def encode_sample(source: str, sample: Mapping[str, Any], form: Form = "dict") -
         pieces.append(payload)
         fields[name], used = Field.of(value, encoder.size - used), encoder.size
     digest, size = sample_digest(source, form, kinds, pieces)
-    return Encoded(source, form, kinds, pieces, digest, size, fields, labels_in(sample))
+    lengths = list(map(length_of, sample.values()))
+    return Encoded(source, form, kinds, pieces, digest, size, fields, labels_in(sample), lengths)
 
 
 def sample_digest(

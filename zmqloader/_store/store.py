@@ -1,5 +1,6 @@
 """Opens a store, and reads its samples from whichever part holds them."""
 
+import dataclasses
 import os
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -13,7 +14,7 @@ from numpy.typing import NDArray
 from zmqloader._base.errors import StoreError
 from zmqloader._store.byte_sources import FileChanged
 from zmqloader._store.content_id import content_id
-from zmqloader._store.fields import label_field, relabeled
+from zmqloader._store.fields import label_field, length_of, relabeled
 from zmqloader._store.folders import (
     DEFAULT_CACHE,
     ROOT_FILE,
@@ -23,6 +24,7 @@ from zmqloader._store.folders import (
     absolute,
     is_url,
 )
+from zmqloader._store.media import Media
 from zmqloader._store.parts.batches import is_one_read, read_batch
 from zmqloader._store.parts.opening import Snapshot
 from zmqloader._store.parts.pages import DamagedPages
@@ -108,6 +110,28 @@ class Store:
             return read_batch(self._snapshot, indices, arrays, self._label_field)
         except (*_TROUBLE, OverflowError):
             return None
+
+    def column(self, name: str, lengths: bool) -> list[Any]:
+        """Return a field's value, or its length or None, for every sample."""
+        snapshot = self._snapshot
+        found: list[Any] = []
+
+        def read_records(stop: int) -> None:
+            step = max(1, _CHECKED_AHEAD * self.manifest.count // self.size)
+            for done, index in enumerate(range(len(found), stop)):
+                if done % step == 0:
+                    self.prefetch_range(index, min(stop, index + 2 * step))
+                value = self.read(index, [name], [name])[1][name]
+                found.append(length_of(value) if lengths else value)
+
+        for number, entry in enumerate(snapshot.contents.parts):
+            labels = entry.labels if name == self._label_field and not lengths else None
+            with suppress(*_TROUBLE):  # The records hold the same, and say what is wrong.
+                for stop, run in snapshot.part(number).columns(name, lengths):
+                    found += [relabeled(value, labels) if labels else value for value in run or ()]
+                    read_records(snapshot.starts[number] + stop)
+            read_records(snapshot.starts[number + 1])
+        return found
 
     def source(self, index: int) -> str:
         """Return where a sample came from."""
@@ -215,13 +239,16 @@ class Store:
         for name in cropped:
             if type(file := fields.get(name)) is PixelFile:
                 fields[name] = file._replace(read=partial(self._read_within, index, name, file))
+            elif type(file) is Media:
+                read = partial(self._read_within, index, name, file)
+                fields[name] = dataclasses.replace(file, read=read)
         labels = snapshot.contents.parts[number].labels
         if labels is not None and self._label_field in fields:
             fields[self._label_field] = relabeled(fields[self._label_field], labels)
         return form, fields
 
     def _read_within(
-        self, index: int, name: str, file: PixelFile, span: slice
+        self, index: int, name: str, file: PixelFile | Media, span: slice
     ) -> bytes | memoryview:
         """Read some bytes of a file. If that fails, read all of it, which retries or says why."""
         try:

@@ -65,7 +65,7 @@ class Encoder:
         if kind is EncodedImage:
             return [value.kind, *[False] * (not value.exif), *self._add_blob(value.data)]
         if _is_plain(value) or kind in (str, bytes):
-            self._add_size(len(value) if kind in (str, bytes) else 8)
+            self.add_size(len(value) if kind in (str, bytes) else 8)
             return ["value", value]
         if isinstance(value, np.ndarray | np.generic):
             return self._describe_array(value)
@@ -74,7 +74,7 @@ class Encoder:
         if kind is complex:
             return ["complex", value.real, value.imag]
         if kind is list and all(map(_is_plain, value)):
-            self._add_size(8 * len(value))
+            self.add_size(8 * len(value))
             return ["value", value]
         if isinstance(value, list | tuple):
             items = [self.describe(item, depth + 1) for item in value]
@@ -95,7 +95,7 @@ class Encoder:
             raise Unstorable("holds a masked array. Store its data and its mask as two fields.")
         array = np.asarray(value)
         if array.dtype.kind == "T":  # StringDType
-            self._add_size(array.nbytes)
+            self.add_size(array.nbytes)
             return ["strings", array.shape, array.ravel().tolist()]
         descr = _descr_of(array.dtype)
         check_size(self.size + array.nbytes)
@@ -118,12 +118,12 @@ class Encoder:
 
     def _add_blob(self, blob: bytes) -> tuple[int, int]:
         """Keep a blob, and return its offset and size for the description."""
-        self._add_size(len(blob))
+        self.add_size(len(blob))
         self.blobs.append(blob)
         self._offset += len(blob)
         return self._offset - len(blob), len(blob)
 
-    def _add_size(self, size: int) -> None:
+    def add_size(self, size: int) -> None:
         self.size += size
         check_size(self.size)
 

@@ -1,5 +1,6 @@
 """Finds this process's rank, the world size, and the number of ranks on this machine."""
 
+import operator
 import os
 import re
 
@@ -18,6 +19,19 @@ def rank_and_size() -> tuple[int, int]:
     if dist.is_available() and dist.is_initialized():
         return dist.get_rank(), dist.get_world_size()
     return _from_environment("RANK", 0), _from_environment("WORLD_SIZE", 1)
+
+
+def checked_place(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    """Return a sampler's rank and world size, and look up any that it was not given.
+
+    Call it each time, because a sampler may be made before the process group is.
+    """
+    own_rank, own_size = rank_and_size()
+    rank = own_rank if rank is None else operator.index(rank)
+    world_size = own_size if world_size is None else int(world_size)
+    if not 0 <= rank < world_size:
+        raise ValueError(f"there is no rank {rank} in a world of size {world_size}")
+    return rank, world_size
 
 
 def local_ranks(world_size: int = 0) -> int:

@@ -1,5 +1,6 @@
 """Defines the decoders that choose a crop first, and then decode only what the crop needs."""
 
+import copy
 import math
 import random
 from collections.abc import Callable, Sequence
@@ -8,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from zmqloader.vision._geometry import Size, have_same_aspect_ratio, scaled
+from zmqloader.vision._geometry import Size, common_grid, have_same_aspect_ratio, scaled
 from zmqloader.vision._pictures import open_picture
 from zmqloader.vision._resize import KERNELS, Filter, Interpolation
 from zmqloader.vision._window import Window, cut
@@ -27,6 +28,8 @@ class Crop:
     order in which a crop takes random numbers, because a seed must keep giving the same batches.
     """
 
+    _keep_scale = False  # in a crop that an earlier release pickled
+
     def __init__(
         self,
         size: SizeArgument,
@@ -34,6 +37,7 @@ class Crop:
         interpolation: Interpolation = "bilinear",
         antialias: bool = True,
         masks: Sequence[int] | None = None,
+        keep_scale: bool = False,
     ) -> None:
         if isinstance(hflip, bool) or not 0 <= hflip <= 1:
             raise ValueError(f"hflip must be a probability, such as 0.5, not {hflip!r}")
@@ -47,7 +51,7 @@ class Crop:
                 f"masks must be positions among the fields, such as (1,), not {masks!r}"
             )
         self._masks = None if masks is None else tuple(masks)
-        self._hflip = hflip
+        self._hflip, self._keep_scale = hflip, bool(keep_scale)
         self._filter = Filter(interpolation, bool(antialias))
 
     def __call__(self, image: Any, *others: Any) -> Any:
@@ -64,20 +68,50 @@ class Crop:
 
     def _crop(self, values: Sequence[Any], allocate: Allocate) -> Any:
         """Crop the values into arrays from `allocate`, which may be rows of the batch."""
+        results = self._cut(values, allocate)[0]
+        return tuple(results) if len(results) > 1 else results[0]
+
+    def _cut(self, values: Sequence[Any], allocate: Allocate) -> tuple[list[Any], Window, bool]:
+        """Return the results, the first value's window, and whether they were flipped."""
         pictures = [
             open_picture(value, at == 0, None if self._masks is None else at in self._masks)
             for at, value in enumerate(values)
         ]
-        window = self._choose(*pictures[0].size)
+        if self._keep_scale:
+            plans = self._choose_for_each([picture.size for picture in pictures])
+        else:
+            plans = [(self._choose(*pictures[0].size), self._size)] * len(pictures)
+            for picture in pictures[1:]:
+                _check_same_shape(pictures[0].size, picture.size)
         flip = self._hflip > 0 and random.random() < self._hflip
         results = []
-        for position, picture in enumerate(pictures):
-            if position:
-                _check_same_shape(window.whole, picture.size)
-            out = allocate(position, (*self._size[::-1], *picture.channels), picture.dtype)
+        for position, (picture, (window, size)) in enumerate(zip(pictures, plans, strict=True)):
+            out = allocate(position, (*size[::-1], *picture.channels), picture.dtype)
             cut(picture, window, flip, self._filter, out)
             results.append(out)
-        return tuple(results) if len(results) > 1 else results[0]
+        return results, plans[0][0], flip
+
+    def _choose_for_each(self, sizes: list[Size]) -> list[tuple[Window, Size]]:
+        """Choose one area whose edges lie between the pixels of all these pictures.
+
+        Return each picture's window, and the size of its result.
+        """
+        grid, factors = common_grid(sizes)
+        coarse = copy.copy(self)
+        for name in "size", "padding", "resize":
+            if pixels := getattr(self, f"_{name}", None):
+                if np.any(np.mod(pixels, factors[0])):
+                    raise ValueError(
+                        f"for these pictures to line up, the crop's {name} must be a multiple of "
+                        f"{factors[0]}"
+                    )
+                setattr(coarse, f"_{name}", np.floor_divide(pixels, factors[0]).tolist())
+        (width, height), (_, box, bounds, place) = coarse._size, coarse._choose(*grid)
+        windows = [
+            Window(size, scaled(box, n, n), scaled(bounds, n, n), scaled(place, n, n))  # type: ignore[arg-type]
+            for size, n in zip(sizes, factors, strict=True)
+        ]
+        return [(one, (n * width, n * height)) for one, n in zip(windows, factors, strict=True)]
 
     def _choose(self, width: int, height: int) -> Window:
         """Choose the area to keep, in an upright image of this size."""
@@ -100,6 +134,8 @@ class RandomResizedCrop(Crop):
             A mask is resized by taking the nearest pixel, so its values are never blended. By
             default, the masks are fields that were packed as masks, arrays of bools, and any value
             after the first that holds one integer for each pixel.
+        keep_scale: Whether values of other resolutions keep their scale, so that a picture twice as
+            large as the first gives a result twice as large. Otherwise all results have `size`.
     """
 
     def __init__(
@@ -112,8 +148,9 @@ class RandomResizedCrop(Crop):
         interpolation: Interpolation = "bilinear",
         antialias: bool = True,
         masks: Sequence[int] | None = None,
+        keep_scale: bool = False,
     ) -> None:
-        super().__init__(size, hflip, interpolation, antialias, masks)
+        super().__init__(size, hflip, interpolation, antialias, masks, keep_scale)
         self._scale, self._ratio = _checked_range("scale", scale), _checked_range("ratio", ratio)
         if not self._ratio[0]:
             raise ValueError("ratio must be above 0")
@@ -151,6 +188,8 @@ class RandomCrop(Crop):
         pad_if_needed: Whether to pad an image that is still too small. If False, such an image
             raises ValueError.
         hflip: The probability of a flip from left to right.
+        keep_scale: Whether values of other resolutions keep their scale, so that a picture twice as
+            large as the first gives a result twice as large. Otherwise all results have `size`.
     """
 
     def __init__(
@@ -160,8 +199,9 @@ class RandomCrop(Crop):
         pad_if_needed: bool = False,
         *,
         hflip: float = 0.0,
+        keep_scale: bool = False,
     ) -> None:
-        super().__init__(size, hflip)
+        super().__init__(size, hflip, keep_scale=keep_scale)
         if not (isinstance(padding, int | np.integer) and padding >= 0):
             raise ValueError(f"padding must be a number of pixels, not {padding!r}")
         self._padding = int(padding)
@@ -200,6 +240,8 @@ class CenterCrop(Crop):
             A mask is resized by taking the nearest pixel, so its values are never blended. By
             default, the masks are fields that were packed as masks, arrays of bools, and any value
             after the first that holds one integer for each pixel.
+        keep_scale: Whether values of other resolutions keep their scale, so that a picture twice as
+            large as the first gives a result twice as large. Otherwise all results have `size`.
     """
 
     def __init__(
@@ -210,8 +252,9 @@ class CenterCrop(Crop):
         interpolation: Interpolation = "bilinear",
         antialias: bool = True,
         masks: Sequence[int] | None = None,
+        keep_scale: bool = False,
     ) -> None:
-        super().__init__(size, 0.0, interpolation, antialias, masks)
+        super().__init__(size, 0.0, interpolation, antialias, masks, keep_scale)
         self._resize = None if resize is None else _width_and_height("resize", resize)
         self._keeps_ratio = resize is not None and np.size(resize) == 1
 

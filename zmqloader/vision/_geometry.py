@@ -1,5 +1,8 @@
 """Defines sizes and rectangles, and how each EXIF orientation moves them."""
 
+import math
+from collections.abc import Sequence
+from fractions import Fraction
 from typing import Any, NamedTuple, TypeAlias
 
 from numpy.typing import NDArray
@@ -10,6 +13,7 @@ Region: TypeAlias = tuple[int, int, int, int]
 Size: TypeAlias = tuple[int, int]  # width and height
 
 _MOST_STRETCH = 0.05  # the relative difference up to which two aspect ratios count as the same
+_LARGEST_DENOMINATOR = 16
 
 
 class Turn(NamedTuple):
@@ -58,3 +62,28 @@ def scaled(box: Box, x_factor: float, y_factor: float) -> Box:
 def have_same_aspect_ratio(size: Size, other: Size) -> bool:
     """Return True if the two sizes have nearly the same aspect ratio."""
     return abs(size[0] * other[1] / (size[1] * other[0]) - 1) < _MOST_STRETCH
+
+
+def common_grid(sizes: Sequence[Size]) -> tuple[Size, list[int]]:
+    """Return the size of the finest grid whose cells hold whole pixels of all these pictures.
+
+    Also return each picture's pixels along a cell's side. The pictures are aligned at the top left,
+    and may have less than a cell to spare, as when a side is no multiple of the scale.
+    """
+    scales = [_scale_between(sizes[0], size) for size in sizes]
+    factors = [int(scale * math.lcm(*(one.denominator for one in scales))) for scale in scales]
+    cells = [(width // n, height // n) for (width, height), n in zip(sizes, factors, strict=True)]
+    return (min(width for width, _ in cells), min(height for _, height in cells)), factors
+
+
+def _scale_between(first: Size, other: Size) -> Fraction:
+    for below in range(1, _LARGEST_DENOMINATOR + 1):
+        above = round(below * sum(other) / sum(first))
+        cells = [(a // below, b // max(1, above)) for a, b in zip(first, other, strict=True)]
+        is_exact = not any(a % below for a in first) or not any(b % max(1, above) for b in other)
+        if above and is_exact and all(a == b for a, b in cells):
+            return Fraction(above, below)
+    raise ValueError(
+        "with keep_scale, the pictures' sizes must be in a simple ratio, such as 1:4 or 2:3. The "
+        f"first is {first[1]} high and {first[0]} wide, and another {other[1]} and {other[0]}."
+    )

@@ -6,6 +6,7 @@ read either whole as part of one sample, or a row at a time.
 
 import ast
 import errno
+import io
 import math
 import os
 import pickle
@@ -24,6 +25,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from zmqloader._base.errors import StoreError
+from zmqloader._pack.files.access import open_file, read_start
 from zmqloader._pack.files.tree import suffix_of
 from zmqloader._pack.source import BadFile, Keys, PackOptions, refuse_if_large, select_keys
 from zmqloader._store.values import DEEPEST_NESTING
@@ -93,7 +95,7 @@ class ArrayReader:
                 yield from self._read_rows(file or self.stream, min(step, span.stop - row))
         elif self.size() <= _LARGEST_HELD:
             yield from self.read()[span.start : span.stop]
-        elif file:
+        elif file and isinstance(getattr(file, "raw", None), io.FileIO):
             yield from self._scattered_rows(file, start, span)
         else:
             with tempfile.TemporaryFile(dir=scratch) as copy:
@@ -173,8 +175,7 @@ def is_arrays(name: str) -> bool:
 
 def is_array_file(path: Path) -> bool:
     """Return True if the file has the name of an npz or npy file, or starts like an npy file."""
-    with path.open("rb") as file:
-        return is_arrays(path.name) or file.read(6) == b"\x93NUMPY"
+    return is_arrays(path.name) or read_start(path, 6) == b"\x93NUMPY"
 
 
 @contextmanager
@@ -188,9 +189,7 @@ def open_arrays(
     try:
         with ExitStack() as opened:
             if isinstance(file, str):
-                if os.path.exists(file) and not os.path.isfile(file):
-                    raise BadFile("not an ordinary file")
-                file = opened.enter_context(open(file, "rb"))
+                file = opened.enter_context(open_file(file))
             is_lone = file.read(6) == b"\x93NUMPY"
             file.seek(0)
             if is_lone:

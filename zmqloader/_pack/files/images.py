@@ -2,13 +2,13 @@
 
 import functools
 import logging
-import os
 import re
 import warnings
-from contextlib import suppress
 
 from PIL import Image, UnidentifiedImageError
 
+from zmqloader._pack.files.access import read_start
+from zmqloader._pack.files.media import media_kind
 from zmqloader._pack.files.tree import suffix_of
 from zmqloader._pack.source import BadFile, PackOptions
 from zmqloader._store.images import (
@@ -49,6 +49,8 @@ MASK_NAMES = re.compile(
 MASK_WORD = re.compile(
     r"(?<![a-z])(mask|seg|segmentation|label|annotation|gt|trimap)s?(?![a-z])", re.I
 )
+# These words never stand for a photograph, as "gt" and "label" do in image restoration.
+SURE_MASK_WORD = re.compile(r"(?<![a-z])(masks?|segs?|trimaps?)(?![a-z])|segmentation|annot", re.I)
 
 
 def ignore_warnings() -> None:
@@ -66,10 +68,8 @@ def is_image(path: str) -> bool:
     """Return True if the file has an image's extension, or else starts like an image."""
     if (suffix := suffix_of(path)) in SUFFIXES:
         return True
-    if suffix not in _OTHER_SUFFIXES and not path.endswith("~") and os.path.isfile(path):
-        with suppress(OSError), open(path, "rb") as file:
-            return looks_like_image(file.read(32))
-    return False
+    is_other = suffix in _OTHER_SUFFIXES or path.endswith("~") or media_kind(path)
+    return not is_other and looks_like_image(read_start(path, 32))
 
 
 def checked_image(data: bytes, options: PackOptions, mask: bool = False) -> EncodedImage:
@@ -95,7 +95,7 @@ def checked_image(data: bytes, options: PackOptions, mask: bool = False) -> Enco
     return EncodedImage(data, kind, not options.ignore_exif)
 
 
-def check_alignment(image: object, mask: object) -> None:
+def check_alignment(image: object, mask: object, noun: str = "mask") -> None:
     """Refuse a mask whose aspect ratio differs from its image's. Its scale may differ."""
     if isinstance(image, EncodedImage) and isinstance(mask, EncodedImage):
         sizes, mask_sizes = sizes_of(image.data), sizes_of(mask.data)
@@ -106,10 +106,10 @@ def check_alignment(image: object, mask: object) -> None:
             return
         if sizes[0] == mask_sizes[0]:
             raise BadFile(
-                "its mask fits it only if their EXIF orientation is ignored. If all were drawn "
+                f"its {noun} fits it only if their EXIF orientation is ignored. If all were drawn "
                 "that way, pass --ignore-exif."
             )
-        raise BadFile(f"it is {width}x{height}, and its mask {mask_width}x{mask_height}")
+        raise BadFile(f"it is {width}x{height}, and its {noun} {mask_width}x{mask_height}")
 
 
 def _orientation(data: bytes) -> int:

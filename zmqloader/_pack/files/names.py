@@ -13,6 +13,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from zmqloader._base.errors import StoreError
+from zmqloader._pack.files.access import is_folder, list_folder
 from zmqloader._pack.files.text import read_lines
 from zmqloader._pack.files.tree import Tree, is_hidden, suffix_of
 from zmqloader._pack.source import some
@@ -21,7 +22,7 @@ from zmqloader._store.store import open_store
 
 _SPLIT_WORD = r"train(?:val|ing)?|val(?:id(?:ation)?)?|test(?:ing)?|dev|eval"
 _SPLIT_FOLDER = re.compile(
-    rf"(?:seg[-_]|images?[-_])?({_SPLIT_WORD})[-_ ]?(\d*|set|data|images?|imgs|dir)", re.I
+    rf"(?:seg[-_]|images?[-_])?({_SPLIT_WORD})[-_ ]?(\d*|set|data|images?|imgs|dir|[AB])", re.I
 )
 _SPLIT_IN_NAME = re.compile(rf"(?<![a-z])({_SPLIT_WORD})(?![a-z])", re.I)
 _TAG = re.compile(
@@ -37,7 +38,7 @@ def read_classes(location: str) -> list[str]:
     if is_url(location) or (path / ROOT_FILE).exists():
         classes = open_store(absolute(location)).manifest.classes
     else:
-        classes = folders_in(path) if path.is_dir() else read_lines(path)
+        classes = folders_in(path) if is_folder(path) else read_lines(path)
     if not classes:
         raise StoreError(f"{location} has no classes to reuse")
     return classes
@@ -45,9 +46,7 @@ def read_classes(location: str) -> list[str]:
 
 def folders_in(path: Path) -> list[str]:
     """Return the sorted names of the sub-folders that are not hidden."""
-    return sorted(
-        name for name in os.listdir(path) if not is_hidden(name) and (path / name).is_dir()
-    )
+    return sorted(name for name in list_folder(path)[1] if not is_hidden(name))
 
 
 def canonical(name: str) -> str:
@@ -76,6 +75,18 @@ def label_map(found: Iterable[str], classes: Sequence[str]) -> dict[str, int]:
     return {name: labels.get(name, labels[canonical(name)]) for name in found}
 
 
+def refuse_similar_labels(path: Path, classes: list[str]) -> None:
+    """Refuse labels that differ only in case, spacing or a final dot, which suggests a typo."""
+    seen: dict[str, str] = {}
+    for name in classes:
+        other = seen.setdefault(simplified(name), name)
+        if other != name and len(name) > 1:  # "a" and "A" are likely to be two classes
+            raise StoreError(
+                f"{path} has the labels {other!r} and {name!r}. Correct one. If they are two "
+                "classes, list all the classes in a file, and pass it as --classes."
+            )
+
+
 def is_split(name: str) -> bool:
     """Return True if the whole name is that of a split's folder, such as val or train2017."""
     return _SPLIT_FOLDER.fullmatch(name) is not None
@@ -92,6 +103,12 @@ def split_in_name(name: str) -> str | None:
     return match[1] if match else None
 
 
+def split_word(name: str) -> str | None:
+    """Return the split that a name mentions, in one spelling for val, valid and validation."""
+    word = (split_in_name(name) or "").lower()
+    return {"valid": "val", "validation": "val"}.get(word, word.removesuffix("ing")) or None
+
+
 def split_folders(tree: Tree, names: list[str]) -> list[str]:
     """Return the folders on the top two levels that look like splits.
 
@@ -104,7 +121,7 @@ def split_folders(tree: Tree, names: list[str]) -> list[str]:
     if splits and (len(splits) > 1 or splits == top or not with_own_files.issuperset(splits)):
         return splits
     tagged = [name for name in top if split_in_name(name)]  # such as cifar_train and cifar_test
-    rests = Counter(_SPLIT_IN_NAME.sub("", name) for name in tagged)
+    rests = Counter(re.sub(r"[-_]\d+$", "", _SPLIT_IN_NAME.sub("", name)) for name in tagged)
     if any(count > 1 for count in rests.values()):
         return tagged
     below = sorted({n.partition("/")[2] for n in tree.folders if is_split(n.partition("/")[2])})

@@ -5,8 +5,10 @@ import re
 from pathlib import Path
 
 from zmqloader._base.errors import StoreError
+from zmqloader._pack.files.access import file_size, open_file, open_text
 
 WESTERN_ENCODING = "cp1252"
+LONGEST_LINE = 256 << 20  # bytes
 _BLOCK_BYTES = 1 << 20
 _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -29,7 +31,7 @@ def detect_encoding(path: Path, stated: str | None = None) -> str:
     A byte order mark overrides `stated`. With neither, it tries UTF-16 if the file has many zero
     bytes. Otherwise it tries UTF-8, and then Windows-1252 if the text looks Western European.
     """
-    with path.open("rb") as file:
+    with open_file(path) as file:
         start = file.read(4096)
     encoding = next((name for mark, name in _BYTE_ORDER_MARKS if start.startswith(mark)), stated)
     if encoding is None and b"\0" in start:
@@ -46,9 +48,21 @@ def detect_encoding(path: Path, stated: str | None = None) -> str:
     )
 
 
+def refuse_long_lines(path: Path) -> None:
+    """Refuse a file with a line over the limit, without holding that line in memory."""
+    if file_size(path) > LONGEST_LINE:
+        with open_file(path) as file:
+            length = 0
+            while block := file.read(_BLOCK_BYTES):
+                end = max(block.rfind(b"\n"), block.rfind(b"\r"))
+                length = len(block) - end if end >= 0 else length + len(block)
+                if length > LONGEST_LINE:
+                    raise StoreError(f"{path} has a line over the limit of {LONGEST_LINE:,} bytes")
+
+
 def _first_undecodable_line(path: Path, encoding: str) -> int | None:
     decoder, line = codecs.getincrementaldecoder(encoding)(), 1
-    with path.open("rb") as file:
+    with open_file(path) as file:
         try:
             while block := file.read(_BLOCK_BYTES):
                 line += decoder.decode(block).count("\n")
@@ -59,11 +73,16 @@ def _first_undecodable_line(path: Path, encoding: str) -> int | None:
 
 
 def _is_western(path: Path) -> bool:
-    with path.open("rb") as file:
+    with open_file(path) as file:
         return not any(not line.isascii() and _NOT_WESTERN.search(line) for line in file)
 
 
 def read_lines(path: Path) -> list[str]:
     """Return the file's lines that are not blank, stripped of spaces."""
-    text = path.read_text(detect_encoding(path))
-    return [line.strip() for line in text.splitlines() if line.strip()]
+    return [line.strip() for line in read_text(path).splitlines() if line.strip()]
+
+
+def read_text(path: Path) -> str:
+    refuse_long_lines(path)
+    with open_text(path, detect_encoding(path)) as file:
+        return file.read()

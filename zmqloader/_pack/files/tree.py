@@ -1,11 +1,11 @@
-"""This module lists a folder's files in the same order on every machine, and reads them."""
+"""This module lists a folder's files in the same order on every machine."""
 
 import os
-import stat
+from collections.abc import Iterable
 from pathlib import Path
 
 from zmqloader._base.errors import StoreError
-from zmqloader._pack.source import BadFile, refuse_if_large
+from zmqloader._pack.files.access import list_folder
 
 _SYSTEM_NAMES = {
     "__macosx", "__pycache__", "#recycle", "$recycle.bin", "@eadir", "desktop.ini", "ehthumbs.db",
@@ -31,8 +31,9 @@ class Tree:
     They are sorted by folder and then by name. Symbolic links are followed.
     """
 
-    def __init__(self, root: Path) -> None:
-        self.root = root
+    def __init__(self, root: Path, open_lmdbs: bool = False) -> None:
+        """With `open_lmdbs`, the keys of an LMDB count as the files of its folder."""
+        self.root, self._open_lmdbs = root, open_lmdbs
         self.files: list[str] = []
         self.folders: list[str] = []  # only those on the top two levels
         self.hidden = 0  # the number of hidden files and folders that were skipped
@@ -44,6 +45,13 @@ class Tree:
 
     def path(self, name: str) -> str:
         return os.path.join(self.root, name)
+
+    def name_of(self, path: str) -> str:
+        """Undo `path`."""
+        return os.path.relpath(path, self.root).replace(os.sep, "/")
+
+    def names_of(self, paths: Iterable[str]) -> list[str]:
+        return [self.name_of(path) for path in paths if path]
 
     def keep_split(self, split: str) -> None:
         """Keep only what lies in the split's folder.
@@ -61,6 +69,16 @@ class Tree:
             del parts[self._split_level]
         return parts
 
+    def inner(self, name: str) -> str:
+        """Return a path without the split's folder."""
+        return name if self.split is None else "/".join(self.parts(name))
+
+    def outer(self, top_folder: str) -> str:
+        """Return the real path of one of `top_folders`."""
+        parts = [top_folder]
+        parts[self._split_level : self._split_level] = filter(None, [self.split])
+        return "/".join(parts)
+
     def top_folders(self) -> list[str]:
         return sorted({parts[0] for parts in map(self.parts, self.folders) if len(parts) == 1})
 
@@ -74,31 +92,12 @@ class Tree:
             return
         if 0 < prefix.count("/") <= 2:
             self.folders.append(prefix[:-1])
-        files, folders = [], []
         try:
-            with os.scandir(folder) as listing:
-                for entry in listing:
-                    if is_hidden(entry.name):
-                        self.hidden += 1
-                    elif os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
-                        folders.append(entry.name)
-                    else:
-                        files.append(prefix + entry.name)
+            listed = list_folder(folder, self._open_lmdbs)
         except OSError as error:
             raise StoreError(f"cannot list {folder}: {error.strerror}") from None
-        self.files += sorted(files)
+        files, folders = ([name for name in names if not is_hidden(name)] for names in listed)
+        self.hidden += sum(map(len, listed)) - len(files) - len(folders)
+        self.files += [prefix + name for name in sorted(files)]
         for name in sorted(folders):
             self._walk(os.path.join(folder, name), f"{prefix}{name}/", ancestors | {real})
-
-
-def read_file(path: str | os.PathLike[str]) -> bytes:
-    """Return the file's bytes, or raise `BadFile` if it is unreadable or too large."""
-    try:
-        status = os.stat(path)
-        if not stat.S_ISREG(status.st_mode):  # reading a pipe would never end
-            raise BadFile("not an ordinary file")
-        refuse_if_large(status.st_size)
-        with open(path, "rb") as file:
-            return file.read()
-    except (OSError, ValueError) as error:
-        raise BadFile(getattr(error, "strerror", None) or str(error)) from None

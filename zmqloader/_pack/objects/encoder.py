@@ -6,8 +6,9 @@ from typing import Any
 
 from zmqloader._base import descriptors
 from zmqloader._base.errors import StoreError
+from zmqloader._pack.files.access import read_file
 from zmqloader._pack.files.images import checked_image
-from zmqloader._pack.files.tree import read_file
+from zmqloader._pack.files.media import checked_media
 from zmqloader._pack.recode import Recoder
 from zmqloader._pack.source import BadFile, PackOptions
 from zmqloader._store.records import Encoded, Form, encode_sample
@@ -23,15 +24,17 @@ class SampleEncoder:
         images: Sequence[str],
         masks: Sequence[str],
         recode: Recoder,
+        media: Mapping[str, Sequence[str]],
     ) -> None:
         self._fields, self._recode = fields, recode
-        self._is_mask = dict.fromkeys(images, False) | dict.fromkeys(masks, True)
+        by_kind = {"image": images, "mask": masks, **media}
+        self._kinds = {field: kind for kind, names in by_kind.items() for field in names}
 
     def __call__(self, sample: Any, source: str) -> Encoded:
         try:
             fields, form = self._split_into_fields(sample)
-            for field, is_mask in self._is_mask.items():
-                fields[field] = _checked_file(field, fields, is_mask)
+            for field, kind in self._kinds.items():
+                fields[field] = _checked_file(field, fields, kind)
             return encode_sample(source, self._recode(fields, {}), form)
         except (BadFile, Unstorable) as error:
             advice = f". {descriptors.advice()}" if descriptors.caused(error) else ""
@@ -57,15 +60,17 @@ class SampleEncoder:
         return dict(zip(names, items, strict=True)), "tuple" if is_several else "value"
 
 
-def _checked_file(field: str, fields: dict[str, Any], is_mask: bool) -> Any:
-    """Return the image that the field gives as bytes or as a path, after checking it."""
+def _checked_file(field: str, fields: dict[str, Any], kind: str) -> Any:
+    """Return the file that the field gives as bytes or as a path, after checking it."""
     value = fields.get(field)
     if not isinstance(value, bytes | str | os.PathLike):
-        raise Unstorable(f"it has no field {field!r} with an image file's bytes or path")
+        what = {"audio": "a sound", "video": "a video"}.get(kind, "an image")
+        raise Unstorable(f"it has no field {field!r} with {what} file's bytes or path")
     try:
-        return checked_image(
-            value if isinstance(value, bytes) else read_file(value), PackOptions(), is_mask
-        )
+        data = value if isinstance(value, bytes) else read_file(value)
+        if kind in ("audio", "video"):
+            return checked_media(data, kind)
+        return checked_image(data, PackOptions(), kind == "mask")
     except BadFile as error:
         what = "" if isinstance(value, bytes) else f", {value}"
         raise Unstorable(f"the field {field!r}{what}: {error}") from None

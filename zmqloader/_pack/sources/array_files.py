@@ -5,40 +5,43 @@ import re
 from pathlib import Path
 from typing import Any
 
-from zmqloader._base.errors import StoreError
 from zmqloader._pack.files.arrays import is_arrays, load_arrays
 from zmqloader._pack.files.names import are_fields, split_in_name
 from zmqloader._pack.folder import Folder
-from zmqloader._pack.layout import ARRAY_OPTIONS, need_files
-from zmqloader._pack.refusals import ambiguity_error, refuse_splits
+from zmqloader._pack.layout import ARRAY_OPTIONS, Fit, Layout, Reading, need_files
+from zmqloader._pack.probing.doubts import unless_splits
 from zmqloader._pack.source import PackOptions, PackSource, some
 
 _FIELD_NAMES = set("x y data image images img label labels mask masks input target".split())
 
 
-class ArrayFilesLayout:
+class ArrayFilesLayout(Layout):
     """The input is a folder of npz or npy files, or one such file, and each file is a sample."""
 
     name = "array-files"
     options = ARRAY_OPTIONS
 
-    def probe(self, found: Folder | Path, options: PackOptions) -> bool:
-        if isinstance(found, Path) or not found.arrays:
-            return False
-        names = found.arrays
+    def probe(self, found: Folder | Path, options: PackOptions) -> list[Reading]:
+        if isinstance(found, Path) or not (names := found.arrays):
+            return []
+        text = "Each of its npz or npy files is a sample"
         if not found.arrays_are_the_data():
-            if len(names) == len(found.images):
-                other = "class-folders" if found.folders_of(found.images) else "flat"
-                raise ambiguity_error(found, "has as many images as npz files", self.name, other)
-            return False
-        refuse_splits(found, names, self.name)
+            is_even = len(names) == len(found.images)
+            why = f"It has as many images as npz files. {text}"
+            return [Reading(Fit.LIKELY, why, ("--layout", self.name))] if is_even else []
         if len(names) == 1:
-            raise ambiguity_error(found, f"has only {names[0]}", "array-rows", self.name)
-        if are_fields(names):
+            reading = Reading(Fit.STRONG, f"It has only {names[0]}, which may be one sample")
+        elif are_fields(names):
             # An npy file's array is called "data" only where the file is one sample.
-            return list((options.keys or {}).values()) == ["data"]
-        _refuse_files_that_are_not_samples(found)
-        return True
+            is_meant = list((options.keys or {}).values()) == ["data"]
+            reading = Reading(Fit.STRONG if is_meant else Fit.POSSIBLE, text)
+        elif doubt := _why_files_are_no_samples(names):
+            reading = Reading(
+                Fit.STRONG, f"{doubt} Otherwise each is a sample", ("--layout", self.name)
+            )
+        else:
+            reading = Reading(Fit.STRONG, text)
+        return unless_splits(found, names, [reading])
 
     def open(self, found: Folder | Path, options: PackOptions) -> PackSource:
         root, names = need_files(found, options, is_arrays, "npz or npy files")
@@ -52,19 +55,15 @@ class ArrayFilesLayout:
         return source
 
 
-def _refuse_files_that_are_not_samples(folder: Folder) -> None:
-    """Refuse files that are named like splits (train.npz) or like fields (x_1.npy, y_1.npy)."""
-    names = folder.arrays
+def _why_files_are_no_samples(names: list[str]) -> str:
+    """Say so if the files are named like splits (train.npz) or like fields (x_1.npy, y_1.npy)."""
     if len(set(filter(None, map(split_in_name, names)))) > 1:
-        raise StoreError(
-            f"{folder.root} has a file for each split ({some(names)}). Pack each to a store of "
-            "its own. If each file is one sample, pass --layout array-files."
-        )
+        return f"It has a file for each split ({some(names)}). Pack each to a store of its own."
     stems = {os.path.splitext(name.rpartition("/")[2])[0] for name in names[:1000]}
     series = {re.sub(r"[\W_]*\d+", "", stem).lower() for stem in stems}
     if len(series & _FIELD_NAMES) > 1:
-        raise StoreError(
-            f"the files in {folder.root} look like fields ({some(sorted(series))}), and not "
-            "samples. Pair them by stem in images/ and masks/, or use zmqloader.pack. If each "
-            "file is one sample, pass --layout array-files."
+        return (
+            f"Its files look like fields ({some(sorted(series))}), and not samples. Pair them by "
+            "stem in images/ and masks/, or use zmqloader.pack."
         )
+    return ""

@@ -17,8 +17,8 @@ from zmqloader._pack.files.arrays import (
 )
 from zmqloader._pack.files.names import are_fields
 from zmqloader._pack.folder import Folder
-from zmqloader._pack.layout import ARRAY_OPTIONS, need_files
-from zmqloader._pack.refusals import ambiguity_error
+from zmqloader._pack.layout import ARRAY_OPTIONS, Fit, Layout, Reading, need_files
+from zmqloader._pack.probing.doubts import unless_splits
 from zmqloader._pack.source import (
     BadFile,
     PackOptions,
@@ -30,21 +30,27 @@ from zmqloader._pack.source import (
 )
 
 
-class ArrayRowsLayout:
+class ArrayRowsLayout(Layout):
     """The input is one npz or npy file, or a folder of them, and each row is a sample."""
 
     name = "array-rows"
     options = ARRAY_OPTIONS
 
-    def probe(self, found: Folder | Path, options: PackOptions) -> bool:
+    def probe(self, found: Folder | Path, options: PackOptions) -> list[Reading]:
+        text = "Each row of its arrays is a sample"
         if isinstance(found, Path):
-            return is_array_file(found)
-        # ArrayFilesLayout has taken every folder of arrays whose files are not fields.
-        if not found.arrays_are_the_data():
-            return False
-        if not options.keys and _are_all_alike(found):
-            raise ambiguity_error(found, "has arrays that are all alike", self.name, "array-files")
-        return True
+            return [Reading(Fit.STRONG, text)] if is_array_file(found) else []
+        if not found.arrays_are_the_data() or not (
+            len(found.arrays) == 1 or are_fields(found.arrays)
+        ):
+            return []
+        if len(found.arrays) > 1 and list((options.keys or {}).values()) == ["data"]:
+            return []
+        readings = [Reading(Fit.STRONG, text)]
+        if len(found.arrays) > 1 and not options.keys and _are_all_alike(found):
+            why = "It has arrays that are all alike, so each file may be a sample"
+            readings.append(Reading(Fit.STRONG, why, ("--layout", "array-files")))
+        return unless_splits(found, found.arrays, readings)
 
     def open(self, found: Folder | Path, options: PackOptions) -> PackSource:
         root, names = need_files(found, options, is_arrays, "npz or npy files")

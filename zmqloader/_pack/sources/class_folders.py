@@ -1,74 +1,65 @@
 """This module has the layout `class-folders`, which labels files as ImageFolder does."""
 
 import re
-import shlex
 from pathlib import Path
 from typing import Any
 
 from zmqloader._base.errors import StoreError
+from zmqloader._pack.files.access import read_file
 from zmqloader._pack.files.arrays import is_arrays, load_arrays
 from zmqloader._pack.files.images import IMAGE_NAMES, checked_image
-from zmqloader._pack.files.names import (
-    files_in,
-    folders_in,
-    is_split,
-    is_training,
-    label_map,
-    stem_in_folder,
-    without_tag,
-)
-from zmqloader._pack.files.tree import Tree, read_file
+from zmqloader._pack.files.media import checked_media, require_library
+from zmqloader._pack.files.names import files_in, label_map, stem_in_folder, without_tag
 from zmqloader._pack.folder import Folder
-from zmqloader._pack.layout import ARRAY_OPTIONS, IMAGE_OPTIONS, need_folder
-from zmqloader._pack.refusals import ambiguity_error, refuse_labels_among_images, refuse_splits
+from zmqloader._pack.layout import ARRAY_OPTIONS, IMAGE_OPTIONS, Fit, Layout, Reading, need_folder
+from zmqloader._pack.probing.doubts import holds_no_classes, one_sample_per_file, unless_splits
+from zmqloader._pack.probing.siblings import compare_class_folders
 from zmqloader._pack.source import BadFile, PackOptions, PackSource, some
 
 _MASKS_HINT = re.compile(r"mask|seg|annot|ground.?truth|label|(?<![a-z])gt", re.I)
 
 
-class ClassFoldersLayout:
-    """The input is a folder with one sub-folder of images, or of npz or npy files, per class."""
+class ClassFoldersLayout(Layout):
+    """The input has one sub-folder of images, sounds, videos, or npz or npy files per class."""
 
     name = "class-folders"
     options = IMAGE_OPTIONS | ARRAY_OPTIONS | {"classes"}
 
-    def probe(self, found: Folder | Path, options: PackOptions) -> bool:
-        if isinstance(found, Path) or not found.images:
-            return False
-        tree, images, folders = found.tree, found.images, found.folders_of(found.images)
-        _refuse_mask_folders(found, folders)
-        refuse_splits(found, images, self.name)
-        if not folders:
-            return False
-        loose = sum(len(tree.parts(name)) == 1 for name in images)
-        if loose > max(2, len(images) // 100) or 2 * loose >= len(images):
-            why = f"has {loose:,} images outside its folders"
-            raise ambiguity_error(found, why, "flat", self.name)
-        if len(folders) == 1 and all(len(tree.parts(name)) != 2 for name in images):
-            raise StoreError(
-                f"all the images in {found.root} lie deeper within one folder. Pack that, "
-                f"{found.root / (tree.split or '') / folders[0]}, or pass --layout class-folders."
-            )
-        if found.folders_named(IMAGE_NAMES):  # a folder such as images/ is not a class
-            if len(folders) == 1:
-                return False
-            raise ambiguity_error(found, f"has the folders {some(folders)}", "masks", self.name)
-        refuse_labels_among_images(found, self.name)
-        return True
+    def probe(self, found: Folder | Path, options: PackOptions) -> list[Reading]:
+        if isinstance(found, Path) or not (folders := found.folders_of(found.data)):
+            return []
+        text = f"Its {found.kind} files lie in {len(folders):,} folder(s), one for each class"
+        if masks := _mask_folders(found, folders):
+            return [masks, Reading(Fit.POSSIBLE, text)]
+        return unless_splits(found, found.data, self._readings(found, folders, text))
+
+    def _readings(self, folder: Folder, folders: list[str], text: str) -> list[Reading]:
+        tree, possible = folder.tree, Reading(Fit.POSSIBLE, text)
+        if len(folders) == 1 and all(len(tree.parts(name)) > 2 for name in folder.data):
+            inner = folder.root / tree.outer(folders[0])
+            why = f"All its {folder.kind} files lie deeper within one folder"
+            return [Reading(Fit.LIKELY, why, source=inner), possible]
+        if holds_no_classes(folder, folders):
+            return [possible]
+        if folder.folders_named(IMAGE_NAMES):  # a folder such as images/ is not a class
+            why = f"It has the folders {some(folders)}, which may hold images and their masks"
+            return [Reading(Fit.POSSIBLE, why, ("--layout", "masks")), possible]
+        return one_sample_per_file(folder, self.name, Reading(Fit.LIKELY, text))
 
     def open(self, found: Folder | Path, options: PackOptions) -> PackSource:
         folder = need_folder(found, options, self.name)
-        names = folder.arrays if len(folder.arrays) > len(folder.images) else folder.images
-        if options.keys and names is folder.images:
+        has_arrays = len(folder.arrays) > len(folder.images) and not folder.keys_name_the_kind
+        if options.keys and not (has_arrays or folder.keys_name_the_kind):
             raise StoreError(
                 f"--keys chooses arrays, columns or folders, and {folder.root} holds none"
             )
+        names = folder.arrays if has_arrays else folder.data
         in_folders = [name for name in names if len(folder.tree.parts(name)) > 1]
-        return _open_classes(folder.tree, in_folders, options)
+        return _open_classes(folder, in_folders, "array" if has_arrays else folder.kind, options)
 
 
-def _refuse_mask_folders(folder: Folder, folders: list[str]) -> None:
-    """Refuse a folder named like masks whose files have the stems of another folder's."""
+def _mask_folders(folder: Folder, folders: list[str]) -> Reading | None:
+    """Suggest --keys if a folder is named like masks, and its files have another's stems."""
 
     def stems(top: str) -> set[str]:
         names = files_in(folder.tree, folder.images, top)
@@ -77,17 +68,17 @@ def _refuse_mask_folders(folder: Folder, folders: list[str]) -> None:
     for masks in filter(_MASKS_HINT.search, folders if len(folders) <= 6 else ()):
         for images in (other for other in folders if not _MASKS_HINT.search(other)):
             if 2 * len(stems(masks) & stems(images)) > len(stems(masks)):
-                raise StoreError(
-                    f"{folder.root} has like names in {images} and {masks}. To pair them, pass "
-                    f"--keys {shlex.quote(f'image={images},mask={masks}')}. If they are classes, "
-                    "pass --layout class-folders."
-                )
+                why = f"It has like names in {images} and {masks}, which may be images and masks"
+                return Reading(Fit.LIKELY, why, ("--keys", f"image={images},mask={masks}"))
+    return None
 
 
-def _open_classes(tree: Tree, names: list[str], options: PackOptions) -> PackSource:
+def _open_classes(folder: Folder, names: list[str], kind: str, options: PackOptions) -> PackSource:
     """Label each file by its top folder. Every one of `names` must lie in a folder."""
+    tree = folder.tree
     if not names:
         raise StoreError(f"{tree.root} has no class folders. For no labels, pass --layout flat.")
+    require_library(kind)
     used = {tree.parts(name)[0] for name in names}
     # An empty folder keeps its label, so that splits with the same folders agree on labels.
     classes = options.classes or tree.top_folders()
@@ -95,37 +86,23 @@ def _open_classes(tree: Tree, names: list[str], options: PackOptions) -> PackSou
 
     def load(position: int) -> dict[str, Any]:
         name = names[position]
-        return _load(tree.path(name), options, labels[tree.parts(name)[0]])
+        return {**_load(tree.path(name), kind, options), "label": labels[tree.parts(name)[0]]}
 
-    what = "arrays" if is_arrays(names[0]) else "images"
+    what = "sounds" if kind == "audio" else f"{kind}s"
     source = PackSource.of_files(f"{what} in {len(used):,} class folders", tree.root, names, load)
     source.classes = classes
     in_use = set(labels.values())
     if empty := [name for label, name in enumerate(classes) if label not in in_use]:
         source.notes.append(f"{len(empty):,} class(es) have a label but no sample: {some(empty)}")
-    if not options.classes and not options.store_classes:
-        source.notes += _compare_with_training(tree, list(classes))
+    source.notes += compare_class_folders(folder, classes)
     return source
 
 
-def _compare_with_training(tree: Tree, classes: list[str]) -> list[str]:
-    """Warn if the training split beside this split has other classes, and so other labels."""
-    here = (tree.root / (tree.split or "")).absolute()
-    if not here.is_dir() or not is_split(here.name) or is_training(here.name):
-        return []
-    return [
-        f"Warning: {here.parent / name} has other class folders, and so other labels. "
-        f"To use those, pass --classes {here.parent / name}"
-        for name in folders_in(here.parent)
-        if is_training(name) and folders_in(here.parent / name) != classes
-    ]
-
-
-def _load(path: str, options: PackOptions, label: int) -> dict[str, Any]:
+def _load(path: str, kind: str, options: PackOptions) -> dict[str, Any]:
     if is_arrays(path):
         sample = load_arrays(path, options.keys, options)
         if "label" in sample:
             raise BadFile("it has a `label` of its own. Rename or drop that with --keys.")
-    else:
-        sample = {"image": checked_image(read_file(path), options)}
-    return {**sample, "label": label}
+        return sample
+    data = read_file(path)
+    return {kind: checked_image(data, options) if kind == "image" else checked_media(data, kind)}

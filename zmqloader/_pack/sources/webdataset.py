@@ -17,19 +17,23 @@ from typing import Any
 
 from zmqloader._base.errors import StoreError
 from zmqloader._pack.files import images as image_files
+from zmqloader._pack.files.access import file_size, open_file, read_start
 from zmqloader._pack.files.arrays import is_array_file, load_array
 from zmqloader._pack.files.images import (
     MASK_NAMES,
+    SURE_MASK_WORD,
     check_alignment,
     checked_image,
     looks_like_image,
 )
+from zmqloader._pack.files.likeness import look_at_files, seconds_are_photos, spread
+from zmqloader._pack.files.media import checked_media, media_kind
 from zmqloader._pack.files.names import split_in_name
-from zmqloader._pack.files.tar import Shard, is_tar, is_tar_file, open_shard
+from zmqloader._pack.files.tar import Shard, is_tar, open_shard
 from zmqloader._pack.files.tree import is_hidden
 from zmqloader._pack.folder import Folder
-from zmqloader._pack.layout import ARRAY_OPTIONS, IMAGE_OPTIONS, need_files
-from zmqloader._pack.refusals import refuse_splits
+from zmqloader._pack.layout import ARRAY_OPTIONS, IMAGE_OPTIONS, Fit, Layout, Reading, need_files
+from zmqloader._pack.probing.doubts import unless_splits
 from zmqloader._pack.source import (
     BadFile,
     PackOptions,
@@ -47,22 +51,25 @@ _LABELS = "cls", "cls2", "class", "label"
 _POSITIONS_PER_BYTE = 1024  # no compression fits this many samples into a byte
 
 
-class WebDatasetLayout:
+class WebDatasetLayout(Layout):
     """The input is one tar shard, or a folder of them."""
 
     name = "webdataset"
-    options = IMAGE_OPTIONS | ARRAY_OPTIONS | {"classes"}
+    options = IMAGE_OPTIONS | ARRAY_OPTIONS | {"classes", "media"}
 
-    def probe(self, found: Folder | Path, options: PackOptions) -> bool:
+    def probe(self, found: Folder | Path, options: PackOptions) -> list[Reading]:
         if isinstance(found, Path):
             # An array's data can happen to look like a tar header.
-            return is_tar_file(found) and not is_array_file(found)
+            is_tar_file = is_tar(found.name) or read_start(found, 512)[257:262] == b"ustar"
+            fits = is_tar_file and not is_array_file(found)
+            return [Reading(Fit.CERTAIN, "It is a tar file of samples")] if fits else []
         shards = list(filter(is_tar, found.tree.files))
         if len(shards) <= max(len(found.images), len(found.arrays)):
-            return False
+            return []
         splits = sorted(set(filter(None, map(split_in_name, shards))))
-        refuse_splits(found, shards, self.name, splits if len(splits) > 1 else [])
-        return True
+        fit = Fit.CERTAIN if len(shards) > len(found.data) else Fit.LIKELY
+        readings = [Reading(fit, "It has tar files of samples")]
+        return unless_splits(found, shards, readings, splits if len(splits) > 1 else None)
 
     def open(self, found: Folder | Path, options: PackOptions) -> PackSource:
         root, names = need_files(found, options, is_tar, "tar files")
@@ -81,15 +88,19 @@ def _open_shards(root: Path, names: list[str], options: PackOptions) -> PackSour
         for number, start, within in overlaps(span, lengths):
             name = names[number]
             try:
-                with open_shard(root / name, scratch) as shard:
+                with open_shard(partial(open_file, root / name), scratch) as shard:
                     groups, hidden = _group_by_sample(shard)
                     if not options.layout:
                         _refuse_folders(root / name, groups)
+                    photos = _photo_fields(shard, groups, options)
                     labelled = any(len(files) > 1 for files in groups.values())
                     counts = {"shards": 1, "labelled shards": labelled, "hidden": hidden}
+                    counts["shards with media"] = not options.media and any(
+                        map(media_kind, shard.names)
+                    )
                     for index, (key, files) in enumerate(groups.items()):
                         if (place := index * lengths[number] // len(groups)) in within:
-                            sample = _pending_sample(f"{name}/{key}", shard, files, options)
+                            sample = _pending_sample(f"{name}/{key}", shard, files, options, photos)
                             yield sample._replace(
                                 position=start + place, counts=None if index else counts
                             )
@@ -109,7 +120,7 @@ def _open_shards(root: Path, names: list[str], options: PackOptions) -> PackSour
 
 def _size_of(path: Path) -> int:
     with suppress(OSError):  # `open_shard` reports it
-        return path.stat().st_size
+        return file_size(path)
     return 0
 
 
@@ -117,6 +128,10 @@ def _summary(counts: Counter[str]) -> list[str]:
     notes = []
     if counts["shards"] > 1 and not counts["labelled shards"]:
         notes.append("Warning: each sample is one file. The shards' names are no labels")
+    if counts["shards with media"]:
+        notes.append(
+            "Its sound or video files are stored as bytes. To have them decoded, pass --media"
+        )
     if counts["hidden"]:
         notes.append(f"Skipped {counts['hidden']:,} hidden or system file(s) in the shards")
     return notes
@@ -145,18 +160,33 @@ def _refuse_folders(path: Path, groups: dict[str, list[tuple[str, int]]]) -> Non
         if sum(bool(re.match(r"\d+\.", suffix)) for suffix, _ in files) > _MOST_FRAMES:
             raise StoreError(
                 f"in {path}, {len(files)} numbered files would be the one sample {key!r}. "
-                "Extract it and pack that. If they are its frames, pass --layout webdataset."
+                "Pack that file by itself. If they are its frames, pass --layout webdataset."
             )
     folders = sorted({key.rpartition("/")[0] for key in groups})
     if len(folders) > 1 and all(len(files) == 1 for files in groups.values()):
         raise StoreError(
             f"{path} looks like an archive of folders ({some(folders)}), whose meaning would be "
-            "lost. Extract it and pack that. For a sample per file, pass --layout webdataset."
+            "lost. Pack that file by itself. For a sample per file, pass --layout webdataset."
         )
 
 
+def _photo_fields(
+    shard: Shard, groups: dict[str, list[tuple[str, int]]], options: PackOptions
+) -> set[str]:
+    """Return the fields with a name such as gt that hold photographs here, and no masks."""
+    fields = {suffix: field for field, suffix in (options.keys or {}).items()}
+    files: dict[str, list[tuple[bytes, bytes]]] = {}
+    for suffix, position in itertools.chain(*spread(list(groups.values()))):
+        field = fields.get(suffix, suffix.rpartition(".")[0])
+        if MASK_NAMES.fullmatch(field) and not SURE_MASK_WORD.search(field):
+            with suppress(BadFile):
+                files.setdefault(field, []).append((data := shard.read([position])[0], data))
+    looks = {field: look_at_files(pairs) for field, pairs in files.items()}
+    return {field for field in looks if seconds_are_photos(looks[field])}
+
+
 def _pending_sample(
-    source: str, shard: Shard, files: list[tuple[str, int]], options: PackOptions
+    source: str, shard: Shard, files: list[tuple[str, int]], options: PackOptions, photos: set[str]
 ) -> PendingSample:
     """Read the sample's bytes now, while the shard is open, and leave decoding for later."""
     try:
@@ -169,18 +199,23 @@ def _pending_sample(
     except BadFile as error:
         return PendingSample.bad(source, str(error))
     parts = [(name, suffix, d) for (name, (suffix, _)), d in zip(chosen.items(), data, strict=True)]
-    return PendingSample(source, partial(_load, parts, options), size=sum(map(len, data)))
+    return PendingSample(source, partial(_load, parts, options, photos), size=sum(map(len, data)))
 
 
-def _load(parts: list[tuple[str, str, bytes]], options: PackOptions) -> dict[str, Any]:
+def _load(
+    parts: list[tuple[str, str, bytes]], options: PackOptions, photos: set[str]
+) -> dict[str, Any]:
     """Decode a sample's files. Each item of `parts` is a name from --keys, a suffix and data."""
     sample: dict[str, Any] = {}
     for name, suffix, data in parts:
         prefix, _, kind = suffix.rpartition(".")
         is_image = kind in image_files.SUFFIXES or (kind != "txt" and looks_like_image(data))
+        media = media_kind(f"file.{kind}") if options.media else None
         if not options.keys:
-            name = prefix or (
-                "image" if is_image else "label" if kind in _LABELS else kind or "data"
+            name = (
+                prefix
+                or media
+                or ("image" if is_image else "label" if kind in _LABELS else kind or "data")
             )
         if name in sample:
             suffixes = [suffix for _, suffix, _ in parts]
@@ -189,8 +224,10 @@ def _load(parts: list[tuple[str, str, bytes]], options: PackOptions) -> dict[str
                 "with --keys, such as --keys image=jpg,mask=png"
             )
         try:
-            if is_image:
-                sample[name] = checked_image(data, options, mask=_holds_exact_values(name, data))
+            if media:
+                sample[name] = checked_media(data, "audio" if name == "audio" else media)
+            elif is_image:
+                sample[name] = checked_image(data, options, _holds_exact_values(name, data, photos))
             else:
                 sample[name] = _decode(kind, data, options)
         except (BadFile, ValueError, RecursionError) as error:
@@ -199,15 +236,14 @@ def _load(parts: list[tuple[str, str, bytes]], options: PackOptions) -> dict[str
     return sample
 
 
-def _holds_exact_values(field: str, data: bytes) -> bool:
+def _holds_exact_values(field: str, data: bytes, photos: set[str]) -> bool:
     """Return True for an image of classes or depths, say, whose values RGB would lose."""
     if field != "image":
         with suppress(Exception), open_image(data) as image:
-            return bool(
-                _EXACT_VALUE_NAMES.search(field)
-                or MASK_NAMES.fullmatch(field)
-                or image.mode[0] in "PIF"
-            )
+            if _EXACT_VALUE_NAMES.search(field) or image.mode[0] in "PIF":
+                return True
+            is_photo = field in photos and image.mode == "RGB"
+            return bool(MASK_NAMES.fullmatch(field)) and not is_photo
     return False
 
 

@@ -4,6 +4,7 @@ import codecs
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,17 +12,27 @@ import numpy as np
 import yaml
 
 from zmqloader._base.errors import StoreError
+from zmqloader._pack.files.access import (
+    file_size,
+    is_file,
+    is_folder,
+    list_folder,
+    read_file,
+    read_start,
+)
 from zmqloader._pack.files.images import IMAGE_NAMES, checked_image
 from zmqloader._pack.files.names import files_in, is_split, stem_in_folder
-from zmqloader._pack.files.text import detect_encoding, read_lines
-from zmqloader._pack.files.tree import Tree, read_file, suffix_of
+from zmqloader._pack.files.text import read_lines, read_text
+from zmqloader._pack.files.tree import Tree, suffix_of
 from zmqloader._pack.folder import Folder
-from zmqloader._pack.layout import IMAGE_OPTIONS, need_folder
-from zmqloader._pack.refusals import refuse_splits_of_pairs
+from zmqloader._pack.layout import IMAGE_OPTIONS, Fit, Layout, Reading, need_folder
+from zmqloader._pack.probing.doubts import has_label_files, unless_splits_of_pairs
 from zmqloader._pack.source import BadFile, PackOptions, PackSource, some
+from zmqloader._store.values import DEEPEST_NESTING
 
 _NAME_FILES = "classes.txt", "obj.names", "classes.names"
 _OVERHANG = 0.1  # a box may stick out this far; coordinates in pixels would be far larger
+_LARGEST_YAML = 4 << 20  # bytes
 _FILES_SAMPLED = 200  # the number of label files that are searched for polygons
 
 
@@ -33,24 +44,21 @@ class _Schema(NamedTuple):
     polygons: bool = False
 
 
-class YoloLayout:
+class YoloLayout(Layout):
     """The input is a folder with `images/`, and with text files in `labels/`."""
 
     name = "yolo"
     options = IMAGE_OPTIONS | {"classes"}
 
-    def probe(self, found: Folder | Path, options: PackOptions) -> bool:
-        if isinstance(found, Path) or not (found.images or found.arrays):
-            return False
-        if found.keys_name_folders() or not found.folders_named(IMAGE_NAMES):
-            return False
-        for labels in found.folders_named(re.compile("labels", re.I)):
-            files = files_in(found.tree, found.tree.files, labels)
-            # A labels/ that holds mostly other files may be a folder of masks.
-            if 2 * sum(name.endswith(".txt") for name in files) >= len(files):
-                refuse_splits_of_pairs(found)
-                return True
-        return False
+    def probe(self, found: Folder | Path, options: PackOptions) -> list[Reading]:
+        if (
+            isinstance(found, Path)
+            or not (found.images or found.arrays)
+            or not has_label_files(found)
+        ):
+            return []
+        text = "It has images/, and text files in labels/"
+        return unless_splits_of_pairs(found, [Reading(Fit.CERTAIN, text)])
 
     def open(self, found: Folder | Path, options: PackOptions) -> PackSource:
         folder = need_folder(found, options, self.name)
@@ -58,10 +66,7 @@ class YoloLayout:
         labels = [name for name in folder.top_folders if name.lower() == "labels"]
         if len(images) != 1 or not labels:
             raise StoreError(f"the layout yolo needs images/ and labels/ in {folder.root}")
-        source = _open_pairs(tree, folder.images, (images[0], labels[0]), options)
-        image_files = files_in(tree, folder.images, images[0])
-        source.files_used = image_files + files_in(tree, tree.files, labels[0])
-        return source
+        return _open_pairs(tree, folder.images, (images[0], labels[0]), options)
 
 
 def _open_pairs(
@@ -80,7 +85,7 @@ def _open_pairs(
             f"no text file in {tree.root / folders[1]} has the stem of an image in {folders[0]}. "
             "For images without labels, pass --layout flat."
         )
-    schema = _read_schema(tree, folders[1], options)
+    schema, schema_files = _read_schema(tree, folders[1], options)
     for name in list(filter(None, paired))[:_FILES_SAMPLED]:
         with suppress(BadFile):
             schema = schema._replace(polygons="polygons" in _read_objects(tree, name, schema))
@@ -101,40 +106,53 @@ def _open_pairs(
         notes.append(f"Ignoring {len(spare):,} label file(s) without an image: {some(spare)}")
     source = PackSource.of_files("YOLO images and labels", tree.root, images, load, text_of)
     source.classes, source.notes, source.schema = schema.classes, notes, schema
+    source.files_used = [*images, *texts.values(), *tree.names_of(map(str, schema_files))]
     return source
 
 
-def _read_schema(tree: Tree, labels: str, options: PackOptions) -> _Schema:
-    """Read the class names and `kpt_shape` from beside the images, or from above a split."""
+def _read_schema(tree: Tree, labels: str, options: PackOptions) -> tuple[_Schema, list[Path]]:
+    """Read the class names and `kpt_shape` from beside the images, or from above a split.
+
+    Also return the files that they came from.
+    """
     split, above = tree.split or "", tree.root.absolute().parent
     places = [tree.root, tree.root / split, tree.root / labels / split, tree.root / split / labels]
     places += [above] * is_split(tree.root.absolute().name)
-    for place in places:
-        schemas = [s for path in sorted(place.glob("*.y*ml")) if (s := _read_yaml(path))]
-        if not options.classes and any(schema != schemas[0] for schema in schemas):
-            raise StoreError(f"the YAML files in {place} disagree on `names`. Pass --classes.")
-        if schemas:
-            return schemas[0]._replace(classes=list(options.classes or schemas[0].classes))
-    lists = (read_lines(p / name) for p in places for name in _NAME_FILES if (p / name).is_file())
-    return _Schema(list(options.classes or next(lists, ())), None)
+    for place in filter(is_folder, places):
+        paths = [place / n for n in sorted(list_folder(place)[0]) if fnmatch(n, "*.y*ml")]
+        schemas = {path: schema for path in paths if (schema := _read_yaml(path))}
+        for first in schemas.values():
+            if not options.classes and any(schema != first for schema in schemas.values()):
+                raise StoreError(f"the YAML files in {place} disagree on `names`. Pass --classes.")
+            return first._replace(classes=list(options.classes or first.classes)), list(schemas)
+    lists = [place / name for place in places for name in _NAME_FILES if is_file(place / name)][:1]
+    return _Schema(list(options.classes or (read_lines(lists[0]) if lists else ())), None), lists
 
 
 def _read_yaml(path: Path) -> _Schema | None:
     """Return the schema in a YAML file, or None if the file does not list class names."""
-    if not re.search(rb"(?m)^\W*names\b", path.read_bytes().replace(b"\0", b"")):
+    if not re.search(rb"(?m)^\W*names\b", read_start(path, _LARGEST_YAML).replace(b"\0", b"")):
         return None
     try:
+        if file_size(path) > _LARGEST_YAML:
+            raise ValueError(f"it is over the limit of {_LARGEST_YAML:,} bytes")
+        text, depth = read_text(path), 0
+        for event in yaml.parse(text, yaml.BaseLoader):
+            depth += isinstance(event, yaml.CollectionStartEvent)
+            depth -= isinstance(event, yaml.CollectionEndEvent)
+            if depth > DEEPEST_NESTING:
+                raise ValueError(f"it is nested deeper than the limit of {DEEPEST_NESTING}")
         # Load every value as text, or the classes "no" and "07" would become False and 7.
-        settings = yaml.load(path.read_text(detect_encoding(path)), yaml.BaseLoader)
+        settings = yaml.load(text, yaml.BaseLoader)
         if not isinstance(settings, dict) or not isinstance(settings.get("names"), list | dict):
             return None
         names = settings["names"]
         if isinstance(names, dict):
             names = [names[str(label)] for label in range(len(names))]
-        return _Schema(
-            list(map(str, names)), tuple(map(int, settings.get("kpt_shape", ()))) or None
-        )
-    except (yaml.YAMLError, KeyError, ValueError) as error:
+        if not all(isinstance(name, str) for name in names):  # Aliases could make a list huge.
+            raise ValueError("each name must be a text, and not a list or an alias of one")
+        return _Schema(names, tuple(map(int, settings.get("kpt_shape", ()))) or None)
+    except (yaml.YAMLError, KeyError, TypeError, ValueError) as error:
         raise StoreError(f"cannot read the class names in {path}: {error}") from None
 
 

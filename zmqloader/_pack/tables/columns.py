@@ -20,6 +20,10 @@ _GROUPED = {
     mark: re.compile(rf"-?[1-9]\d{{0,2}}([{other}']\d{{3}})+([{mark}]\d+)?", re.ASCII)
     for mark, other in (".,", ",.")
 }
+_LIST_OF_INTEGERS = re.compile(r"(0|[1-9]\d*)(,(0|[1-9]\d*))*", re.ASCII)
+_LIST_NAME = re.compile(
+    r"(^|_)(labels|class(es)?|tags?|ids|targets|categor\w+|genres|tokens|indices|list)($|_)"
+)
 _EXACT_IN_A_FLOAT = 2**53
 _SURELY_TEXT = 1000  # stop checking a column once it has this many more texts than numbers
 
@@ -36,6 +40,10 @@ class Column:
         self._first_mark: tuple[str, str] | None = None  # the first mark seen, and its place
         self._numbers = self._others = 0
         self._first_other = ""
+        self._may_be_lists = True  # Every cell so far could be whole numbers with commas between.
+        self._first_list = ""
+        self._decimals: set[int] = set()  # how many digits have followed a comma
+        self._has_last_zero = False
 
     @property
     def marks(self) -> list[str]:
@@ -47,6 +55,8 @@ class Column:
         if not self._kinds and self._others > self._numbers + _SURELY_TEXT:
             return
         cell = _normalized(cell)
+        if "," in cell or not cell.isdecimal():
+            self._observe_commas(cell, line)
         if cell.lower() in MISSING:
             self._has_missing = True
         elif _INTEGER.fullmatch(cell):
@@ -68,22 +78,47 @@ class Column:
             if not cell.isdecimal():  # an id with a leading zero needs no warning
                 self._first_other = self._first_other or f"line {line} has {cell[:40]!r}"
 
+    def _observe_commas(self, cell: str, line: int) -> None:
+        if self._may_be_lists and cell.lower() not in MISSING:
+            self._may_be_lists = bool(_LIST_OF_INTEGERS.fullmatch(cell))
+            self._first_list = self._first_list or f"line {line} has {cell}"
+            self._decimals.add(len(cell.rpartition(",")[2]))
+            self._has_last_zero |= cell.endswith("0")
+
+    def _refuse_lists(self, decimal: str | None) -> None:
+        """Refuse cells such as 3,15 if they are more like lists than like numbers.
+
+        A program that writes 4,10 for a number gives every number two decimals.
+        """
+        is_uneven = self._has_last_zero and len(self._decimals) > 1
+        is_foreign = decimal == "." and self.marks == [","]
+        is_odd = _LIST_NAME.search(self.name) or is_uneven or is_foreign
+        if self._may_be_lists and self._first_list and is_odd:
+            raise StoreError(
+                f"in the column {self.name!r}, {self._first_list}, which may be a list. "
+                f"Pass --text {self.name} for lists, or else --decimal , or --decimal ."
+            )
+
     def warning(self) -> str | None:
         """Return a warning if a few other cells keep a column of numbers from being numeric."""
         if self._first_other and self._numbers > self._others:
             return f"Warning: the column {self.name!r} is not numbers, as {self._first_other}"
         return None
 
-    def converter(self, decimal: str | None, usual: str | None) -> tuple[str, Callable[[str], Any]]:
+    def converter(
+        self, decimal: str | None, usual: str | None, is_stated: bool
+    ) -> tuple[str, Callable[[str], Any]]:
         """Return the type's name, and the function that converts a cell.
 
         `decimal` is the table's decimal mark, if it is known. `usual` is the mark that may be
-        assumed to be a decimal mark without asking the user.
+        assumed to be a decimal mark without asking the user. `is_stated` means --decimal.
         """
         if self._others and "bool" in self._kinds and not self._has_missing:
             return "bool", lambda cell: _BOOLEANS[_normalized(cell).lower()]
         if not self.marks or not self._numbers or (self._is_huge and not self._is_whole()):
             return "text", str
+        if not is_stated:
+            self._refuse_lists("." if usual == "." and decimal != "," else decimal)
         mark = decimal if decimal and decimal in self.marks else self.marks[0]
         if (
             len(self.marks) == 2

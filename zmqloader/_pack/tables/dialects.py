@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from zmqloader._base.errors import StoreError
+from zmqloader._pack.files.access import open_text
 from zmqloader._pack.files.images import SUFFIXES as IMAGE_SUFFIXES
 from zmqloader._pack.files.tree import suffix_of
 
@@ -52,7 +53,7 @@ class Dialect:
 
     def _text(self) -> Iterator[str]:
         """Yield the lines without byte order marks, and without DOS's end-of-file character."""
-        with self._path.open(encoding=self._encoding, newline="") as file:
+        with open_text(self._path, self._encoding, newline="") as file:
             yield from (line.lstrip("\ufeff").rstrip("\x1a") for line in file)
 
     def _parse(self, text: Iterable[str], delimiter: str, strict: bool = False) -> Iterator[Line]:

@@ -3,21 +3,28 @@
 import os
 import re
 import unicodedata
-from collections.abc import Sequence
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from zmqloader._base.errors import StoreError
+from zmqloader._pack.files.access import is_file, is_folder
 from zmqloader._pack.files.images import MASK_WORD, is_image
+from zmqloader._pack.files.media import media_kind
 from zmqloader._pack.files.names import folders_in, split_in_name
 from zmqloader._pack.files.tree import suffix_of
 from zmqloader._pack.source import some
 from zmqloader._pack.tables.dialects import names_media
 
 _IMPLIED_SUFFIXES = ".jpg", ".png", ".jpeg", ".JPEG", ".JPG", ".tif"
+_IMPLIED_MEDIA = ".wav", ".flac", ".mp3", ".ogg", ".mp4", ".avi", ".webm", ".mkv"
+_MEDIA_ID_NAMES = re.compile(
+    r"((audio|video|clip|utt(erance)?|file|f)_?(id|name)?|id|name|column_1)"
+)
 _ID_NAMES = re.compile(r"(image|img|file|photo)_?(id|name)?|id(_code)?|name")
-_MEDIA_FOLDERS = "audio", "clips", "images", "wavs"
+_MEDIA_FOLDERS = "audio", "clips", "images", "videos", "wavs"
 _MOST_FOLDERS = 64
 _CELLS_SAMPLED = 100
 
@@ -28,6 +35,7 @@ class FileColumn(NamedTuple):
     bases: tuple[Path, ...]  # the folders that the names are relative to
     implied: tuple[str, ...]  # suffixes to try, for names that have none
     has_images: bool = False
+    media: str | None = None  # "audio" or "video", if the files are either
 
     def __str__(self) -> str:
         return some(list(map(str, self.bases)))
@@ -38,7 +46,7 @@ class FileColumn(NamedTuple):
             for spelling in _spellings(name):
                 for suffix in self.implied or ("",):
                     for base in self.bases:
-                        if os.path.isfile(path := os.path.join(base, spelling + suffix)):
+                        if is_file(path := os.path.join(base, spelling + suffix)):
                             return (spelling + suffix).removeprefix("./"), path
         return None
 
@@ -68,18 +76,22 @@ def _spellings(name: str) -> Sequence[str]:
 
 
 def find_file_columns(
-    table: Path, sampled: dict[str, list[str]], root: Path | None, image: str | None
+    table: Path,
+    sampled: dict[str, list[str]],
+    root: Path | None,
+    chosen: Mapping[str, str],
+    near: Sequence[Path],
 ) -> dict[str, FileColumn]:
     """Return the columns that name files, by paths or else by ids without an extension.
 
-    `sampled` has some cells of each column to consider. `image` is the column that --keys gives as
-    the image, which must name files.
+    `sampled` has some cells of each column to consider. `chosen` has the columns that --keys gives
+    for fields, of which the image's must name files. `near` is as in `locate_files`.
     """
-    found = {}
+    found, image = {}, chosen.get("image")
     for name, cells in sampled.items():
         is_named = name in (image, "image", "file", "path")
         if is_named or 2 * sum(map(_may_be_a_path, cells)) > len(cells):
-            if column := _locate(table, name, cells, root, ()):
+            if column := locate_files(table, name, cells, root, (), near):
                 found[name] = column
             elif 2 * sum(map(_is_local_media, cells)) > len(cells):
                 raise _not_found(table, name, cells, root)
@@ -88,10 +100,16 @@ def find_file_columns(
         if name not in found and (
             name == image or (lacks_images and _ID_NAMES.fullmatch(name.lower()))
         ):
-            if column := _locate(table, name, cells, root, _IMPLIED_SUFFIXES):
+            if column := locate_files(table, name, cells, root, _IMPLIED_SUFFIXES, near):
                 found[name] = column
             elif name == image and cells:
                 raise _not_found(table, name, cells, root)
+    for name, cells in sampled.items():
+        is_chosen = name in (chosen.get("audio"), chosen.get("video"))
+        is_id = is_chosen or (not found and _MEDIA_ID_NAMES.fullmatch(name.lower()))
+        if is_id and name not in found:
+            column = locate_files(table, name, cells, root, _IMPLIED_MEDIA, near)
+            found |= {name: column} if column else {}
     return found
 
 
@@ -112,13 +130,18 @@ def _is_local_media(cell: str) -> bool:
     return names_media(cell) and "://" not in cell
 
 
-def _locate(
-    table: Path, name: str, cells: list[str], root: Path | None, implied: tuple[str, ...]
+def locate_files(
+    table: Path,
+    name: str,
+    cells: list[str],
+    root: Path | None,
+    implied: tuple[str, ...],
+    near: Sequence[Path],
 ) -> FileColumn | None:
     """Find the folders that hold a column's files, or return None if there are none.
 
-    It tries --root or the table's folder first, and then the folders in it and above it. It refuses
-    a column whose names fit several of those equally.
+    It tries --root or the table's folder first, then the folders in it and above it, and last those
+    in `near`. It refuses a column whose names fit several of those equally.
     """
     home = root or table.parent
     inside, above = folders_in(home)[:_MOST_FOLDERS], home.absolute().parent
@@ -128,12 +151,19 @@ def _locate(
     for base in *first, home:
         if column := _as_file_column((base,), cells, implied):
             return column
-    split = split_in_name(table.stem)
     bases = [home / folder for folder in inside]
     bases += [
         above,
         *(above / folder for folder in _MEDIA_FOLDERS if folder != home.absolute().name),
     ]
+    choose = partial(_choose_folders, table, name, cells, implied)
+    return choose(bases) or (None if root else choose(near))
+
+
+def _choose_folders(
+    table: Path, name: str, cells: list[str], implied: tuple[str, ...], bases: Sequence[Path]
+) -> FileColumn | None:
+    split, word = split_in_name(table.stem), re.split(r"[\W_]", name.lower())[0]
     hits = {
         base: _cells_found_in(base, cells, implied)
         for base in bases
@@ -158,10 +188,7 @@ def _may_hold_split(folder: str, split: str | None) -> bool:
 
 
 def _cells_found_in(base: Path, cells: list[str], implied: tuple[str, ...]) -> set[str]:
-    with suppress(OSError):
-        if base.is_dir():
-            return set(filter(FileColumn((base,), implied).find, cells))
-    return set()
+    return set(filter(FileColumn((base,), implied).find, cells)) if is_folder(base) else set()
 
 
 def _as_file_column(
@@ -172,4 +199,5 @@ def _as_file_column(
     paths = [found[1] for found in map(column.find, cells) if found]
     if not paths or (2 * len(paths) < len(cells) and not any(map(names_media, paths))):
         return None
-    return column._replace(has_images=2 * sum(map(is_image, paths)) > len(paths))
+    media = Counter(map(media_kind, paths)).most_common(1)[0][0]
+    return column._replace(has_images=2 * sum(map(is_image, paths)) > len(paths), media=media)

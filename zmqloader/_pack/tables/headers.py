@@ -2,12 +2,18 @@
 
 import re
 from collections import Counter
+from pathlib import Path
+from typing import Any
 
+from zmqloader._base.errors import StoreError
 from zmqloader._pack.files.names import canonical
+from zmqloader._pack.tables.columns import MISSING
 from zmqloader._pack.tables.dialects import Line, names_media
 
 _KNOWN_NAMES = re.compile(r"(image|img|file|audio)_?(path|name|file|id)?|path|label|class|id")
-_NUMBER = re.compile(r"[-+]?[\d.,]+")
+_NUMBER = re.compile(r"[-+]?[\d.,]+([eE][-+]?\d+)?")
+_LONG_ID = re.compile(r"(?=.*\d{3})[\w./:-]+")
+_FEWEST_WORDS = 4  # of a sentence
 _LONGEST_TITLE = 12  # rows
 
 
@@ -16,11 +22,11 @@ def column_name(text: str) -> str:
     return re.sub(r"[\s_-]+", "_", canonical(text).casefold().strip("\ufeff#").strip()).strip("_")
 
 
-def find_header(first_lines: list[Line]) -> Line | None:
+def find_header(path: Path, first_lines: list[Line]) -> Line | None:
     """Return the line that is the header, or None if the table has none.
 
-    In doubt it chooses the earlier line. A header that is taken for data is reported as a bad row,
-    but data that is taken for a header would be lost silently.
+    Among several, it chooses the earlier line. If that line may as well be data, it raises
+    `StoreError`, because data that is taken for a header would be lost silently.
     """
     width = usual_width(first_lines)
     above = []
@@ -40,9 +46,54 @@ def find_header(first_lines: list[Line]) -> Line | None:
     if len(full) > 1 and _follows_a_blank_row(full[1], above) and len(full[1].cells) >= width:
         is_titled = full[-1] is full[1] and len(above) < min(len(first_lines), _LONGEST_TITLE)
         full = full[1:] if is_titled else full
-    if not full or all(_NUMBER.fullmatch(cell) for cell in full[0].cells):
+    if not full:
         return None
-    return full[0]
+    below = [x.cells for x in first_lines if x.number > full[0].number and x.cells != full[0].cells]
+    verdict = _is_header(full[0].cells, below)
+    if verdict is None:
+        raise StoreError(
+            f"line {full[0].number} of {path} may be a header, or a row like those below it. "
+            f"Pass --header {full[0].number} if it names the columns, and --header 0 if it is data."
+        )
+    return full[0] if verdict else None
+
+
+def _is_header(cells: list[str], below: list[list[str]]) -> bool | None:
+    """Compare each cell with its column. Return None if the line may be a header or data."""
+    numbers = [cell for cell in cells if _NUMBER.fullmatch(cell)]
+    is_counting = len(numbers) > 1 and numbers in (
+        [str(n) for n in range(start, start + len(numbers))] for start in (0, 1)
+    )
+    columns = [[row[at] for row in below if at < len(row) and row[at]] for at in range(len(cells))]
+    pairs = [(cell, column) for cell, column in zip(cells, columns, strict=True) if column]
+    if len(numbers) == len(cells):  # pandas numbers the columns that have no names.
+        is_unlike = not all(_is_usual(_shape(cell), [*map(_shape, own)]) for cell, own in pairs)
+        return None if is_counting and is_unlike else False
+    for cell, column in pairs:
+        is_word = not _NUMBER.fullmatch(cell) and cell.lower() not in MISSING
+        if is_word and _is_usual(
+            True, [bool(_NUMBER.fullmatch(x) or names_media(x)) for x in column]
+        ):
+            return True
+    alike = [cell for cell, own in pairs if _is_usual(_shape(cell), [*map(_shape, own)])]
+    if any(_LONG_ID.fullmatch(cell) and not _NUMBER.fullmatch(cell) for cell in alike):
+        return False
+    has_numbers = not is_counting and any(re.search(r"\d", cell) for cell in alike)
+    recurs = any(cell in column for cell, column in pairs)
+    is_prose = any(
+        len(c.split()) >= _FEWEST_WORDS and _is_usual(True, [" " in x for x in own])
+        for c, own in pairs
+    )
+    return None if has_numbers or recurs or is_prose else True
+
+
+def _shape(cell: str) -> str:
+    """Return what ids or numbers of one kind have in common."""
+    return re.sub(r"\d+", "0", cell.lstrip("+-"))
+
+
+def _is_usual(value: object, values: list[Any]) -> bool:
+    return 2 * values.count(value) > len(values)
 
 
 def usual_width(first_lines: list[Line]) -> int:

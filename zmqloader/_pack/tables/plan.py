@@ -4,7 +4,7 @@ import itertools
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,9 +12,12 @@ from typing import Any
 import xxhash
 
 from zmqloader._base.errors import StoreError
-from zmqloader._pack.files.images import MASK_WORD, check_alignment, checked_image
-from zmqloader._pack.files.names import canonical, label_map, simplified
-from zmqloader._pack.files.tree import read_file
+from zmqloader._pack.files.access import open_file, read_file
+from zmqloader._pack.files.images import MASK_WORD, SURE_MASK_WORD, check_alignment, checked_image
+from zmqloader._pack.files.likeness import look_at_pairs, seconds_are_photos, spread
+from zmqloader._pack.files.media import checked_media, require_library
+from zmqloader._pack.files.names import canonical, label_map, refuse_similar_labels
+from zmqloader._pack.files.tree import Tree
 from zmqloader._pack.source import BadFile, PackOptions, PendingSample
 from zmqloader._pack.tables.columns import MISSING, Column, decimal_mark_of
 from zmqloader._pack.tables.dialects import names_media
@@ -23,6 +26,31 @@ from zmqloader._pack.tables.headers import column_name
 from zmqloader._pack.tables.reader import Row, open_table
 
 _IMAGE_WORD = re.compile(r"(image|img)_?(path|name|file)?|(file_?)?(path|name)|file")
+_ROWS_SAMPLED = 200
+
+
+def has_file_column(path: Path, options: PackOptions, near: Sequence[Path]) -> bool | None:
+    """Say whether a table's first rows name files, or return None if it raises an error."""
+    try:
+        rows = list(itertools.islice(open_table(path, options).rows(), _ROWS_SAMPLED))
+        sampled = {name: sampler.cells for name, sampler in _sample(rows).items()}
+        keys = {
+            f: n
+            for f, key in (options.keys or {}).items()
+            for n in sampled
+            if column_name(n) == column_name(key)
+        }
+        return bool(find_file_columns(path, sampled, options.root, keys, near))
+    except StoreError:
+        return None
+
+
+def _sample(rows: Iterable[Row]) -> dict[str, CellSampler]:
+    samplers: dict[str, CellSampler] = defaultdict(CellSampler)
+    for row in rows:
+        for name, cell in row.cells.items():
+            samplers[name].observe(cell)
+    return samplers
 
 
 class TablePlan:
@@ -32,23 +60,34 @@ class TablePlan:
     column is the one that names each sample's file, usually its image.
     """
 
-    def __init__(self, path: Path, options: PackOptions) -> None:
+    def __init__(
+        self,
+        path: Path,
+        options: PackOptions,
+        near: Sequence[Path] = (),
+        tree: Tree | None = None,
+        among: Container[str] | None = None,
+    ) -> None:
+        """`near` has more folders in which to look for files.
+
+        With `among`, a row whose file is in the tree but not among these belongs to another split.
+        """
         self.table = open_table(path, options)
         self.count = 0
         self._missing_labels: set[str] = set()  # texts such as "NA" among numeric labels
         self.classes: list[str] = []
-        self._path, self._options = path, options
-        samplers: dict[str, CellSampler] = defaultdict(CellSampler)
-        for row in self.table.rows():
-            for name, cell in row.cells.items():
-                samplers[name].observe(cell)
+        self.path, self._options = path, options
+        self._tree, self._among = tree, among
+        samplers = _sample(self.table.rows())
         self._names = list(samplers)
         self._split_column = self._column("split") if options.split else None
         self._text_columns = set(map(self._column, options.text))
         chosen = {field: self._column(key) for field, key in (options.keys or {}).items()}
         kept = (name for name in chosen.values() or self._names if name not in self._text_columns)
         sampled = {name: samplers[name].cells for name in kept}
-        self.files = find_file_columns(path, sampled, options.root, chosen.get("image"))
+        self.files = find_file_columns(path, sampled, options.root, chosen, near)
+        self._choose_media(chosen)
+        self._photos = self._photo_columns()
         self._fields = chosen or self._name_fields()  # maps each field to its column
         self._masks = {f for f, name in self._fields.items() if self._is_mask(f, name)}
         images = (n for f, n in self._fields.items() if n in self.files and f not in self._masks)
@@ -64,6 +103,43 @@ class TablePlan:
         """Return the rows to pack, which are those of the chosen split."""
         return filter(self._is_chosen, self.table.rows())
 
+    def _choose_media(self, chosen: dict[str, str]) -> None:
+        """Decide whether sounds and videos are decoded.
+
+        Programs rely on getting such a column as the files' bytes, and a column of ids as text. So
+        that changes only with --media, or where nothing but an id could have been meant.
+        """
+        for name, column in list(self.files.items()):
+            is_meant = (
+                name in (chosen.get("audio"), chosen.get("video")) or not self.table.has_names
+            )
+            if column.media and (self._options.media or (column.implied and is_meant)):
+                kind = "audio" if name == chosen.get("audio") else column.media
+                self.files[name] = column._replace(media=kind)
+                require_library(kind)
+            elif column.media:
+                self.files[name] = column._replace(media=None)
+                if column.implied:
+                    del self.files[name]
+                self.table.notes.append(
+                    f"The column {name!r} names {column.media} files, and is stored as "
+                    f"{'it is' if column.implied else 'their bytes'}. "
+                    "To have them decoded, pass --media"
+                )
+
+    def _photo_columns(self) -> set[str]:
+        """Return the columns of images that hold photographs, if there are several."""
+        images = {name: column for name, column in self.files.items() if column.has_images}
+        main = next((name for name in images if not MASK_WORD.search(name.lower())), None)
+        rows = spread(list(itertools.islice(self.table.rows(), _ROWS_SAMPLED)))
+
+        def paths(name: str) -> list[str]:
+            return [(images[name].find(row.cells.get(name)) or ("", ""))[1] for row in rows]
+
+        others = [name for name in images if name != main] if len(images) > 1 else []
+        looks = {n: look_at_pairs(zip(paths(main or n), paths(n), strict=True)) for n in others}
+        return {name for name in others if seconds_are_photos(looks[name])}
+
     def describe(self) -> str:
         """Return a line that tells the user each field's column and type."""
 
@@ -71,7 +147,11 @@ class TablePlan:
             kind = self._converters[field][0] if field in self._converters else "as it is"
             if column := self.files.get(name):
                 what = (
-                    "masks" if field in self._masks else "images" if column.has_images else "files"
+                    "masks"
+                    if field in self._masks
+                    else "images"
+                    if column.has_images
+                    else column.media or "files"
                 )
                 kind = f"{what} in {column}"
             return f"{field} ({kind})" if field == name else f"{field} (from {name}, {kind})"
@@ -81,12 +161,12 @@ class TablePlan:
     def schema(self) -> object:
         """Return a hash of the table, and what was decided with the help of the files it names."""
         digest = xxhash.xxh3_128()
-        with self._path.open("rb") as file:
+        with open_file(self.path) as file:
             while block := file.read(1 << 20):
                 digest.update(block)
         kinds = {field: kind for field, (kind, _) in self._converters.items()}
-        files = {name: (column.has_images, column.implied) for name, column in self.files.items()}
-        return digest.hexdigest(), self._fields, kinds, files, self._marks
+        files = {name: column[1:] for name, column in self.files.items()}
+        return digest.hexdigest(), self._fields, kinds, files, self._marks, sorted(self._masks)
 
     def paths_in(self, row: Row) -> Iterator[str]:
         """Yield the path of each file that the row names, or "" if it is not there."""
@@ -94,7 +174,7 @@ class TablePlan:
             yield found[1] if (found := column.find(row.cells.get(name))) else ""
 
     def pending_sample(self, number: int, row: Row) -> PendingSample:
-        where = f"{self._path.name}, line {row.line}"
+        where = f"{self.path.name}, line {row.line}"
         found = (
             self.files[self._main_column].find(row.cells.get(self._main_column))
             if self._main_column
@@ -106,6 +186,10 @@ class TablePlan:
 
     def _is_chosen(self, row: Row) -> bool:
         """Return True for a row of the chosen split, and for a bad row, which must be reported."""
+        if self._tree and self._among is not None and self._main_column:
+            found = self.files[self._main_column].find(row.cells.get(self._main_column))
+            name = self._tree.name_of(found[1]) if found else "../"
+            return name in self._among or name.startswith("../")
         if self._split_column is None or row.fault:
             return True
         return str(row.cells.get(self._split_column)).lower() == str(self._options.split).lower()
@@ -116,34 +200,34 @@ class TablePlan:
         matches += [n for n in self._names if column_name(n) == column_name(given)]
         if not matches:
             raise StoreError(
-                f"{self._path} has no column {given!r}; it has {', '.join(self._names)}"
+                f"{self.path} has no column {given!r}; it has {', '.join(self._names)}"
             )
         return matches[0]
 
     def _name_fields(self) -> dict[str, str]:
         """Map each field to its column, renaming the obvious ones to image, mask and label."""
         images = [name for name, column in self.files.items() if column.has_images]
-        masks = [name for name in images if len(images) > 1 and MASK_WORD.search(name.lower())]
+        masks = [name for name in images if len(images) > 1 and self._is_mask(name.lower(), name)]
         images = [name for name in images if name not in masks]
         labels = [name for name in self._names if column_name(name) == "label"]
         if len(images) > 1:
             images = [name for name in images if _IMAGE_WORD.fullmatch(column_name(name))]
-        renamed = {
-            names[0]: field
-            for field, names in {"label": labels, "image": images, "mask": masks}.items()
-            if len(names) == 1
-        }
+        kinds = {"label": labels, "image": images, "mask": masks}
+        kinds |= {k: [n for n, c in self.files.items() if c.media == k] for k in ("audio", "video")}
+        renamed = {names[0]: field for field, names in kinds.items() if len(names) == 1}
         fields = {renamed.get(name, name): name for name in self._names}
         if len(fields) < len(self._names):
             name, field = next(p for p in renamed.items() if p[0] != p[1] and p[1] in self._names)
             raise StoreError(
-                f"the column {name!r} of {self._path} would become {field!r}, which is another "
+                f"the column {name!r} of {self.path} would become {field!r}, which is another "
                 f"column's name. Name the fields with --keys, such as --keys {field}={name},..."
             )
         return fields
 
     def _is_mask(self, field: str, name: str) -> bool:
-        return name in self.files and self.files[name].has_images and bool(MASK_WORD.search(field))
+        word = SURE_MASK_WORD if name in self._photos else MASK_WORD
+        is_named = MASK_WORD.search(field) and word.search(field)
+        return name in self.files and self.files[name].has_images and bool(is_named)
 
     def _choose_types(self) -> None:
         """Read every row to count the samples, and to choose the types and the classes."""
@@ -151,8 +235,10 @@ class TablePlan:
         columns = {} if self.table.typed else {field: Column(n) for field, n in plain.items()}
         labels: set[Any] = set()
         # Read the rows of all splits, so that their stores agree on labels and types.
+        others = 0
         for row in self.table.rows():
-            self.count += self._is_chosen(row)
+            self.count += (is_chosen := self._is_chosen(row))
+            others += not is_chosen
             if self._is_a_sample(row):
                 if "label" in plain and not _is_empty(label := row.cells.get(plain["label"])):
                     labels.add(label if isinstance(label, str) else type(label))
@@ -162,12 +248,15 @@ class TablePlan:
                         self._text_columns |= set() if self._options.decimal else {column.name}
                     if field != "label" or cell.lower() not in MISSING:
                         column.observe(cell, row.line)
+        self.table.notes += [f"Leaving out {others:,} row(s) of other splits"] * bool(others)
         typed = {field: c for field, c in columns.items() if c.name not in self._text_columns}
         decimal = self._options.decimal or decimal_mark_of(typed.values())
         self._marks = decimal, [column.marks for column in typed.values()]
         self._converters = dict.fromkeys(columns, ("text", str))
         for field, column in typed.items():
-            self._converters[field] = column.converter(decimal, self.table.usual_decimal)
+            self._converters[field] = column.converter(
+                decimal, self.table.usual_decimal, bool(self._options.decimal)
+            )
             self.table.notes += filter(None, [column.warning()])
         self._choose_classes(labels)
 
@@ -183,21 +272,21 @@ class TablePlan:
         given = list(self._options.classes or ())
         names = {label for label in labels if isinstance(label, str)}
         if names and len(names) < len(labels):
-            raise StoreError(f"some labels in {self._path} are text and some are not")
+            raise StoreError(f"some labels in {self.path} are text and some are not")
         kind = self._converters.get("label", ("text",))[0]
         if kind != "text":
             self._missing_labels = {name for name in names if name.lower() in MISSING}
             names -= self._missing_labels
             if names and not given:
-                _refuse_numbers_as_names(self._path, self._options.store_classes)
+                _refuse_numbers_as_names(self.path, self._options.store_classes)
         if not names or (kind != "text" and not names.issubset(given)):
             if given and not labels:
-                raise StoreError(f"--classes needs a `label`, and {self._path} has none")
+                raise StoreError(f"--classes needs a `label`, and {self.path} has none")
             self.classes = given
             return
         self.classes = given or sorted(set(map(canonical, names)))
         if not given:
-            _refuse_similar_labels(self._path, self.classes)
+            refuse_similar_labels(self.path, self.classes)
         self._converters["label"] = (
             f"{len(self.classes):,} classes",
             label_map(names, self.classes).get,
@@ -238,6 +327,8 @@ class TablePlan:
             data = read_file(path)
             if column.has_images:
                 return checked_image(data, self._options, mask=field in self._masks)
+            if column.media:
+                return checked_media(data, column.media)
         except BadFile as error:
             raise BadFile(f"{name}: {error}") from None
         return data
@@ -255,16 +346,4 @@ def _refuse_numbers_as_names(path: Path, store_classes: Sequence[str]) -> None:
                 f"the store's class {name!r} has the label {label}, so the numbers in {path} may "
                 "be names or labels. If they are names, list them all in a file, and pass it as "
                 "--classes. If they are labels, pack the table from Python."
-            )
-
-
-def _refuse_similar_labels(path: Path, classes: list[str]) -> None:
-    """Refuse labels that differ only in case, spacing or a final dot, which suggests a typo."""
-    seen: dict[str, str] = {}
-    for name in classes:
-        other = seen.setdefault(simplified(name), name)
-        if other != name and len(name) > 1:  # "a" and "A" are likely to be two classes
-            raise StoreError(
-                f"{path} has the labels {other!r} and {name!r}. Correct one. If they are two "
-                "classes, list all the classes in a file, and pass it as --classes."
             )

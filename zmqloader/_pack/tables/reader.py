@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from zmqloader._base.errors import StoreError
-from zmqloader._pack.files.text import WESTERN_ENCODING, detect_encoding
+from zmqloader._pack.files.access import open_text, read_start
+from zmqloader._pack.files.text import WESTERN_ENCODING, detect_encoding, refuse_long_lines
 from zmqloader._pack.files.tree import suffix_of
 from zmqloader._pack.source import PackOptions
 from zmqloader._pack.tables.dialects import LINES_SAMPLED, Dialect
@@ -28,8 +29,11 @@ class Row(NamedTuple):
 
 def open_table(path: Path, options: PackOptions) -> "JsonLinesTable | DelimitedTable":
     """Detect the table's encoding and format, and return the reader for that format."""
+    # A JSON array is read whole in any case, and often has no line breaks.
+    if not read_start(path, 64).lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith(b"["):
+        refuse_long_lines(path)
     detected = detect_encoding(path, options.encoding)
-    with path.open(encoding=detected) as file:
+    with open_text(path, detected) as file:
         start = file.read(4096).lstrip("\ufeff \t\r\n")
     if "\0" in start:
         raise StoreError(f"{path} is not a text file. Save it as CSV.")
@@ -48,6 +52,7 @@ class JsonLinesTable:
     """This reads a file with a JSON object on each line, or with one JSON array of objects."""
 
     typed = True  # the cells have their own types
+    has_names = True  # for its columns
     usual_decimal: str | None = "."
 
     def __init__(self, path: Path, encoding: str, is_array: bool) -> None:
@@ -55,7 +60,7 @@ class JsonLinesTable:
         self._path, self._encoding, self._is_array = path, encoding, is_array
 
     def rows(self) -> Iterator[Row]:
-        with self._path.open(encoding=self._encoding) as file:
+        with open_text(self._path, self._encoding) as file:
             texts = [file.read()] if self._is_array else file
             for line, text in enumerate(texts, 1):
                 if not (text := text.strip("\ufeff\x1a \t\r\n")):
@@ -88,10 +93,11 @@ class DelimitedTable:
         if options.header is not None:
             self._header = first_lines[0] if options.header else None
         else:
-            self._header = find_header(first_lines)
+            self._header = find_header(path, first_lines)
             if self._header is not first_lines[0]:
                 found = f"line {self._header.number} for its" if self._header else "it to have no"
                 self.notes.append(f"Taking {found} header. If that is wrong, pass --header")
+        self.has_names = self._header is not None
         self._start = self._header.number + 1 if self._header else 0
         self._names = name_columns(
             self._header, [x for x in first_lines if x.number >= self._start]

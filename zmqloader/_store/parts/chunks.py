@@ -6,7 +6,6 @@ end, holds the samples' sources.
 """
 
 import struct
-import sys
 from collections.abc import Sequence
 from itertools import accumulate, chain
 from typing import Any, NamedTuple
@@ -20,17 +19,12 @@ from zmqloader._store.parts.paged_cells import checksums_of
 from zmqloader._store.parts.record_layout import OWN_LAYOUT, lay_out
 from zmqloader._store.records import DamagedRecord, Encoded
 
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
-
 CHUNK_BYTES = 1 << 20  # A chunk ends with the sample that reaches this, so offsets fit in 3 bytes.
 CHUNK_SAMPLES = 4096
 OFFSET_SIZE = 3
 CHECKSUM_SIZE = 4
 PAGED = 0xFFFF
-_SMALLEST_PAGED = 64 << 10  # bytes of pixels
+_SMALLEST_PAGED = 64 << 10  # bytes of pixels, sound or video
 _GROUP_BYTES = 16 << 10
 _LEAST_SAVING = 0.05
 
@@ -53,6 +47,11 @@ class Chunk(NamedTuple):
     def records_per_cell(self) -> int:
         return self.group if 0 < self.group < PAGED else 1
 
+    @property
+    def cells(self) -> int:
+        """The number of cells that hold records."""
+        return -(-self.samples // self.records_per_cell)
+
 
 INDEX_DTYPE = np.dtype(list(zip(Chunk._fields, INDEX_ROW.format[1:], strict=True)))
 
@@ -68,7 +67,7 @@ def encode_chunk(
     group = 0
     if compress:
         group, bodies = _compressed(bodies)
-    if not group and layout != OWN_LAYOUT and any(map(_has_many_pixels, samples)):
+    if not group and layout != OWN_LAYOUT and any(map(_is_read_in_part, samples)):
         group = PAGED
     salt = xxhash.xxh3_64_intdigest(payloads.pack([f"{digest:x}", group, layout])) >> 1
     make_cell = _paged_cell if group == PAGED else _cell
@@ -78,7 +77,7 @@ def encode_chunk(
     starts = [] if cell_size else accumulate(sizes[:-1], initial=OFFSET_SIZE * len(sizes))
     pieces = [start.to_bytes(OFFSET_SIZE, "little") for start in starts]
     size = OFFSET_SIZE * len(pieces) + sum(sizes)
-    sources = _compress([sample.source for sample in samples])
+    sources = payloads.compress([sample.source for sample in samples])
     pieces += chain(*cells, _cell([sources], salt + len(cells)))
     number = layouts.setdefault(layout, len(layouts))
     sources_size = CHECKSUM_SIZE + len(sources)
@@ -86,9 +85,15 @@ def encode_chunk(
     return row, b"".join(pieces)
 
 
-def _has_many_pixels(sample: Encoded) -> bool:
+def _is_read_in_part(sample: Encoded) -> bool:
     fields = sample.fields.values() if sample.size > _SMALLEST_PAGED else ()
-    return any(field.is_decoded and field.bytes > _SMALLEST_PAGED for field in fields)
+    large = (field for field in fields if field.bytes > _SMALLEST_PAGED)
+    return any(field.is_decoded or field.kind in ("audio", "video") for field in large)
+
+
+def column_cell(chunk: Chunk, content: list[Any]) -> bytes:
+    """Return the cell that may follow a chunk's sources. See columns.py."""
+    return b"".join(_cell([payloads.compress(content)], chunk.salt + chunk.cells + 1))
 
 
 def _cell(body: list[bytes], seed: int) -> list[bytes]:
@@ -118,23 +123,13 @@ def check_cells(cells: NDArray[np.uint8], seeds: Sequence[int]) -> None:
         raise DamagedRecord
 
 
-def decompress(body: memoryview) -> list[Any]:
-    """Return the records or the sources that a compressed cell holds."""
-    items: list[Any] = payloads.unpack(zstd.decompress(body))
-    return items
-
-
-def _compress(items: Sequence[Any]) -> bytes:
-    compressed: bytes = zstd.compress(payloads.pack(items))
-    return compressed
-
-
 def _compressed(records: list[list[bytes]]) -> tuple[int, list[list[bytes]]]:
     """Return a group's size and the compressed groups, or 0 and the records if little is saved."""
     joined = [b"".join(pieces) for pieces in records]
     size = sum(map(len, joined))
     group = max(1, min(len(joined), _GROUP_BYTES * len(joined) // max(1, size)))
-    groups = [_compress(joined[start : start + group]) for start in range(0, len(joined), group)]
+    starts = range(0, len(joined), group)
+    groups = [payloads.compress(joined[start : start + group]) for start in starts]
     if sum(map(len, groups)) > (1 - _LEAST_SAVING) * size:
         return 0, records
     return group, [[cell] for cell in groups]

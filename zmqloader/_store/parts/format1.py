@@ -1,7 +1,7 @@
 """Reads a part of format 1, which has one self-contained record for each sample."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from zmqloader._store import payloads, records, values
@@ -31,6 +31,9 @@ class Format1Part:
 
     def read_columns(self, positions: object, names: object) -> None:
         return None
+
+    def columns(self, name: str, lengths: bool) -> Iterator[tuple[int, None]]:
+        return iter(())
 
     def source(self, position: int) -> str:
         return str(records.decode_record(position, self._record(position))[0]["source"])

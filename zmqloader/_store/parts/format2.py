@@ -6,7 +6,7 @@ The index gives each chunk's place in the file, so a sample is found without LMD
 import math
 from array import array
 from bisect import bisect_right
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,9 +22,9 @@ from zmqloader._store.parts.chunks import (
     PAGED,
     Chunk,
     check_cells,
-    decompress,
     open_cell,
 )
+from zmqloader._store.parts.columns import column_in
 from zmqloader._store.parts.paged_cells import PagedRecord
 from zmqloader._store.parts.pages import DamagedPages
 from zmqloader._store.parts.part import Outline
@@ -55,6 +55,8 @@ class Format2Part:
     ) -> None:
         self._source, self._recent = source, recent
         self._layouts: list[bytes] = header["layouts"]
+        # For each run of chunks: the number of its last one, and its column cell's size or 0.
+        self._columns: dict[int, int] = dict(header.get("columns", ()))
         self._index = bytes(blobs[: header["chunks"] * INDEX_ROW.size])
         self._rows = np.frombuffer(self._index, INDEX_DTYPE)
         self._starts = array("q", [0, *np.cumsum(self._rows["samples"], dtype=np.int64).tolist()])
@@ -95,13 +97,20 @@ class Format2Part:
         columns = [bodies[:, layout.fixed[name]].view(dtype) for name, dtype in pairs]
         return (layout.form, tuple(layout.kinds)), columns
 
+    def columns(self, name: str, lengths: bool) -> Iterator[tuple[int, list[Any] | None]]:
+        for number in filter(self._columns.get, self._columns):
+            self._source.prefetch(*self._column_extent(number)[1:], urgent=False)
+        for number, size in self._columns.items():
+            column = column_in(self._column_cell(number), name, lengths) if size else None
+            yield self._starts[number + 1], column
+
     def source(self, position: int) -> str:
         chunk, row = self._find(position)
-        seed = chunk.salt + _cells_in(chunk)
+        seed = chunk.salt + chunk.cells
         known, sources = self._recent.get("sources", (None, []))
         if known != seed:
             cell = self._read(chunk.offset + chunk.size, chunk.sources_size)
-            sources = decompress(open_cell(cell, seed))
+            sources = payloads.decompress(open_cell(cell, seed))
             self._recent["sources"] = seed, sources
         return str(sources[row])
 
@@ -122,7 +131,7 @@ class Format2Part:
             rows = min(chunk.samples - row, stop - start)
             # Reading the table would mean waiting. So where it is needed, the cells are taken to
             # have one size, and a margin allows for the error.
-            cells, per_cell = _cells_in(chunk), chunk.records_per_cell
+            cells, per_cell = chunk.cells, chunk.records_per_cell
             margin = 0 if chunk.cell_size else 1 + math.isqrt(cells) // 2
             first = max(0, row // per_cell - margin) * chunk.size // cells
             end = min(cells, (row + rows - 1) // per_cell + 1 + margin) * chunk.size // cells
@@ -141,6 +150,9 @@ class Format2Part:
                 self.source(position), layout.form, *layout.split(record)
             )
             digest = content_id.with_sample(digest, own)
+            number = bisect_right(self._starts, position) - 1
+            if position == self._starts[number] and self._columns.get(number):
+                self._column_cell(number)
 
         return add, lambda: f"{digest:x}"
 
@@ -149,6 +161,16 @@ class Format2Part:
         number = bisect_right(self._starts, position) - 1
         row = INDEX_ROW.unpack_from(self._index, number * INDEX_ROW.size)
         return tuple.__new__(Chunk, row), position - self._starts[number]
+
+    def _column_extent(self, number: int) -> tuple[int, int, int]:
+        """Return the seed, the offset and the size of the column cell in this chunk."""
+        chunk = self._find(self._starts[number])[0]
+        offset = chunk.offset + chunk.size + chunk.sources_size
+        return chunk.salt + chunk.cells + 1, offset, self._columns[number]
+
+    def _column_cell(self, number: int) -> list[Any]:
+        seed, offset, size = self._column_extent(number)
+        return payloads.decompress(open_cell(self._read(offset, size), seed))
 
     def _record(self, position: int) -> tuple[RecordLayout, Record]:
         chunk, row = self._find(position)
@@ -161,7 +183,9 @@ class Format2Part:
         cell, row = divmod(row, chunk.group)
         known, group = self._recent.get("records", (None, []))
         if known != (seed := chunk.salt + cell):
-            group = decompress(open_cell(self._read(*self._cell_extent(chunk, cell)), seed))
+            group = payloads.decompress(
+                open_cell(self._read(*self._cell_extent(chunk, cell)), seed)
+            )
             if chunk.group > 1:
                 self._recent["records"] = seed, group
         return layout_of(self._layouts[chunk.layout], memoryview(group[row]))
@@ -183,11 +207,7 @@ class Format2Part:
         return data
 
 
-def _cells_in(chunk: Chunk) -> int:
-    return -(-chunk.samples // chunk.records_per_cell)
-
-
 def _table_extent(chunk: Chunk, cell: int) -> tuple[int, int]:
     """Return the place of a cell's entry in the table, with the next entry if there is one."""
-    entries = 1 if cell + 1 == _cells_in(chunk) else 2
+    entries = 1 if cell + 1 == chunk.cells else 2
     return chunk.offset + OFFSET_SIZE * cell, OFFSET_SIZE * entries

@@ -1,6 +1,6 @@
 """Defines what a store needs from each of its parts."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -28,7 +28,7 @@ class Part(Protocol):
     ) -> tuple[str, dict[str, Any]]:
         """Return a sample's form and the named fields, or all its fields if `names` is None.
 
-        A field in `cropped` may come as a PixelFile, whose rows are read only when they are needed.
+        A field in `cropped` may come as a PixelFile or a Media that is read only when needed.
         """
 
     def read_columns(
@@ -37,6 +37,12 @@ class Part(Protocol):
         """Return the samples' outline, and for each named field a flat row of numbers per sample.
 
         Return None if the samples are not stored alike, so that they must be read singly.
+        """
+
+    def columns(self, name: str, lengths: bool) -> Iterator[tuple[int, list[Any] | None]]:
+        """Yield where each run of samples ends, with its values or lengths of a field.
+
+        A run has None if the part does not hold those apart from the records.
         """
 
     def source(self, position: int) -> str:

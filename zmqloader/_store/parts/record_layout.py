@@ -11,6 +11,7 @@ from collections.abc import Collection, Sequence
 from typing import Any, TypeAlias
 
 from zmqloader._store import payloads
+from zmqloader._store.media import Media
 from zmqloader._store.parts.paged_cells import PagedRecord
 from zmqloader._store.parts.part import MissingField
 from zmqloader._store.payloads import Kind
@@ -85,7 +86,7 @@ class RecordLayout:
         chosen = readers if names is None else names
         if cropped and type(record) is PagedRecord:
             return {
-                name: (name in cropped and _open_pixels(record, spans[name], self.kinds[name]))
+                name: (name in cropped and _open_unread(record, spans[name], self.kinds[name]))
                 or readers[name](record[spans[name]])
                 for name in chosen
             }
@@ -125,13 +126,15 @@ def layout_of(packed: bytes, record: memoryview) -> tuple[RecordLayout, memoryvi
     return unpack_layout(packed), record
 
 
-def _open_pixels(record: PagedRecord, span: slice, kind: Kind | None) -> PixelFile | None:
+def _open_unread(record: PagedRecord, span: slice, kind: Kind | None) -> PixelFile | Media | None:
     def read(within: slice) -> memoryview:
         return record[span.start + within.start : span.start + within.stop]
 
     match kind and payloads.unpack(kind):
         case [("image" | "mask" | "native") as name, _]:
             return PixelFile.open(name, span.stop - span.start, read)
+        case [("audio" | "video" | "frames") as name]:
+            return payloads.open_media(name, span.stop - span.start, read)
     return None
 
 

@@ -86,7 +86,9 @@ def _map_classes(classes: list[str], first: Contents, store: Contents) -> list[i
 
 def _may_hold_labels(name: str, field: Field, store: Contents) -> bool:
     """Say whether a field other than the label's might depend on the numbers of the classes."""
-    if _family(field) in ("text", "bytes", "images", "native images"):
+    if _family(field) in ("text", "bytes", "images", "native images", "audio", "video"):
+        return False
+    if field.kind == "bits":
         return False
     if field.kind == "mask" or _MAY_HOLD_LABELS.search(name):
         return True
@@ -141,6 +143,8 @@ def _family(field: Field) -> str | None:
     """Name what a field holds, in words that differ only if the values should not be mixed."""
     if field.kind in ("image", "mask", "native", "pil"):
         return {"native": "native images", "pil": "PIL images"}.get(field.kind, f"{field.kind}s")
+    if field.kind in ("audio", "video"):
+        return field.kind
     if field.kind is None or field.dtype in (None, "NoneType"):
         return None
     if re.match(r"str|[<>]U", field.dtype or "", re.IGNORECASE):

@@ -10,7 +10,8 @@ import lmdb
 from zmqloader._store import content_id
 from zmqloader._store.byte_sources import LocalFile
 from zmqloader._store.manifest import MANIFEST_KEY, PartEntry, Slice
-from zmqloader._store.parts.chunks import INDEX_ROW, Chunk, encode_chunk
+from zmqloader._store.parts.chunks import INDEX_ROW, Chunk, column_cell, encode_chunk
+from zmqloader._store.parts.columns import ColumnCollector
 from zmqloader._store.parts.opening import POINTER, POINTER_MARK, POINTER_OFFSET, describe_part
 from zmqloader._store.parts.pages import PAGE_HEADER_SIZE, Pages
 from zmqloader._store.records import Encoded
@@ -92,36 +93,44 @@ class PartFile:
         self._committed_layouts = 0
         self._pending: list[tuple[Chunk, bytes]] = []
         self._pending_summary = Summary(classes)
+        self._pending_columns = ColumnCollector()
+        self._columns: list[tuple[int, int]] = []  # each commit's last chunk and its cell's size
         self._file = LmdbFile(path, durable)
 
     def add_chunk(self, samples: Sequence[Encoded], compress: bool) -> None:
         for sample in samples:
             self._digest = content_id.with_sample(self._digest, sample.digest)
         chunk, data = encode_chunk(samples, self._digest, compress, self._layouts)
-        self._pending.append((chunk, data.ljust(self._file.least_value_size, b"\0")))
+        self._pending.append((chunk, data))
+        self._pending_columns.add(samples)
         self._pending_summary.add_samples(samples)
         self.pending_size += len(data)
 
     def commit(self) -> list[Any]:
         """Write the pending chunks. Return a checkpoint, which says what they have added."""
-        numbered = enumerate(self._pending, len(self._chunks))
-        self._file.commit([(_key(number), data) for number, (_, data) in numbered])
+        values, cell = [data for _, data in self._pending], b""
+        if content := self._pending_columns.content():
+            values[-1] += (cell := column_cell(self._pending[-1][0], content))
+        least, numbered = self._file.least_value_size, enumerate(values, len(self._chunks))
+        self._file.commit([(_key(number), data.ljust(least, b"\0")) for number, data in numbered])
         checkpoint = [
             [chunk for chunk, _ in self._pending],
             list(self._layouts)[self._committed_layouts :],
             f"{self._digest:x}",
             self._pending_summary.to_values(),
+            len(cell),
         ]
-        self._pending, self.pending_size = [], 0
+        self._pending, self.pending_size, self._pending_columns = [], 0, ColumnCollector()
         self._pending_summary = Summary(self.summary.classes)
         self.restore(checkpoint)
         return checkpoint
 
     def restore(self, checkpoint: Sequence[Any]) -> None:
         """Count the chunks of the next checkpoint, which the file holds already."""
-        rows, layouts, digest, totals = checkpoint
+        rows, layouts, digest, totals, cell_size = checkpoint
         chunks = list(map(Chunk._make, rows))
         self._chunks += chunks
+        self._columns += [(len(self._chunks) - 1, cell_size)] if chunks else []
         self.size += sum(chunk.size for chunk in chunks)
         for layout in layouts:
             self._layouts.setdefault(layout, len(self._layouts))
@@ -140,6 +149,7 @@ class PartFile:
         more = {
             "layouts": list(self._layouts),
             "chunks": len(self._chunks),
+            "columns": self._columns,
             "digest": digest,
             "slice": slice,
         }

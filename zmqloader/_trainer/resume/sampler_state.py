@@ -24,10 +24,13 @@ from zmqloader._codec.pickling import global_generators
 from zmqloader._fetch.generators import find_generators, set_states, states_of
 from zmqloader._fetch.stream.reader import explain_unsaved, is_stateful
 from zmqloader._store.records import deserialize, serialize
-from zmqloader._trainer.sampler.seekable import SeekableSampler, as_seekable, can_seek
+from zmqloader._trainer.sampler.by_length import LengthBatchSampler
+from zmqloader._trainer.sampler.seekable import SeekableSampler, can_seek
+from zmqloader._trainer.sampler.shard import ShardSampler
 from zmqloader._trainer.settings import unbatched
 
 _MAX_WRAPPERS = 8
+_COUNT_EPOCHS = ShardSampler, LengthBatchSampler  # `set_epoch` would stop them from doing so.
 _SECONDS_PER_BATCH = 200e-6  # a state that takes longer to save is saved less often
 
 
@@ -123,7 +126,7 @@ class SamplerParts:
         for part, epoch in zip(self._with_epoch, conditions["epochs"], strict=False):
             if part.epoch == epoch:
                 continue
-            if hasattr(part, "set_epoch") and as_seekable(part) is None:
+            if hasattr(part, "set_epoch") and not isinstance(part, _COUNT_EPOCHS):
                 part.set_epoch(epoch)
             else:
                 # If `epoch` is read-only, the check of the indices will show if that matters.

@@ -1,10 +1,10 @@
-"""Holds zmqloader's own sampler.
+"""Holds zmqloader's own samplers.
 
 - shard.py defines `ShardSampler`, which divides an epoch's order between the ranks.
 - mixing.py computes the order when the sampler has `weights` or an `epoch_size`.
 - order.py computes that order.
 - seekable.py says what the resume code needs from such a sampler.
-- ranks.py finds this process's rank and the world size.
+- by_length.py defines `LengthBatchSampler`, which makes batches of like length.
 """
 
 from zmqloader._trainer.sampler.shard import ShardSampler

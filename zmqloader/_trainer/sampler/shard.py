@@ -16,7 +16,7 @@ from zmqloader._base import torch_private
 from zmqloader._fetch.stores import StoreMap
 from zmqloader._trainer.ahead.plan import make_plan
 from zmqloader._trainer.ahead.route import Route, in_order
-from zmqloader._trainer.ranks import rank_and_size
+from zmqloader._trainer.ranks import checked_place
 from zmqloader._trainer.sampler.mixing import Mixture, check_weights, lengths_of, shares_of
 from zmqloader._trainer.sampler.order import Numbers, Order
 
@@ -187,13 +187,4 @@ class ShardSampler(DistributedSampler[int]):
         return {**{name: getattr(self, name) for name in names}, "weights": weights}
 
     def _place(self) -> tuple[int, int]:
-        """Return the rank and the world size.
-
-        They are looked up each time, because the sampler may be made before the process group is.
-        """
-        rank, world_size = rank_and_size()
-        rank = rank if self._rank is None else operator.index(self._rank)
-        world_size = world_size if self._world_size is None else int(self._world_size)
-        if not 0 <= rank < world_size:
-            raise ValueError(f"there is no rank {rank} in a world of size {world_size}")
-        return rank, world_size
+        return checked_place(self._rank, self._world_size)

@@ -1,0 +1,116 @@
+"""Reads video files with PyAV, exactly to the frame.
+
+A frame's number is its place when the file is decoded from the start. Timestamps cannot give that
+number, as they may be uneven, repeated or missing. So `examine` lists the *keys*: the frames at
+which a seek has been seen to give the right picture. A read seeks to a key, and counts from there.
+"""
+
+import itertools
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from zmqloader._base.extras import import_extra
+from zmqloader._store.images import sizes_of
+from zmqloader._store.media import Media
+
+_FEWEST_BETWEEN_KEYS = 4  # frames
+_MOST_BEFORE_A_KEY = 1000  # frames that a seek may land early
+
+
+def examine(data: bytes, find_keys: bool = True) -> Media:
+    """Decode a file to check it and to find its facts. A bad file raises the library's error."""
+    facts: dict[str, Any] = {"frames": 0, "keys": [], "times": []}
+    video, found, last = Media.of("video", facts, data), [], 0
+    with _opened(video) as container:
+        for number, frame in enumerate(container.decode(video=0)):
+            facts["frames"] += 1
+            if not number:
+                facts["turns"] = round(frame.rotation / 90) % 4
+                size = frame.height, frame.width
+                facts["height"], facts["width"] = size[::-1] if facts["turns"] % 2 else size
+            elif frame.key_frame and frame.pts and number >= last + _FEWEST_BETWEEN_KEYS:
+                found += [(number, frame.pts, _digest(frame))] if find_keys else []
+                last = number
+        # A still picture has the same digest at every key, so a repeated timestamp would mislead.
+        is_ordered = all(a[1] < b[1] for a, b in itertools.pairwise(found))
+        for number, time, digest in found if is_ordered else ():
+            frames = _from_key(container, time)
+            if frames and _digest(next(frames)) == digest:
+                facts["keys"].append(number)
+                facts["times"].append(time)
+    if not video.frames:
+        raise ValueError("it holds no frames")
+    return video
+
+
+def join_frames(files: Sequence[bytes]) -> Media:
+    """Make one video of image files, which must have one size."""
+    sizes = [sizes_of(file)[1] for file in files]
+    if other := next((size for size in sizes if size != sizes[0]), None):
+        raise ValueError("its frames differ in size: {}x{} and {}x{}".format(*sizes[0], *other))
+    offsets = list(itertools.accumulate(map(len, files), initial=0))
+    facts = {"frames": len(files), "height": sizes[0][1], "width": sizes[0][0], "offsets": offsets}
+    return Media.of("frames", facts, b"".join(files))
+
+
+def read_frames(video: Media, chosen: range) -> Iterator[NDArray[np.uint8]]:
+    """Yield these frames, upright and as RGB."""
+    keys, times, turns = video.facts["keys"], video.facts["times"], video.facts["turns"]
+    size = video.facts["width"], video.facts["height"]
+    width, height = size[::-1] if turns % 2 else size
+    with ExitStack() as stack:
+        container = stack.enter_context(_opened(video))
+        frames, position = container.decode(video=0), 0  # `position` is that of the next frame.
+        convert = _av().video.reformatter.VideoReformatter().reformat
+        for number in chosen:
+            key = bisect_right(keys, number) - 1
+            if key >= 0 and keys[key] > position:
+                frames, position = _from_key(container, times[key]), keys[key]
+                if frames is None:  # This build of FFmpeg seeks in another way.
+                    frames = stack.enter_context(_opened(video)).decode(video=0)
+                    keys, position = [], 0
+            frame = next(itertools.islice(frames, number - position, None), None)
+            if frame is None:
+                raise ValueError(f"the video should have {video.frames:,} frames, and ends sooner")
+            position = number + 1
+            pixels = convert(frame, width, height, "rgb24", threads=1).to_ndarray()
+            yield np.rot90(pixels, turns) if turns else pixels
+
+
+def _av() -> Any:
+    return import_extra("av", "video", "reading video")
+
+
+@contextmanager
+def _opened(video: Media) -> Iterator[Any]:
+    # A playlist could make FFmpeg read other files, so no protocol is allowed.
+    options = {"protocol_whitelist": "none"}
+    with (
+        video.open() as file,
+        _av().open(file, container_options=options, metadata_errors="ignore") as container,
+    ):
+        if not container.streams.video:
+            raise ValueError("it holds no video")
+        container.streams.video[0].thread_count = 1
+        yield container
+
+
+def _from_key(container: Any, time: int) -> Iterator[Any] | None:
+    """Seek, and return the frames from the one with this timestamp on, or None if that fails."""
+    with suppress(_av().FFmpegError):
+        container.seek(time, stream=container.streams.video[0])
+        frames = container.decode(video=0)
+        for frame in itertools.islice(frames, _MOST_BEFORE_A_KEY):
+            if frame.pts == time and frame.key_frame:
+                return itertools.chain([frame], frames)
+    return None
+
+
+def _digest(frame: Any) -> int:
+    return xxhash.xxh3_64_intdigest(frame.to_ndarray(format="rgb24", threads=1).tobytes())
