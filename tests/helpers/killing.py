@@ -1,5 +1,6 @@
 """Runs commands in forks, which start at once, and kills them at chosen moments."""
 
+import gc
 import io
 import itertools
 import multiprocessing
@@ -37,7 +38,9 @@ class Command:
         context = multiprocessing.get_context("fork")
         self._answer, sender = context.Pipe(duplex=False)
         self._process = context.Process(target=_run, args=(arguments, at_call, prepare, sender))
+        gc.freeze()  # The finalizers of inherited garbage may wait for threads that a fork lacks.
         self._process.start()
+        gc.unfreeze()
         self._started = time.monotonic()
         sender.close()
 

@@ -25,10 +25,10 @@ def plain_sound(data):
     return soundfile.read(io.BytesIO(data), dtype="float32", always_2d=True)[0].T
 
 
-def m4a(frames, rate=16000):
+def m4a(frames, rate=16000, codec="aac"):
     output = io.BytesIO()
     with av.open(output, "w", format="mp4") as file:
-        stream = file.add_stream("aac", rate, layout="stereo")
+        stream = file.add_stream(codec, rate, layout="stereo")
         frame = av.AudioFrame.from_ndarray(tones(frames, 2).T.copy(), "fltp", "stereo")
         frame.sample_rate = rate
         file.mux(stream.encode(frame))

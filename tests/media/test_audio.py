@@ -6,7 +6,9 @@ import sys
 import numpy as np
 import pytest
 import soundfile
-from recordings import m4a, plain_sound, sound
+import torch
+from packing import write_files
+from recordings import m4a, movie, plain_sound, sound, tones
 from support import assert_same, run
 
 from zmqloader import StoreDataset, StoreError, ZmqLoader, audio, pack
@@ -52,6 +54,24 @@ def test_aac_is_read_with_pyav(tmp_path):
     dataset = stored(tmp_path, [], audio.RandomCrop(0.5))
     for crop, start in crops_and_starts(lambda: dataset[0]["audio"], whole.shape[1] - 8000):
         assert_same(crop, whole[:, start : start + 8000].copy())
+
+
+def test_whole_numbers_from_pyav_are_scaled():
+    np.testing.assert_allclose(audio.Decode()(m4a(5000, codec="alac")), tones(5000, 2).T, atol=1e-4)
+
+
+def test_the_decoders_leave_no_threads_for_a_fork_to_hang_on(tmp_path):
+    write_files(tmp_path, {"a.m4a": m4a(9000), "a.mp4": movie(20, codec="libx264")})
+    code = """if True:
+        import av, gc, os, soxr, threading, zmqloader as z
+        gc.disable()
+        before = len(os.listdir("/proc/self/task"))
+        z.audio.Decode(8000)(open("a.m4a", "rb").read())
+        z.pack([{"v": "a.mp4"}], "store", videos=["v"])
+        z.StoreDataset("store", decoders={"v": z.video.RandomClip(2, 12)})[0]
+        print(len(os.listdir("/proc/self/task")) - before - threading.active_count() + 1)
+    """
+    assert run([sys.executable, "-c", code], cwd=tmp_path).stdout == "0\n"
 
 
 @pytest.mark.parametrize(("own", "rate"), [(44100, 16000), (8000, 22050), (48000, 16000)])
@@ -117,8 +137,6 @@ def test_batches_do_not_depend_on_the_workers(tmp_path, pool):
     dataset = stored(tmp_path, files, audio.RandomCrop(0.1, rate=8000))
 
     def batches(**options):
-        import torch
-
         torch.manual_seed(0)
         return list(ZmqLoader(dataset, 3, **options))
 

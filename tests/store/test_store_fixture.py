@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from support import TESTS, assert_same, cli
 
-from zmqloader import StoreDataset
+from zmqloader import StoreDataset, video
 
 PATH = TESTS / "fixtures/store-v1"
 PIXELS = np.arange(18, dtype=np.uint8).reshape(2, 3, 3)
@@ -53,3 +53,18 @@ def test_version_2_opens():
         row = {"text": "ab" * n, "overflow": np.arange(n, dtype="<u2"), "plain": plain}
         assert_same(dataset[154 + n], row)
     assert "content id cbe946cc9b7b6623f38e2106" in cli("verify", path).stdout
+
+
+def test_version_2_opens_with_sound_video_masks_and_column_cells():
+    dataset = StoreDataset(path := TESTS / "fixtures/store-v2-media")
+    ramp = np.arange(34_000) % 256 - 128
+    frames = np.stack([PIXELS + n for n in range(3)])
+    for n, sample in enumerate(dataset):
+        assert_same(sample.pop("audio"), np.float32([ramp[: 34_000 if n else 100] / 128]))
+        assert abs(sample.pop("video")[:, 0, 0, 0] - 20.0 * np.arange(9)).max() < 4
+        assert_same(sample, {"frames": frames, "masks": PIXELS % 2, "label": n})
+    clips = StoreDataset(path, decoders={"video": video.RandomClip(2, 8)})
+    assert_same(clips[1]["video"], dataset[1]["video"][::8].copy())
+    assert dataset.column("label").tolist() == [0, 1]
+    assert dataset.lengths("audio").tolist() == [0.0125, 4.25]
+    assert "is intact: 2 samples" in cli("verify", path).stdout

@@ -77,13 +77,21 @@ def _blocks(file: IO[bytes], needs_pyav: bool) -> Iterator[tuple[int, NDArray[np
         with av.open(file) as container:
             if not container.streams.audio:
                 raise ValueError("it holds no sound")
-            to_floats = av.AudioResampler("flt")
-            for decoded in container.decode(audio=0):
-                for frame in to_floats.resample(decoded):
-                    yield frame.sample_rate, frame.to_ndarray().reshape(frame.samples, -1)
+            container.streams.audio[0].thread_count = 1
+            for frame in container.decode(audio=0):
+                yield frame.sample_rate, _as_floats(frame)
     else:
         with _soundfile().SoundFile(file) as opened:
             # soundfile would otherwise seek after each read, which disturbs an MP3 decoder.
             opened.seekable = lambda: False
             while len(block := opened.read(_BLOCK_FRAMES, "float32", always_2d=True)):
                 yield opened.samplerate, block
+
+
+def _as_floats(frame: Any) -> NDArray[np.float32]:
+    """Convert a frame of PyAV. Its own converter keeps threads, on which a later fork can hang."""
+    values = frame.to_ndarray()
+    values = values.T if frame.format.is_planar else values.reshape(frame.samples, -1)
+    if values.dtype.kind != "f":
+        values = values / 2.0 ** (8 * values.itemsize - 1) - (values.dtype.kind == "u")
+    return np.asarray(values, np.float32)

@@ -32,6 +32,8 @@ def contents_of(path: Path) -> str | None:
     start = read_start(path, 1 << 20).replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")
     if not start.startswith(b"{") or re.search(rb"\}\r?\n\{", start):  # The latter is JSON Lines.
         return None
+    if not re.search(rb'"(images|annotations|categories)"', start):
+        return None
     with open_file(path) as file:
         data = file.read().replace(b"\0", b"")
     if not all(re.search(sign, data) for sign in _SIGNS):

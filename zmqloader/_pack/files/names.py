@@ -22,7 +22,8 @@ from zmqloader._store.store import open_store
 
 _SPLIT_WORD = r"train(?:val|ing)?|val(?:id(?:ation)?)?|test(?:ing)?|dev|eval"
 _SPLIT_FOLDER = re.compile(
-    rf"(?:seg[-_]|images?[-_])?({_SPLIT_WORD})[-_ ]?(\d*|set|data|images?|imgs|dir|[AB])", re.I
+    rf"(?:seg[-_]|images?[-_])?({_SPLIT_WORD})[-_ ]?(\d*|set|data|images?|imgs|dir|(?-i:[AB]))",
+    re.I,
 )
 _SPLIT_IN_NAME = re.compile(rf"(?<![a-z])({_SPLIT_WORD})(?![a-z])", re.I)
 _TAG = re.compile(
@@ -121,7 +122,7 @@ def split_folders(tree: Tree, names: list[str]) -> list[str]:
     if splits and (len(splits) > 1 or splits == top or not with_own_files.issuperset(splits)):
         return splits
     tagged = [name for name in top if split_in_name(name)]  # such as cifar_train and cifar_test
-    rests = Counter(re.sub(r"[-_]\d+$", "", _SPLIT_IN_NAME.sub("", name)) for name in tagged)
+    rests = Counter(_SPLIT_IN_NAME.sub("", name) for name in tagged)
     if any(count > 1 for count in rests.values()):
         return tagged
     below = sorted({n.partition("/")[2] for n in tree.folders if is_split(n.partition("/")[2])})

@@ -12,12 +12,14 @@ from pathlib import Path
 
 from zmqloader._base.errors import StoreError
 from zmqloader._pack.files.access import read_start
+from zmqloader._pack.files.names import split_word
 from zmqloader._pack.files.tree import suffix_of
 from zmqloader._pack.folder import Folder
 from zmqloader._pack.layout import IMAGE_OPTIONS, Fit, Layout, Reading
 from zmqloader._pack.probing.siblings import compare_classes, training_siblings
 from zmqloader._pack.source import PackOptions, PackSource, PendingSample
-from zmqloader._pack.tables.plan import TablePlan, has_file_column
+from zmqloader._pack.tables.file_columns import has_file_column
+from zmqloader._pack.tables.plan import TablePlan
 from zmqloader._pack.tables.reader import SUFFIXES
 
 _READING_OPTIONS = {"root", "encoding", "text", "decimal", "delimiter", "header"}
@@ -54,12 +56,11 @@ class TableLayout(Layout):
             raise StoreError(f"give the table itself as the source, and not {found.root}")
         # If --split has chosen files, it does not also choose among the rows.
         options = options if found.lacks_split else dataclasses.replace(options, split=None)
-        is_beside = names[0] in found.beside
-        among = (
-            set(found.tree.files)
-            if is_beside or len(found.tree.files) < len(found.all_files)
-            else None
-        )
+        # A table that is not the split's own may also have the rows of other splits.
+        parts = names[0].split("/")
+        is_own = found.tree.split in parts or any(map(split_word, parts))
+        is_shared = found.options.split and not (found.lacks_split or is_own)
+        among = set(found.tree.files) if is_shared else None
         plan = TablePlan(found.root / names[0], options, _data_folders(found), found.tree, among)
         source = _open_table(plan, options)
         source.files_used = found.tree.names_of(source.paths(range(source.length)))

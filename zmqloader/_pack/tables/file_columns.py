@@ -1,10 +1,12 @@
 """This module finds the columns that name files, and the folders in which those files lie."""
 
+import itertools
 import os
 import re
 import unicodedata
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -15,8 +17,10 @@ from zmqloader._pack.files.images import MASK_WORD, is_image
 from zmqloader._pack.files.media import media_kind
 from zmqloader._pack.files.names import folders_in, split_in_name
 from zmqloader._pack.files.tree import suffix_of
-from zmqloader._pack.source import some
-from zmqloader._pack.tables.dialects import names_media
+from zmqloader._pack.source import PackOptions, some
+from zmqloader._pack.tables.dialects import LINES_SAMPLED, names_media
+from zmqloader._pack.tables.headers import column_name
+from zmqloader._pack.tables.reader import Row, open_table
 
 _IMPLIED_SUFFIXES = ".jpg", ".png", ".jpeg", ".JPEG", ".JPG", ".tif"
 _IMPLIED_MEDIA = ".wav", ".flac", ".mp3", ".ogg", ".mp4", ".avi", ".webm", ".mkv"
@@ -67,6 +71,30 @@ class CellSampler:
             self._seen += 1
 
 
+def has_file_column(path: Path, options: PackOptions, near: Sequence[Path]) -> bool | None:
+    """Say whether a table's first rows name files, or return None if it raises an error."""
+    try:
+        rows = list(itertools.islice(open_table(path, options).rows(), LINES_SAMPLED))
+        sampled = {name: sampler.cells for name, sampler in sample_cells(rows).items()}
+        keys = {
+            f: n
+            for f, key in (options.keys or {}).items()
+            for n in sampled
+            if column_name(n) == column_name(key)
+        }
+        return bool(find_file_columns(path, sampled, options.root, keys, near))
+    except StoreError:
+        return None
+
+
+def sample_cells(rows: Iterable[Row]) -> dict[str, CellSampler]:
+    samplers: dict[str, CellSampler] = defaultdict(CellSampler)
+    for row in rows:
+        for name, cell in row.cells.items():
+            samplers[name].observe(cell)
+    return samplers
+
+
 def _spellings(name: str) -> Sequence[str]:
     """Return the ways to spell a name on disk, with either slash and either Unicode form."""
     if name.isascii() and "\\" not in name:
@@ -108,8 +136,9 @@ def find_file_columns(
         is_chosen = name in (chosen.get("audio"), chosen.get("video"))
         is_id = is_chosen or (not found and _MEDIA_ID_NAMES.fullmatch(name.lower()))
         if is_id and name not in found:
-            column = locate_files(table, name, cells, root, _IMPLIED_MEDIA, near)
-            found |= {name: column} if column else {}
+            with suppress(*[] if is_chosen else [StoreError]):  # The ids may be meant as text.
+                column = locate_files(table, name, cells, root, _IMPLIED_MEDIA, near)
+                found |= {name: column} if column else {}
     return found
 
 

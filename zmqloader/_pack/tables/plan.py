@@ -3,8 +3,7 @@
 import itertools
 import math
 import re
-from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,37 +19,12 @@ from zmqloader._pack.files.names import canonical, label_map, refuse_similar_lab
 from zmqloader._pack.files.tree import Tree
 from zmqloader._pack.source import BadFile, PackOptions, PendingSample
 from zmqloader._pack.tables.columns import MISSING, Column, decimal_mark_of
-from zmqloader._pack.tables.dialects import names_media
-from zmqloader._pack.tables.file_columns import CellSampler, FileColumn, find_file_columns
+from zmqloader._pack.tables.dialects import LINES_SAMPLED, names_media
+from zmqloader._pack.tables.file_columns import FileColumn, find_file_columns, sample_cells
 from zmqloader._pack.tables.headers import column_name
 from zmqloader._pack.tables.reader import Row, open_table
 
 _IMAGE_WORD = re.compile(r"(image|img)_?(path|name|file)?|(file_?)?(path|name)|file")
-_ROWS_SAMPLED = 200
-
-
-def has_file_column(path: Path, options: PackOptions, near: Sequence[Path]) -> bool | None:
-    """Say whether a table's first rows name files, or return None if it raises an error."""
-    try:
-        rows = list(itertools.islice(open_table(path, options).rows(), _ROWS_SAMPLED))
-        sampled = {name: sampler.cells for name, sampler in _sample(rows).items()}
-        keys = {
-            f: n
-            for f, key in (options.keys or {}).items()
-            for n in sampled
-            if column_name(n) == column_name(key)
-        }
-        return bool(find_file_columns(path, sampled, options.root, keys, near))
-    except StoreError:
-        return None
-
-
-def _sample(rows: Iterable[Row]) -> dict[str, CellSampler]:
-    samplers: dict[str, CellSampler] = defaultdict(CellSampler)
-    for row in rows:
-        for name, cell in row.cells.items():
-            samplers[name].observe(cell)
-    return samplers
 
 
 class TablePlan:
@@ -78,7 +52,7 @@ class TablePlan:
         self.classes: list[str] = []
         self.path, self._options = path, options
         self._tree, self._among = tree, among
-        samplers = _sample(self.table.rows())
+        samplers = sample_cells(self.table.rows())
         self._names = list(samplers)
         self._split_column = self._column("split") if options.split else None
         self._text_columns = set(map(self._column, options.text))
@@ -131,7 +105,7 @@ class TablePlan:
         """Return the columns of images that hold photographs, if there are several."""
         images = {name: column for name, column in self.files.items() if column.has_images}
         main = next((name for name in images if not MASK_WORD.search(name.lower())), None)
-        rows = spread(list(itertools.islice(self.table.rows(), _ROWS_SAMPLED)))
+        rows = spread(list(itertools.islice(self.table.rows(), LINES_SAMPLED)))
 
         def paths(name: str) -> list[str]:
             return [(images[name].find(row.cells.get(name)) or ("", ""))[1] for row in rows]
