@@ -138,7 +138,8 @@ class StoreDataset:
     def column(self, name: str) -> NDArray[Any] | list[Any]:
         """Return a small field of every sample, as it is stored, without decoders or transform.
 
-        Numbers, and arrays of one shape, come as one array. Any other values come as a list.
+        Numbers of one type, and arrays of one type and shape, come as one array. Any other values
+        come as a list.
         """
         self._check_field(name)
         field = self._manifest.fields[name]
@@ -147,11 +148,12 @@ class StoreDataset:
                 f"the field {name!r} holds files, and column() gives only small fields"
             )
         values = self._open().column(name, lengths=False)[: len(self)]
-        are_numbers = all(type(value) in (bool, int, float) for value in values)
-        are_alike = field.kind in ("array", "scalar") and None not in (field.shape or [])
-        return (
-            np.array(values) if are_numbers or (are_alike and field.shape is not None) else values
-        )
+        are_numbers = field.kind == "value" and field.dtype in ("bool", "int", "float")
+        are_alike = field.kind in ("array", "scalar") and field.dtype and field.shape is not None
+        if field.dtype == "int" and max(map(abs, values), default=0) >= 1 << 63:
+            return values
+        is_array = are_numbers or (are_alike and None not in (field.shape or []))
+        return np.array(values) if is_array else values
 
     def lengths(self, name: str) -> NDArray[Any]:
         """Return a field's length in every sample, as it is stored.

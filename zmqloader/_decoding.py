@@ -71,7 +71,7 @@ def apply_decoder(
     """
     stored = [values[name] for name in names]
     if "boxes" in names and _is_crop(decoder):
-        return _crop_with_objects(decoder, dict(zip(names, stored, strict=True)))
+        return _crop_with_objects(decoder, names, values)
     if rows is not None and _is_crop(decoder):
         result = decoder._crop(stored, lambda at, shape, dtype: rows.take(names[at], shape, dtype))
     else:
@@ -83,10 +83,21 @@ def apply_decoder(
     return dict(zip(names, result, strict=True))
 
 
-def _crop_with_objects(crop: Crop, values: dict[str, Any]) -> dict[str, Any]:
-    objects = {name: values.pop(name) for name in OBJECT_FIELDS if name in values}
-    results, window, flip = crop._cut([*values.values()], lambda _, *form: np.empty(*form))
-    return dict(zip(values, results, strict=True)) | follow(objects, window, flip, crop._size)
+def _crop_with_objects(crop: Crop, names: list[str], values: dict[str, Any]) -> dict[str, Any]:
+    """Crop the fields before `boxes` as pictures. The others have an item for each box."""
+    pictures = [name for name in names[: names.index("boxes")] if name not in OBJECT_FIELDS]
+    objects = {name: values[name] for name in names if name not in pictures}
+    cut, window, flip = crop._cut([values[n] for n in pictures], lambda _, *form: np.empty(*form))
+    results = dict(zip(pictures, cut, strict=True)) | follow(objects, window, flip, crop._size)
+    if len(results["boxes"]) < (count := len(values["boxes"])):
+        for name in values.keys() - {*names, "captions"}:
+            is_row = isinstance(values[name], list) or getattr(values[name], "ndim", 0) > 0
+            if is_row and len(values[name]) == count:
+                warn(
+                    f"a crop has dropped a box, and not its item in {name!r}. If that field has "
+                    f'one for each box, list it: decoders={{("image", "boxes", {name!r}): crop}}.'
+                )
+    return results
 
 
 def _with_objects(
@@ -95,7 +106,7 @@ def _with_objects(
     """Give a crop of boxes the other fields that have an item for each, as it may drop some."""
     if "boxes" not in names or not _is_crop(decoder):
         return names
-    if set(names) <= set(OBJECT_FIELDS):
+    if set(names[: names.index("boxes")]) <= set(OBJECT_FIELDS):
         raise ValueError(
             'boxes can only follow an image, as in decoders={("image", "boxes"): crop}'
         )

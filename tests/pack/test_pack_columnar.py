@@ -58,6 +58,16 @@ def test_arrow_files_are_joined_without_hugging_faces_caches(packer, open_writer
     assert column(packer({"state.json": "{}"}), "n") == [1, 2, 3, 4]
 
 
+@pytest.mark.parametrize("source", [".", "t.parquet"])
+def test_a_split_column_chooses_rows(packer, source):
+    data = parquet({"label": ["a", "b", "b"], "split": ["train", "test", "Test"]})
+    dataset = packer({"t.parquet": data}, "--split=test", "--keys=label", source=source)
+    assert (sources(dataset), column(dataset, "label")) == (
+        ["t.parquet[1]", "t.parquet[2]"],
+        [1, 1],
+    )
+
+
 def test_a_partitions_value_is_kept(packer):
     dataset = packer({f"label={name}/0.parquet": parquet({"n": [1]}) for name in ("cat", "dog")})
     assert (dataset.classes, column(dataset, "label")) == (["cat", "dog"], [0, 1])

@@ -109,7 +109,8 @@ def test_ucf101_as_videos_and_as_frames(packer):
 
     names = [f"img_{n}.png" for n in range(1, 12)]
     files = frame_files("rawframes/Bowl/v_1", names) | frame_files("rawframes/Ski/v_2", names, 1)
-    dataset = packer(files, source="rawframes")
+    assert "--layout clips" in options_in(packer.error(files, source="rawframes"))
+    dataset = packer((), "--layout=clips", source="rawframes")
     assert_same(dataset[1], {"video": panning(11, seed=1), "label": 1})
     clips = StoreDataset(packer.store, decoders={"video": video.RandomClip(2, 10)})
     assert_same(clips[0]["video"], panning(11)[::10].copy())
@@ -129,9 +130,9 @@ def test_librispeech(packer):
 
 def test_vctk(packer):
     names = [f"p22{speaker}/p22{speaker}_00{n}" for speaker in (5, 6) for n in (1, 2)]
-    files = {f"wav48/{name}.wav": sound() for name in names}
+    files = {f"wav48_silence_trimmed/{name}_mic1.flac": sound() for name in names}
     files |= {f"txt/{name}.txt": f"This is {name}.\n" for name in names[:3]}
-    assert "p226_002.wav: it needs one transcript" in packer.error(files)
+    assert "p226_002_mic1.flac: it needs one transcript" in packer.error(files)
     assert column(packer((), "--skip-bad"), "text") == [f"This is {name}." for name in names[:3]]
 
 
@@ -165,7 +166,36 @@ def test_esc50_and_urbansound8k(packer):
         )
         assert column(dataset, "category") == ["dog", "rain"]
         assert_same(dataset[1]["audio"], plain_sound(sound(seed=2)).copy())
+    assert len(packer((), "--media", source="urban/metadata/UrbanSound8K.csv")) == 2
     assert "not named like classes" in packer.error(source="urban/audio")
+
+
+def test_common_voice(packer):
+    files = {f"clips/{n}.mp3": sound(2000, seed=n, form="MP3") for n in range(3)}
+    for name, numbers in ("train", [0, 1]), ("dev", [2]), ("validated", [0, 1, 2]):
+        files[f"{name}.tsv"] = "path\tsentence\n" + "".join(f"{n}.mp3\tSay {n}\n" for n in numbers)
+    assert column(packer(files, "--split=dev", "--media"), "sentence") == ["Say 2"]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        [f"{kind}_trainset_wav/p226_00{n}.wav" for kind in ("clean", "noisy") for n in (1, 2)],
+        [f"{song}/{stem}.wav" for song in ("One", "Two") for stem in ("mixture", "vocals")],
+    ],
+    ids=["VoiceBank", "MUSDB"],
+)
+def test_versions_of_one_recording_are_no_classes(packer, names):
+    assert "as pairs do" in packer.error(dict.fromkeys(names, sound()))
+
+
+def test_food_101(packer):
+    files = {f"images/{c}/{c}{n}.jpg": png(n) for c in ("pie", "ribs") for n in range(3)}
+    message = packer.error(
+        files | {"meta/train.txt": "pie/pie1\nribs/ribs2\n"}, "--split=meta/train.txt"
+    )
+    source, options = commands_in(message)[0]
+    assert sources(packer((), *options, source=source)) == ["pie/pie1.jpg", "ribs/ribs2.jpg"]
 
 
 def test_coco_2017(packer):

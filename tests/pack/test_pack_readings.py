@@ -91,6 +91,41 @@ def test_classes_whose_pictures_all_look_alike_stay_classes(packer, noise):
     assert packer(folder("ann", faces[:4]) | folder("bob", faces[4:])).classes == ["ann", "bob"]
 
 
+@pytest.mark.parametrize(
+    "names",
+    [
+        [f"Sales/{n}.png" for n in range(3)] + [f"HR/{n}.png" for n in range(5)],
+        [f"{car}/{n}.png" for car in ("Civic", "Honda HR-V") for n in range(4)],
+        [f"0000045/00{n}.png" for n in range(3)] + [f"0000099/00{n}.png" for n in range(5)],
+        [f"{c}/patient{p}/{n}.png" for c in ("benign", "ill") for p in (1, 2) for n in (0, 1)],
+    ],
+)
+def test_names_that_only_recall_pairs_or_clips_stay_classes(packer, names):
+    assert len(packer(dict(zip(names, PHOTOS, strict=True))).classes) == 2
+
+
+def test_frames_in_class_folders_never_become_clips_unasked(packer):
+    names = ["frame1.png", "frame2.png"]
+    offered = commands_in(packer.error(frame_files("rock", names) | frame_files("paper", names, 1)))
+    assert [options[1] for _, options in offered[:2]] == ["class-folders", "clips"]
+
+
+def test_a_list_is_never_followed_loosely(packer):
+    write_files(packer.source, ["train/a/0.png", "train/b/1.png", "val/a/0.png", "val/b/2.png"])
+    assert "only a name on each line" in packer.error({"l.txt": "1.png 0"}, "--split=l.txt")
+    assert "are splits" in packer.error({"l.txt": "train/b/1.png\nval/b/2"}, "--split=l.txt")
+    assert len(packer({"l.txt": "0.png"}, "--split=l.txt", "--layout=flat")) == 2
+    assert "the 1 line(s) of l.txt give 2 samples" in packer.output
+
+
+def test_an_offered_source_keeps_the_split(packer):
+    files = {
+        f"{c}/{s}-0.parquet": parquet({"s": [s]}) for c in ("de", "en") for s in ("train", "test")
+    }
+    source, options = commands_in(packer.error(files, "--split=test"))[0]
+    assert column(packer((), *options, source=source), "s") == ["test"]
+
+
 def test_a_json_document_is_not_taken_for_one_sample(packer):
     document = json.dumps({"info": {}, "questions": [{"q": "why"}, {"q": "how"}]})
     assert "one JSON object" in packer.error({"vqa.json": document}, source="vqa.json")
@@ -128,6 +163,7 @@ def test_the_pixels_decide_whether_a_second_image_is_a_mask(packer, second, form
         ("ham\tSee you at the station\nspam\tWin a prize now\nham\tOn my way\n", None),
         ("The door is red,Die Tür ist rot\nIt rains,Es regnet\nGo home,Geh heim\n", None),
         ("0,1,2\n0.5,0.25,0.1\n0.7,0.1,0.3\n", None),
+        ("How do you feel today?,What did you eat?\nVery well,Some soup\nNot bad,Two eggs\n", 2),
         ("x1,x2\n1,2\n3,4\n", 2),
         (",0,1\n0,5,6\n1,7,8\n", 2),
         ("country,2019,2020\nPeru,1.5,2.5\nMali,0.5,1.0\n", 2),
@@ -178,12 +214,14 @@ def test_a_table_is_not_applied_to_another_splits_files_of_the_same_names(packer
 def test_a_split_that_only_a_stray_file_mentions_is_refused(packer):
     files = {"a/0.png": png(), "b/1.png": png(), "train_notes.txt": ""}
     assert "has no split 'train'" in packer.error(files, "--split=train")
+    assert "has no split 'train'" in packer.error(["train_station/2.png"], "--split=train")
 
 
 @pytest.mark.parametrize(
     ("files", "options", "source"),
     [
         (["a/train/0.png", "b/train/1.png", "b/val/2.png"], ["--split=val"], "."),
+        (["train/train/a/0.png", "train/train/b/1.png", "test/test/b/2.png"], [], "test/test"),
         (["x_train/a/0.png", "x_train/b/1.png", "x_test/b/2.png"], ["--split=test"], "."),
         ({"train.csv": "n,label\n1,a\n2,b\n", "dev.csv": "n,label\n3,b\n"}, [], "dev.csv"),
         (

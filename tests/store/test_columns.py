@@ -69,6 +69,12 @@ def test_a_damaged_cell_is_passed_over_and_verify_reports_it(tmp_path):
     assert "damaged" in cli_error("verify", tmp_path / "store")
 
 
+@pytest.mark.parametrize("values", [[1, 2.5, 2**53 + 1], [-1, 2**63 + 1], [True, 2]])
+def test_numbers_that_no_array_holds_as_they_are_come_as_a_list(tmp_path, values):
+    pack([{"n": value} for value in values], tmp_path / "store")
+    assert_same(StoreDataset(tmp_path / "store").column("n"), values)
+
+
 def test_mistakes_are_named(tmp_path):
     rows = [{"image": png(), "raw": b"RIFF", "n": 1}, {"image": png(), "raw": b""}]
     pack(rows, tmp_path / "store", images=["image"])

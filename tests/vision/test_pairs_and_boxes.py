@@ -114,6 +114,15 @@ def test_boxes_follow_the_crop_and_the_flip(boxes_store, crop, tolerance):
             np.testing.assert_allclose(outline, corners, atol=1e-3)
 
 
+def test_another_field_follows_the_boxes_if_it_is_listed_and_is_pointed_out_if_not(tmp_path):
+    boxes = np.float32([[0.05, 0.05, 0.1, 0.1], [0.5, 0.5, 0.1, 0.1]])
+    pack([{"image": BASE, "boxes": boxes, "area": [1, 2]}], store := tmp_path / "store")
+    crop = vision.CenterCrop(8)
+    assert StoreDataset(store, decoders={("image", "boxes", "area"): crop})[0]["area"] == [2]
+    with pytest.warns(UserWarning, match="not its item in 'area'"):
+        StoreDataset(store, decoders={("image", "boxes"): crop})[0]
+
+
 def test_keypoints_follow_a_crop_and_refuse_a_flip(boxes_store):
     dataset = StoreDataset(boxes_store, decoders={("image", "boxes"): vision.CenterCrop((40, 30))})
     assert dataset[0]["labels"].tolist() == [1, 2]

@@ -28,6 +28,11 @@ def notes_on_files(folder: Folder, source: PackSource, layout: str) -> list[str]
     near = [*unused, *(name for name in folder.beside if name not in used), *_next_door(folder)]
     if labels := sorted(filter(_may_hold_labels, near), key=lambda name: name.count("/")):
         notes.append(f"Not using {some(labels, 5)}, which may hold labels, class names or splits")
+    if source.is_counted and source.length > (folder.files_listed or source.length):
+        notes.append(
+            f"Warning: the {folder.files_listed:,} line(s) of {folder.options.split} give "
+            f"{source.length:,} samples, because some fit files in several folders"
+        )
     if folder.left_out:
         notes.append(f"Warning: leaving out {some(folder.left_out)}. To pair it, see --keys")
     if tree.hidden:

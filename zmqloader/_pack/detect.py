@@ -52,7 +52,7 @@ _SOURCES = (
 )
 _REMEDIES = dict.fromkeys(["xlsx", "xls"], "Save it as CSV")
 _REMEDIES |= dict.fromkeys(["7z", "rar"], "Extract it")
-_FIT_ANY_FOLDER = "class-folders", "flat"  # It is no news that these could also read a folder.
+_FIT_ANY_FOLDER = "class-folders", "flat"  # These are mentioned only if they come close.
 _MOST_READINGS = 12
 
 
@@ -135,11 +135,13 @@ def _choose_layout(
     (layout, best), others = readings[0], readings[1:]
     is_clear = best.fit >= Fit.LIKELY and all(other.fit < best.fit for _, other in others)
     if not is_clear or best.is_suggestion:
-        raise _ambiguity_error(path, readings, arguments)
+        split = found.split_arguments if isinstance(found, Folder) else ()
+        raise _ambiguity_error(path, readings, arguments, split)
     notes = [
         f"Another reading: {one.text} ({shlex.join(map(str, _choice_of(other, one)))})"
         for other, one in others
-        if other is not layout and other.name not in _FIT_ANY_FOLDER
+        if other is not layout
+        if other.name not in _FIT_ANY_FOLDER or (best.fit, one.fit) == (Fit.STRONG, Fit.LIKELY)
     ]
     return layout, [f"Why: {best.text}", *notes[:3]]
 
@@ -152,14 +154,17 @@ def _choice_of(layout: Layout, reading: Reading) -> list[object]:
 
 
 def _ambiguity_error(
-    path: Path, readings: list[tuple[Layout, Reading]], arguments: Sequence[str]
+    path: Path,
+    readings: list[tuple[Layout, Reading]],
+    arguments: Sequence[str],
+    split: Sequence[str],
 ) -> StoreError:
     best = readings[0][1].fit
     leaders = [layout for layout, reading in readings if reading.fit == best]
     texts: dict[str, str] = {}  # by command
     for layout, reading in readings:
         if best <= Fit.LIKELY or layout in leaders:
-            texts.setdefault(_command_for(path, layout, reading, arguments), reading.text)
+            texts.setdefault(_command_for(path, layout, reading, arguments, split), reading.text)
     lines, last = [f"it is not clear how to read {path}. Run the command for what it holds."], ""
     for command, text in list(texts.items())[:_MOST_READINGS]:
         lines += [] if text == last else ["", f"{text}:"]
@@ -168,14 +173,19 @@ def _ambiguity_error(
     return StoreError("\n".join(map(printable, lines)))
 
 
-def _command_for(path: Path, layout: Layout, reading: Reading, arguments: Sequence[str]) -> str:
+def _command_for(
+    path: Path, layout: Layout, reading: Reading, arguments: Sequence[str], split: Sequence[str]
+) -> str:
+    """Return the command for a reading. `split` chooses the split within another source."""
     words = list(arguments)
-    if reading.source:  # That source is within the split already.
+    if reading.source:
         words[[Path(word).absolute() for word in words].index(path.absolute())] = str(
             reading.source
         )
         pairs = zip(["", *words], words, strict=False)
         words = [w for before, w in pairs if "--split" not in (before, w.partition("=")[0])]
+        is_one_split = is_file(reading.source) and split_word(reading.source.name)
+        words += [] if is_one_split else split
     more = reading.arguments if reading.is_suggestion else ("--layout", layout.name)
     return shlex.join(["zmqloader", "pack", *words, *more])
 

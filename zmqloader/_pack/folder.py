@@ -17,6 +17,8 @@ from zmqloader._pack.files.tree import Tree, suffix_of
 from zmqloader._pack.source import PackOptions, some
 from zmqloader._pack.tables import reader as tables
 
+_MAY_HOLD_SPLITS = *tables.SUFFIXES, "parquet", "arrow", "h5", "hdf5"
+
 
 class Folder:
     """A Folder holds the files of an input folder, or of the split that --split chooses.
@@ -32,6 +34,8 @@ class Folder:
         self.beside: list[str] = []  # files outside the split's folder that no other split claims
         self.left_out: list[str] = []  # folders such as train_masks beside the split train
         self.lacks_split = False  # True if only the inside of a file could hold the split
+        self.split_arguments: tuple[str, ...] = ()  # to choose the same split in a sub-folder
+        self.files_listed: int | None = None  # the lines of a list that names only files
         self._is_split_by_word = False
         if options.split:
             self._keep_split(options.split)
@@ -59,10 +63,12 @@ class Folder:
         return sorted({parts[0] for parts in map(self.tree.parts, names) if len(parts) > 1})
 
     def check_split_is_used(self, used: Iterable[str]) -> None:
-        """Refuse samples that owe nothing to the files that are named after the split."""
-        word = split_word(self.options.split or "")
-        if self._is_split_by_word and not any(word in _split_words(name) for name in used):
-            raise self.no_split_error()
+        """Refuse samples unless their files, or one that lists them, are named after the split."""
+        if self._is_split_by_word:
+            data = {*self.data, *self.arrays}
+            is_named = {name: bool(_split_words(name)) for name in used}
+            if not all(is_named.values()) and not any(is_named[n] for n in is_named.keys() - data):
+                raise self.no_split_error()
 
     def no_split_error(self) -> StoreError:
         return StoreError(
@@ -104,12 +110,12 @@ class Folder:
             )
         elif self._has_split_column() or not any(word in _split_words(n) for n in tree.files):
             self.lacks_split = True
-            if not any(suffix_of(name) in (*tables.SUFFIXES, "h5", "hdf5") for name in tree.files):
+            if not any(suffix_of(name) in _MAY_HOLD_SPLITS for name in tree.files):
                 raise self.no_split_error()
         elif len(named) == 1 and all(split_word(n) for n in tree.folders if "/" not in n):
             self._keep_folder(named[0])
         else:
-            self._is_split_by_word = True
+            self._is_split_by_word, self.split_arguments = True, ("--split", split)
             tree.files = [name for name in tree.files if _split_words(name) <= {word}]
             tree.folders = [name for name in tree.folders if _split_words(name) <= {word}]
 
@@ -123,22 +129,28 @@ class Folder:
         """Keep the files that a line names, by the end of their path or of their folder's."""
         if path is None:
             raise self.no_split_error()
-        lines = [line.replace("\\", "/").removeprefix("./") for line in read_lines(path)]
-        entries = {entry: line for line in lines for entry in (line, line.split()[0])}
-        kept, seen = [], set()
+        lines = dict.fromkeys(
+            line.replace("\\", "/").removeprefix("./") for line in read_lines(path)
+        )
+        kept, seen, has_folders, above = [], set[str](), False, self.root.absolute().parts[-2:]
         for name in self.tree.files:
-            forms = (
-                form.split("/") for form in (name, os.path.splitext(name)[0], os.path.dirname(name))
-            )
-            ends = {"/".join(parts[start:]) for parts in forms for start in range(len(parts))}
-            seen |= {entries[end] for end in ends & entries.keys()}
+            parts = [*above, *name.split("/")]
+            ends = ["/".join(parts[start:]) for start in range(len(parts))]
+            as_file = lines.keys() & {*ends, *(os.path.splitext(end)[0] for end in ends)}
+            as_folder = lines.keys() & set(map(os.path.dirname, ends))
+            seen |= as_file | as_folder
+            has_folders |= bool(as_folder)
             is_sample = media_kind(name) or is_arrays(name) or is_image(self.tree.path(name))
-            kept += [name] if ends & entries.keys() or not is_sample else []
+            kept += [name] if as_file or as_folder or not is_sample else []
         if missing := [line for line in lines if line not in seen]:
             raise StoreError(
-                f"{len(missing):,} line(s) of {path} name nothing in {self.root}: {some(missing)}"
+                f"{len(missing):,} line(s) of {path} name nothing in {self.root}: {some(missing)}. "
+                "A list for --split has only a name on each line. If it has labels too, pack the "
+                "list itself as a table, with --root."
             )
         self.tree.files = [name for name in kept if self.root / name != path]
+        self.split_arguments = "--split", str(path)
+        self.files_listed = None if has_folders else len(lines)
 
     def _has_split_column(self) -> bool:
         names = [n for n in self.tree.files if "/" not in n and suffix_of(n) in tables.SUFFIXES]

@@ -67,6 +67,8 @@ def _checked_boxes(fields: Mapping[str, Any]) -> NDArray[Any]:
             "centre's x and y, the width and the height, as fractions of the image's size"
         )
     for name, value in fields.items():
-        if not hasattr(value, "__len__") or len(value) != len(boxes):
-            raise ValueError(f"the field {name!r} must have one item for each of the boxes")
+        if isinstance(value, bytes) or not hasattr(value, "__len__") or len(value) != len(boxes):
+            raise ValueError(
+                f"the field {name!r} needs an item for each box. Pictures come before boxes."
+            )
     return boxes

@@ -12,7 +12,7 @@ from zmqloader.video import _files as video_files
 
 SUFFIXES = {
     "audio": "wav flac mp3 ogg opus m4a aac aif aiff au caf oga sph".split(),
-    "video": "mp4 avi mkv webm mov m4v mpg mpeg m2ts mts flv wmv 3gp ogv y4m".split(),
+    "video": "mp4 avi mkv webm mov m4v mpg mpeg ts m2ts mts flv wmv 3gp ogv y4m".split(),
 }
 _KINDS = {suffix: kind for kind, suffixes in SUFFIXES.items() for suffix in suffixes}
 

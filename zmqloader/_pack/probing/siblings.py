@@ -16,15 +16,16 @@ def training_siblings(path: Path) -> list[Path]:
     """Return what stands for this file or folder in the training split, if it is in another."""
     path = path.absolute()
     for own in path, path.parent:
-        if is_split(own.name) or split_in_name(own.name):
-            if is_training(own.name) or not is_folder(own.parent):
-                return []
-            files, folders = list_folder(own.parent)
+        is_other = (is_split(own.name) or split_in_name(own.name)) and not is_training(own.name)
+        if is_other and is_folder(own.parent):
+            files, names = list_folder(own.parent)
             if own.name in files:
                 names = [name for name in files if _pattern(name) == _pattern(own.name)]
-            else:
-                names = folders
-            return [own.parent / n / path.relative_to(own) for n in sorted(names) if is_training(n)]
+            # The split may be named again within its folder, as in test/test.csv.
+            inner = str(path.relative_to(own))
+            found = [own.parent / n / inner.replace(own.name, n) for n in names if is_training(n)]
+            if found:
+                return sorted(found)
     return []
 
 

@@ -1,6 +1,7 @@
 """This module has the layout `class-folders`, which labels files as ImageFolder does."""
 
 import re
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +10,22 @@ from zmqloader._pack.files.access import read_file
 from zmqloader._pack.files.arrays import is_arrays, load_arrays
 from zmqloader._pack.files.images import IMAGE_NAMES, checked_image
 from zmqloader._pack.files.media import checked_media, require_library
-from zmqloader._pack.files.names import files_in, label_map, stem_in_folder, without_tag
+from zmqloader._pack.files.names import (
+    files_in,
+    label_map,
+    split_folders,
+    stem_in_folder,
+    without_tag,
+)
 from zmqloader._pack.folder import Folder
 from zmqloader._pack.layout import ARRAY_OPTIONS, IMAGE_OPTIONS, Fit, Layout, Reading, need_folder
 from zmqloader._pack.probing.doubts import holds_no_classes, one_sample_per_file, unless_splits
 from zmqloader._pack.probing.siblings import compare_class_folders
 from zmqloader._pack.source import BadFile, PackOptions, PackSource, some
 
+_VERSION_HINT = re.compile(
+    r"clean|noisy|mixture|(?<![a-z])(mix|input|target|[lh]r|gt)(?![a-z])", re.I
+)
 _MASKS_HINT = re.compile(r"mask|seg|annot|ground.?truth|label|(?<![a-z])gt", re.I)
 
 
@@ -39,6 +49,8 @@ class ClassFoldersLayout(Layout):
             inner = folder.root / tree.outer(folders[0])
             why = f"All its {folder.kind} files lie deeper within one folder"
             return [Reading(Fit.LIKELY, why, source=inner), possible]
+        if doubt := _splits_in_a_list(folder) or _paired_recordings(folder, folders):
+            return [Reading(Fit.POSSIBLE, f"{doubt} Otherwise: {text}")]
         if holds_no_classes(folder, folders):
             return [possible]
         if folder.folders_named(IMAGE_NAMES):  # a folder such as images/ is not a class
@@ -56,6 +68,25 @@ class ClassFoldersLayout(Layout):
         names = folder.arrays if has_arrays else folder.data
         in_folders = [name for name in names if len(folder.tree.parts(name)) > 1]
         return _open_classes(folder, in_folders, "array" if has_arrays else folder.kind, options)
+
+
+def _splits_in_a_list(folder: Folder) -> str:
+    splits = split_folders(folder.tree, folder.data) if folder.split_arguments else []
+    why = f"Its folders ({some(splits)}) are splits. To mix them, list files and labels in a table."
+    return why if len(splits) > 1 else ""
+
+
+def _paired_recordings(folder: Folder, folders: list[str]) -> str:
+    """Say so if the folders seem to hold versions or parts of the same sounds or videos."""
+    if folder.kind == "image" or len(folders) < 2:
+        return ""
+    stems = Counter(stem_in_folder(folder.tree, name) for name in folder.data)
+    if min(stems.values()) > 1 and any(map(_VERSION_HINT.search, [*folders, *stems])):
+        return (
+            f"Its folders ({some(folders)}) have the same file names, as pairs do. For those, "
+            "list the files of each sample in a table, and pack that with --media."
+        )
+    return ""
 
 
 def _mask_folders(folder: Folder, folders: list[str]) -> Reading | None:

@@ -1,7 +1,7 @@
 """This module has the layout `clips`, in which each folder of frames is one video.
 
-Class folders may also hold numbered images of one size. So names alone make a clip only where they
-say so. Otherwise each frame must resemble the next.
+Class folders may also hold numbered images of one size. So it takes two signs to make clips
+of them, and folders that are named like classes are never taken for clips unasked.
 """
 
 import itertools
@@ -32,6 +32,7 @@ from zmqloader._pack.source import (
 )
 
 _CLIP_WORD = re.compile(r"(?<![a-z])(seq(uence)?|clip|video|(raw)?frame)s?(?![a-z])|vimeo", re.I)
+_CLIP_FOLDER = re.compile(r"(sequences|clips|videos|frames)$|vimeo", re.I)
 _LAST_NUMBER = re.compile(r"(\d+)(\D*)$")
 
 
@@ -52,19 +53,11 @@ class ClipsLayout(Layout):
         looks = look_at_pairs((found.tree.path(a), found.tree.path(b)) for a, b in middles)
         if not looks or any(a.size != b.size for a, b in looks):
             return []
-        paths = [found.tree.parts(clip[0]) for clip in clips]
-        is_named = mostly(
-            bool(_CLIP_WORD.search("/".join([found.root.absolute().name, *p]))) for p in paths
-        )
-        has_same_names = len({path[-1] for path in paths}) == 1
-        is_nested = has_same_names and all(
-            len(p) > 2 or re.fullmatch(r"\d{3,}", p[0]) for p in paths
-        )
-        signs = is_named + is_nested + belong_together(looks)
-        fit = (Fit.POSSIBLE, Fit.LIKELY, Fit.STRONG)[min(2, signs)]
+        if not (fit := _fit_of(found, clips, belong_together(looks))):
+            return []
         text = f"Each of its {len(folders):,} folders has numbered images, as the frames of a clip"
         reading = Reading(fit, text, ("--layout", self.name) if fit == Fit.LIKELY else ())
-        return unless_splits(found, found.images, [reading]) if signs else [reading]
+        return [reading] if fit == Fit.POSSIBLE else unless_splits(found, found.images, [reading])
 
     def open(self, found: Folder | Path, options: PackOptions) -> PackSource:
         folder = need_folder(found, options, self.name)
@@ -97,6 +90,23 @@ class ClipsLayout(Layout):
         return PackSource(description, len(names), samples, paths, classes, notes, files_used=used)
 
 
+def _fit_of(folder: Folder, clips: list[list[str]], show_motion: bool) -> Fit | None:
+    """Weigh the signs that these folders of numbered images are clips."""
+    paths = [folder.tree.parts(clip[0]) for clip in clips]
+    is_in_names = mostly(bool(_CLIP_WORD.search("/".join(path))) for path in paths)
+    is_named = is_in_names or bool(_CLIP_FOLDER.search(folder.root.absolute().name))
+    are_uniform = len({(path[-1], len(clip)) for path, clip in zip(paths, clips, strict=True)}) == 1
+    is_nested = are_uniform and all(len(p) > 2 or re.fullmatch(r"\d{3,}", p[0]) for p in paths)
+    if _may_be_classes(folder.folders_of(folder.images)):  # Frames are also classified singly.
+        return Fit.LIKELY if show_motion or is_named else Fit.POSSIBLE if is_nested else None
+    return (None, Fit.LIKELY, Fit.STRONG)[min(2, is_named + is_nested + show_motion)]
+
+
+def _may_be_classes(names: list[str]) -> bool:
+    """Return False for folders that differ only in their numbers."""
+    return len({re.sub(r"\d+", "", name) for name in names}) > 1
+
+
 def _classes_of(folder: Folder, frames: list[str]) -> list[str]:
     """Return the classes if the clips lie in several folders whose names are no mere numbers."""
     is_nested = all(len(folder.tree.parts(frame)) > 2 for frame in frames)
@@ -106,8 +116,7 @@ def _classes_of(folder: Folder, frames: list[str]) -> list[str]:
                 f"--classes needs class folders, and the clips in {folder.root} have none"
             )
         return list(folder.options.classes)
-    series = {re.sub(r"\d+", "", name) for name in folder.folders_of(frames)}
-    return folder.top_folders if is_nested and len(series) > 1 else []
+    return folder.top_folders if is_nested and _may_be_classes(folder.folders_of(frames)) else []
 
 
 def _read_frames(paths: Iterator[str]) -> list[bytes]:

@@ -1,7 +1,7 @@
 """This module has the layout `pairs`, in which a sample is two photographs of one scene.
 
-Two class folders may also have equal file names. So names alone make a pair only where they have a
-word such as LR. Otherwise the pixels must agree.
+Two class folders may also have equal file names. So names alone make a pair only where both have a
+word such as LR or GT. Otherwise the pixels must agree.
 """
 
 import itertools
@@ -35,6 +35,7 @@ _TARGETS = "hr|hq|gt|targets?|labels?|ground[-_ ]?truth|sharp|clean|clear|norain
 _INPUT = re.compile(rf"(?i:(?<![a-z])(?:{_INPUTS})(?![a-z]))|^LR(?=[a-z])")
 _TARGET = re.compile(rf"(?i:(?<![a-z])(?:{_TARGETS})(?![a-z]))|^(?:HR|GT)(?=[a-z])")
 _NO_CLASS = re.compile(r"(?<![a-z])(gt|targets?|labels?|ground[-_ ]?truth)(?![a-z])", re.I)
+_LR_OR_HR = re.compile(r"(?i:(?<![a-z])[lh]r(?![a-z]))|^[LH]R")
 _NAMES_SAMPLED, _MOST_SELECTORS = 2000, 16
 
 
@@ -144,7 +145,7 @@ def _selectors(folder: Folder) -> Iterator[list[str]]:
 
 def _judge(folder: Folder, one: str, other: str) -> _Candidate | None:
     inputs, targets = (select(folder.tree, folder.images, selector) for selector in (one, other))
-    has_roles = _TARGET.search(other) or _INPUT.search(one) or IMAGE_NAMES.fullmatch(one)
+    has_roles = _TARGET.search(other) and (_INPUT.search(one) or IMAGE_NAMES.fullmatch(one))
     if not has_roles and len(inputs) != len(targets):
         return None
     found = partners(inputs, targets)
@@ -157,12 +158,12 @@ def _judge(folder: Folder, one: str, other: str) -> _Candidate | None:
     why = " and show the same" if are_alike else " and are to scale" if is_scaled else ""
     if is_scaled and not has_roles and min(scales) < 1:
         one, other = other, one
-    if PHOTO_WORD.search(one) or PHOTO_WORD.search(other):
-        return _Candidate(one, other, Fit.STRONG, why)
-    if _NO_CLASS.search(other):  # These may be masks too.
-        is_sure = seconds_are_photos(looks)
+    if has_roles and _NO_CLASS.search(other):  # These may be masks too.
+        is_sure = PHOTO_WORD.search(one) or seconds_are_photos(looks)
         return _Candidate(one, other, Fit.STRONG if is_sure else Fit.LIKELY, why)
-    signs = bool(_TARGET.search(other) and _INPUT.search(one)) + are_alike + is_scaled
+    if has_roles and _LR_OR_HR.search(one) and _LR_OR_HR.search(other):
+        return _Candidate(one, other, Fit.STRONG, why)
+    signs = bool(has_roles and (are_alike or all(found))) + are_alike + is_scaled
     return _Candidate(one, other, (Fit.POSSIBLE, Fit.LIKELY, Fit.STRONG)[min(2, signs)], why)
 
 

@@ -1,5 +1,6 @@
 """This module has the layout `parquet`, for parquet and Arrow files as Hugging Face saves them."""
 
+import dataclasses
 import os
 from collections.abc import Iterator
 from functools import partial
@@ -24,6 +25,7 @@ class ParquetLayout(Layout):
 
     name = "parquet"
     options = IMAGE_OPTIONS | {"keys", "classes"}
+    reads_split_within = True
 
     def probe(self, found: Folder | Path, options: PackOptions) -> list[Reading]:
         reading = Reading(Fit.LIKELY, "Each row of its parquet or Arrow files is a sample")
@@ -40,7 +42,9 @@ class ParquetLayout(Layout):
         return unless_splits(found, names, readings, splits if len(splits) > 1 else None)
 
     def open(self, found: Folder | Path, options: PackOptions) -> PackSource:
-        root, names = need_files(found, options, _is_table, "parquet or Arrow files")
+        split = options.split if isinstance(found, Path) or found.lacks_split else None
+        whole = dataclasses.replace(options, split=None)
+        root, names = need_files(found, whole, _is_table, "parquet or Arrow files")
         files = [ArrowFile(root, name) for name in names]
         for file in files[1:]:
             if file.columns != files[0].columns:
@@ -49,13 +53,19 @@ class ParquetLayout(Layout):
                     "a store of its own."
                 )
         plan, lengths = ArrowPlan(files, options), [file.rows for file in files]
+        if split and "split" not in files[0].columns:
+            raise StoreError(f"{files[0].path} has no split {split!r}, and no column called split")
+        columns = list(dict.fromkeys([*plan.columns, *["split"] * bool(split)]))
 
         def samples(span: range, _scratch: Path) -> Iterator[PendingSample]:
-            for number, _, within in overlaps(span, lengths):
+            for number, start, within in overlaps(span, lengths):
                 file = files[number]
-                for index, (row, size) in zip(within, file.read(plan.columns, within), strict=True):
-                    load = partial(plan.load, row, file.path.parent)
-                    yield PendingSample(f"{names[number]}[{index}]", load, size=size)
+                for index, (row, size) in zip(within, file.read(columns, within), strict=True):
+                    if not split or str(row["split"]).lower() == split.lower():
+                        load = partial(plan.load, row, file.path.parent)
+                        yield PendingSample(
+                            f"{names[number]}[{index}]", load, size=size, position=start + index
+                        )
 
         def paths(span: range) -> Iterator[str]:
             return (str(files[number].path) for number, _, _ in overlaps(span, lengths))
@@ -67,10 +77,11 @@ class ParquetLayout(Layout):
             return plan.declared_classes(others[0]) or text_labels(others, plan.fields["label"])
 
         notes = [*plan.notes, *compare_classes(plan.classes, options, siblings[:1], classes_of)]
+        notes += [f"Of its {sum(lengths):,} rows, leaving out those of other splits"] * bool(split)
         others = found.tree.files if isinstance(found, Folder) else []
         return PackSource(
             f"the rows of {some(names)}", sum(lengths), samples, paths, plan.classes, notes,
-            threaded=plan.has_files, schema=(lengths, plan.notes),
+            threaded=plan.has_files, schema=(lengths, plan.notes), is_counted=not split,
             files_used=names + [name for name in others if os.path.basename(name) in _COMPANIONS],
         )  # fmt: skip
 

@@ -87,6 +87,8 @@ def _data_folders(folder: Folder) -> list[Path]:
 def _readings_of(folder: Folder, options: PackOptions) -> dict[str, Reading]:
     """Return the tables that may list the folder's samples, each with how well it fits."""
     top = _top_tables(folder)
+    if folder.split_arguments:  # The split's own table comes before one of all splits.
+        top = list(filter(split_word, top)) or top
     if not folder.data:
         return {name: Reading(Fit.LIKELY, f"Each row of {name} is a sample") for name in top}
     others = [n for n in (*folder.tree.files, *folder.beside) if suffix_of(n) in SUFFIXES]

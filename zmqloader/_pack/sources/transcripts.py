@@ -1,6 +1,8 @@
 """This module has the layout `transcripts`: sound files, and text files that say what is spoken."""
 
+import itertools
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -65,7 +67,8 @@ def _text_files(folder: Folder) -> list[list[str]]:
 
     def files_of(sound: str) -> list[str]:
         place, stem = os.path.dirname(sound), Path(sound).stem.lower()
-        named = next(filter(None, (by_stem.get((stem, ending)) for ending in _ENDINGS)), [])
+        keys = itertools.product([stem, re.sub(r"_mic\d$", "", stem)], _ENDINGS)
+        named: list[str] = next(filter(None, map(by_stem.get, keys)), [])
         # A tree of texts may mirror the tree of sounds, below another top folder.
         beside = [name for name in named if os.path.dirname(name) == place]
         mirrored = [n for n in named if os.path.dirname(n).split("/")[1:] == place.split("/")[1:]]

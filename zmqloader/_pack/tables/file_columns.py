@@ -185,6 +185,9 @@ def locate_files(
         above,
         *(above / folder for folder in _MEDIA_FOLDERS if folder != home.absolute().name),
     ]
+    if not (near or implied):
+        tops = [above / folder for folder in _MEDIA_FOLDERS if is_folder(above / folder)]
+        near = [top / folder for top in tops for folder in folders_in(top)[:_MOST_FOLDERS]]
     choose = partial(_choose_folders, table, name, cells, implied)
     return choose(bases) or (None if root else choose(near))
 

@@ -81,8 +81,9 @@ def _is_header(cells: list[str], below: list[list[str]]) -> bool | None:
     has_numbers = not is_counting and any(re.search(r"\d", cell) for cell in alike)
     recurs = any(cell in column for cell, column in pairs)
     is_prose = any(
-        len(c.split()) >= _FEWEST_WORDS and _is_usual(True, [" " in x for x in own])
-        for c, own in pairs
+        len(cell.split()) >= _FEWEST_WORDS
+        and _is_usual(True, [" " in x and x.endswith("?") == cell.endswith("?") for x in own])
+        for cell, own in pairs
     )
     return None if has_numbers or recurs or is_prose else True
 
