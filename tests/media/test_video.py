@@ -58,6 +58,15 @@ def test_a_clip_starts_at_the_key_before_it(tmp_path, monkeypatch):
     assert times == [36 * 512]  # MP4 counts 512 ticks for each frame.
 
 
+def test_frames_that_nothing_needs_are_not_decoded(tmp_path, monkeypatch):
+    data = movie(40, codec="libx264", options={**B_FRAMES, "g": "250"})
+    dataset, decode, decoded = stored(tmp_path, data, video.RandomClip(1)), _files._decode, []
+    monkeypatch.setattr(_files, "_decode", lambda *a: (decoded.append(f) or f for f in decode(*a)))
+    monkeypatch.setattr(random, "randint", lambda low, high: 37)
+    assert_same(dataset[0]["video"], plain_movie(data)[37:38].copy())
+    assert len(decoded) < 25
+
+
 def test_a_seek_that_fails_falls_back_on_the_start(tmp_path, monkeypatch):
     dataset = stored(tmp_path, data := movie(30), video.RandomClip(2, 10))
     monkeypatch.setattr(_files, "_from_key", lambda *_: None)

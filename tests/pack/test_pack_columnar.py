@@ -11,6 +11,8 @@ from packing import column, hdf5, parquet, png, shades, sources
 from recordings import movie, plain_sound, sound
 from support import assert_same
 
+from zmqloader._pack.sources import hdf5 as hdf5_layouts
+
 
 def test_each_arrow_type_becomes_a_value_of_its_own_kind(packer):
     columns = {
@@ -100,11 +102,15 @@ def test_what_cannot_be_read_is_named(packer, files, message):
     assert message in packer.error(files)
 
 
-def test_hdf5_rows_keep_their_types(packer):
+@pytest.mark.parametrize("held", [1 << 30, 0])
+def test_hdf5_rows_keep_their_types(packer, monkeypatch, held):
+    monkeypatch.setattr(hdf5_layouts, "_LARGEST_HELD", held)
+    monkeypatch.setattr(hdf5_layouts, "_BLOCK_BYTES", 1 << 20 if held else 1)
     x = np.random.default_rng(0).normal(size=(700, 40, 50)).astype(np.float32)
     with h5py.File(packer.source / "a.h5", "w") as file:
         file.create_dataset("x", data=x, chunks=(33, 8, 50), compression="lzf")
-        file["meta/y"], file["name"] = np.arange(700), [f"é{n}" for n in range(700)]
+        file.create_dataset("meta/y", data=np.arange(700), chunks=(64,))
+        file["name"] = [f"é{n}" for n in range(700)]
         ragged = file.create_dataset("ragged", (700,), h5py.vlen_dtype(np.int16))
         ragged[699] = [1, 2]
     dataset = packer(source="a.h5")

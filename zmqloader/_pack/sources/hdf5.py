@@ -6,10 +6,13 @@ In `hdf5-rows`, sample i is row i of each dataset. In `hdf5-files`, each file is
 import math
 import os
 import re
+import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from zmqloader._base.errors import StoreError
 from zmqloader._base.extras import import_extra
@@ -31,7 +34,7 @@ from zmqloader._pack.source import (
 )
 
 _BLOCK_BYTES = 1 << 20
-_LARGEST_BLOCK = 256 << 20  # A block of whole chunks is decompressed only once.
+_LARGEST_HELD = 8 << 20  # A larger block of rows goes through a temporary file.
 _MOST_SIDE_BY_SIDE = 8
 
 
@@ -161,12 +164,14 @@ def _open_rows(root: Path, names: list[str], options: PackOptions, split: str | 
             if not notes and (others := [key for key in datasets if key not in keys.values()]):
                 notes.append(f"Leaving out {len(others):,} dataset(s) not chosen: {some(others)}")
 
-    def samples(span: range, _scratch: Path) -> Iterator[PendingSample]:
+    def samples(span: range, scratch: Path) -> Iterator[PendingSample]:
         for number, _, within in overlaps(span, lengths):
             name = groups[number][0]
             with _as_whole_input(root / name), _datasets(root, groups[number]) as datasets:
                 chosen = select_keys(datasets, keys, "dataset")
-                rows = zip(*(_rows(dataset, within) for dataset in chosen.values()), strict=True)
+                rows = zip(
+                    *(_rows(dataset, within, scratch) for dataset in chosen.values()), strict=True
+                )
                 for index, row in zip(within, rows, strict=True):
                     yield PendingSample(
                         f"{name}[{index}]", dict(zip(chosen, row, strict=True)).copy
@@ -227,9 +232,19 @@ def _row_bytes(dataset: Any) -> int:
     return max(1, math.prod(dataset.shape[1:], start=int(itemsize)))
 
 
-def _rows(dataset: Any, span: range) -> Iterator[Any]:
-    size = _row_bytes(dataset)
-    chunk = max(1, min((dataset.chunks or [1])[0], _LARGEST_BLOCK // size))
+def _rows(dataset: Any, span: range, scratch: Path) -> Iterator[Any]:
+    """Yield these rows. They are read in blocks of whole chunks, so each is decompressed once."""
+    size, chunk = _row_bytes(dataset), (dataset.chunks or [1])[0]
     step = chunk * max(1, _BLOCK_BYTES // (chunk * size))
     for start in range(span.start - span.start % step, span.stop, step):
-        yield from _read(dataset, slice(max(start, span.start), min(start + step, span.stop)))
+        block = slice(max(start, span.start), min(start + step, span.stop))
+        if step == 1 or step * size <= _LARGEST_HELD or dataset.dtype.kind in "OS":
+            yield from _read(dataset, block)
+            continue
+        # h5py's own choice of chunks spans a share of all the rows, so it grows with the file.
+        with tempfile.TemporaryFile(dir=scratch) as file:
+            shape = block.stop - block.start, *dataset.shape[1:]
+            rows = np.memmap(file, dataset.dtype, "w+", shape=shape)
+            for piece in dataset.iter_chunks((block, *(slice(0, n) for n in shape[1:]))):
+                rows[(slice(None), *piece[1:])] = dataset[piece]
+            yield from (np.array(row)[()] for row in rows)
