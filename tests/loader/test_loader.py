@@ -59,7 +59,8 @@ def test_a_batch_is_the_users_to_keep_and_change(workers):
 
 
 def test_buffers_are_reused(workers):
-    addresses = {batch.data_ptr() for batch in ZmqLoader(filled(200, 50_000), 2, **workers)}
+    large = filled(120, 600_000)  # Smaller batches may get a wider window.
+    addresses = {batch.data_ptr() for batch in ZmqLoader(large, 2, **workers)}
     assert len(addresses) < 20
 
 
