@@ -30,10 +30,10 @@ demo: $(INSTALLED)
 test: $(INSTALLED) $(SEAWEEDFS)
 	$(BIN)/python -m pytest --numprocesses 3 --dist worksteal
 
-# The parts that start few processes or none: scheduling, encoding, stores, packing and images.
+# The parts that start few processes or none: scheduling, encoding, stores, packing and the decoders.
 test-quick: $(INSTALLED)
 	$(BIN)/python -m pytest --numprocesses 2 tests/schedule tests/wire tests/store tests/pack \
-		tests/vision --ignore tests/pack/test_pack.py
+		tests/vision tests/media --ignore tests/pack/test_pack.py
 
 test-integration: $(FRAMEWORKS_VENV)/.installed
 	$(FRAMEWORKS_VENV)/bin/python -m pytest --numprocesses 2 --dist worksteal tests/integration
