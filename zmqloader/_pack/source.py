@@ -182,3 +182,20 @@ def select_keys(fields: Mapping[str, Any], keys: Keys | None, what: str) -> dict
         if key not in fields:
             raise BadFile(f"it has no {what} {key!r}; it has {', '.join(fields)}")
     return {name: fields[key] for name, key in keys.items()} if keys else dict(fields)
+
+
+@contextmanager
+def as_whole_input(path: Path) -> Iterator[None]:
+    """Make a bad file stop the pack, where it is not one sample that could be skipped."""
+    try:
+        yield
+    except BadFile as error:
+        raise StoreError(f"cannot pack {path}: {error}") from None
+
+
+def row_samples(
+    name: str, within: range, columns: Mapping[str, Iterable[Any]]
+) -> Iterator[PendingSample]:
+    """Yield the rows `within` of the file `name`, given each field's values in those rows."""
+    for index, row in zip(within, zip(*columns.values(), strict=True), strict=True):
+        yield PendingSample(f"{name}[{index}]", dict(zip(columns, row, strict=True)).copy)

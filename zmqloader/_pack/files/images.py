@@ -8,7 +8,7 @@ import warnings
 from PIL import Image, UnidentifiedImageError
 
 from zmqloader._pack.files.access import read_start
-from zmqloader._pack.files.media import media_kind
+from zmqloader._pack.files.media import checked_media, media_kind
 from zmqloader._pack.files.tree import suffix_of
 from zmqloader._pack.source import BadFile, PackOptions
 from zmqloader._store.images import (
@@ -19,6 +19,7 @@ from zmqloader._store.images import (
     orientation_of,
     sizes_of,
 )
+from zmqloader._store.media import Media
 from zmqloader._store.values import EncodedImage
 from zmqloader.vision._geometry import have_same_aspect_ratio
 from zmqloader.vision._jpeg import Jpeg
@@ -70,6 +71,13 @@ def is_image(path: str) -> bool:
         return True
     is_other = suffix in _OTHER_SUFFIXES or path.endswith("~") or media_kind(path)
     return not is_other and looks_like_image(read_start(path, 32))
+
+
+def checked_file(data: bytes, kind: str, options: PackOptions) -> EncodedImage | Media:
+    """Check the bytes of a file whose kind is "image", "mask", "audio" or "video"."""
+    if kind in ("audio", "video"):
+        return checked_media(data, kind)
+    return checked_image(data, options, kind == "mask")
 
 
 def checked_image(data: bytes, options: PackOptions, mask: bool = False) -> EncodedImage:

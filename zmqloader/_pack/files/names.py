@@ -104,6 +104,12 @@ def split_in_name(name: str) -> str | None:
     return match[1] if match else None
 
 
+def rival_splits(names: Iterable[str]) -> list[str]:
+    """Return the splits that the names mention, in order, if there are two or more."""
+    splits = sorted(set(filter(None, map(split_in_name, names))))
+    return splits if len(splits) > 1 else []
+
+
 def split_word(name: str) -> str | None:
     """Return the split that a name mentions, in one spelling for val, valid and validation."""
     word = (split_in_name(name) or "").lower()

@@ -7,8 +7,7 @@ from typing import Any
 from zmqloader._base import descriptors
 from zmqloader._base.errors import StoreError
 from zmqloader._pack.files.access import read_file
-from zmqloader._pack.files.images import checked_image
-from zmqloader._pack.files.media import checked_media
+from zmqloader._pack.files.images import checked_file
 from zmqloader._pack.recode import Recoder
 from zmqloader._pack.source import BadFile, PackOptions
 from zmqloader._store.records import Encoded, Form, encode_sample
@@ -68,9 +67,7 @@ def _checked_file(field: str, fields: dict[str, Any], kind: str) -> Any:
         raise Unstorable(f"it has no field {field!r} with {what} file's bytes or path")
     try:
         data = value if isinstance(value, bytes) else read_file(value)
-        if kind in ("audio", "video"):
-            return checked_media(data, kind)
-        return checked_image(data, PackOptions(), kind == "mask")
+        return checked_file(data, kind, PackOptions())
     except BadFile as error:
         what = "" if isinstance(value, bytes) else f", {value}"
         raise Unstorable(f"the field {field!r}{what}: {error}") from None

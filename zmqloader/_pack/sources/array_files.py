@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from zmqloader._pack.files.arrays import is_arrays, load_arrays
-from zmqloader._pack.files.names import are_fields, split_in_name
+from zmqloader._pack.files.names import are_fields, rival_splits
 from zmqloader._pack.folder import Folder
 from zmqloader._pack.layout import ARRAY_OPTIONS, Fit, Layout, Reading, need_files
 from zmqloader._pack.probing.doubts import unless_splits
@@ -57,7 +57,7 @@ class ArrayFilesLayout(Layout):
 
 def _why_files_are_no_samples(names: list[str]) -> str:
     """Say so if the files are named like splits (train.npz) or like fields (x_1.npy, y_1.npy)."""
-    if len(set(filter(None, map(split_in_name, names)))) > 1:
+    if rival_splits(names):
         return f"It has a file for each split ({some(names)}). Pack each to a store of its own."
     stems = {os.path.splitext(name.rpartition("/")[2])[0] for name in names[:1000]}
     series = {re.sub(r"[\W_]*\d+", "", stem).lower() for stem in stems}

@@ -25,6 +25,7 @@ from zmqloader._pack.source import (
     PackSource,
     PendingSample,
     overlaps,
+    row_samples,
     select_keys,
     some,
 )
@@ -82,11 +83,8 @@ def _open_rows(root: Path, names: list[str], options: PackOptions) -> PackSource
             group = groups[number]
             with _open_group(root, group, options, len(groups) == 1) as arrays:
                 name = group[0] if len(group) == 1 else f"{next(iter(arrays.values())).key}.npy"
-                rows = zip(*(a.rows(within, scratch) for a in arrays.values()), strict=True)
-                for index, row in zip(within, rows, strict=True):
-                    yield PendingSample(
-                        f"{name}[{index}]", dict(zip(arrays, row, strict=True)).copy
-                    )
+                columns = {field: array.rows(within, scratch) for field, array in arrays.items()}
+                yield from row_samples(name, within, columns)
 
     def paths(span: range) -> Iterator[str]:
         return (str(root / n) for number, _, _ in overlaps(span, lengths) for n in groups[number])

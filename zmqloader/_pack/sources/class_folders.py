@@ -8,8 +8,8 @@ from typing import Any
 from zmqloader._base.errors import StoreError
 from zmqloader._pack.files.access import read_file
 from zmqloader._pack.files.arrays import is_arrays, load_arrays
-from zmqloader._pack.files.images import IMAGE_NAMES, checked_image
-from zmqloader._pack.files.media import checked_media, require_library
+from zmqloader._pack.files.images import IMAGE_NAMES, checked_file
+from zmqloader._pack.files.media import require_library
 from zmqloader._pack.files.names import (
     files_in,
     label_map,
@@ -135,5 +135,4 @@ def _load(path: str, kind: str, options: PackOptions) -> dict[str, Any]:
         if "label" in sample:
             raise BadFile("it has a `label` of its own. Rename or drop that with --keys.")
         return sample
-    data = read_file(path)
-    return {kind: checked_image(data, options) if kind == "image" else checked_media(data, kind)}
+    return {kind: checked_file(read_file(path), kind, options)}

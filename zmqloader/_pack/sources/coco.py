@@ -14,13 +14,20 @@ from zmqloader._base.errors import StoreError
 from zmqloader._pack.files import coco_json
 from zmqloader._pack.files.access import is_folder, read_file
 from zmqloader._pack.files.images import checked_image
-from zmqloader._pack.files.names import folders_in, label_map, split_in_name
+from zmqloader._pack.files.names import folders_in, label_map, rival_splits
 from zmqloader._pack.files.tree import suffix_of
 from zmqloader._pack.folder import Folder
 from zmqloader._pack.layout import IMAGE_OPTIONS, Fit, Layout, Reading, need_files
 from zmqloader._pack.probing.doubts import unless_splits
 from zmqloader._pack.probing.siblings import compare_classes, training_siblings
-from zmqloader._pack.source import BadFile, PackOptions, PackSource, PendingSample, select_keys
+from zmqloader._pack.source import (
+    BadFile,
+    PackOptions,
+    PackSource,
+    PendingSample,
+    as_whole_input,
+    select_keys,
+)
 from zmqloader._pack.tables.file_columns import FileColumn, locate_files
 from zmqloader._store.images import sizes_of
 from zmqloader._store.media import BitMasks
@@ -44,15 +51,13 @@ class CocoLayout(Layout):
             return [Reading(Fit.CERTAIN, "It lists images and annotations")] if is_coco else []
         if not (files := _annotation_files(found) if found.images else {}):
             return []
-        splits = sorted(set(filter(None, map(split_in_name, files))))
-        if len(set(files.values())) == len(
-            files
-        ):  # There is one of objects, or of captions, or both.
+        # There is one file of objects, or one of captions, or both.
+        if len(set(files.values())) == len(files):
             readings = [Reading(Fit.STRONG, f"It has COCO's annotations in {' and '.join(files)}")]
         else:
             why = "It has several files of COCO's annotations"
             readings = [Reading(Fit.STRONG, why, source=found.root / name) for name in files]
-        return unless_splits(found, found.images, readings, splits if len(splits) > 1 else None)
+        return unless_splits(found, found.images, readings, rival_splits(files))
 
     def open(self, found: Folder | Path, options: PackOptions) -> PackSource:
         files = _annotation_files(found) if isinstance(found, Folder) else {}
@@ -87,10 +92,8 @@ def _open(paths: list[Path], found: Folder | Path, options: PackOptions) -> Pack
     else:
         labels = {number: label for label, number in enumerate(book.categories)}
     fields = dict.fromkeys(["image", *book.fields, "image_id"])
-    try:
+    with as_whole_input(paths[0]):
         wanted = select_keys({name: name for name in fields}, options.keys, "field")
-    except BadFile as error:
-        raise StoreError(f"cannot pack {paths[0]}: {error}") from None
     if "masks" in wanted.values():
         coco_json.mask_library()
 

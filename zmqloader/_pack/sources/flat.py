@@ -5,8 +5,8 @@ from typing import Any
 
 from zmqloader._base.errors import StoreError
 from zmqloader._pack.files.access import is_folder, read_file
-from zmqloader._pack.files.images import checked_image
-from zmqloader._pack.files.media import checked_media, require_library
+from zmqloader._pack.files.images import checked_file
+from zmqloader._pack.files.media import require_library
 from zmqloader._pack.folder import Folder
 from zmqloader._pack.layout import IMAGE_OPTIONS, Fit, Layout, Reading, need_folder
 from zmqloader._pack.probing.doubts import (
@@ -48,8 +48,7 @@ class FlatLayout(Layout):
 
         def load(position: int) -> dict[str, Any]:
             data = read_file(tree.path(names[position]))
-            is_image = kind == "image"
-            return {kind: checked_image(data, options) if is_image else checked_media(data, kind)}
+            return {kind: checked_file(data, kind, options)}
 
         what = "sounds" if kind == "audio" else f"{kind}s"
         return PackSource.of_files(f"{what} without labels", tree.root, names, load)

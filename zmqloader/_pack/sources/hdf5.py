@@ -14,10 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from zmqloader._base.errors import StoreError
 from zmqloader._base.extras import import_extra
 from zmqloader._pack.files.access import open_file
-from zmqloader._pack.files.names import split_in_name, split_word
+from zmqloader._pack.files.names import rival_splits, split_in_name, split_word
 from zmqloader._pack.files.tree import suffix_of
 from zmqloader._pack.folder import Folder
 from zmqloader._pack.layout import Fit, Layout, Reading, need_files
@@ -27,8 +26,10 @@ from zmqloader._pack.source import (
     PackOptions,
     PackSource,
     PendingSample,
+    as_whole_input,
     overlaps,
     refuse_if_large,
+    row_samples,
     select_keys,
     some,
 )
@@ -51,8 +52,7 @@ class Hdf5RowsLayout(Layout):
             return [Reading(Fit.LIKELY, text)] if _is_hdf5(found.name) else []
         if not (names := _hdf5_files(found)):
             return []
-        splits = sorted(set(filter(None, map(split_in_name, names))))
-        if len(splits) > 1:
+        if splits := rival_splits(names):
             return unless_splits(found, names, [Reading(Fit.LIKELY, text)], splits)
         is_clear = len(names) == 1 or _are_side_by_side(found.root, names)
         return unless_splits(
@@ -109,18 +109,9 @@ def _are_side_by_side(root: Path, names: list[str]) -> bool:
         return False
     keys = []
     for name in names:
-        with _as_whole_input(root / name), _datasets(root, [name]) as datasets:
+        with as_whole_input(root / name), _datasets(root, [name]) as datasets:
             keys += list(datasets)
     return len(set(keys)) == len(keys)
-
-
-@contextmanager
-def _as_whole_input(path: Path) -> Iterator[None]:
-    """Make a bad file stop the pack, because its rows cannot even be counted."""
-    try:
-        yield
-    except BadFile as error:
-        raise StoreError(f"cannot pack {path}: {error}") from None
 
 
 @contextmanager
@@ -157,7 +148,7 @@ def _open_rows(root: Path, names: list[str], options: PackOptions, split: str | 
     groups = [names] if _are_side_by_side(root, names) else [[name] for name in names]
     lengths, keys, notes = [], options.keys, list[str]()
     for group in groups:
-        with _as_whole_input(root / group[0]), _datasets(root, group) as datasets:
+        with as_whole_input(root / group[0]), _datasets(root, group) as datasets:
             keys = keys or _choose_datasets(datasets, split)
             chosen = select_keys(datasets, keys, "dataset")
             lengths.append(_shared_length(chosen))
@@ -167,15 +158,10 @@ def _open_rows(root: Path, names: list[str], options: PackOptions, split: str | 
     def samples(span: range, scratch: Path) -> Iterator[PendingSample]:
         for number, _, within in overlaps(span, lengths):
             name = groups[number][0]
-            with _as_whole_input(root / name), _datasets(root, groups[number]) as datasets:
+            with as_whole_input(root / name), _datasets(root, groups[number]) as datasets:
                 chosen = select_keys(datasets, keys, "dataset")
-                rows = zip(
-                    *(_rows(dataset, within, scratch) for dataset in chosen.values()), strict=True
-                )
-                for index, row in zip(within, rows, strict=True):
-                    yield PendingSample(
-                        f"{name}[{index}]", dict(zip(chosen, row, strict=True)).copy
-                    )
+                columns = {field: _rows(one, within, scratch) for field, one in chosen.items()}
+                yield from row_samples(name, within, columns)
 
     def paths(span: range) -> Iterator[str]:
         return (str(root / n) for number, _, _ in overlaps(span, lengths) for n in groups[number])

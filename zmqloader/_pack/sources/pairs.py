@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 from zmqloader._base.errors import StoreError
 from zmqloader._pack.files.images import IMAGE_NAMES, SURE_MASK_WORD
-from zmqloader._pack.files.likeness import Look, belong_together, mostly, seconds_are_photos
-from zmqloader._pack.files.names import split_in_name
+from zmqloader._pack.files.likeness import belong_together, mostly, seconds_are_photos
+from zmqloader._pack.files.names import rival_splits, split_in_name
 from zmqloader._pack.files.tree import suffix_of
 from zmqloader._pack.folder import Folder
 from zmqloader._pack.layout import ARRAY_OPTIONS, IMAGE_OPTIONS, Fit, Layout, Reading, need_folder
@@ -29,6 +29,7 @@ from zmqloader._pack.probing.pairing import (
 )
 from zmqloader._pack.source import PackOptions, PackSource, some
 from zmqloader._pack.tables.reader import SUFFIXES as TABLE_SUFFIXES
+from zmqloader.vision._geometry import have_same_aspect_ratio
 
 _INPUTS = "lr|lq|inputs?|blur(?:ry|red)?|nois[ye]|haz[ye]|rainy?|degraded|corrupted|low"
 _TARGETS = "hr|hq|gt|targets?|labels?|ground[-_ ]?truth|sharp|clean|clear|norain|reference|high"
@@ -73,8 +74,8 @@ class PairsLayout(Layout):
         ]
         if not any(reading.fit > Fit.POSSIBLE for reading in readings):
             return readings
-        splits = sorted({s for one in candidates if (s := split_in_name(one.target.split("/")[0]))})
-        return unless_splits(found, found.images, readings, splits if len(splits) > 1 else None)
+        splits = rival_splits(one.target.split("/")[0] for one in candidates)
+        return unless_splits(found, found.images, readings, splits)
 
     def open(self, found: Folder | Path, options: PackOptions) -> PackSource:
         folder = need_folder(found, options, self.name)
@@ -153,7 +154,8 @@ def _judge(folder: Folder, one: str, other: str) -> _Candidate | None:
         return None
     looks = look_at(folder.tree, inputs, found)
     scales = {round(b.size[0] / a.size[0], 1) for a, b in looks}
-    is_scaled = len(scales) == 1 and scales != {1} and all(map(_is_to_scale, looks))
+    are_to_scale = (have_same_aspect_ratio(second.size, first.size) for first, second in looks)
+    is_scaled = len(scales) == 1 and scales != {1} and all(are_to_scale)
     are_alike = belong_together(looks)
     why = " and show the same" if are_alike else " and are to scale" if is_scaled else ""
     if is_scaled and not has_roles and min(scales) < 1:
@@ -165,8 +167,3 @@ def _judge(folder: Folder, one: str, other: str) -> _Candidate | None:
         return _Candidate(one, other, Fit.STRONG, why)
     signs = bool(has_roles and (are_alike or all(found))) + are_alike + is_scaled
     return _Candidate(one, other, (Fit.POSSIBLE, Fit.LIKELY, Fit.STRONG)[min(2, signs)], why)
-
-
-def _is_to_scale(looks: tuple[Look, Look]) -> bool:
-    (width, height), (other_width, other_height) = looks[0].size, looks[1].size
-    return abs(other_width * height / (other_height * width) - 1) < 0.05

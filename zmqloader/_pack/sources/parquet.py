@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from zmqloader._base.errors import StoreError
-from zmqloader._pack.files.names import split_in_name
+from zmqloader._pack.files.names import rival_splits
 from zmqloader._pack.files.tree import suffix_of
 from zmqloader._pack.folder import Folder
 from zmqloader._pack.layout import IMAGE_OPTIONS, Fit, Layout, Reading, need_files
@@ -34,12 +34,11 @@ class ParquetLayout(Layout):
         names = list(filter(_is_table, found.tree.files))
         if len(names) < max(1, len(found.data), len(found.arrays)):
             return []
-        splits = sorted(set(filter(None, map(split_in_name, names))))
         folders = [name for name in found.folders_of(names) if "=" not in name]
         why = f"Its folders ({some(folders)}) may be different datasets"
         each = [Reading(Fit.LIKELY, why, source=found.root / found.tree.outer(n)) for n in folders]
         readings = [*each, reading._replace(fit=Fit.POSSIBLE)] if len(folders) > 1 else [reading]
-        return unless_splits(found, names, readings, splits if len(splits) > 1 else None)
+        return unless_splits(found, names, readings, rival_splits(names))
 
     def open(self, found: Folder | Path, options: PackOptions) -> PackSource:
         split = options.split if isinstance(found, Path) or found.lacks_split else None

@@ -28,7 +28,7 @@ from zmqloader._pack.files.images import (
 )
 from zmqloader._pack.files.likeness import look_at_files, seconds_are_photos, spread
 from zmqloader._pack.files.media import checked_media, media_kind
-from zmqloader._pack.files.names import split_in_name
+from zmqloader._pack.files.names import rival_splits
 from zmqloader._pack.files.tar import Shard, is_tar, open_shard
 from zmqloader._pack.files.tree import is_hidden
 from zmqloader._pack.folder import Folder
@@ -66,10 +66,9 @@ class WebDatasetLayout(Layout):
         shards = list(filter(is_tar, found.tree.files))
         if len(shards) <= max(len(found.images), len(found.arrays)):
             return []
-        splits = sorted(set(filter(None, map(split_in_name, shards))))
         fit = Fit.CERTAIN if len(shards) > len(found.data) else Fit.LIKELY
         readings = [Reading(fit, "It has tar files of samples")]
-        return unless_splits(found, shards, readings, splits if len(splits) > 1 else None)
+        return unless_splits(found, shards, readings, rival_splits(shards))
 
     def open(self, found: Folder | Path, options: PackOptions) -> PackSource:
         root, names = need_files(found, options, is_tar, "tar files")

@@ -10,11 +10,16 @@ from typing import Any
 
 from zmqloader._base.errors import StoreError
 from zmqloader._pack.files.access import read_file
-from zmqloader._pack.files.images import MASK_WORD, SURE_MASK_WORD, checked_image, looks_like_image
+from zmqloader._pack.files.images import (
+    MASK_WORD,
+    SURE_MASK_WORD,
+    checked_file,
+    looks_like_image,
+)
 from zmqloader._pack.files.likeness import look_at_files, seconds_are_photos
-from zmqloader._pack.files.media import checked_media, media_kind, require_library
+from zmqloader._pack.files.media import media_kind, require_library
 from zmqloader._pack.files.names import canonical, label_map, refuse_similar_labels
-from zmqloader._pack.source import BadFile, PackOptions, select_keys
+from zmqloader._pack.source import BadFile, PackOptions, as_whole_input, select_keys
 from zmqloader._pack.tables.arrow_files import ArrowFile, pyarrow
 from zmqloader._store.images import open_image
 
@@ -27,12 +32,10 @@ class ArrowPlan:
 
     def __init__(self, files: Sequence[ArrowFile], options: PackOptions) -> None:
         self._options, first = options, next((file for file in files if file.rows), files[0])
-        try:
+        with as_whole_input(first.path):
             self.fields = select_keys(
                 {name: name for name in first.columns}, options.keys, "column"
             )
-        except BadFile as error:
-            raise StoreError(f"cannot pack {first.path}: {error}") from None
         self.columns = list(dict.fromkeys(self.fields.values()))
         rows = [row for row, _ in first.read(self.columns, range(min(first.rows, _ROWS_SAMPLED)))]
         self._kinds = {
@@ -79,9 +82,7 @@ class ArrowPlan:
             return _storable(cell)
         data = _bytes_in(cell)
         data = read_file(folder / (cell["path"] or "")) if data is None else data
-        if kind in ("image", "mask"):
-            return checked_image(data, self._options, kind == "mask")
-        return checked_media(data, kind)
+        return checked_file(data, kind, self._options)
 
     def _find_masks(self, rows: list[dict[str, Any]]) -> None:
         """Among several columns of images, find those whose own values must be kept."""

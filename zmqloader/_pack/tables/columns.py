@@ -55,7 +55,7 @@ class Column:
         if not self._kinds and self._others > self._numbers + _SURELY_TEXT:
             return
         cell = _normalized(cell)
-        if "," in cell or not cell.isdecimal():
+        if not cell.isdecimal():
             self._observe_commas(cell, line)
         if cell.lower() in MISSING:
             self._has_missing = True
