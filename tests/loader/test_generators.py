@@ -16,6 +16,7 @@ import numpy as np
 import pytest
 import torch
 from samples import Computed
+from support import in_container, run, write_script
 
 from zmqloader import ZmqLoader
 from zmqloader._fetch.owned import seeder
@@ -268,6 +269,40 @@ def test_generators_in_any_place_and_made_at_any_time(kind, seeding):
     expected = draws_of(kind(), num_workers=3, seeding=seeding)
     for workers in 0, 1:
         assert_seeded(draws_of(kind(), num_workers=workers, seeding=seeding), expected)
+
+
+def test_dicts_of_generators_where_process_ids_are_small(tmp_path):
+    """In a container, the trainer is process 1, and the workers' ids look like indices too."""
+    script = """
+        import collections, functools, multiprocessing, os, random, torch
+        from zmqloader import ZmqLoader
+
+        @functools.cache
+        def generator_of(_):
+            return random.Random()
+
+        class Keyed:
+            def __init__(self):
+                self.by_index, self.a, self.b = (
+                    collections.defaultdict(random.Random) for _ in range(3)
+                )
+
+            def __len__(self):
+                return 40
+
+            def __getitem__(self, index):
+                key = multiprocessing.current_process().pid
+                used = self.a[os.getpid()], self.b[key], generator_of(os.getpid())
+                return sum(one.random() for one in used) + self.by_index[index].random()
+
+        def draws(workers):
+            torch.manual_seed(0)
+            return list(ZmqLoader(Keyed(), None, num_workers=workers))
+
+        print(os.getpid(), len(set(draws(0))), draws(0) == draws(1) == draws(3))
+    """
+    done = run(in_container(write_script(tmp_path, script), alone=True))
+    assert done.stdout == "1 40 True\n"
 
 
 def test_a_pool_gives_the_same_names(pool):

@@ -34,6 +34,7 @@ from zmqloader._fetch.owned.containers import (
 )
 from zmqloader._fetch.owned.first_use import bits_of
 from zmqloader._fetch.owned.libraries import package_of, places_in
+from zmqloader._fetch.owned.process_ids import names_keyed_by_id
 from zmqloader._fetch.owned.scan import scan
 from zmqloader._fetch.owned.watchlist import CACHED_FUNCTION, Added, Watchlist
 from zmqloader._ship.modules.user_code import is_library
@@ -209,6 +210,7 @@ class GeneratorSearch(Search):
             self._packages.add(package_of(function.__globals__.get("__name__")))
             return
         self._functions.append(function)
+        self._watchlist.keyed_by_id |= names_keyed_by_id(function.__code__)
         for name in sorted(names_in(function.__code__)[0]):
             if function.__globals__.get(name, 0) is None:
                 place = str(function.__module__).replace("__mp_main__", "__main__")

@@ -2,13 +2,14 @@
 
 import functools
 import gc
-import os
 import pickle
 import re
 import threading
 from collections.abc import Callable, Mapping
 from itertools import islice, pairwise
 from typing import Any
+
+from zmqloader._fetch.owned.process_ids import is_process_id
 
 CACHED_FUNCTION = type(functools.cache(len))
 _MAX_WATCHED = 20_000  # Checking this many takes about a millisecond.
@@ -22,6 +23,7 @@ class Watchlist:
     """Holds containers that may grow, and places whose value may be replaced."""
 
     def __init__(self) -> None:
+        self.keyed_by_id: set[str] = set()  # see process_ids.py
         # These are parallel lists, so that a check runs little Python code for each entry.
         self._holders: list[Any] = []
         self._sizes: list[int] = []
@@ -47,7 +49,7 @@ class Watchlist:
     def watch_cache(self, path: str, function: Any) -> list[Added]:
         """Watch the results of a function under `lru_cache`, and return those that it has now."""
         self.watch_container(path, results := _CachedResults(function))
-        return _last_items(path, results, len(results), False)
+        return self._last_items(path, results, len(results), False)
 
     def watch_source(self, path: str, source: Any) -> None:
         """Watch the state of a bit generator or a SeedSequence, for `advanced`."""
@@ -68,34 +70,34 @@ class Watchlist:
             entries = zip(self._paths, self._holders, self._sizes, sizes, strict=True)
             for (path, is_namespace), holder, old, new in entries:
                 if new > old:
-                    added += _last_items(path, holder, new - old, is_namespace)
+                    added += self._last_items(path, holder, new - old, is_namespace)
             self._sizes = sizes
         for path in [path for path, (read, old, _) in self._places.items() if read() is not old]:
             read, _, is_attribute = self._places.pop(path)
             added.append((path, read(), is_attribute))
         return added
 
+    def _last_items(self, path: str, holder: Any, count: int, is_namespace: bool) -> list[Added]:
+        """Return a holder's last items. Keys name them, as each worker has its own order."""
+        if isinstance(holder, list):
+            last = enumerate(list.__getitem__(holder, slice(-count, None)), len(holder) - count)
+            return [(f"{path}[{position}]", value, False) for position, value in last]
+        if isinstance(holder, _CachedResults):
+            pairs: Any = holder.items()
+        else:
+            items = dict.items(holder) if isinstance(holder, dict) else holder.items()
+            pairs = islice(reversed(items), count)
+        if is_namespace:
+            return [(f"{path}.{key}", value, True) for key, value in pairs]
+        return [(f"{path}[{self._label(key, path, holder)}]", one, False) for key, one in pairs]
 
-def _last_items(path: str, holder: Any, count: int, is_namespace: bool) -> list[Added]:
-    """Return a holder's last items. Keys name them, as each worker adds them in another order."""
-    if isinstance(holder, list):
-        pairs: Any = enumerate(list.__getitem__(holder, slice(-count, None)), len(holder) - count)
-    elif isinstance(holder, _CachedResults):
-        pairs = holder.items()
-    else:
-        items = dict.items(holder) if isinstance(holder, dict) else holder.items()
-        pairs = islice(reversed(items), count)
-    if is_namespace:
-        return [(f"{path}.{key}", value, True) for key, value in pairs]
-    return [(f"{path}[{_label(key)}]", value, False) for key, value in pairs]
-
-
-def _label(key: Any) -> str:
-    """Return a key's text, without the addresses and ids that differ between processes."""
-    text = repr(key)
-    if type(key) is int and key in (os.getpid(), threading.get_ident()) and key > 1000:
-        return "id"
-    return re.sub(" at 0x[0-9a-fA-F]+", "", text) if " at 0x" in text else text
+    def _label(self, key: Any, path: str, holder: Any) -> str:
+        """Return a key's text, without the addresses and ids that differ between processes."""
+        if type(key) is int:
+            is_pid = is_process_id(key, path, len(holder), self.keyed_by_id)
+            return "id" if is_pid or key == threading.get_ident() else str(key)
+        text = repr(key)
+        return re.sub(" at 0x[0-9a-fA-F]+", "", text) if " at 0x" in text else text
 
 
 class _CachedResults:
