@@ -6,6 +6,7 @@ import sys
 import numpy as np
 import psutil
 from common import WORKERS
+from fresh_dataset import make_loader
 from section import (
     print_heading,
     print_table,
@@ -15,6 +16,8 @@ from section import (
 from torch.utils.data import DataLoader
 
 from zmqloader import ZmqLoader
+
+FRESH_WORKERS = 8
 
 
 class Annotated:
@@ -33,7 +36,6 @@ class Annotated:
 def megabytes_per_worker(
     loader_class: type, dataset: Annotated, method: str, samples: int
 ) -> float:
-    """The memory that is the workers' own, with the template's shared out among them."""
     sampler = np.random.default_rng(0).permutation(len(dataset))[:samples].tolist()
     loader = loader_class(
         dataset,
@@ -43,11 +45,16 @@ def megabytes_per_worker(
         multiprocessing_context=method,
         persistent_workers=True,
     )
+    return megabytes_after_an_epoch(loader)
+
+
+def megabytes_after_an_epoch(loader: DataLoader) -> float:
+    """The memory that is each worker's own, with the template's shared out among them."""
     for _ in loader:
         pass
     family = psutil.Process().children(recursive=True)
     ours = [process for process in family if "resource_tracker" not in str(process.cmdline())]
-    return sum(process.memory_full_info().uss for process in ours) / WORKERS / 1e6
+    return sum(process.memory_full_info().uss for process in ours) / loader.num_workers / 1e6
 
 
 def main() -> int:
@@ -65,16 +72,27 @@ def main() -> int:
     for name, case in cases.items():
         theirs, ours = (megabytes_per_worker(kind, *case) for kind in (DataLoader, ZmqLoader))
         rows.append([name, f"{theirs:.0f}", f"{ours:.0f}", f"{ours / theirs:.2f}"])
+    fresh = {"num_workers": FRESH_WORKERS, "multiprocessing_context": "spawn"}
+    theirs, ours = (
+        megabytes_after_an_epoch(make_loader(kind, persistent_workers=True, **fresh))
+        for kind in (DataLoader, ZmqLoader)
+    )
+    name = f"{FRESH_WORKERS} spawned, a subclass of `Dataset`"
+    rows.append([name, f"{theirs:.0f}", f"{ours:.0f}", f"{ours / theirs:.2f}"])
     print_heading("The workers' memory")
     print_text(f"""
         This benchmark reads one epoch with {WORKERS} persistent workers, and then measures their
         private memory (USS), once for each row. For `ZmqLoader`, the template's private memory is
         divided among the workers and added. The dataset is a list of dicts, so a forked worker
         copies each memory page of it that it touches. The dataset does not import torch.
+
+        The last row has {FRESH_WORKERS} workers and another dataset, which returns numpy arrays. It
+        derives from torch's `Dataset`, in a module that imports torch.
     """)
     header = ["workers", "DataLoader", "ZmqLoader", "ZmqLoader ÷ DataLoader"]
     print_table("Cells show MB for each worker.", header, rows)
-    return print_targets({})
+    target = "In the last row, our workers must hold at most a fifth of the memory of DataLoader's."
+    return print_targets({target: ours <= theirs / 5})
 
 
 if __name__ == "__main__":

@@ -5,9 +5,10 @@ import sys
 import numpy as np
 import psutil
 from side_by_side import side_by_side
+from torch.utils.data import Dataset
 
 
-class Frames:
+class Frames(Dataset):
     def __len__(self):
         return 64
 

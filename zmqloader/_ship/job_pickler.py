@@ -21,7 +21,7 @@ import cloudpickle
 from zmqloader._base.errors import warn
 from zmqloader._ship import places
 from zmqloader._ship.code_pickler import BufferCallback, CodePickler
-from zmqloader._ship.modules import user_code
+from zmqloader._ship.modules import deferred_torch, user_code
 from zmqloader._ship.places import Deleted, HostPath, KeepOnly, Place
 from zmqloader._ship.process_settings import ProcessSettings
 from zmqloader._ship.reach import (
@@ -85,7 +85,8 @@ def dump_job(
         if name not in _warned:
             _warned.add(name)
             warn(message)
-    imports = pickler.reach.imports - set(places.SCRIPTS)
+    # Deriving from torch's Dataset is no reason to import torch.
+    imports = pickler.reach.imports - {*places.SCRIPTS, deferred_torch.DATASET_MODULE}
     strings = pickler.reach.strings | user_code.strings_on_import(imports)
     settings = ProcessSettings.capture(strings, pickler.classes, pickler.sets, assigned)
     # Some libraries depend on the order of their imports, so the trainer's order is kept.
@@ -112,11 +113,17 @@ def load_job(stream: Any, buffers: Iterable[memoryview]) -> Any:
 
 
 class _JobUnpickler(pickle.Unpickler):
-    """Loads the sets and NaNs that `_JobPickler.persistent_id` has replaced."""
+    """Loads the sets and NaNs that `_JobPickler.persistent_id` has replaced, and `Dataset`."""
 
     def __init__(self, stream: Any, buffers: Iterable[memoryview]) -> None:
         super().__init__(stream, buffers=buffers)
         self._nans = NanNames()
+
+    def find_class(self, module: str, name: str) -> Any:
+        is_base = module == deferred_torch.DATASET_MODULE and name == "Dataset"
+        if is_base and deferred_torch.is_deferring():
+            return deferred_torch.Dataset
+        return super().find_class(module, name)
 
     def persistent_load(self, pid: Any) -> Any:
         return self._nans.find(pid) if type(pid) is bytes else pid

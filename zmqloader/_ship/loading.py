@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from zmqloader._ship.job_pickler import load_job
+from zmqloader._ship.modules.deferred_torch import torch_deferred
 from zmqloader._ship.modules.importer import ShippedModules
 from zmqloader._ship.modules.user_code import UserCode
 from zmqloader._ship.parts import Outline
@@ -107,7 +108,8 @@ def load_joined(data: bytes, setup: TrainerSetup) -> LoadedJob:
     parts = {key: bytearray(size) for key, size in outline.parts}
     for part in parts.values():
         stream.readinto(part)
-    return JobLoader(parts[outline.program.key]).load(outline, parts, setup)
+    with torch_deferred():
+        return JobLoader(parts[outline.program.key]).load(outline, parts, setup)
 
 
 class _Joined(io.RawIOBase):
