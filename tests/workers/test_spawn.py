@@ -24,6 +24,7 @@ from support import (
 from torch.utils.data import DataLoader
 
 from zmqloader import StoreDataset, ZmqLoader
+from zmqloader._workers import spawner
 
 SPAWN = {"num_workers": 2, "multiprocessing_context": "spawn"}
 
@@ -164,3 +165,29 @@ def test_it_needs_neither_ipc_nor_any_unix_only_call(tmp_path):
     )
     assert done.stdout == "{'127.0.0.1'}\n[0, 1, 2, 3, 4, 5]\n"
     assert "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize("chosen", [None, "2"])
+def test_blas_threads_on_windows(tmp_path, chosen):
+    """Their number changes how a long sum is rounded, so it is the same without workers."""
+    script = """
+        import os, sys, types
+        import numpy as np, threadpoolctl
+        from samples import Computed
+        from zmqloader import ZmqLoader
+        from zmqloader._workers import spawner
+
+        def threads(_):
+            pools = threadpoolctl.threadpool_info()
+            return max(pool["num_threads"] for pool in pools if pool["user_api"] == "blas")
+
+        spawner.sys = types.SimpleNamespace(**{**vars(sys), "platform": "win32"})
+        before = threads(0)
+        for workers in {}, {"num_workers": 1, "multiprocessing_context": "spawn"}:
+            print(*ZmqLoader(Computed(1, threads), None, **workers))
+        print(threads(0) == before)
+    """
+    variables = {n: v for n, v in environment().items() if n not in spawner._BLAS_THREADS}
+    variables.update({"OMP_NUM_THREADS": chosen} if chosen else {})
+    count = min(int(chosen or 1), os.cpu_count())
+    assert run(write_script(tmp_path, script), env=variables).stdout == f"{count}\n{count}\nTrue\n"

@@ -38,6 +38,7 @@ _BOOTSTRAP = (
     "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN); "
     f"import {__name__} as spawner; spawner.run_worker()"
 )
+_BLAS_THREADS = "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"
 
 
 class _RunningWorker(NamedTuple):
@@ -140,6 +141,14 @@ class SpawnLauncher:
             self._exit_writer.send(b"\0")
 
 
+def limits_blas_threads() -> bool:
+    """Return True if workers get one BLAS thread each, as they do on Windows by default.
+
+    Each thread has a buffer, which Windows charges to the page file even if it is never used.
+    """
+    return sys.platform == "win32" and os.environ.keys().isdisjoint(_BLAS_THREADS)
+
+
 def new_interpreter(code: str, hash_seed: str) -> tuple[list[str], dict[str, str]]:
     """Return the command and the environment that run `code` with this process's import path.
 
@@ -149,6 +158,8 @@ def new_interpreter(code: str, hash_seed: str) -> tuple[list[str], dict[str, str
     code = f"import sys; sys.path[:] = sys.argv[1:]; {code}"
     seed = hash_seed or fixed_hash_seed()
     variables = {**os.environ, "PYTHONHASHSEED": seed} if seed else dict(os.environ)
+    if limits_blas_threads():
+        variables.update(dict.fromkeys(_BLAS_THREADS, "1"))
     return [sys.executable, *flags, "-c", code, *map(os.path.abspath, sys.path)], variables
 
 
