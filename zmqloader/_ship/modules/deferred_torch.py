@@ -124,7 +124,7 @@ def torch_deferred() -> Iterator[None]:
 
     _is_deferring = "torch" not in sys.modules and importlib.util.find_spec("torch") is not None
     when_imported("torch", _replace_stand_ins)
-    builtins.__import__ = import_  # type: ignore[assignment]
+    builtins.__import__ = import_
     try:
         yield
     finally:
