@@ -258,10 +258,25 @@ class Connection:
             raise Refusal(f"failed to prove that it holds the key: {error}") from None
         if not isinstance(welcome, messages.Welcome):
             raise ProtocolError(f"a {type(welcome).__name__} message came out of turn")
+        self._check_address(welcome.address)
         self._check_welcome(welcome)
         self.state, self._failed_curve_handshakes = ConnectionState.JOINED, 0
         self.has_joined, self.trouble, self.refused = True, None, False
         return welcome
+
+    def _check_address(self, own_address: str) -> None:
+        """Refuse a listed pool that does not have the listed address, as a relay may be between.
+
+        An address that the user gave is not checked, because it may be that of a tunnel. Nor is
+        that of an encrypted connection, which a relay cannot read.
+        """
+        listed = self.target.listed_as
+        if listed and not self._encrypt and own_address not in {*listed, self.target.address}:
+            raise Refusal(
+                f"says that its address is {own_address}, so someone may be relaying the "
+                "connection in order to read it. If you trust the address that was listed, give "
+                "it in pools= directly, or start the pool with --encrypt."
+            )
 
     def _check_welcome(self, welcome: messages.Welcome) -> None:
         """Do nothing. A subclass raises an error here if it cannot use the pool."""

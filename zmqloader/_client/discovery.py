@@ -52,6 +52,9 @@ class Target(NamedTuple):
     name: str  # what messages call the pool
     key: Key
     named: bool  # True if the user gave this one pool's address, so that its refusal is an error
+    # These are the entries of folders and groups that lead to `address`. There are none if the user
+    # gave the address or its host name.
+    listed_as: frozenset[str] = frozenset()
 
 
 def parse_pools(pools: PoolsArgument) -> tuple[PoolSpec, ...]:
@@ -121,7 +124,11 @@ class Discovery:
         self.changed = False
         found = self._found.copy()
         self.has_looked_up_all = all(spec in found for spec in self._specs)
-        return {target.address: target for targets in found.values() for target in targets}
+        merged: dict[str, Target] = {}
+        for targets in found.values():
+            for target in targets:
+                merged[target.address] = _merge(merged.get(target.address, target), target)
+        return merged
 
     @property
     def all_groups_closed(self) -> bool:
@@ -189,7 +196,17 @@ class Discovery:
                         f"cannot look up the pool {name} ({error}). See its --advertise"
                     )
         self._unresolved[spec] = unresolved
-        return [Target(resolved[name][0], name, key, named=False) for name in sorted(resolved)]
+        return [
+            Target(resolved[name][0], name, key, named=False, listed_as=frozenset([name]))
+            for name in sorted(resolved)
+        ]
+
+
+def _merge(first: Target, second: Target) -> Target:
+    """Return one target for two that have the same address. One that the user gave wins."""
+    if first.listed_as and second.listed_as:
+        return second._replace(listed_as=first.listed_as | second.listed_as)
+    return first if second.listed_as else second
 
 
 def default_timeout(specs: tuple[PoolSpec, ...], has_served: bool) -> float:

@@ -107,10 +107,10 @@ class PoolSet:
         targets = self.discovery.targets()
         kept = []
         for connection in self.connections:
-            if (
-                targets.pop(connection.target.address, None)
-                or connection.state is ConnectionState.JOINED
-            ):
+            if target := targets.pop(connection.target.address, None):
+                # The pool's name stays, because the loader's statistics are kept under it.
+                connection.target = connection.target._replace(listed_as=target.listed_as)
+            if target or connection.state is ConnectionState.JOINED:
                 kept.append(connection)
             else:
                 connection.close()

@@ -154,17 +154,18 @@ class Server:
                 f"cannot listen on {setup.bind}: {_explain_bind_error(error)}"
             ) from None
         self.address = self._socket.get_string(zmq.LAST_ENDPOINT)
+        host, port = addresses.host_and_port(self.address)
+        host = setup.advertise or (socket.gethostname() if host in ("0.0.0.0", "::") else host)
+        self._own_address = addresses.join_address(host, port)
         if setup.metrics is not None:
             from zmqloader._pool.metrics import Metrics  # It is slow to import.
 
             self.metrics = Metrics(setup.metrics, self._status())
             resources.callback(self.metrics.close)
         if setup.announce is not None:
-            host, port = addresses.host_and_port(self.address)
-            host = setup.advertise or (socket.gethostname() if host in ("0.0.0.0", "::") else host)
             if host in ("127.0.0.1", "::1"):
                 logger.warning("only this machine can reach %s. See --bind", self.address)
-            self._announcement = Announcement(setup.announce, addresses.join_address(host, port))
+            self._announcement = Announcement(setup.announce, self._own_address)
             resources.callback(self._announcement.withdraw)
 
     def _tick(self) -> None:
@@ -200,7 +201,7 @@ class Server:
         if peer in self._trainers:
             self._trainers.handle(peer, envelope)
         elif isinstance(answer := self._handshake.handle(peer, envelope), Admitted):
-            self._trainers.add(peer, answer)
+            self._trainers.add(peer, answer, self._own_address)
         elif answer:
             sockets.send_to(self._socket, peer, answer)
 

@@ -70,10 +70,13 @@ class Trainers:
     def __len__(self) -> int:
         return len(self._trainers)
 
-    def add(self, peer: bytes, admitted: Admitted) -> None:
+    def add(self, peer: bytes, admitted: Admitted, own_address: str) -> None:
         """Start serving a trainer that has passed the handshake, and send it Welcome."""
         self._trainers[peer] = _Trainer(admitted.session, admitted.name)
-        self._send(peer, messages.Welcome(self._workers, messages.PYTHON_VERSION, self.draining))
+        self._send(
+            peer,
+            messages.Welcome(self._workers, messages.PYTHON_VERSION, self.draining, own_address),
+        )
 
     def handle(self, peer: bytes, envelope: bytes) -> None:
         """Verify one message from a trainer and act on it. A bad one ends the session."""

@@ -2,6 +2,8 @@
 
 Each pool keeps a `.pool` file there that holds its address, and renews the file regularly. A pool
 that is killed leaves its file behind, so readers ignore files that are too old.
+
+Others may be able to write to the folder, so neither side trusts what it finds there.
 """
 
 import logging
@@ -20,6 +22,7 @@ logger = logging.getLogger("zmqloader")
 _SUFFIX = ".pool"
 _RENEW_SECONDS = 30
 _STALE_SECONDS = 600
+_LONGEST_FILE = 1024
 
 
 class Announcement:
@@ -47,7 +50,10 @@ class Announcement:
         """Replace the file in one step, so that no reader sees half of it."""
         self._path.parent.mkdir(parents=True, exist_ok=True)
         draft = self._path.with_suffix(".draft")
-        draft.write_text(self._address + "\n")
+        # Writing to an old draft would follow a link, and so could overwrite any file of this user.
+        draft.unlink(missing_ok=True)
+        with draft.open("x") as file:
+            file.write(self._address + "\n")
         draft.replace(self._path)
 
     def _renew_until_withdrawn(self) -> None:
@@ -67,8 +73,20 @@ def read_announcements(folder: Path) -> list[str]:
         if name.endswith(_SUFFIX):
             with suppress(OSError, ValueError):  # it was just deleted, or holds no address
                 path = folder / name
-                renewed[parse_address(path.read_text())] = path.stat().st_mtime
+                renewed[_read_address(path)] = path.stat().st_mtime
     # This machine's clock may be ahead of the file server's, so ages are measured from the time
     # of the newest file if that is earlier.
     now = min(time.time(), max(renewed.values(), default=0))
     return [address for address, when in renewed.items() if now - when < _STALE_SECONDS]
+
+
+def _read_address(path: Path) -> str:
+    """Return the address in one file, or raise ValueError. It may be a pipe or a device."""
+    descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_NONBLOCK", 0))
+    try:
+        data = os.read(descriptor, _LONGEST_FILE + 1)
+    finally:
+        os.close(descriptor)
+    if len(data) > _LONGEST_FILE:
+        raise ValueError(f"{path} is too long")
+    return parse_address(data.decode())

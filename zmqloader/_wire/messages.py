@@ -63,6 +63,7 @@ class Welcome(NamedTuple):
     workers: int
     python: str  # the pool's PYTHON_VERSION
     draining: bool = False
+    address: str = ""  # the one that the pool announces, or would announce with --announce
 
 
 class Ping(NamedTuple):
