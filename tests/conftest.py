@@ -8,6 +8,7 @@ import pytest
 from faults import Cable
 from hypothesis import HealthCheck, settings
 from packing import Packer
+from placements import any_copy, anywhere, pool, private_default_key, workers  # noqa: F401
 from s3 import s3, s3_server  # noqa: F401
 from support import DEADLINE, Pool, wait_until
 
@@ -19,23 +20,6 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
-
-
-@pytest.fixture(scope="session", autouse=True)
-def private_default_key(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
-        patch.delenv("ZMQLOADER_KEY_FILE", raising=False)
-        patch.delenv("RANK", raising=False)
-        yield
-
-
-@pytest.fixture(scope="session")
-def pool(tmp_path_factory, private_default_key):
-    """Shared by the tests that do it no harm."""
-    running = Pool(tmp_path_factory.mktemp("pool") / "log")
-    yield running
-    running.stop()
 
 
 @pytest.fixture
@@ -68,36 +52,10 @@ def lay_cable():
         yield lambda pool: cables.enter_context(closing(Cable(pool.address)))
 
 
-def _placement(request):
-    arguments = {"num_workers": 2 if request.param in ("local", "both") else 0}
-    if request.param == "spawn":
-        arguments.update(num_workers=2, multiprocessing_context="spawn")
-    if request.param in ("pool", "both"):
-        arguments["pools"] = [request.getfixturevalue("pool").address]
-    return arguments
-
-
-@pytest.fixture(params=["local", "pool"])
-def workers(request):
-    """ZmqLoader arguments for two workers."""
-    return _placement(request)
-
-
 @pytest.fixture(params=["local", "pool"])
 def idle_workers(request, start_pool):
     """The same, where both must get work: the shared pool may be busy for an earlier test."""
     return {"num_workers": 2} if request.param == "local" else {"pools": start_pool().address}
-
-
-@pytest.fixture(params=["in-process", "local", "pool", "both"])
-def anywhere(request):
-    return _placement(request)
-
-
-@pytest.fixture(params=["in-process", "local", "spawn", "pool"])
-def any_copy(request):
-    """Each way in which a dataset can get to where it is read. Spawning torch takes seconds."""
-    return _placement(request)
 
 
 @pytest.fixture

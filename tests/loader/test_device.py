@@ -5,11 +5,14 @@ import contextlib
 import dataclasses
 import types
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
-from samples import Computed, filled
-from support import assert_same, wait_until
+from fake_cuda import FakeCuda
+from samples import Computed, block_until, filled
+from support import DEADLINE, assert_same, wait_until
 from torch.nn.utils.rnn import pack_sequence
 from torch.utils.data import DataLoader
 
@@ -24,6 +27,50 @@ Pair = collections.namedtuple("Pair", "left right")
 @dataclasses.dataclass(frozen=True)
 class Record:
     tensor: torch.Tensor
+
+
+class Marked(torch.Tensor):
+    pass
+
+
+class HasDevice(collections.UserDict):
+    """Like a TensorDict, it moves each new item to its own device."""
+
+    device = torch.device("cpu")
+
+    def __setitem__(self, key, value):
+        self.data[key] = value if value.device == self.device else torch.zeros(value.shape)
+
+    def to(self, target):
+        moved = HasDevice()
+        moved.device = target
+        moved.update({key: value.to(target) for key, value in self.items()})
+        return moved
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    return FakeCuda(monkeypatch)
+
+
+@pytest.fixture
+def mps(monkeypatch):
+    """Tensors that are sent to it stay on the host, and it refuses what the real one does."""
+    to = torch.Tensor.to
+
+    def checked(tensor, target, *arguments, **keywords):
+        if target != torch.device("mps"):
+            return to(tensor, target, *arguments, **keywords)
+        if tensor.dtype in (torch.float64, torch.complex128):
+            raise TypeError("the MPS framework doesn't support float64")
+        return tensor
+
+    monkeypatch.setattr(torch.Tensor, "to", checked)
+
+
+def large_and_small(length):
+    large = filled(length, 700_000)
+    return Computed(length, lambda i: (large[i], i))
 
 
 @without_accelerator
@@ -79,8 +126,7 @@ def test_batches_are_received_straight_into_the_pinned_allocation(workers, monke
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor, *_: tensor)
     monkeypatch.setattr(resources, "pinning_device", lambda *_: torch.device("cpu"))
     monkeypatch.setattr(memory.PinnedMemory, "prepare_thread", lambda _: None)
-    large = filled(6, 700_000)
-    dataset = Computed(6, lambda i: (large[i], i))
+    dataset = large_and_small(6)
     batches = list(ZmqLoader(dataset, 2, pin_memory=True, **workers))
     assert_same(batches, list(DataLoader(dataset, 2)))
     for tensor in (tensor for batch in batches for tensor in batch):
@@ -112,7 +158,137 @@ def test_a_failure_to_pin_reaches_the_loop(monkeypatch, failing):
         list(batches)
 
 
-def test_the_order_of_cuda_calls(monkeypatch):
+@pytest.mark.parametrize("num_workers", [0, 1])
+@pytest.mark.parametrize("size", [10, 700_000])
+def test_a_failure_to_pin_names_the_remedy_on_every_path(cuda, num_workers, size):
+    cuda.largest_block = 0
+    with pytest.raises(ZmqLoaderError, match=rf"cannot pin {4 * size:,} bytes.*Lower batch_size"):
+        list(ZmqLoader(filled(2, size), num_workers=num_workers, device="cuda"))
+
+
+@pytest.mark.parametrize("on_a_thread", [False, True])
+@pytest.mark.parametrize("pin_memory", [False, True])
+@pytest.mark.parametrize("num_workers", [0, 1])
+def test_only_the_named_gpu_gets_a_context(cuda, num_workers, pin_memory, on_a_thread):
+    options = {"num_workers": num_workers, "pin_memory": pin_memory, "device": "cuda:1"}
+    batches = iter(ZmqLoader(large_and_small(6), 2, **options))
+    with ThreadPoolExecutor(1) as thread:
+        taken = thread.submit(list, batches).result(DEADLINE) if on_a_thread else list(batches)
+    assert [str(tensor.device) for batch in taken for tensor in batch] == ["cuda:1"] * 6
+    assert (cuda.contexts, torch.cuda.current_device()) == ({1}, 0)
+
+
+@pytest.mark.parametrize("arguments", [{"device": "cuda"}, {"pin_memory": True}])
+def test_no_numpy_array_lives_in_a_pinned_block(cuda, workers, arguments):
+    """Torch would reuse the block while a copy from a slice of the array still reads it."""
+    arrays = filled(4, 700_000)
+    batches = list(ZmqLoader(arrays, 2, collate_fn=np.stack, **arguments, **workers))
+    assert_same(batches, list(DataLoader(arrays, 2, collate_fn=np.stack)))
+    assert cuda.pinned
+    for start, block in cuda.pinned.items():
+        assert not any(start <= batch.ctypes.data < start + block.nbytes() for batch in batches)
+
+
+def test_the_background_thread_may_pin_while_a_graph_is_captured(cuda, tmp_path):
+    def sample(index):
+        if index:
+            block_until(tmp_path / "capturing")
+        return np.full(700_000, index)
+
+    batches = iter(ZmqLoader(Computed(3, sample), num_workers=1, device="cuda"))
+    next(batches)
+    engine = batches._epoch._engine
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        (tmp_path / "capturing").touch()
+        wait_until(
+            lambda: len(engine._scheduler._finished) == 2 or not engine.usable, "two have arrived"
+        )
+    assert [batch.cpu().unique().tolist() for batch in batches] == [[1], [2]]
+
+
+@pytest.mark.parametrize("made_on", ["cuda:0", "cuda:1"])
+def test_a_tensor_on_a_gpu_is_neither_pinned_nor_read_by_the_side_stream(
+    cuda, monkeypatch, made_on
+):
+    """The side stream would not wait for the work that fills it."""
+    to, streams = torch.Tensor.to, set()
+
+    def recorded(tensor, *arguments, **keywords):
+        streams.add(torch.cuda.current_stream("cuda:1"))
+        return to(tensor, *arguments, **keywords)
+
+    tensor = torch.full((3,), 7, device=made_on)
+    monkeypatch.setattr(torch.Tensor, "to", recorded)
+    (batch,) = ZmqLoader([0], collate_fn=lambda _: tensor, device="cuda:1")
+    assert (str(batch.device), batch.cpu().tolist()) == ("cuda:1", [7, 7, 7])
+    assert (cuda.pin_calls, streams) == (0, {torch.cuda.current_stream("cuda:1")})
+
+
+def test_a_mapping_with_a_device_of_its_own_moves_itself():
+    (batch,) = ZmqLoader([0], collate_fn=lambda _: HasDevice(x=torch.ones(2)), device="meta")
+    assert (type(batch), batch.device.type, batch["x"].is_meta) == (HasDevice, "meta", True)
+
+
+@pytest.mark.parametrize("num_workers", [0, 1])
+def test_a_subclass_and_an_expanded_tensor_reach_the_gpu(cuda, num_workers):
+    def collate(_):
+        return torch.ones(2).as_subclass(Marked), torch.arange(2).expand(2, 2)
+
+    (batch,) = ZmqLoader([0], collate_fn=collate, num_workers=num_workers, device="cuda")
+    assert (type(batch[0]), batch[1].is_cuda) == (Marked, True)
+    assert batch[1].cpu().tolist() == [[0, 1], [0, 1]]
+
+
+@pytest.mark.parametrize(
+    ("num_workers", "pin_memory", "calls"),
+    [(0, False, 6), (0, True, 6), (1, False, 0), (1, True, 6)],
+)
+def test_each_tensor_is_pinned_once_before_its_copy(
+    cuda, monkeypatch, num_workers, pin_memory, calls
+):
+    to, sources = torch.Tensor.to, []
+
+    def recorded(tensor, *arguments, non_blocking=False):
+        sources.extend([tensor.is_pinned()] * non_blocking)
+        return to(tensor, *arguments, non_blocking=non_blocking)
+
+    monkeypatch.setattr(torch.Tensor, "to", recorded)
+    options = {"num_workers": num_workers, "pin_memory": pin_memory, "device": "cuda"}
+    list(ZmqLoader(large_and_small(6), 2, **options))
+    assert (sources, cuda.pin_calls) == ([True] * 6, calls)
+
+
+def check_float64_on_mps(num_workers):
+    samples = [(0.5 * i, i, np.complex128(1j), float("inf")) for i in range(4)]
+    loader = ZmqLoader(samples, 2, num_workers=num_workers, device="mps")
+    with pytest.warns(UserWarning, match=r"float64.*\(2,\).*float32.*7 digits") as caught:
+        batches = [*loader, *loader]
+    assert [w.filename for w in caught if "mps" in str(w.message)] == [__file__]
+    dtypes = [torch.float32, torch.int64, torch.complex64, torch.float32]
+    assert [[tensor.dtype for tensor in batch] for batch in batches] == [dtypes] * 4
+    assert batches[1][0].tolist() == [1.0, 1.5]
+    return batches
+
+
+@pytest.mark.parametrize("num_workers", [0, 1])
+def test_float64_reaches_mps_as_float32_with_one_warning(mps, num_workers):
+    check_float64_on_mps(num_workers)
+
+
+@pytest.mark.skipif(not torch.backends.mps.is_available(), reason="needs an Apple GPU")
+def test_float64_reaches_a_real_mps_device():
+    assert all(tensor.is_mps for batch in check_float64_on_mps(0) for tensor in batch)
+
+
+@pytest.mark.filterwarnings("ignore:mps has no")
+def test_a_value_too_large_for_mps_is_its_batchs_error(mps):
+    batches = iter(ZmqLoader([1e300, 2.0], device="mps"))
+    with pytest.raises(ZmqLoaderError, match=r"too large for torch\.float32.*numpy array"):
+        next(batches)
+    assert next(batches).tolist() == [2.0]
+
+
+def test_the_order_of_cuda_calls(cuda, monkeypatch):
     """With stand-ins for the streams."""
     calls = []
 
@@ -124,9 +300,6 @@ def test_the_order_of_cuda_calls(monkeypatch):
     class Tracked(torch.Tensor):
         def to(self, _device, non_blocking=False):
             calls.extend(["copy"] * non_blocking)
-            return self
-
-        def pin_memory(self):
             return self
 
         def record_stream(self, stream):

@@ -36,7 +36,7 @@ def round_trip(batch):
     description, payloads = encode_batch(batch, BufferPool())
     buffers = [np.concatenate(list(payload.pieces)) for payload in payloads]
     assert [len(buffer) for buffer in buffers] == [payload.size for payload in payloads]
-    return decode_batch(description, buffers, pinned=False)
+    return decode_batch(description, buffers, pinned=None)
 
 
 @st.composite

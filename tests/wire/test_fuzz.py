@@ -123,7 +123,7 @@ specs = st.tuples(
 )
 def test_any_description_gives_plain_arrays_or_a_protocol_error(description):
     with refused_or_harmless():
-        for array in decode_arrays(description, BUFFERS, pinned=False)[0]:
+        for array in decode_arrays(description, BUFFERS, pinned=None)[0]:
             assert array.nbytes <= max(len(description), *map(len, BUFFERS))
             assert isinstance(array, torch.Tensor) or not array.dtype.hasobject
 

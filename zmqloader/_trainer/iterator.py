@@ -17,6 +17,7 @@ from zmqloader._fetch.stream.tracker import StreamTracker
 from zmqloader._trainer.batch import LoadedBatch
 from zmqloader._trainer.engine.device import Staged
 from zmqloader._trainer.engine.epochs import InProcessEpoch, WorkerEpoch
+from zmqloader._trainer.engine.memory import selected
 from zmqloader._trainer.engine.turns import Turn
 from zmqloader._trainer.planning import plan_epoch, with_read_ahead
 from zmqloader._trainer.resources import Resources
@@ -70,7 +71,7 @@ class BatchIterator:
         started = perf_counter()
         resources, device = Resources.of(loader), self._options.device
         pinning = resources.pinning(loader.pin_memory, device)
-        self._pinned = loader.pin_memory and pinning is not None
+        self._pins_for = pinning if loader.pin_memory else None
         self._feed = None if device is None else resources.feed(device)
         # The next batch, whose copy to the device has started, or the error to raise in its place.
         self._ahead: tuple[LoadedBatch, Staged] | Exception | None = None
@@ -191,7 +192,7 @@ class BatchIterator:
 
     def _next_batch(self) -> LoadedBatch:
         """Return the next batch, pinned or on the device if the loader asks for that."""
-        if self._feed is None and not self._pinned:
+        if self._feed is None and self._pins_for is None:
             return self._epoch.next_batch()
         ahead, self._ahead = self._ahead, None
         if isinstance(ahead, Exception):
@@ -219,10 +220,13 @@ class BatchIterator:
     def _stage(self, loaded: LoadedBatch) -> tuple[LoadedBatch, Staged]:
         """Pin a batch and start its copy to the device. An error here is that batch's error."""
         started, self._epoch.failed = perf_counter(), loaded.batch_indices.number
-        # Received tensors are pinned already and pass untouched. This is for batches made in this
-        # process, and for classes with a pin_memory() method.
-        batch = torch_private.pin_batch(loaded.batch) if self._pinned else loaded.batch
-        staged = Staged(batch, [], None) if self._feed is None else self._feed.stage(batch)
+        batch, is_pinned = loaded.batch, self._settings.has_workers
+        if self._pins_for is not None:
+            # Received tensors are pinned already and pass untouched. This is for batches made in
+            # this process, and for classes with a pin_memory() method.
+            with selected(self._pins_for):
+                batch, is_pinned = torch_private.pin_batch(batch), True
+        staged = self._feed.stage(batch, is_pinned) if self._feed else Staged(batch, [], None)
         self._on_device += perf_counter() - started
         self._epoch.failed = None
         return loaded._replace(batch=None), staged

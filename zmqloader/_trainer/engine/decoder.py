@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from zmqloader._codec.encoder import TENSOR_DTYPES, array_at
-from zmqloader._trainer.engine.memory import Buffer
+from zmqloader._trainer.engine.memory import Buffer, PinnedMemory
 from zmqloader._wire.messages import ProtocolError
 
 _DTYPES = {
@@ -27,7 +27,8 @@ _AS_NUMPY = {_DTYPES[name]: dtype for dtype, name in TENSOR_DTYPES.items()}  # q
 _NUMPY_DTYPE = re.compile(r"[<>|][biufcmMSU]\d+(\[\w+\])?", re.ASCII)
 
 
-def decode_batch(description: bytes, buffers: list[Buffer], pinned: bool) -> Any:
+def decode_batch(description: bytes, buffers: list[Buffer], pinned: PinnedMemory | None) -> Any:
+    """`pinned` is where the buffers came from, if they are pinned."""
     arrays, structure = decode_arrays(description, buffers, pinned)
     if structure is None and len(arrays) == 1:
         return arrays[0]
@@ -42,7 +43,9 @@ def decode_batch(description: bytes, buffers: list[Buffer], pinned: bool) -> Any
     return unpickler.load()
 
 
-def decode_arrays(description: bytes, buffers: list[Buffer], pinned: bool) -> tuple[list[Any], Any]:
+def decode_arrays(
+    description: bytes, buffers: list[Buffer], pinned: PinnedMemory | None
+) -> tuple[list[Any], Any]:
     """Return the arrays, and the structure around them."""
     try:
         specs, structure = msgpack.unpackb(description)
@@ -52,7 +55,12 @@ def decode_arrays(description: bytes, buffers: list[Buffer], pinned: bool) -> tu
 
 
 def _array(
-    buffers: list[Buffer], pinned: bool, kind: str, name: str, shape: list[int], data: bytes | int
+    buffers: list[Buffer],
+    pinned: PinnedMemory | None,
+    kind: str,
+    name: str,
+    shape: list[int],
+    data: bytes | int,
 ) -> Any:
     """Check one array's description, and build it. `data` is its bytes or its buffer's number."""
     if kind != "tensor" and not _NUMPY_DTYPE.fullmatch(name):  # objects would be raw pointers
@@ -80,7 +88,11 @@ def _is_modest(empty_shape: list[int]) -> bool:
 
 
 def _tensor(
-    dtype: torch.dtype, shape: list[int], data: bytes | int, buffers: list[Buffer], pinned: bool
+    dtype: torch.dtype,
+    shape: list[int],
+    data: bytes | int,
+    buffers: list[Buffer],
+    pinned: PinnedMemory | None,
 ) -> Any:
     if isinstance(data, int):
         if (
@@ -90,7 +102,7 @@ def _tensor(
         ):
             return torch.from_numpy(buffer.view(_AS_NUMPY[dtype]).reshape(shape))
         return torch.as_tensor(buffers[data], device="cpu").view(dtype).view(shape)
-    tensor = torch.empty(shape, dtype=dtype, device="cpu", pin_memory=pinned)
+    tensor = pinned.empty(shape, dtype) if pinned else torch.empty(shape, dtype=dtype, device="cpu")
     ctypes.memmove(tensor.data_ptr(), data, len(data))
     return tensor
 

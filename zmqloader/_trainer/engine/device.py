@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from zmqloader._base.errors import ZmqLoaderError
+from zmqloader._base.errors import ZmqLoaderError, warn
 from zmqloader._fetch.collate import is_namedtuple
-from zmqloader._trainer.engine.memory import with_index
+from zmqloader._trainer.engine.memory import cannot_pin, selected, with_index
+
+_ON_MPS = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 
 
 class Staged(NamedTuple):
@@ -34,11 +36,42 @@ class PlainFeed:
     def __init__(self, device: torch.device) -> None:
         self._device = device
 
-    def stage(self, batch: Any) -> Staged:
+    def stage(self, batch: Any, is_pinned: bool = False) -> Staged:
         return Staged(batch, [], None)
 
     def deliver(self, staged: Staged) -> Any:
-        return _map_movable(staged.batch, lambda value: value.to(self._device))
+        return _map_movable(staged.batch, self._move)
+
+    def _move(self, value: Any) -> Any:
+        return value.to(self._device)
+
+
+class MpsFeed(PlainFeed):
+    """Apple's GPUs have no float64, which is what `default_collate` makes of Python's floats."""
+
+    _has_warned = False
+
+    def _move(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor) and value.dtype in _ON_MPS:
+            value = self._narrow(value)
+        return super()._move(value)
+
+    def _narrow(self, wide: torch.Tensor) -> torch.Tensor:
+        narrow = wide.to(_ON_MPS[wide.dtype])
+        remedy = "To keep its values, have collate_fn return a numpy array, which stays on the host"
+        if wide.layout is torch.strided and (narrow.isinf() & wide.isfinite()).any():
+            raise ZmqLoaderError(
+                f"mps has no {wide.dtype}, and a tensor in this batch has values that are too "
+                f"large for {narrow.dtype}. {remedy}."
+            )
+        if not self._has_warned:
+            self._has_warned = True
+            warn(
+                f"mps has no {wide.dtype}, so a tensor of the shape {tuple(wide.shape)} is "
+                f"delivered as {narrow.dtype}, which keeps about 7 digits. So is any other like "
+                f"it. {remedy}. To avoid this warning, convert it in the dataset."
+            )
+        return narrow
 
 
 class CudaFeed:
@@ -48,18 +81,24 @@ class CudaFeed:
         self._device = with_index(device)
         self._stream = torch.cuda.Stream(self._device)
 
-    def stage(self, batch: Any) -> Staged:
-        """Start copying a batch's tensors, and return without waiting for them."""
+    def stage(self, batch: Any, is_pinned: bool = False) -> Staged:
+        """Start copying a batch's tensors, and return without waiting for them.
+
+        `is_pinned` saves asking the driver about each tensor. One that is not pinned after all is
+        still copied rightly.
+        """
         tensors = []
 
         def start_copy(value: Any) -> Any:
             if not isinstance(value, torch.Tensor) or not _is_dense_on_host(value):
                 return value
-            tensors.append(value.pin_memory().to(self._device, non_blocking=True))
+            source = value if is_pinned else _pin(value)
+            tensors.append(source.to(self._device, non_blocking=True))
             return tensors[-1]
 
-        # The host batch may be dropped at once: torch keeps pinned memory until the copy is done.
-        with torch.cuda.stream(self._stream):
+        # Leaving a stream opens a context on the device that was current before it.
+        with selected(self._device), torch.cuda.stream(self._stream):
+            # The host batch may be dropped at once: torch keeps pinned memory until it is copied.
             batch = _map_movable(batch, start_copy)
         return Staged(batch, tensors, self._stream.record_event())
 
@@ -79,7 +118,19 @@ Feed = PlainFeed | CudaFeed
 
 
 def make_feed(device: torch.device) -> Feed:
-    return CudaFeed(device) if device.type == "cuda" else PlainFeed(device)
+    if device.type == "cuda":
+        return CudaFeed(device)
+    return MpsFeed(device) if device.type == "mps" else PlainFeed(device)
+
+
+def _pin(tensor: torch.Tensor) -> torch.Tensor:
+    # Pinning may lose a subclass, as it does torchvision's, and it fails for an expanded tensor.
+    if type(tensor) is not torch.Tensor or 0 in tensor.stride():
+        return tensor
+    try:
+        return tensor.pin_memory()
+    except RuntimeError as error:
+        raise cannot_pin(tensor.nbytes, error) from None
 
 
 def _is_dense_on_host(tensor: torch.Tensor) -> bool:

@@ -29,6 +29,7 @@ from zmqloader._fetch.stream.tracker import StreamTracker
 from zmqloader._trainer.batch import BatchIndices, BatchTiming, LoadedBatch
 from zmqloader._trainer.engine.decoder import decode_batch
 from zmqloader._trainer.engine.engine import Engine, Engines, Taken
+from zmqloader._trainer.engine.memory import PinnedMemory
 from zmqloader._trainer.engine.receiver import IncomingBatch
 from zmqloader._trainer.engine.turns import Turn
 from zmqloader._trainer.engine.worker_conditions import as_in_a_worker
@@ -54,7 +55,7 @@ class WorkerEpoch:
         self._engine: Engine | None = engine
         self._timeout = timeout
         self._hint = hint
-        self._pinned = engine.memory.pinned
+        self._pinned = engine.memory if isinstance(engine.memory, PinnedMemory) else None
         self._return_engine = weakref.finalize(self, engines.take_back, engine)
 
     def next_batch(self) -> LoadedBatch:

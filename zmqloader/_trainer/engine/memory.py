@@ -1,7 +1,10 @@
 """Allocates the host memory that batches are received into, either ordinary or pinned."""
 
 import ctypes
+import math
 import sys
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import TypeAlias
 
 import torch
@@ -45,13 +48,14 @@ class PinnedMemory:
         self._device = device
 
     def allocate(self, size: int) -> Buffer:
+        return self.empty((size,), torch.uint8)
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         try:
-            return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+            with selected(self._device):
+                return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
         except RuntimeError as error:
-            raise ZmqLoaderError(
-                f"cannot pin {size:,} bytes for a batch. Lower batch_size, prefetch_factor or "
-                f"num_workers, or use neither pin_memory nor device. Torch says: {error}"
-            ) from None
+            raise cannot_pin(math.prod(shape) * dtype.itemsize, error) from None
 
     def trim(self) -> None:
         pass
@@ -62,6 +66,21 @@ class PinnedMemory:
         torch.get_device_module(self._device).set_device(self._device)
         if self._device.type == "cuda" and torch.version.cuda:
             _allow_calls_during_graph_capture()
+
+
+def selected(device: torch.device) -> AbstractContextManager[None]:
+    """Make a GPU current for a while, and then go back without opening a context on the other.
+
+    Any thread may take batches, and the first GPU is current on a thread that has chosen none.
+    """
+    return torch.cuda.device(device.index) if device.type == "cuda" else nullcontext()
+
+
+def cannot_pin(size: int, error: RuntimeError) -> ZmqLoaderError:
+    return ZmqLoaderError(
+        f"cannot pin {size:,} bytes for a batch. Lower batch_size, prefetch_factor or "
+        f"num_workers, or use neither pin_memory nor device. Torch says: {error}"
+    )
 
 
 def _allow_calls_during_graph_capture() -> None:
