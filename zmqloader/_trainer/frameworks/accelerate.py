@@ -21,8 +21,11 @@ from zmqloader._trainer.frameworks.torchdata import is_served
 from zmqloader._trainer.install import has_own_options, options_of
 from zmqloader._trainer.loader import KEYWORDS, as_zmqloader
 from zmqloader._trainer.options import rebuilt_from
+from zmqloader._trainer.ranks import checked_place, rank_and_size
 from zmqloader._trainer.renewal import ASSIGNABLE
 from zmqloader._trainer.resources import Resources
+from zmqloader._trainer.sampler.by_length import LengthBatchSampler
+from zmqloader._trainer.sampler.shard import ShardSampler
 from zmqloader._trainer.settings import seeding_of
 
 # An assignment of these to the outer loader is passed on. It has a `device` of its own.
@@ -72,10 +75,34 @@ def _serve_after_init(kind: Any) -> None:
         source = rebuilt_from(keywords.get("timeout", 0), dataset)
         original(outer, dataset, *arguments, **keywords)
         loader = outer.base_dataloader
+        _refuse_second_division(outer, loader)
         if has_own_options(loader) or (outer.use_stateful_dataloader and is_served(loader)):
             _serve(outer, loader, source)
 
     kind.__init__ = initialize
+
+
+def _refuse_second_division(outer: Any, loader: Any) -> None:
+    """Raise if accelerate would divide between the ranks what one of our samplers has divided."""
+    samplers, ranks = _samplers_of(loader), rank_and_size()[1]
+    shard = sys.modules["accelerate.data_loader"].BatchSamplerShard
+    divides = any(isinstance(one, shard) and one.num_processes > 1 for one in samplers)
+    if isinstance(ours := samplers[-1], ShardSampler | LengthBatchSampler) and ranks > 1:
+        is_divided = checked_place(ours._rank, ours._world_size)[1] == ranks
+        if is_divided and (divides or _dispatches(outer)):
+            raise ZmqLoaderError(
+                f"this loader's {type(ours).__name__} gives each rank its share of the samples, "
+                "and accelerate would divide that share again, so that an epoch would leave "
+                "samples out. Give the sampler rank=0, world_size=1."
+            )
+
+
+def _samplers_of(loader: Any) -> list[Any]:
+    """Return the loader's outermost sampler, the one that it wraps, and so on."""
+    samplers = [torch_private.index_sampler_of(loader)]
+    while wrapped := {"batch_sampler", "sampler"} & getattr(samplers[-1], "__dict__", {}).keys():
+        samplers.append(getattr(samplers[-1], min(wrapped)))
+    return samplers
 
 
 def _serve(outer: Any, loader: Any, source: Any) -> None:
@@ -136,9 +163,7 @@ def _create_generator(inner: InnerLoader) -> None:
 
     The sampler would create it at its first batch. It seeds it for each epoch in any case.
     """
-    sampler = torch_private.index_sampler_of(inner.inner)
-    while wrapped := {"batch_sampler", "sampler"} & getattr(sampler, "__dict__", {}).keys():
-        sampler = getattr(sampler, min(wrapped))
+    sampler = _samplers_of(inner.inner)[-1]
     seedable = sys.modules["accelerate.data_loader"].SeedableRandomSampler
     if isinstance(sampler, seedable) and sampler.generator is None:
         sampler.generator = torch.Generator(device=torch.get_default_device())
