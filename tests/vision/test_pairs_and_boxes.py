@@ -123,6 +123,14 @@ def test_another_field_follows_the_boxes_if_it_is_listed_and_is_pointed_out_if_n
         StoreDataset(store, decoders={("image", "boxes"): crop})[0]
 
 
+@pytest.mark.parametrize("value", [np.float32(0.5), np.int32(1000), np.True_])
+def test_the_masks_of_objects_keep_their_values(tmp_path, value):
+    boxes, masks = np.float32([[0.5, 0.5, 1, 1]]), np.full((1, *BASE.shape[:2]), value)
+    pack([{"image": BASE, "boxes": boxes, "masks": masks}], store := tmp_path / "store")
+    cropped = StoreDataset(store, decoders={("image", "boxes"): vision.CenterCrop(8)})[0]["masks"]
+    np.testing.assert_array_equal(cropped, np.full((1, 8, 8), value), strict=True)
+
+
 def test_keypoints_follow_a_crop_and_refuse_a_flip(boxes_store):
     dataset = StoreDataset(boxes_store, decoders={("image", "boxes"): vision.CenterCrop((40, 30))})
     assert dataset[0]["labels"].tolist() == [1, 2]

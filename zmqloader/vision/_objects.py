@@ -48,7 +48,9 @@ def follow(
         points[..., :2] = moved(points[..., :2])
         points[~is_marked | ((points[..., :2] < 0) | (points[..., :2] > 1)).any(-1)] = 0
     if "masks" in results:
-        masks, results["masks"] = results["masks"], np.empty((len(kept), *size[::-1]), np.uint8)
+        masks, every = results["masks"], fields["masks"]
+        first = every[0] if isinstance(every, list | tuple) and every else every
+        results["masks"] = np.empty((len(kept), *size[::-1]), getattr(first, "dtype", np.uint8))
         for mask, out in zip(masks, results["masks"], strict=True):
             cut(ArrayPicture(mask, True), window, flip, Filter("bilinear", True), out)
     return results
