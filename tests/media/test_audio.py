@@ -1,5 +1,6 @@
 """These tests compare the decoders of sound with decoding the whole file."""
 
+import json
 import random
 import sys
 
@@ -9,7 +10,7 @@ import soundfile
 import torch
 from packing import write_files
 from recordings import m4a, movie, plain_sound, sound, tones
-from support import assert_same, run
+from support import assert_same, cli, run
 
 from zmqloader import StoreDataset, StoreError, ZmqLoader, audio, pack
 from zmqloader._store.byte_sources import LocalFile
@@ -121,6 +122,13 @@ def test_a_users_decoder_gets_the_files_bytes(tmp_path):
     assert stored(tmp_path, [data], lambda file: file == data)[0]["audio"] is True
     wrapped = stored(tmp_path, [], lambda file: 2 * audio.Decode()(file))
     assert_same(wrapped[0]["audio"], 2 * plain_sound(data).copy())
+
+
+@pytest.mark.parametrize(("rates", "rate"), [((8000, 8000), 8000), ((8000, 16000), None)])
+def test_info_gives_the_rate_as_a_number(tmp_path, rates, rate):
+    stored(tmp_path, [sound(800, one) for one in rates], audio.Decode(8000))
+    field = json.loads(cli("info", tmp_path / "store", "--json").stdout)["fields"]["audio"]
+    assert (field["dtype"], field["rate"]) == ("float32", rate)
 
 
 def test_different_rates_are_pointed_out_until_one_is_chosen(tmp_path, recwarn):

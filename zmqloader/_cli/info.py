@@ -40,7 +40,7 @@ def info(store: str, as_json: bool, preview: str | None) -> None:
             "bytes": reader.size,
             "parts": len(reader.contents.parts),
             "content_id": manifest.content_id,
-            "fields": {name: dataclasses.asdict(field) for name, field in manifest.fields.items()},
+            "fields": {name: _report_field(field) for name, field in manifest.fields.items()},
             "classes": classes,
         }
         click.echo(json.dumps(report, indent=2))
@@ -49,6 +49,13 @@ def info(store: str, as_json: bool, preview: str | None) -> None:
     if preview:
         draw_contact_sheet(reader, preview)
         click.echo(f"Drew {preview}", err=as_json)
+
+
+def _report_field(field: Field) -> dict[str, Any]:
+    report = dataclasses.asdict(field)
+    if field.kind == "audio":
+        report.update(dtype="float32", rate=field.rate)
+    return report
 
 
 def _count_classes(manifest: Manifest) -> list[dict[str, Any]]:

@@ -62,6 +62,11 @@ class Field:
         """Whether the field is known to hold pixel files, because they all have one shape."""
         return self.kind in ("image", "mask", "native") and all(self.shape or [None])
 
+    @property
+    def rate(self) -> int | None:
+        """The sampling rate of a field of sounds, if they all have the same."""
+        return int(self.dtype.split()[2]) if self.kind == "audio" and self.dtype else None
+
     def merge(self, other: "Field") -> None:
         """Add the samples that `other` summarizes to this summary."""
         self.count += other.count
