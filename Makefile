@@ -21,7 +21,7 @@ SEAWEEDFS := $(if $(shell command -v micromamba),.venv-seaweedfs/bin/weed)
 # The tests start hundreds of interpreters, and each would otherwise compile zmqloader again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick test-integration lint bench gpu-report
+.PHONY: demo test test-quick test-integration test-versions test-windows lint bench gpu-report
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
@@ -37,6 +37,13 @@ test-quick: $(INSTALLED)
 
 test-integration: $(FRAMEWORKS_VENV)/.installed
 	$(FRAMEWORKS_VENV)/bin/python -m pytest --numprocesses 2 --dist worksteal tests/integration
+
+# These two install the Pythons that they need from conda-forge, with micromamba.
+test-versions: $(SEAWEEDFS)
+	PYTHON='$(PYTHON)' .ci/test-versions
+
+test-windows: $(INSTALLED)
+	TORCH='$(TORCH)' LINUX_PYTHON='$(abspath $(BIN))/python' .ci/test-windows
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
