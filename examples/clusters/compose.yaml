@@ -9,6 +9,8 @@ x-common: &common
   environment: {ZMQLOADER_KEY_FILE: /run/secrets/key}
   secrets: [key]
   volumes: ["./train.lmdb:/data/train.lmdb:ro"]
+  read_only: true
+  tmpfs: [/tmp]  # torchrun and torch need it, and a dataset may.
 
 services:
   pool:

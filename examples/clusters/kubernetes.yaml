@@ -1,6 +1,7 @@
 # Needs the image from the Dockerfile beside this file, a volume claim "data" that holds train.lmdb, and:
 #
-#     zmqloader keygen key && kubectl create secret generic zmqloader --from-file=key
+#     zmqloader keygen cluster.key
+#     kubectl create secret generic zmqloader --from-file=key=cluster.key
 #
 # `kubectl scale deployment pools --replicas 8` works mid-epoch.
 apiVersion: v1
@@ -32,12 +33,15 @@ spec:
             requests: {cpu: "16"}
           readinessProbe:
             tcpSocket: {port: 5555}
+          securityContext: {readOnlyRootFilesystem: true}
           volumeMounts:
-            - {name: key, mountPath: /secret}
+            - {name: key, mountPath: /secret, readOnly: true}
             - {name: data, mountPath: /data, readOnly: true}
+            - {name: tmp, mountPath: /tmp}
       volumes:
         - {name: key, secret: {secretName: zmqloader}}
         - {name: data, persistentVolumeClaim: {claimName: data}}
+        - {name: tmp, emptyDir: {}}
 ---
 apiVersion: batch/v1
 kind: Job
@@ -55,9 +59,12 @@ spec:
           env: [{name: ZMQLOADER_KEY_FILE, value: /secret/key}]
           resources:
             limits: {nvidia.com/gpu: 1}
+          securityContext: {readOnlyRootFilesystem: true}
           volumeMounts:
-            - {name: key, mountPath: /secret}
+            - {name: key, mountPath: /secret, readOnly: true}
             - {name: data, mountPath: /data, readOnly: true}
+            - {name: tmp, mountPath: /tmp}
       volumes:
         - {name: key, secret: {secretName: zmqloader}}
         - {name: data, persistentVolumeClaim: {claimName: data}}
+        - {name: tmp, emptyDir: {}}
