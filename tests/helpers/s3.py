@@ -46,6 +46,7 @@ import inspect
 import itertools
 import pickle
 import subprocess
+import zlib
 from collections import Counter
 from contextlib import ExitStack, closing
 
@@ -71,12 +72,13 @@ class S3:
 
     bucket = BUCKET
 
-    def __init__(self, server, folder, cleanup):
+    def __init__(self, server, test, folder, cleanup):
         self.enter, self.tool = server.enter, server.tool
         self.proxy = cleanup.enter_context(closing(server.start_proxy()))
         self.endpoint = self.proxy.endpoint()
         self._folder, self._cleanup = folder, cleanup
-        self._prefix = f"test{next(_numbers)}"
+        # The proxy's faults depend on the key, so the key must not depend on the tests' order.
+        self._prefix = f"test{zlib.crc32(test.encode())}"
 
     def key(self, name):
         return f"{self._prefix}/{name}"
@@ -165,6 +167,6 @@ def s3_server(tmp_path_factory):
 
 
 @pytest.fixture
-def s3(s3_server, tmp_path_factory):
+def s3(s3_server, tmp_path_factory, request):
     with ExitStack() as cleanup:
-        yield S3(s3_server, tmp_path_factory.mktemp("s3"), cleanup)
+        yield S3(s3_server, request.node.nodeid, tmp_path_factory.mktemp("s3"), cleanup)

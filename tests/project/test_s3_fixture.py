@@ -29,7 +29,6 @@ def try_each(bucket, key, count):
 def test_the_proxy_spoils_and_counts_and_the_server_checks_keys(s3):
     s3.write("file", DATA)
     faults = dict.fromkeys(["slow_down", "too_many", "reset", "cut", "short", "damage"], 1 / 6)
-    # The draws depend on the key's prefix, so there must be enough to show every fault with any.
     s3.proxy.set(**faults, in_a_row=None, limit=120, seed=1)
     (*spoilt, whole, refused), interfaces = s3.call(try_each, s3.bucket, s3.key("file"), 121)
 
