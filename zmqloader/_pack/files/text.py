@@ -1,4 +1,8 @@
-"""This module detects a text file's encoding."""
+"""This module detects a text file's encoding, or refuses the file.
+
+A detector such as charset-normalizer always guesses, and a table with a few accented labels gives
+it too little to go on. A wrong guess would change those labels silently.
+"""
 
 import codecs
 import re
