@@ -13,6 +13,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from zmqloader._base.errors import PoolError, StoreError, ZmqLoaderError
+from zmqloader._base.start_method import mark_default as _mark_default
 from zmqloader._base.version import __version__ as __version__
 from zmqloader._trainer.install import install
 
@@ -30,6 +31,8 @@ __all__ = [
 
 # A pickle from release 0.1.0 that refers to `install` looks for it in this module.
 sys.modules["zmqloader._install"] = sys.modules[install.__module__]
+
+_mark_default()
 
 # These names are imported on first use, so that pools and the command line start without torch.
 _LAZY = {

@@ -9,5 +9,6 @@
 - `printing.py` escapes control characters.
 - `rate_limit.py` limits how fast the output of workers is passed on.
 - `slice_file.py` makes a file of a function that reads bytes.
+- `start_method.py` tells the user's choice of a start method from the default.
 - `torch_private.py` wraps every use of a private name of torch.
 """

@@ -26,6 +26,7 @@ from torch.utils.data import (
 
 from zmqloader._base import torch_private
 from zmqloader._base.errors import check_seeding, warn
+from zmqloader._base.start_method import chosen_start_method
 from zmqloader._client.discovery import PoolSpec, key_for
 from zmqloader._fetch.job import Job, Seeding
 from zmqloader._fetch.stream.tracker import StreamTracker
@@ -228,7 +229,7 @@ def _should_fork(context: Any) -> bool:
     # DataLoader's spawned workers would have: the script's side effects, and shared flags.
     if context is None and multiprocessing.parent_process() is not None:
         return FORKS_BY_DEFAULT
-    method = (context or multiprocessing).get_start_method(allow_none=True)
+    method = chosen_start_method() if context is None else context.get_start_method()
     return FORKS_BY_DEFAULT if method is None else method == "fork"
 
 
