@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from samples import Computed
-from support import DEADLINE, assert_same
+from support import DEADLINE, assert_same, run, write_script
 from torch.utils.data import IterableDataset
 
 from zmqloader import ZmqLoader, ZmqLoaderError
@@ -183,3 +183,27 @@ def test_a_blocked_batch_that_goes_on_during_another_is_an_error(monkeypatch):
     for action in lambda: epoch(Computed(1, second)), other:
         with pytest.raises(ZmqLoaderError, match="used the global random generators at once"):
             action()
+
+
+def test_a_batch_that_waits_in_a_with_statement_soon_gives_up_its_turn(tmp_path):
+    """In a process of its own, because every other thread must be seen to wait."""
+    script = """
+        import threading
+        from samples import Computed
+        from zmqloader import ZmqLoader
+        from zmqloader._trainer.engine import turns
+
+        def read(index):
+            inside.set()
+            with lock:
+                return index
+
+        turns._BLOCKED_SECONDS = float("inf")
+        lock, inside = threading.Lock(), threading.Event()
+        other = threading.Thread(target=lambda: print(*ZmqLoader(Computed(2, read), None)))
+        with lock:
+            other.start()
+            inside.wait()
+            print(*ZmqLoader(range(3), None))
+    """
+    assert run(write_script(tmp_path, script)).stdout == "0 1 2\n0 1\n"

@@ -12,7 +12,6 @@ import os
 import pickle
 import sys
 import types
-import typing
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -28,13 +27,14 @@ from zmqloader._ship.reach import (
     is_users_function,
     made_by_import,
 )
+from zmqloader._ship.reducers import annotations
 from zmqloader._ship.reducers.arrays import Call
 from zmqloader._ship.values import ValueReducer
 
 # This is offered each array's memory. It returns True to have the bytes copied into the pickle.
 BufferCallback = Callable[[pickle.PickleBuffer], bool]
 
-_FUNCTION_ATTRIBUTES = ("__module__", "__name__", "__qualname__", "__doc__", "__annotations__")
+_FUNCTION_ATTRIBUTES = ("__module__", "__name__", "__qualname__", "__doc__")
 
 
 class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -67,9 +67,8 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             # file, and pickle would write those two cases differently.
             filename = os.fsencode(value.co_filename)
             return _restore_code, (*self.dispatch_table[kind](value), filename)
-        if kind is typing.TypeVar:
-            make, arguments = self.dispatch_table[kind](value)
-            return make, arguments if make is getattr else (*arguments[:-1], None)
+        if (reduced := annotations.reduce_hint(value)) is not NotImplemented:
+            return reduced
         if place := places.place_of_singleton(value):
             return places.find_singleton, (place,)
         return _reduce_forwarder(value) if _forwards_attributes(kind) else NotImplemented
@@ -80,15 +79,18 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             return reduced
         # Whatever differs between two processes is left out, such as cloudpickle's random id.
         make, (*arguments, _, extra), (attributes, slots), *others = reduced
-        attributes.pop("__slotnames__", None)
-        if not attributes.get("__annotations__"):
-            attributes.pop("__annotations__", None)
+        for name in "__slotnames__", "__annotations__", *annotations.CLASS_RECORDS:
+            attributes.pop(name, None)
+        if hints := annotations.annotations_of(kind):
+            attributes["__annotations__"] = hints
         attributes.get("_abc_impl", []).sort(key=repr)
         self.classes.append(kind)
         arguments = make, (*arguments, None, extra), kind.__qualname__, len(self.classes) - 1
         return _restore_class, arguments, (attributes, slots), *others
 
     def _reduce_function(self, function: types.FunctionType) -> Any:
+        if annotations.is_annotator(function):
+            return annotations.reduce_annotator(function)
         is_users = is_users_function(function)
         named = pickling.look_up(function.__module__, function.__qualname__)
         if named is function and not is_users and places.is_importable(function.__module__):
@@ -99,7 +101,7 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         # A library's function that has lost its place, as to a patch, still has its globals there.
         had_place = "<" not in function.__qualname__ + code.co_filename
         if not is_users and not (had_place and places.is_importable(known.get("__name__"))):
-            return super().reducer_override(function)
+            return super().reducer_override(annotations.with_computed_annotations(function))
         header = {k: known[k] for k in ("__name__", "__package__", "__file__") if k in known}
         namespace = self._stand_in(known, lambda: Call(_namespace, header, not is_users))
         cells = function.__closure__ or ()
@@ -108,6 +110,7 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             with suppress(ValueError):  # the cell is empty
                 contents[number] = cell.cell_contents
         attributes = {name: getattr(function, name) for name in _FUNCTION_ATTRIBUTES + DEFAULTS}
+        attributes["__annotations__"] = annotations.annotations_of(function)
         own_globals, imports = self._globals_of(function) if is_users else ({}, [])
         closure = tuple(self._stand_in(cell, types.CellType) for cell in cells)
         state = imports, attributes, dict(vars(function)), contents, own_globals

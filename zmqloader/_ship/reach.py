@@ -38,6 +38,7 @@ from zmqloader._ship.places import (
     owner_of,
     place_of,
 )
+from zmqloader._ship.reducers.annotations import is_annotator
 
 Change = tuple[Place, str, Any]  # an owner, the name of one of its attributes, and the value
 
@@ -197,6 +198,8 @@ class Reach:
             self._read_patches(place, own, own)
             return
         for name, value in sorted(own.items()):
+            if is_annotator(value):
+                continue
             if _is_set_by_user(kind, name, value):
                 self._send(place, name, value)
             elif type(value) in _METHOD_TYPES or not is_special(name):

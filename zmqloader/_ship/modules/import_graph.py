@@ -18,6 +18,7 @@ _READS_ANY_GLOBAL = {"globals", "eval", "exec"}
 # These instructions follow `getattr` in a call such as `getattr(a.b, "name", default)`.
 _VALUE = r"LOAD_(?!ATTR|METHOD)\w+ (LOAD_ATTR )*"
 _SPELLED_OUT = re.compile(rf"(?P<owner>{_VALUE})LOAD_CONST (?P<default>{_VALUE})?(PRE)?CALL")
+_USES_A_VARIABLE = re.compile("(?:LOAD|STORE)_FAST")
 
 
 class Imports(NamedTuple):
@@ -153,14 +154,23 @@ class CodeNames(NamedTuple):
     reads_any_global: bool
 
 
-class _Step(NamedTuple):
+class Step(NamedTuple):
     """One instruction."""
 
     opname: str
     argval: Any
 
 
-def _spell_out(steps: list[_Step]) -> bool:
+def steps_of(code: types.CodeType) -> Iterator[Step]:
+    """Yield the instructions. From Python 3.13 one may use two variables, and that one is split."""
+    for one in dis.get_instructions(code):
+        if len(parts := _USES_A_VARIABLE.findall(one.opname)) > 1:
+            yield from map(Step, parts, one.argval)
+        elif one.opname != "EXTENDED_ARG":
+            yield Step(one.opname, one.argval)
+
+
+def _spell_out(steps: list[Step]) -> bool:
     """Make each constant name in a `getattr` an attribute. Return False if some name is computed.
 
     Those on `self` do not count, because an instance brings all of its attributes along.
@@ -172,7 +182,7 @@ def _spell_out(steps: list[_Step]) -> bool:
             match = _SPELLED_OUT.match(" ".join(step.opname for step in following))
             if match and following[match[0].count(" ")].argval == 2 + bool(match["default"]):
                 constant = position + 1 + match["owner"].count(" ")
-                steps[constant] = _Step("LOAD_ATTR", str(steps[constant].argval))
+                steps[constant] = Step("LOAD_ATTR", str(steps[constant].argval))
             elif following[0].argval != "self" or following[1].opname == "LOAD_ATTR":
                 all_known = False
         elif operation in ("LOAD_ATTR", "LOAD_METHOD") and name == "__dict__":
@@ -184,8 +194,7 @@ def _spell_out(steps: list[_Step]) -> bool:
 def read_names(code: types.CodeType) -> CodeNames:
     paths: list[tuple[str, ...]] = []
     imports: list[ImportStatement] = []
-    instructions = dis.get_instructions(code)
-    steps = [_Step(one.opname, one.argval) for one in instructions if one.opname != "EXTENDED_ARG"]
+    steps = list(steps_of(code))
     computes_names = not _spell_out(steps)
     names = {*code.co_names, *(step.argval for step in steps if step.opname == "LOAD_ATTR")}
     in_path = False

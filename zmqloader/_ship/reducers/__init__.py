@@ -5,6 +5,7 @@
 - open_files.py sends a file as its path, and checks that a worker finds the same one.
 - file_readers.py pickles text files, compressed files, images, HDF5 files and LMDB handles.
 - raw_descriptors.py does the same for a descriptor that is kept as an integer.
+- annotations.py pickles annotations, type variables and type aliases.
 - sets.py keeps the order of a set.
 - nans.py keeps the identity of a NaN.
 - containers.py copies subclasses of dict and list without running their methods.

@@ -4,7 +4,6 @@ The number would mean another file in a worker. Nothing marks an integer as a de
 reads from the class's code which attributes it passes to functions such as `os.pread`.
 """
 
-import dis
 import os
 import re
 import types
@@ -13,6 +12,7 @@ from functools import partial
 from typing import Any
 
 from zmqloader._base.errors import PoolError
+from zmqloader._ship.modules.import_graph import steps_of
 from zmqloader._ship.modules.user_code import is_library
 from zmqloader._ship.reducers.job_contents import CannotTravel, JobContents
 from zmqloader._ship.reducers.open_files import File
@@ -34,7 +34,7 @@ def rule_for_holder(kind: type, contents: JobContents) -> Callable[[Any], Any] |
 
 def _descriptor_attributes(code: types.CodeType) -> set[str]:
     """Return each `x` in a call like `os.read(self.x, ...)`, and names like `fd` beside one."""
-    loaded = [one.argval for one in dis.get_instructions(code) if one.opname.startswith("LOAD_")]
+    loaded = [one.argval for one in steps_of(code) if one.opname.startswith("LOAD_")]
     names: set[str] = set()
     for module, function, *arguments in (loaded[at : at + 4] for at in range(len(loaded) - 1)):
         if module == "os" and function in _READERS:

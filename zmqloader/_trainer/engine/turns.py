@@ -14,12 +14,15 @@ turn whose thread is blocked is suspended, and its generators are put aside:
 """
 
 import dis
+import functools
 import os
 import sys
 import threading
 import time
+import types
 import weakref
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 from zmqloader._base.errors import ZmqLoaderError
@@ -33,7 +36,6 @@ _LOCKED_SECONDS = 1.0  # This is enough at a lock that only a thread without its
 _IDLE_FRACTION = 0.05  # An idle thread uses less of a CPU than this.
 _CONDITION_WAIT = threading.Condition.wait.__code__
 _THREAD_JOIN = threading.Thread.join.__code__
-_ENTERS_WITH = {dis.opmap.get(name) for name in ("SETUP_WITH", "BEFORE_WITH")}
 
 
 class Turn:
@@ -144,7 +146,7 @@ class Turn:
             patience = 0.0 if condition in _state.conditions else _WAITING_SECONDS
         elif join is not None and join.f_locals.get("self") is threading.current_thread():
             patience = 0.0  # It is waiting for this very thread to end.
-        elif frame.f_code.co_code[place[1]] in _ENTERS_WITH and self._do_all_others_wait():
+        elif place[1] in _with_entries(frame.f_code) and self._do_all_others_wait():
             patience = _LOCKED_SECONDS
         else:
             patience = _BLOCKED_SECONDS
@@ -216,6 +218,17 @@ def _after_new_turn(condition: Any) -> Callable[[Any], None]:
             acquire(saved)
 
     return acquire_after_new_turn
+
+
+@functools.lru_cache(maxsize=64)
+def _with_entries(code: types.CodeType) -> set[int]:
+    """Return the offsets of the instructions that enter a `with`. On Python 3.14 each is a call."""
+    return {
+        step.offset
+        for before, step in pairwise(dis.get_instructions(code))
+        if step.opname in ("SETUP_WITH", "BEFORE_WITH")
+        or (before.opname, before.argrepr) == ("LOAD_SPECIAL", "__enter__")
+    }
 
 
 def _join_around(frame: Any) -> Any:
