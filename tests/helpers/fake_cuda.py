@@ -11,7 +11,8 @@ It replaces the calls that reach the driver, and leaves torch's own `torch.cuda.
 - Pinning memory spoils a graph's capture, unless the thread has relaxed its capture mode.
 - Only a tensor on the host whose elements do not overlap can be pinned.
 
-Everything happens at once, so it shows no race between streams. Only a GPU can.
+Everything happens at once, unless `is_behind` is set. Then a non-blocking copy from pinned memory
+reads its source only when the host waits for it. Only a GPU can show a race between streams.
 """
 
 import contextlib
@@ -48,11 +49,11 @@ class _Thread(threading.local):
 
 
 class Stream:
-    def __init__(self, device):
-        self.device = device
+    def __init__(self, device, catch_up):
+        self.device, self._catch_up = device, catch_up
 
     def record_event(self):
-        return types.SimpleNamespace(stream=self)
+        return types.SimpleNamespace(stream=self, synchronize=self._catch_up)
 
     def wait_event(self, event):
         assert isinstance(event.stream, Stream)
@@ -64,6 +65,8 @@ class FakeCuda:
         self.pinned = {}  # every pinned storage, by its address
         self.pin_calls = 0  # of Tensor.pin_memory
         self.largest_block = 1 << 40
+        self.is_behind = False
+        self.queued = []  # the target and the source of each copy that is still to be made
         self._thread = _Thread()
         self._is_capturing = self._is_spoiled = False
         self._empty, self._to, self._library = torch.empty, torch.Tensor.to, ctypes.CDLL
@@ -77,7 +80,7 @@ class FakeCuda:
             "Stream": self._new_stream,
             "current_stream": self._current_stream,
             "set_stream": self._set_stream,
-            "synchronize": lambda device=None: self.contexts.add(self._index(device)),
+            "synchronize": self._synchronize,
             "_sleep": lambda cycles: self.contexts.add(self._thread.device),
             "CUDAGraph": lambda: types.SimpleNamespace(replay=lambda: None),
             "graph": self._capture,
@@ -114,11 +117,20 @@ class FakeCuda:
 
     def _new_stream(self, device=None):
         self.contexts.add(self._index(device))
-        return Stream(torch.device("cuda", self._index(device)))
+        return Stream(torch.device("cuda", self._index(device)), self._catch_up)
 
     def _current_stream(self, device=None):
         index = self._index(device)
-        return self._thread.streams.setdefault(index, Stream(torch.device("cuda", index)))
+        default = Stream(torch.device("cuda", index), self._catch_up)
+        return self._thread.streams.setdefault(index, default)
+
+    def _synchronize(self, device=None):
+        self.contexts.add(self._index(device))
+        self._catch_up()
+
+    def _catch_up(self):
+        while self.queued:
+            torch.Tensor.copy_(*self.queued.pop(0))
 
     def _set_stream(self, stream):
         self._select(stream.device)
@@ -159,6 +171,8 @@ class FakeCuda:
         if type(tensor) is _ON_GPU[index]:
             return tensor
         copy = self._to(tensor, "cpu", *arguments[1:], **keywords, copy=True)
+        if self.is_behind and keywords.get("non_blocking") and self._is_pinned(tensor):
+            self.queued.append((copy.zero_(), tensor))
         # A subclass of the user's has to keep its class, so it cannot show its device.
         is_plain = type(tensor) in (torch.Tensor, *_ON_GPU)
         return copy.as_subclass(_ON_GPU[index]) if is_plain else copy

@@ -16,7 +16,7 @@ from support import DEADLINE, assert_same, wait_until
 from torch.nn.utils.rnn import pack_sequence
 from torch.utils.data import DataLoader
 
-from zmqloader import ZmqLoader, ZmqLoaderError
+from zmqloader import StoreDataset, ZmqLoader, ZmqLoaderError, pack
 from zmqloader._trainer import resources
 from zmqloader._trainer.engine import device, memory
 
@@ -189,6 +189,35 @@ def test_no_numpy_array_lives_in_a_pinned_block(cuda, workers, arguments):
         assert not any(start <= batch.ctypes.data < start + block.nbytes() for batch in batches)
 
 
+@pytest.mark.parametrize("pin_memory", [False, True])
+def test_a_collate_fn_may_reuse_its_own_pinned_buffer(cuda, pin_memory):
+    cuda.is_behind, buffer = True, torch.empty(2, dtype=torch.int64, pin_memory=True)
+    options = {"collate_fn": lambda s: buffer.copy_(torch.tensor(s)), "pin_memory": pin_memory}
+    batches = list(ZmqLoader(range(6), 2, device="cuda", **options))
+    torch.cuda.synchronize()
+    assert [batch.cpu().tolist() for batch in batches] == [[0, 1], [2, 3], [4, 5]]
+
+
+@pytest.mark.parametrize(("length", "size"), [(400, 10), (16, 20_000)])
+@pytest.mark.parametrize("num_workers", [0, 2])
+def test_no_source_changes_before_its_copy_is_made(cuda, num_workers, tmp_path, length, size):
+    """A store's batches are read whole. Small ones may be bundled. Large ones reuse buffers."""
+    cuda.is_behind, arrays = True, filled(length, size)
+    pack([{"x": arrays[i]} for i in range(length)], tmp_path / "store")
+    loader = ZmqLoader(StoreDataset(tmp_path / "store"), 2, num_workers=num_workers, device="cuda")
+    batches = [batch["x"] for batch in loader]
+    assert len(cuda.queued) == len(batches)  # The loop has never waited for a copy.
+    torch.cuda.synchronize()
+    assert_same([batch.cpu() for batch in batches], list(DataLoader(arrays, 2)))
+
+
+def test_each_epoch_goes_to_the_gpu_that_is_current(cuda):
+    loader = ZmqLoader([0], device="cuda")
+    for index in 0, 1:
+        torch.cuda.set_device(index)
+        assert [batch.device.index for batch in loader] == [index]
+
+
 def test_the_background_thread_may_pin_while_a_graph_is_captured(cuda, tmp_path):
     def sample(index):
         if index:
@@ -288,6 +317,17 @@ def test_a_value_too_large_for_mps_is_its_batchs_error(mps):
     assert next(batches).tolist() == [2.0]
 
 
+@pytest.mark.filterwarnings("ignore:mps has no")
+def test_a_batch_that_could_not_be_moved_counts_as_taken(mps):
+    first, second = (ZmqLoader([1e300, 2.0, 3.0], device="mps") for _ in range(2))
+    batches = iter(first)
+    with pytest.raises(ZmqLoaderError, match="too large"):
+        next(batches)
+    next(batches)
+    second.load_state_dict(first.state_dict())
+    assert [batch.item() for batch in second] == [3.0]
+
+
 def test_the_order_of_cuda_calls(cuda, monkeypatch):
     """With stand-ins for the streams."""
     calls = []
@@ -317,7 +357,7 @@ def test_the_order_of_cuda_calls(cuda, monkeypatch):
     monkeypatch.setattr(torch.cuda, "stream", on_stream)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda _: consumer)
     feed = device.CudaFeed(torch.device("cuda:0"))
-    staged = feed.stage([torch.ones(1).as_subclass(Tracked)])
+    staged = feed.stage([torch.ones(1).as_subclass(Tracked)], is_received=True)
     assert calls == [("enter", side), "copy", "leave", "record event"]
     feed.deliver(staged)
     assert calls[4:] == [("wait for", "copied"), ("keep for", consumer)]

@@ -10,7 +10,7 @@ from samples import Computed, filled
 from support import assert_same, run, write_script
 from torch.utils.data import DataLoader
 
-from zmqloader import ZmqLoader, ZmqLoaderError, vision
+from zmqloader import StoreDataset, ZmqLoader, ZmqLoaderError, pack, vision
 from zmqloader._trainer.engine.memory import PinnedMemory
 
 GPUS = 2 if os.environ.get(REHEARSAL) else torch.cuda.device_count()
@@ -166,6 +166,29 @@ def test_a_slow_consumer_reads_many_small_batches_uncorrupted(workers, arguments
         torch.cuda._sleep(SLOW_CYCLES // 100)
         copies.append([batch.to("cuda", non_blocking=True).clone()])
     assert_same(on_host(copies), [[batch] for batch in DataLoader(filled(600, 10), 2)])
+
+
+@pytest.mark.parametrize("arguments", [{"device": "cuda"}, {"pin_memory": True}])
+def test_a_slow_consumer_reads_a_stores_whole_batches_uncorrupted(anywhere, arguments, tmp_path):
+    arrays, copies = filled(48, 20_000), []
+    pack([{"x": arrays[i]} for i in range(48)], tmp_path / "store")
+    for batch in ZmqLoader(StoreDataset(tmp_path / "store"), 2, **arguments, **anywhere):
+        torch.cuda._sleep(SLOW_CYCLES // 10)
+        copies.append([batch["x"].to("cuda", non_blocking=True).clone()])
+    assert_same(on_host(copies), [[batch] for batch in DataLoader(arrays, 2)])
+
+
+def test_a_collate_fn_may_reuse_its_own_pinned_buffer():
+    buffer, copies = torch.empty(2, dtype=torch.int64, pin_memory=True), []
+    loader = ZmqLoader(
+        range(6), 2, collate_fn=lambda s: buffer.copy_(torch.tensor(s)), device="cuda"
+    )
+    batches = iter(loader)
+    for _ in range(len(loader)):
+        with torch.cuda.stream(batches._feed._stream):
+            torch.cuda._sleep(SLOW_CYCLES)
+        copies.append(next(batches))
+    assert [batch.cpu().tolist() for batch in copies] == [[0, 1], [2, 3], [4, 5]]
 
 
 def test_tensors_of_unusual_layouts_arrive(anywhere):

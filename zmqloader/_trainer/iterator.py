@@ -203,8 +203,9 @@ class BatchIterator:
         loaded, staged = ahead or self._stage(self._epoch.next_batch())
         if self._feed is None:
             return loaded._replace(batch=staged.batch)
-        started = perf_counter()
+        started, self._epoch.failed = perf_counter(), loaded.batch_indices.number
         loaded = loaded._replace(batch=self._feed.deliver(staged))
+        self._epoch.failed = None
         self._on_device += perf_counter() - started
         self._ahead = self._stage_ahead()
         return loaded
@@ -220,13 +221,15 @@ class BatchIterator:
     def _stage(self, loaded: LoadedBatch) -> tuple[LoadedBatch, Staged]:
         """Pin a batch and start its copy to the device. An error here is that batch's error."""
         started, self._epoch.failed = perf_counter(), loaded.batch_indices.number
-        batch, is_pinned = loaded.batch, self._settings.has_workers
+        batch = loaded.batch
+        is_pinned = is_received = self._settings.has_workers
         if self._pins_for is not None:
             # Received tensors are pinned already and pass untouched. This is for batches made in
             # this process, and for classes with a pin_memory() method.
             with selected(self._pins_for):
                 batch, is_pinned = torch_private.pin_batch(batch), True
-        staged = self._feed.stage(batch, is_pinned) if self._feed else Staged(batch, [], None)
+        feed = self._feed
+        staged = feed.stage(batch, is_pinned, is_received) if feed else Staged(batch, [], None)
         self._on_device += perf_counter() - started
         self._epoch.failed = None
         return loaded._replace(batch=None), staged

@@ -13,7 +13,7 @@ from zmqloader._trainer import old_paths  # noqa: F401 - needed to unpickle an o
 from zmqloader._trainer.auto.sizer import Sizer
 from zmqloader._trainer.engine.device import Feed, make_feed
 from zmqloader._trainer.engine.engine import Engines
-from zmqloader._trainer.engine.memory import pinning_device
+from zmqloader._trainer.engine.memory import pinning_device, with_index
 from zmqloader._trainer.resume.history import History
 from zmqloader._trainer.settings import Settings
 from zmqloader._trainer.stats.recorder import StatsRecorder
@@ -104,6 +104,8 @@ class Resources:
         All epochs use the same feed and so the same CUDA stream, as torch caches device memory by
         stream.
         """
+        if device.type == "cuda":
+            device = with_index(device)  # Another GPU may have become current since the last epoch.
         if device not in self._feeds:
             self._feeds[device] = make_feed(device)
         return self._feeds[device]

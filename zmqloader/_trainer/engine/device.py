@@ -36,7 +36,7 @@ class PlainFeed:
     def __init__(self, device: torch.device) -> None:
         self._device = device
 
-    def stage(self, batch: Any, is_pinned: bool = False) -> Staged:
+    def stage(self, batch: Any, is_pinned: bool = False, is_received: bool = False) -> Staged:
         return Staged(batch, [], None)
 
     def deliver(self, staged: Staged) -> Any:
@@ -81,18 +81,21 @@ class CudaFeed:
         self._device = with_index(device)
         self._stream = torch.cuda.Stream(self._device)
 
-    def stage(self, batch: Any, is_pinned: bool = False) -> Staged:
-        """Start copying a batch's tensors, and return without waiting for them.
+    def stage(self, batch: Any, is_pinned: bool = False, is_received: bool = False) -> Staged:
+        """Start copying a batch's tensors. Wait only if the user's code could overwrite them.
 
         `is_pinned` saves asking the driver about each tensor. One that is not pinned after all is
-        still copied rightly.
+        still copied rightly. `is_received` says that the batch came from a worker.
         """
-        tensors = []
+        tensors, must_wait = [], False
 
         def start_copy(value: Any) -> Any:
+            nonlocal must_wait
             if not isinstance(value, torch.Tensor) or not _is_dense_on_host(value):
                 return value
             source = value if is_pinned else _pin(value)
+            # A collate_fn in this process may write every batch into one pinned tensor.
+            must_wait |= source is value and not is_received
             tensors.append(source.to(self._device, non_blocking=True))
             return tensors[-1]
 
@@ -100,7 +103,10 @@ class CudaFeed:
         with selected(self._device), torch.cuda.stream(self._stream):
             # The host batch may be dropped at once: torch keeps pinned memory until it is copied.
             batch = _map_movable(batch, start_copy)
-        return Staged(batch, tensors, self._stream.record_event())
+        copied = self._stream.record_event()
+        if must_wait:
+            copied.synchronize()
+        return Staged(batch, tensors, copied)
 
     def deliver(self, staged: Staged) -> Any:
         """Make the current stream wait for the copy, and return the batch on the device."""
