@@ -58,11 +58,11 @@ bench: $(INSTALLED) $(SEAWEEDFS) $(FRAMEWORKS_VENV)/.installed $(PEERS)
 	$(FRAMEWORKS_VENV)/bin/python -m pip install --quiet '$(PEER_torchcodec)'
 	$(BIN)/python benchmarks/report.py --photos '$(PHOTOS)' --frameworks-python $(FRAMEWORKS_VENV)/bin/python
 
-# make gpu-report PHOTOS=folder tests the GPU code and writes docs/performance-gpu.md. It uses the
-# Python that is already set up for the GPU, which needs zmqloader, its `dev` extra and torchvision.
+# make gpu-report tests the GPU code and writes docs/performance-gpu.md, within 8 minutes. It uses the
+# Python that is already set up for the GPU, installs nothing, and says what is missing.
+# PHOTOS=folder names JPEG files to train on. GPU_OPTIONS=--quick rehearses on the CPU.
 gpu-report:
-	$(PYTHON) -m pytest tests/loader/test_gpu.py
-	$(PYTHON) benchmarks/report.py gpu --photos '$(PHOTOS)'
+	$(PYTHON) benchmarks/gpu_report.py --photos '$(PHOTOS)' $(GPU_OPTIONS)
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv $(VENV)

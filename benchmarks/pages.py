@@ -76,14 +76,34 @@ PERFORMANCE = Page(
 
 GPU = Page(
     title="Performance with a GPU and many cores",
-    intro="[Performance](performance.md) has the benchmarks that need neither.",
+    intro="""
+        [Performance](performance.md) has the benchmarks that need neither.
+
+        This page is made within a budget of time. Where that is short, a benchmark makes fewer
+        runs, and its column "runs" says how many each loader had. No run is shortened.
+    """,
     output=ROOT / "docs/performance-gpu.md",
+    # The most important come first, as gpu_report.py gives the others the time that is left.
     commands=[
-        Command("gpu.py", "--seconds 1", quick="--runs 1 --seconds 0.5"),
-        Command("gpu_training.py", "--photos {photos}", quick="--runs 1 --seconds 1"),
-        Command("scaling.py", "--photos {photos}", quick="--runs 1 --seconds 0.5"),
+        Command("gpu_tests.py", quick="--stand-in"),
+        Command("gpu_bytes.py", quick="--device cpu --batches 2 --matrix 16 --delay 0.0001"),
+        Command(
+            "gpu_training.py",
+            "--photos {photos}",
+            quick="--device cpu --runs 1 --seconds 0.01 --batch-size 2 --workers 2 --side 32",
+        ),
+        Command(
+            "gpu.py",
+            "--seconds 1",
+            quick="--device cpu --runs 1 --seconds 0.01 --matrix 16 --sizes 8KB 0.4MB",
+        ),
+        Command(
+            "scaling.py",
+            "--photos {photos}",
+            quick="--runs 1 --seconds 0.01 --batch-size 2 --workers 1",
+        ),
     ],
-    made_by="make gpu-report PHOTOS=folder",
+    made_by="make gpu-report",
 )
 
 PAGES = {"performance": PERFORMANCE, "gpu": GPU}

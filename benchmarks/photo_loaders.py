@@ -12,25 +12,21 @@ from typing import Any
 sys.path.insert(0, str(Path(__file__).with_name("contenders")))
 
 from harness import SIDE, long_epoch, photographs
-from photos import pack_photos, photo_folder
+from photos import pack_photos, photo_folder, worker_counts
 from run_dataloader import Files
 from torch.utils.data import DataLoader
 
 from zmqloader import StoreDataset, ZmqLoader, vision
-from zmqloader._base.cpus import usable_cpus
 
 
-def parse_options(description: str, seconds: float) -> argparse.Namespace:
-    # Two cores are left for the trainer.
-    most = max(2, usable_cpus() - 2)
-    counts = sorted({min(count, most) for count in (4, 8, 16)})
+def make_parser(description: str, seconds: float) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--photos", type=photo_folder, required=True, help="a folder of JPEG files")
-    parser.add_argument("--workers", type=int, nargs="+", default=counts)
+    parser.add_argument("--workers", type=int, nargs="+", default=worker_counts())
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=seconds, help="least length of one run")
     parser.add_argument("--batch-size", type=int, default=256)
-    return parser.parse_args()
+    return parser
 
 
 class PhotoLoaders:

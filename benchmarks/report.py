@@ -15,9 +15,11 @@ import sys
 import tempfile
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
 from contenders.harness import photographs
 from machine import describe_machine
 from pages import PAGES, ROOT, Command, Page
@@ -52,13 +54,26 @@ def command_line(command: Command, options: argparse.Namespace, **places: Path) 
     return [str(python), str(ROOT / "benchmarks" / command.script), *arguments]
 
 
-def run(line: list[str]) -> Section:
+def kill_with_descendants(pid: int) -> None:
+    benchmark = psutil.Process(pid)
+    for process in [benchmark, *benchmark.children(recursive=True)]:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+def run(line: list[str], seconds: float | None = None) -> Section:
+    """After `seconds`, stop the benchmark and raise TimeoutExpired."""
     name, started = Path(line[1]).name, time.monotonic()
     progress(f"Running {name}")
     # Not a pipe, which a worker that outlived a crash would hold open.
     with tempfile.TemporaryFile("w+", encoding="utf-8") as output:
         variables = {**os.environ, "PYTHONIOENCODING": "utf-8"}
-        code = subprocess.run(line, stdout=output, cwd=ROOT, env=variables).returncode
+        with subprocess.Popen(line, stdout=output, cwd=ROOT, env=variables) as benchmark:
+            try:
+                code = benchmark.wait(seconds)
+            finally:
+                if benchmark.poll() is None:
+                    kill_with_descendants(benchmark.pid)
         output.seek(0)
         text = output.read().strip()
     progress(f"{text}\n\n{name} took {time.monotonic() - started:.0f} s.\n")

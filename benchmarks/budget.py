@@ -1,0 +1,35 @@
+"""Fits a benchmark into the time that gpu_report.py gives it, by making fewer runs.
+
+A run is never shortened, and all loaders get the same runs. Without a deadline every run is made.
+"""
+
+import math
+import os
+import time
+from collections.abc import Collection, Iterator, Sequence
+from typing import TypeVar
+
+from section import listed
+
+DEADLINE = "BENCHMARK_DEADLINE"  # a variable of the environment, which holds a value of time.time()
+Row = TypeVar("Row")
+
+
+def turns(rows: Sequence[Row], runs: int) -> Iterator[Row]:
+    """Yield each of a table's rows in turn, `runs` times over, while the next is likely to fit.
+
+    The first is always yielded. The caller may append to `rows` meanwhile.
+    """
+    deadline, costs = float(os.environ.get(DEADLINE, math.inf)), {}
+    for _ in range(runs):
+        for row in rows:
+            started = time.time()
+            if costs and started + costs.get(row, max(costs.values())) > deadline:
+                return
+            yield row
+            costs[row] = time.time() - started
+
+
+def describe_left_out(rows: Sequence[Row], measured: Collection[Row], unit: str = "") -> str:
+    missing = [f"{row}{unit}" for row in rows if row not in measured]
+    return f"There was no time to measure {listed(missing, 'or')}." if missing else ""
