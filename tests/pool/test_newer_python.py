@@ -1,13 +1,20 @@
 """The annotations and the bytecode of each Python reach a worker in another interpreter."""
 
+import dataclasses
+import functools
 import os
+import random
 import sys
 import textwrap
+from typing import ClassVar
 
 import pytest
+import torch
 from support import run
 from test_remote_code import write_project
 
+from zmqloader import ZmqLoader
+from zmqloader._fetch.generators import find_generators
 from zmqloader._ship.modules.import_graph import read_names
 from zmqloader._ship.reducers.raw_descriptors import _descriptor_attributes
 
@@ -103,6 +110,50 @@ def test_annotations_travel(tmp_path, pool):
     done = run([sys.executable, "script.py", pool.address], cwd=tmp_path)
     assert done.stdout == "{True}\n{True}\n"
     assert "cannot be sent" not in done.stderr
+
+
+def test_annotations_leave_generators_their_names(pool):
+    """A seed is hashed from a name, which must be the same in each copy and on each Python."""
+
+    class Flip:
+        rng = random.Random(0)
+
+    class Blur:
+        rng = random.Random(0)
+
+    @dataclasses.dataclass
+    class Noisy:
+        flip: Flip
+        rng: ClassVar[random.Random] = random.Random(0)
+        other = Blur()
+
+        @functools.cache  # noqa: B019
+        def cached(self, blur: Blur) -> None: ...
+
+        def __len__(self):
+            return 3
+
+        def __getitem__(self, index):
+            return [one.rng.random() for one in (self, self.flip, self.other)]
+
+    dataset = Noisy(Flip())
+    assert list(find_generators({"dataset": dataset})) == [
+        "[dataset].class.__annotations__[flip].rng",
+        "[dataset].class.__dataclass_fields__[rng].default",
+        "[dataset].class.cached.__annotations__[blur].rng",
+    ]
+    here, there = (
+        list(ZmqLoader(dataset, None, generator=torch.Generator().manual_seed(1), **where))
+        for where in ({}, {"pools": pool.address})
+    )
+    assert here == there
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="needs annotations that are computed late")
+def test_an_undefined_annotation_leads_to_no_other_global():
+    namespace = {"__name__": __name__, "dataclasses": dataclasses, "unrelated": random.Random(0)}
+    exec("@dataclasses.dataclass\nclass Options: size: Undefined = 1", namespace)
+    assert not find_generators({"dataset": namespace["Options"]()})
 
 
 @pytest.mark.parametrize(

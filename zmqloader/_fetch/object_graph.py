@@ -15,8 +15,9 @@ from contextlib import suppress
 from typing import Any
 
 from zmqloader._ship.modules.user_code import is_library
+from zmqloader._ship.reducers.annotations import FORWARD_REFERENCES, as_before_3_14
 
-_ATOMS = (str, bytes, int, float, bool, type(None), types.ModuleType)
+_ATOMS = (str, bytes, int, float, bool, type(None), types.ModuleType, *FORWARD_REFERENCES)
 LONGEST_FULLY_READ = 64
 _MAX_DEPTH = 32
 
@@ -105,11 +106,11 @@ def _references(value: Any) -> Iterator[tuple[str, Any]]:
         yield "partial", (value.func, value.args, value.keywords)
     elif issubclass(kind, type):
         if not is_library(value.__module__):
-            yield from vars(value).items()
+            yield from as_before_3_14(value, vars(value).items())
             yield "bases", value.__bases__
     else:
         yield "class", kind
-        yield from attributes_of(value)
+        yield from as_before_3_14(value, attributes_of(value))
 
 
 def attributes_of(value: Any) -> Iterator[tuple[str, Any]]:

@@ -6,6 +6,7 @@ worker gets the computed values, with a forward reference for each such name.
 
 import sys
 import types
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -20,6 +21,9 @@ else:
 
 # Python keeps these in a class. The function refers to the whole of the class's namespace.
 CLASS_RECORDS = "__annotate_func__", "__annotations_cache__"
+_RECORDS = {*CLASS_RECORDS, "__annotate__"}  # A wrapper of a function has the last one.
+# Such a reference holds the globals of its owner.
+FORWARD_REFERENCES = (annotationlib.ForwardRef,) if annotationlib else ()
 _VARIABLES = "TypeVar", "ParamSpec", "TypeVarTuple"
 _STARS = {"ParamSpec": "**", "TypeVarTuple": "*"}
 
@@ -29,6 +33,24 @@ def annotations_of(owner: Any) -> Any:
     if annotationlib:
         return annotationlib.get_annotations(owner, format=annotationlib.Format.FORWARDREF)
     return vars(owner).get("__annotations__") if isinstance(owner, type) else owner.__annotations__
+
+
+def as_before_3_14(owner: Any, members: Iterable[tuple[str, Any]]) -> Iterable[tuple[str, Any]]:
+    """Give a class's or an object's members, with `__annotations__` for what computes those."""
+    if not annotationlib:
+        return members
+    kept, records = [], []
+    for name, value in members:
+        if name in _RECORDS:
+            records.append(value)
+        else:
+            kept.append((name, value))
+    if any(one is not None for one in records):
+        with suppress(Exception):  # An annotation may be any expression.
+            is_class = issubclass(type(owner), type)
+            computed = annotations_of(owner) if is_class else _compute(records[0])
+            kept.append(("__annotations__", computed))
+    return kept
 
 
 def with_computed_annotations(function: types.FunctionType) -> types.FunctionType:
@@ -51,8 +73,11 @@ def is_annotator(value: Any) -> bool:
 
 def reduce_annotator(function: Any) -> Any:
     """Reduce such a function. A wrapper like `lru_cache` keeps one as an attribute."""
-    computed = annotationlib.call_annotate_function(function, annotationlib.Format.FORWARDREF)
-    return _Annotator, (), {"computed": computed}
+    return _Annotator, (), {"computed": _compute(function)}
+
+
+def _compute(annotate: Any) -> Any:
+    return annotationlib.call_annotate_function(annotate, annotationlib.Format.FORWARDREF)
 
 
 class _Annotator:
@@ -68,7 +93,7 @@ class _Annotator:
 def reduce_hint(value: Any) -> Any:
     """Reduce what pickle would send by a name that a worker lacks, or return NotImplemented."""
     kind: Any = type(value)
-    if annotationlib and kind is annotationlib.ForwardRef:  # It holds its owner's globals.
+    if kind in FORWARD_REFERENCES:
         return partial(kind, module=value.__forward_module__), (value.__forward_arg__,)
     if kind.__module__ != "typing":
         return NotImplemented
