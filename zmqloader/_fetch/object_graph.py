@@ -17,7 +17,8 @@ from typing import Any
 from zmqloader._ship.modules.user_code import is_library
 from zmqloader._ship.reducers.annotations import FORWARD_REFERENCES, as_before_3_14
 
-_ATOMS = (str, bytes, int, float, bool, type(None), types.ModuleType, *FORWARD_REFERENCES)
+_ATOMS: tuple[type, ...] = (str, bytes, int, float, bool, type(None), types.ModuleType)
+_ATOMS += FORWARD_REFERENCES
 LONGEST_FULLY_READ = 64
 _MAX_DEPTH = 32
 

@@ -23,7 +23,7 @@ else:
 CLASS_RECORDS = "__annotate_func__", "__annotations_cache__"
 _RECORDS = {*CLASS_RECORDS, "__annotate__"}  # A wrapper of a function has the last one.
 # Such a reference holds the globals of its owner.
-FORWARD_REFERENCES = (annotationlib.ForwardRef,) if annotationlib else ()
+FORWARD_REFERENCES: tuple[type, ...] = (annotationlib.ForwardRef,) if annotationlib else ()
 _VARIABLES = "TypeVar", "ParamSpec", "TypeVarTuple"
 _STARS = {"ParamSpec": "**", "TypeVarTuple": "*"}
 
