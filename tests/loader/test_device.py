@@ -178,6 +178,13 @@ def test_only_the_named_gpu_gets_a_context(cuda, num_workers, pin_memory, on_a_t
     assert (cuda.contexts, torch.cuda.current_device()) == ({1}, 0)
 
 
+def test_the_background_thread_stays_on_the_named_gpu(cuda):
+    """It also frees pinned memory, and that selects no device."""
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(memory.PinnedMemory(torch.device("cuda:1")).prepare_thread).result(DEADLINE)
+        assert thread.submit(torch.cuda.current_device).result(DEADLINE) == 1
+
+
 @pytest.mark.parametrize("arguments", [{"device": "cuda"}, {"pin_memory": True}])
 def test_no_numpy_array_lives_in_a_pinned_block(cuda, workers, arguments):
     """Torch would reuse the block while a copy from a slice of the array still reads it."""
