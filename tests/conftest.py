@@ -1,10 +1,13 @@
 import itertools
+import multiprocessing
 import os
+import sys
 import threading
 from contextlib import ExitStack, closing
 
 import psutil
 import pytest
+import torch
 from faults import Cable
 from hypothesis import HealthCheck, settings
 from packing import Packer
@@ -20,6 +23,11 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+# The DataLoader that tests compare with must fork on Python 3.14 too, as they give it lambdas.
+# `set_start_method` would also hide the new default from zmqloader.
+if sys.platform == "linux" and sys.version_info >= (3, 14):
+    torch.multiprocessing.Process = multiprocessing.get_context("fork").Process
 
 
 @pytest.fixture
