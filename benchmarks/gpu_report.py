@@ -90,6 +90,8 @@ def main() -> int:
 
     import report
 
+    if given.quick:  # On a busy machine, torch's threads spend most of their time on each other.
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["TMPDIR"] = scratch  # so that a benchmark that is stopped leaves no files
         (photos := Path(scratch, "photos")).mkdir()

@@ -49,7 +49,7 @@ def make_up_photos(folder: Path, count: int) -> None:
                 Image.fromarray(noise).resize((width, height))
             )
         picture = Image.fromarray(pixels.astype(np.uint8))
-        picture.save(folder / f"{MADE_UP}{number}.jpg", quality=94, subsampling=0)
+        picture.save(folder / f"{MADE_UP}{number}.jpg", quality=90, subsampling=0)
 
 
 def copy_some(source: Path, folder: Path, most: int) -> int:
