@@ -3,7 +3,6 @@
 A run is never shortened, and all loaders get the same runs. Without a deadline every run is made.
 """
 
-import math
 import os
 import time
 from collections.abc import Collection, Iterator, Sequence
@@ -11,21 +10,24 @@ from typing import TypeVar
 
 from section import listed
 
-DEADLINE = "BENCHMARK_DEADLINE"  # a variable of the environment, which holds a value of time.time()
+# Variables of the environment, which hold values of time.time(). The first is for each row's first
+# run, and the second for its other runs.
+DEADLINE, REPEATS_DEADLINE = "BENCHMARK_DEADLINE", "BENCHMARK_REPEATS_DEADLINE"
 Row = TypeVar("Row")
 
 
 def turns(rows: Sequence[Row], runs: int) -> Iterator[Row]:
-    """Yield each of a table's rows in turn, `runs` times over, while the next is likely to fit.
+    """Yield each of a table's rows in turn, `runs` times over, if it is likely to fit.
 
     The first is always yielded. The caller may append to `rows` meanwhile.
     """
-    deadline, costs = float(os.environ.get(DEADLINE, math.inf)), {}
+    costs: dict[Row, float] = {}
     for _ in range(runs):
         for row in rows:
             started = time.time()
+            deadline = float(os.environ.get(REPEATS_DEADLINE if row in costs else DEADLINE, "inf"))
             if costs and started + costs.get(row, max(costs.values())) > deadline:
-                return
+                continue
             yield row
             costs[row] = time.time() - started
 

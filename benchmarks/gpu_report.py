@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from budget import DEADLINE
+from budget import DEADLINE, REPEATS_DEADLINE
 from gpu_needs import missing_hardware, missing_software
 from pages import GPU, ROOT
 from section import MISSED, listed, progress
@@ -21,8 +21,8 @@ from section import MISSED, listed, progress
 if TYPE_CHECKING:
     from report import Section
 
-# The share of the time left that a benchmark may plan with. What it does not use goes to the later
-# ones. The tests and the check of bytes always run in full.
+# A benchmark repeats runs only within this share of the time left. What it does not use goes to the
+# later ones. The tests and the check of bytes always run in full.
 SHARES = {"gpu_training.py": 0.6, "gpu.py": 0.48, "scaling.py": 1.0}
 OPTIONAL = "gpu.py", "scaling.py"  # The page is written without these, if they do not end in time.
 SPARE_SECONDS = 15  # for a last run that takes longer than the one before
@@ -65,8 +65,9 @@ def run_until(end: float, lines: dict[str, list[str]]) -> tuple[list["Section"],
 
     sections, left_out = [], []
     for script, line in lines.items():
-        now = time.time()
-        os.environ[DEADLINE] = str(now + (end - SPARE_SECONDS - now) * SHARES.get(script, 1))
+        now, last = time.time(), end - SPARE_SECONDS
+        os.environ[DEADLINE] = str(last)
+        os.environ[REPEATS_DEADLINE] = str(now + (last - now) * SHARES.get(script, 1))
         try:
             sections.append(report.run(line, seconds=max(0, end - now)))
         except subprocess.TimeoutExpired:

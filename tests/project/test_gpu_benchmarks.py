@@ -15,15 +15,20 @@ from torch.utils.data import DataLoader
 @pytest.fixture
 def benchmark_module(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
-    monkeypatch.setenv("BENCHMARK_DEADLINE", "inf")
+    for name in "BENCHMARK_DEADLINE", "BENCHMARK_REPEATS_DEADLINE":
+        monkeypatch.setenv(name, "inf")
     return importlib.import_module
 
 
-@pytest.mark.parametrize(("deadline", "made"), [("inf", "ababab"), ("35", "aba"), ("0", "a")])
-def test_a_deadline_leaves_out_whole_runs(benchmark_module, monkeypatch, deadline, made):
+@pytest.mark.parametrize(
+    ("first", "repeats", "made"),
+    [("inf", "inf", "ababab"), ("99", "35", "aba"), ("99", "0", "ab"), ("0", "0", "a")],
+)
+def test_a_deadline_leaves_out_whole_runs(benchmark_module, monkeypatch, first, repeats, made):
     budget, rows = benchmark_module("budget"), []
     monkeypatch.setattr(budget, "time", types.SimpleNamespace(time=lambda: 10 * len(rows)))
-    monkeypatch.setenv(budget.DEADLINE, deadline)
+    monkeypatch.setenv(budget.DEADLINE, first)
+    monkeypatch.setenv(budget.REPEATS_DEADLINE, repeats)
     for row in budget.turns("ab", 3):
         rows.append(row)
     assert "".join(rows) == made
