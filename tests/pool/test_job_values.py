@@ -23,7 +23,7 @@ import threading
 import warnings
 import weakref
 import zipfile
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from multiprocessing.shared_memory import SharedMemory
 from types import SimpleNamespace
 
@@ -36,8 +36,10 @@ from PIL import Image
 from support import Pool, assert_same, run, write_script
 
 from zmqloader import PoolError, ZmqLoader
+from zmqloader._base import torch_private
 from zmqloader._ship import shared_values
 from zmqloader._ship.job_pickler import dump_job, load_job
+from zmqloader._ship.pickled_job import PickledJob
 
 MB = 1 << 20
 
@@ -208,17 +210,24 @@ def test_views_of_one_memory_stay_so_and_take_no_more_than_they_need():
     assert np.shares_memory(got.head, got.overlap)
 
 
-def test_a_tensor_that_moves_leaves_its_buffer_valid():
-    shared, grown, tiny = torch.ones(MB * 10), torch.ones(MB), torch.ones(3)
+@pytest.mark.parametrize("as_in_old_torch", [False, True])
+def test_a_tensor_that_moves_leaves_its_job_valid(monkeypatch, as_in_old_torch):
+    if as_in_old_torch:
+        monkeypatch.setattr(torch_private, "can_swap_memory", lambda: False)
+    shared, grown, tiny = torch.arange(MB * 10.0)[MB:], torch.ones(MB), torch.ones(3)
     gc.disable()
     try:
-        dump = Dump(shared=shared, grown=grown, tiny=tiny)
-        shared.share_memory_().zero_()
+        job = PickledJob([shared, grown, tiny], for_pools=False)
+        before = job.read_parts()
+        shared.share_memory_()
         tiny.resize_(MB)
-        got = dump.load()
-        assert got.shared.min() == 1 and got.tiny.resize_(MB)[:3].tolist() == [1, 1, 1]
-        del dump
-        assert grown.resize_(2 * MB)[:MB].min() == 1
+        with suppress(RuntimeError):  # A newer torch refuses it.
+            grown.resize_(2 * MB)
+        assert job.borrows_arrays and bool(job.read_parts() == before)
+        del job
+        assert grown.resize_(3 * MB)[:MB].min() == 1
+        got = Dump(tiny=torch.ones(3)).load()
+        assert got.tiny.resize_(MB)[:3].tolist() == [1, 1, 1]
     finally:
         gc.enable()
 

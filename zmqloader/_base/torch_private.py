@@ -144,12 +144,14 @@ def rebuild_tensor(plain: Any, kind: type, requires_grad: bool, attributes: Any)
     )
 
 
-def swap_memory(storage: Any, other: Any) -> bool:
-    """Exchange the memory of two storages of one size. Return False if this torch cannot."""
-    if not hasattr(storage, "_swap_data_ptr_"):
-        return False
+def can_swap_memory() -> bool:
+    """Return False for an older torch, such as 2.11, which lacks what `swap_memory` needs."""
+    return hasattr(sys.modules["torch"].UntypedStorage, "_swap_data_ptr_")
+
+
+def swap_memory(storage: Any, other: Any) -> None:
+    """Exchange the memory of two storages of one size."""
     storage._swap_data_ptr_(other)
-    return True
 
 
 def split_typed_storage(storage: Any) -> tuple[Any, Any]:

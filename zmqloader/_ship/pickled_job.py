@@ -22,6 +22,7 @@ from zmqloader._ship.job_pickler import dump_job
 from zmqloader._ship.loading import Program, TrainerSetup
 from zmqloader._ship.modules.user_code import gather_user_code, is_library
 from zmqloader._ship.parts import PIECE_SIZE, Outline, Part, new_hash
+from zmqloader._ship.reducers.memory import followed
 from zmqloader._ship.run_identity import process_identity, process_start, run_identity
 
 _SMALLEST_APART = 256  # A smaller array is copied into the pickle.
@@ -136,14 +137,14 @@ class _ArrayGroup:
 
     def __init__(self) -> None:
         self.size = 0
-        self._views: list[memoryview] = []
+        self._views: list[Any] = []  # memoryviews, or what `followed` gives for them
         self._offsets = array("q")
 
     def add(self, view: memoryview) -> int:
         """Append an array, and return its offset in the part."""
         padding = memoryview(bytes(-self.size % _ALIGNMENT))
         for piece in (padding, view) if padding else (view,):
-            self._views.append(piece)
+            self._views.append(followed(piece))
             self._offsets.append(self.size)
             self.size += len(piece)
         return self._offsets[-1]
@@ -151,7 +152,7 @@ class _ArrayGroup:
     def digest(self) -> bytes:
         digest = new_hash()
         for view in self._views:
-            digest.update(view)
+            digest.update(view[:])
         return digest.digest()
 
     def read(self, offset: int, size: int) -> bytes:

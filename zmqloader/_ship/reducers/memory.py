@@ -136,12 +136,37 @@ def pinned(span: Span) -> Span:
     """Return the same range with an owner under which the memory cannot be freed.
 
     Holding a torch storage is not enough, as `resize_` and `share_memory_` free its old memory.
+    An older torch cannot hand that memory over, so it must be read through `followed`.
     """
-    if not is_storage(span.owner) or span.owner.is_shared():
+    if not is_storage(span.owner) or span.owner.is_shared() or not torch_private.can_swap_memory():
         return span
     key = id(span.owner), span.owner.data_ptr()
     loan = _loans.get(key) or _loans.setdefault(key, _Loan(span.owner))
     return span._replace(owner=loan)
+
+
+def followed(view: memoryview) -> "memoryview | _Follower":
+    """Return what can still be sliced after torch has moved the memory of a `Span.bytes()`."""
+    span = getattr(view.obj, "base", None)
+    return _Follower(span) if type(span) is Span and is_storage(span.owner) else view
+
+
+class _Follower:
+    """A range of a storage, wherever that storage is now. What it has lost reads as zeros."""
+
+    def __init__(self, span: Span) -> None:
+        self._storage = span.owner
+        start = span.start - span.owner.data_ptr()
+        self._offsets = range(start, start + span.size)
+
+    def __len__(self) -> int:
+        return len(self._offsets)
+
+    def __getitem__(self, part: slice) -> memoryview:
+        wanted, now = self._offsets[part], Span.of(self._storage)
+        if wanted.stop > now.size:
+            return memoryview(bytes(len(wanted)))
+        return memoryview(now.bytes()[wanted.start : wanted.stop])
 
 
 class _Loan:
@@ -153,10 +178,8 @@ class _Loan:
         view = sys.modules["torch"].from_numpy(
             Span.of(storage)._replace(owner=self._keeper).bytes()
         )
-        if torch_private.swap_memory(storage, view.untyped_storage()):
-            self._keeper.append(view.untyped_storage())
-        else:
-            view.set_(storage).numpy()  # This stops it from growing, for good.
+        torch_private.swap_memory(storage, view.untyped_storage())
+        self._keeper.append(view.untyped_storage())
 
     def __del__(self) -> None:
         if self._keeper and self._keeper[0].data_ptr() == self._storage.data_ptr():
