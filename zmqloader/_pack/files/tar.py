@@ -65,7 +65,8 @@ class Shard:
         self.places: list[tuple[int, int] | None] = []
         by_name: dict[str, tuple[int, int] | None] = {}
         with tarfile.open(fileobj=file, mode="r:", encoding="utf-8") as archive:
-            while member := archive.next():
+            # The offset is 0 if there are no files. On Python 3.10, `next` would then fail.
+            while archive.offset and (member := archive.next()):
                 archive.members.clear()  # type: ignore[attr-defined]
                 if member.isdir():
                     self.folders.append(member.name)
