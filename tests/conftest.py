@@ -1,6 +1,7 @@
 import itertools
 import multiprocessing
 import os
+import pathlib
 import sys
 import threading
 from contextlib import ExitStack, closing
@@ -28,6 +29,11 @@ settings.load_profile("seeded")
 # `set_start_method` would also hide the new default from zmqloader.
 if sys.platform == "linux" and sys.version_info >= (3, 14):
     torch.multiprocessing.Process = multiprocessing.get_context("fork").Process
+
+# Python 3.10's pathlib keeps these functions, and would pass by a test that replaces them in `os`.
+if sys.version_info < (3, 11):
+    for name in "link", "replace", "rmdir", "unlink":
+        setattr(pathlib._normal_accessor, name, lambda *args, name=name: getattr(os, name)(*args))
 
 
 @pytest.fixture

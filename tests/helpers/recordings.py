@@ -1,6 +1,8 @@
 """Makes sound and video files, and decodes them plainly for comparison."""
 
 import io
+import math
+import struct
 from fractions import Fraction
 
 import av
@@ -54,14 +56,19 @@ def movie(frames=12, form="mp4", codec="mpeg4", options=None, times=None, turn=0
         stream = file.add_stream(codec, 25, options={"g": "6", **(options or {})})
         stream.height, stream.width = frames.shape[1:3]
         stream.pix_fmt = "yuvj420p" if codec == "mjpeg" else "yuv420p"
-        if turn:
-            stream.set_display_rotation(turn)
         for number, pixels in enumerate(frames):
             frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "rgb24")
             frame.pts, frame.time_base = times[number] if times else number, Fraction(1, 25)
             file.mux(stream.encode(frame))
         file.mux(stream.encode())
-    return output.getvalue()
+    return _turned(output.getvalue(), turn) if turn else output.getvalue()
+
+
+def _turned(mp4, degrees):
+    """Write a rotation into the track's header, which PyAV 17 cannot do."""
+    cos, sin = (round(65536 * of(math.radians(degrees))) for of in (math.cos, math.sin))
+    matrix, at = struct.pack(">5i", cos, -sin, 0, sin, cos), mp4.rindex(b"tkhd") + 44
+    return mp4[:at] + matrix + mp4[at + len(matrix) :]
 
 
 def plain_movie(data):

@@ -67,6 +67,7 @@ def lose_a_node(cluster):
 
 
 def lose_the_command(cluster):
+    cluster.wait_for_nodes(DEADLINE)  # or Ray might attach the command to the node that has died
     GATE.mkdir()
     command = start(cluster, "again")
     wait_at_the_gate(1)
