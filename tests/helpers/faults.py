@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import psutil
 import torch
-from support import DEADLINE, is_alive, wait_until
+from support import DEADLINE, WINDOWS, is_alive, wait_until
 
 from zmqloader import ZmqLoader
 
@@ -37,11 +37,19 @@ def quiet_hashes(dataset, batch_size=2):
     return hashes(seeded(dataset, batch_size, num_workers=1))
 
 
+def _spawned_workers(parent, count):
+    with suppress(psutil.Error):
+        workers = [c for c in parent.children() if "run_worker" in "".join(c.cmdline())]
+        return len(workers) == count and (workers or True)
+
+
 def workers_under(pid, count=2):
     """The children of the newest template that the trainer has forked."""
 
     def find():
         parent = psutil.Process(pid)
+        if WINDOWS:
+            return _spawned_workers(parent, count)
         with suppress(psutil.NoSuchProcess, ValueError):
             forks = [c for c in parent.children() if c.cmdline() == parent.cmdline()]
             workers = list(filter(is_alive, max(forks, key=lambda c: c.create_time()).children()))
@@ -55,6 +63,8 @@ def pool_processes(pool, kind, count):
 
     def find():
         found = [psutil.Process(pool.process.pid)]
+        if WINDOWS and kind == "worker":
+            return _spawned_workers(found[0], count)
         with suppress(psutil.NoSuchProcess):
             for _ in range(1 + ["blank", "program", "template", "worker"].index(kind)):
                 found = [child for parent in found for child in parent.children()]
@@ -84,7 +94,10 @@ class Cable:
                 end.shutdown(socket.SHUT_RDWR)
 
     def close(self):
-        self._listener.shutdown(socket.SHUT_RDWR)
+        if WINDOWS:  # Either call ends a wait for a connection only on its own system.
+            self._listener.close()
+        else:
+            self._listener.shutdown(socket.SHUT_RDWR)
         self._threads[0].join(DEADLINE)
         self.bytes_per_second = None
         self.flowing.set()

@@ -2,6 +2,8 @@
 
 import dataclasses
 import hashlib
+import os
+import sys
 
 import lmdb
 
@@ -28,4 +30,8 @@ def pack_format1(samples, path, classes=()):
         for index, record in enumerate(written):
             file.put(index.to_bytes(8, "big"), record, append=True)
         file.put(MANIFEST_KEY, records.encode_record(2**64 - 1, header))
+    if sys.platform == "win32":  # There the file has the size of the map.
+        with lmdb.open(str(path), lock=False, readonly=True) as env:
+            size = (env.info()["last_pgno"] + 1) * env.stat()["psize"]
+        os.truncate(os.path.join(path, "data.mdb"), size)
     return written

@@ -1,9 +1,12 @@
-"""Runs commands in forks, which start at once, and kills them at chosen moments."""
+"""Runs commands in forks, which start at once, and kills them at chosen moments.
+
+On Windows they run in new interpreters.
+"""
 
 import gc
 import io
 import itertools
-import multiprocessing
+import multiprocessing.connection
 import os
 import signal
 import sys
@@ -13,11 +16,16 @@ from pathlib import Path
 from random import Random
 from typing import NamedTuple
 
+import cloudpickle
+
 from zmqloader._cli import main
 from zmqloader._store.store import open_store, store_exists
 from zmqloader._store.writing import writer
 
-DEADLINE = 60
+WINDOWS = sys.platform == "win32"
+DEADLINE = 240 if WINDOWS else 60
+KILL = signal.SIGTERM if WINDOWS else signal.SIGKILL  # On Windows, no process can handle this.
+KILLED = KILL if WINDOWS else -KILL  # the exit code
 # Python reports these calls before it makes them. Every step of publishing a store is among them.
 # A test may report each request to an object store, with `sys.audit("request")`.
 FILE_CALLS = {"open", "os.link", "os.mkdir", "os.remove", "os.rename", "os.rmdir", "request"}
@@ -31,11 +39,19 @@ class Ending(NamedTuple):
     calls: int  # the number of FILE_CALLS, if the command ran to its end
 
 
+class _ByValue(NamedTuple):
+    function: object
+
+    def __reduce__(self):
+        return cloudpickle.loads, (cloudpickle.dumps(self.function),)
+
+
 class Command:
     """A `zmqloader` command that is running in a fork. `prepare` is called there first."""
 
     def __init__(self, *arguments, at_call=None, prepare=lambda: None):
-        context = multiprocessing.get_context("fork")
+        context = multiprocessing.get_context("spawn" if WINDOWS else "fork")
+        prepare = _ByValue(prepare) if WINDOWS else prepare
         self._answer, sender = context.Pipe(duplex=False)
         self._process = context.Process(target=_run, args=(arguments, at_call, prepare, sender))
         gc.freeze()  # The finalizers of inherited garbage may wait for threads that a fork lacks.
@@ -46,9 +62,10 @@ class Command:
 
     def wait(self, kill_after=None):
         try:
-            has_ended = self._answer.poll(DEADLINE if kill_after is None else kill_after)
+            seconds = DEADLINE if kill_after is None else kill_after
+            has_ended = bool(multiprocessing.connection.wait([self._answer], seconds))
             assert has_ended or kill_after is not None, "the command hangs"
-            answer = -signal.SIGKILL, "", 0
+            answer = KILLED, "", 0
             try:
                 answer = self._answer.recv() if has_ended else answer
             except EOFError:
@@ -66,7 +83,7 @@ def _run(arguments, at_call, prepare, sender):
 
     def count(event, _arguments):
         if event in FILE_CALLS and next(calls) == at_call:
-            os.kill(os.getpid(), signal.SIGKILL)
+            os.kill(os.getpid(), KILL)
 
     prepare()
     sys.addaudithook(count)
@@ -106,10 +123,10 @@ def hidden(folder):
 
 def checkpoint_often():
     """Make a checkpoint after every third sample, so that small inputs have many."""
-    writer.CHUNK_SAMPLES, writer._CHECKPOINT_SECONDS = 3, 0
+    writer.CHUNK_SAMPLES, writer._CHECKPOINT_SECONDS = 3, -1
 
 
-def stop_at(number, ending=signal.SIGKILL):
+def stop_at(number, ending=KILL):
     """Return a `prepare` that sends a signal when sample `number` is about to be written."""
 
     def prepare():
@@ -128,7 +145,7 @@ def stop_at(number, ending=signal.SIGKILL):
 
 def kill(*arguments, at_sample):
     ending = Command(*arguments, prepare=stop_at(at_sample)).wait()
-    assert ending.status == -signal.SIGKILL, ending.output
+    assert ending.status == KILLED, ending.output
 
 
 def kill_at_random(arguments, store, reset, trials, seed, prepare=checkpoint_often):

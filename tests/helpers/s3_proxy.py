@@ -8,12 +8,15 @@ import random
 import re
 import socket
 import struct
+import sys
 import threading
 import time
 from collections import Counter
 from contextlib import suppress
-from fcntl import F_SETPIPE_SZ, fcntl
 from typing import NamedTuple
+
+if sys.platform == "linux":  # conftest.py imports this module on Windows too.
+    from fcntl import F_SETPIPE_SZ, fcntl
 
 PIPE_BYTES = 1 << 20
 REFUSALS = {

@@ -29,7 +29,8 @@ def verified(path):
 
 def files_in(folder):
     return sorted(
-        os.path.relpath(os.path.join(parent, name), folder)
+        os.path.relpath(os.path.join(parent, name), folder).replace(os.sep, "/")
         for parent, _, names in os.walk(folder)
         for name in names
+        if not name.endswith(".removed")  # Windows may list it until its readers have closed it.
     )

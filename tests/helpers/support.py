@@ -23,7 +23,10 @@ HELPERS = Path(__file__).parent
 PROGRAMS = HELPERS / "programs"
 TESTS = HELPERS.parent
 ROOT = TESTS.parent
-DEADLINE = 60
+WINDOWS = sys.platform == "win32"
+DEADLINE = 240 if WINDOWS else 60  # Under Wine, a process is slow to start.
+KILL = signal.SIGTERM if WINDOWS else signal.SIGKILL  # On Windows, no process can handle this.
+KILLED = KILL if WINDOWS else -KILL  # the exit code
 ZMQLOADER = [sys.executable, "-m", "zmqloader"]
 
 
@@ -150,7 +153,8 @@ class Pool:
         return answer
 
     def stop(self):
-        self.process.send_signal(signal.SIGCONT)
+        if not WINDOWS:
+            self.process.send_signal(signal.SIGCONT)
         self.process.terminate()
         try:
             self.process.wait(DEADLINE)

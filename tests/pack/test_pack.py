@@ -13,7 +13,7 @@ import pytest
 from format1 import pack_format1
 from packing import encoded, png, write_files
 from PIL import Image
-from support import DEADLINE, ZMQLOADER, cli, cli_error, in_container, run, wait_until
+from support import DEADLINE, KILL, ZMQLOADER, cli, cli_error, in_container, run, wait_until
 
 from zmqloader import StoreDataset, StoreError, pack
 from zmqloader._pack import progress
@@ -51,7 +51,7 @@ def test_nothing_is_overwritten_unasked(packer, store):
     assert "is not a store" in cli_error("pack", packer.source, packer.source, "--overwrite")
 
 
-@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGTERM])
+@pytest.mark.parametrize("ending", sorted({KILL, signal.SIGTERM}))
 def test_a_killed_pack_leaves_the_old_store_and_nothing_that_opens(tmp_path, store, ending):
     pack(["old"], store)
     np.savez_compressed(tmp_path / "long.npz", x=np.zeros(20_000_000, np.uint8))
@@ -65,7 +65,7 @@ def test_a_killed_pack_leaves_the_old_store_and_nothing_that_opens(tmp_path, sto
         finally:
             packer.send_signal(ending)
             packer.wait(DEADLINE)
-    assert partial.exists() == (ending == signal.SIGKILL)
+    assert partial.exists() == (ending == KILL)
     assert list(StoreDataset(store)) == ["old"]
     with pytest.raises(StoreError):
         StoreDataset(partial.parent)

@@ -7,7 +7,7 @@ import signal
 
 import numpy as np
 import pytest
-from killing import Command, checked_id, fail, hidden, kill, kill_at_random, stop_at, succeed
+from killing import KILL, Command, checked_id, fail, hidden, kill, kill_at_random, stop_at, succeed
 from packing import npy, png, write_files
 from support import TESTS
 
@@ -65,7 +65,7 @@ def test_merge_is_killed_at_random_moments(flag):
     assert list(map(checked_id, "abc")) == inputs
 
 
-@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("ending", sorted({KILL, signal.SIGTERM, signal.SIGINT}))
 def test_a_rerun_reads_only_the_rest_and_reports_on_the_whole(tmp_path, ending):
     write_files(tmp_path, IMAGES | {"in/a/03.png": b"bad", "in/b/18.png": b"bad"})
     options = "--skip-bad", "--quality=80"

@@ -8,7 +8,7 @@ import psutil
 import pytest
 import torch
 from samples import Computed
-from support import DEADLINE, assert_same, environment, wait_until
+from support import DEADLINE, KILL, assert_same, environment, wait_until
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from zmqloader import PoolError, ZmqLoader
@@ -52,7 +52,7 @@ def values(batches, events=None):
 
 
 def kill(pid):
-    os.kill(pid, signal.SIGKILL)
+    os.kill(pid, KILL)
 
 
 @pytest.mark.parametrize("persistent", [False, True])
@@ -99,7 +99,7 @@ def test_a_stream_with_a_state_goes_on_after_its_worker_is_killed(workers, caplo
     assert "A new one starts from its last state_dict()" in caplog.text
 
 
-@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGTERM])
+@pytest.mark.parametrize("ending", sorted({KILL, signal.SIGTERM}))
 def test_a_stream_with_a_state_goes_on_elsewhere_when_its_pool_ends(start_pool, ending):
     pools, dataset = [start_pool(), start_pool()], Resumable(60, 3, 60, 3)
     expected = values(make(DataLoader, dataset, num_workers=4))

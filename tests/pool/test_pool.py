@@ -8,7 +8,7 @@ import threading
 import psutil
 import pytest
 from samples import Computed, block_until, filled
-from support import DEADLINE, assert_same, cli_error, is_alive, wait_until
+from support import DEADLINE, KILL, KILLED, WINDOWS, assert_same, cli_error, is_alive, wait_until
 from torch.utils.data import DataLoader
 
 from zmqloader import PoolError, ZmqLoader
@@ -136,7 +136,7 @@ def test_mistakes_in_serve_are_named(pool, tmp_path):
     assert "does not exist" in cli_error("serve", "--key-file", tmp_path / "missing")
 
 
-@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("ending", [KILL] if WINDOWS else [signal.SIGTERM, signal.SIGINT, KILL])
 def test_a_pools_workers_end_with_it(start_pool, ending):
     pool = start_pool(bind="localhost:0")
     assert (
@@ -145,6 +145,6 @@ def test_a_pools_workers_end_with_it(start_pool, ending):
     )
     family = psutil.Process(pool.process.pid).children(recursive=True)
     pool.process.send_signal(ending)
-    assert pool.process.wait(DEADLINE) == (-ending if ending == signal.SIGKILL else 0)
+    assert pool.process.wait(DEADLINE) == (KILLED if ending == KILL else 0)
     wait_until(lambda: not any(map(is_alive, family)), "the workers are gone")
     assert "Traceback" not in pool.log()

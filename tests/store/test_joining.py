@@ -223,7 +223,7 @@ def test_slices_are_put_in_order_and_must_all_be_there(tmp_path):
 def test_a_url_that_has_lost_a_slash_is_not_taken_for_a_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for use in lambda path: pack([1], path), StoreDataset:
-        with pytest.raises(StoreError, match="s3:/bucket/x looks like a URL"):
+        with pytest.raises(StoreError, match=r"s3:.bucket.x looks like a URL"):
             use(Path("s3://bucket/x"))
     for folder in "", "s3://bucket/cache":
         with pytest.raises(ValueError, match="cache_dir must be a folder on this machine"):

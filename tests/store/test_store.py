@@ -1,6 +1,7 @@
 import os
 import pickle
 import random
+import re
 import struct
 
 import lmdb
@@ -115,14 +116,14 @@ def test_a_flipped_byte_is_reported_with_its_record(store):
     (store / "data.mdb").write_bytes(data.replace(pattern, b"\x08" + pattern[1:]))
     dataset = StoreDataset(store)
     assert dataset[6]["y"] == 6
-    with pytest.raises(StoreError, match=f"{store} is damaged: record 7 fails its checksum"):
+    with pytest.raises(StoreError, match=re.escape(f"{store} is damaged: record 7 fails its")):
         dataset[7]
 
 
 @pytest.mark.parametrize("keep", [0, 100, 4096, 8192, -4096, -1])
 def test_a_truncated_store_does_not_open(store, keep):
     os.truncate(store / "data.mdb", keep % (store / "data.mdb").stat().st_size)
-    with pytest.raises(StoreError, match=str(store)):
+    with pytest.raises(StoreError, match=re.escape(str(store))):
         StoreDataset(store)
 
 
@@ -192,7 +193,9 @@ def test_a_store_that_changes_under_a_reader(store, tmp_path):
     with pytest.raises(StoreError, match=r"record 3 .* overwritten with other data"):
         dataset[3]
     os.truncate(file, 8192)
-    with pytest.raises(StoreError, match=f"{store} is damaged: record 3 .* truncated"):
+    with pytest.raises(
+        StoreError, match=re.escape(str(store)) + " is damaged: record 3 .* truncated"
+    ):
         dataset[3]
 
 

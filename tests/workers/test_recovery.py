@@ -8,7 +8,7 @@ import psutil
 import pytest
 from faults import digest, hashes, pool_processes, quiet_hashes, seeded, workers_under
 from samples import Computed, block_until, first_time, noisy
-from support import environment, is_alive, wait_until
+from support import KILL, WINDOWS, environment, is_alive, wait_until
 
 from zmqloader import PoolError
 from zmqloader._client import connection
@@ -39,7 +39,7 @@ def signal_workers(find, count, number):
     def send():
         for worker in find()[:count]:
             worker.send_signal(number)
-            if number == signal.SIGKILL:
+            if number == KILL:
                 wait_until(lambda w=worker: not is_alive(w), "it is dead")
 
     return send
@@ -48,7 +48,7 @@ def signal_workers(find, count, number):
 @pytest.mark.parametrize("count", [1, 2])
 def test_killed_workers(group, quiet, count):
     arguments, find = group
-    kill = signal_workers(find, count, signal.SIGKILL)
+    kill = signal_workers(find, count, KILL)
     assert hashes(seeded(DATASET, **arguments), dict.fromkeys([0, 10, 11, 40], kill)) == quiet
 
 
@@ -68,7 +68,7 @@ def test_a_worker_killed_in_the_middle_of_sending(monkeypatch, tmp_path, caplog)
         chunks.append(chunk)
         if len(chunks) == 3 and first_time(tmp_path / "died"):
             block_until(tmp_path / "part received")
-            os.kill(os.getpid(), signal.SIGKILL)
+            os.kill(os.getpid(), KILL)
 
     def run(worker, original=Worker.run):
         sockets.send = send_then_die
@@ -121,7 +121,7 @@ def test_the_only_pool_is_killed_and_restarted(start_pool, quiet, caplog):
     assert hashes(seeded(DATASET, pools=pool.address), {10: restart}) == quiet
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.parametrize("number", [KILL] if WINDOWS else [KILL, signal.SIGSTOP])
 def test_one_of_two_pools_is_lost(start_pool, quiet, number):
     pools = start_pool(), start_pool()
     loader = seeded(DATASET, pools=[pool.address for pool in pools])
