@@ -5,6 +5,7 @@
 - `descriptors.py` notices a lack of file descriptors, and gives the remedy.
 - `errors.py` has the public exceptions, and `warn`.
 - `extras.py` imports an optional library, or says how to install it.
+- `files.py` opens and deletes files so that readers do not hinder writers on Windows.
 - `import_hooks.py` runs a callback when a library is imported.
 - `printing.py` escapes control characters.
 - `rate_limit.py` limits how fast the output of workers is passed on.

@@ -8,6 +8,8 @@ from itertools import repeat
 from time import perf_counter
 from typing import TYPE_CHECKING, Protocol, TypeAlias
 
+from zmqloader._base.files import open_to_read
+
 if TYPE_CHECKING:  # The transfer process imports this module, and starts sooner without numpy.
     import numpy as np
     from numpy.typing import NDArray
@@ -69,7 +71,7 @@ class LocalFile:
 
     def __init__(self, path: str) -> None:
         self.can_prefetch = hasattr(os, "posix_fadvise")
-        self._file = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+        self._file = open_to_read(path)
         weakref.finalize(self, os.close, self._file).atexit = False
         self._seek_lock = threading.Lock()
 

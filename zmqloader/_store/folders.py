@@ -1,5 +1,6 @@
 """Gives access to the files of a store, whether they lie on a disk or in an object store."""
 
+import filecmp
 import os
 import re
 import secrets
@@ -11,14 +12,20 @@ from typing import NamedTuple, Protocol
 
 import xxhash
 
-from zmqloader._base.errors import StoreError
+from zmqloader._base.errors import StoreError, StoreUnavailable
+from zmqloader._base.files import delete
 from zmqloader._store.byte_sources import ByteSource, FileChanged, LocalFile
 
 ROOT_FILE = "data.mdb"
 PARTS_FOLDER = "parts"
 _LOCK_FILE = ".lock"
+# Windows cannot replace a file that is open, but can rename it. So the old root may get this
+# name for a moment. It counts as the root for as long as there is no other.
+_OLD_ROOT = ".old-root"
 # What an unfinished write may leave in a store's folder.
-LEFTOVER = re.compile(r"parts/[0-9a-f]{32}\.mdb|\.lock|\.data\.mdb|\.[0-9a-f]{8}\.arriving")
+LEFTOVER = re.compile(
+    r"parts/[0-9a-f]{32}\.mdb|\.lock|\.data\.mdb|\.[0-9a-f]{8}\.(arriving|removed)"
+)
 
 
 class CacheSettings(NamedTuple):
@@ -89,7 +96,14 @@ class LocalFolder:
         self._path = Path(location)
 
     def open(self, name: str, size: int | None = None) -> ByteSource:
-        return LocalFile(os.path.join(self.location, name))
+        try:
+            return LocalFile(os.path.join(self.location, name))
+        except FileNotFoundError:
+            if name != ROOT_FILE:
+                raise
+        with suppress(FileNotFoundError):
+            return LocalFile(os.path.join(self.location, _OLD_ROOT))
+        return LocalFile(os.path.join(self.location, name))  # The new root may have come meanwhile.
 
     def is_empty(self) -> bool:
         if not self._path.is_dir():
@@ -101,15 +115,18 @@ class LocalFolder:
         return all(map(LEFTOVER.fullmatch, names))
 
     def fetch(self, name: str, file: Path) -> None:
-        _link_or_copy(self._path / name, file)
+        _link_or_copy(self._find(name), file)
 
     def add(self, name: str, file: Path) -> None:
-        with self._arriving(file) as arrived:
-            self._put_part(name, arrived)
-        file.unlink()
+        try:
+            self._put_part(name, file)
+        except OSError:  # It may be on another disk.
+            with self._arriving(file) as arrived:
+                self._put_part(name, arrived)
+        file.unlink(missing_ok=True)
 
     def copy_root(self, name: str, version: Hashable) -> None:
-        with self._arriving(self._path / ROOT_FILE, secrets.token_hex(4)) as arrived:
+        with self._arriving(self._find(ROOT_FILE), secrets.token_hex(4)) as arrived:
             self._check_root(version)
             self._put_part(name, arrived)
 
@@ -119,20 +136,51 @@ class LocalFolder:
         with self._arriving(file) as arrived, FileLock(self._path / _LOCK_FILE):
             try:
                 self._check_root(version)
-                os.replace(arrived, self._path / ROOT_FILE)
+                self._put_root(arrived)
             finally:
                 with suppress(OSError):  # A process that waits for the lock makes a new file.
                     (self._path / _LOCK_FILE).unlink()
         file.unlink()
 
     def remove(self, name: str) -> None:
-        (self._path / name).unlink(missing_ok=True)
+        delete(self._path / name, self._path)
         with suppress(OSError):
             (self._path / PARTS_FOLDER).rmdir()
 
     def _put_part(self, name: str, arrived: Path) -> None:
-        (self._path / PARTS_FOLDER).mkdir(exist_ok=True)
-        os.replace(arrived, self._path / name)
+        part = self._path / name
+        part.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            os.replace(arrived, part)
+        except PermissionError:
+            if not part.exists():
+                raise
+            if not filecmp.cmp(arrived, part, shallow=False):  # A reader has a damaged copy open.
+                delete(part, self._path)
+                os.replace(arrived, part)
+
+    def _put_root(self, arrived: Path) -> None:
+        root, old = self._path / ROOT_FILE, self._path / _OLD_ROOT
+        try:
+            os.replace(arrived, root)
+        except PermissionError:
+            if not root.exists():
+                raise
+            delete(old, self._path)
+            try:
+                os.replace(root, old)
+            except PermissionError as error:
+                raise StoreUnavailable(
+                    f"cannot replace {root} ({error.strerror}). If another program has it open, "
+                    "close that program and try again."
+                ) from None
+            os.replace(arrived, root)
+        with suppress(OSError):
+            delete(old, self._path)
+
+    def _find(self, name: str) -> Path:
+        path, old = self._path / name, self._path / _OLD_ROOT
+        return old if name == ROOT_FILE and not path.exists() and old.exists() else path
 
     def _check_root(self, version: Hashable | None) -> None:
         try:

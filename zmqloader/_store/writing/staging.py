@@ -4,6 +4,7 @@ import os
 import re
 import secrets
 import shutil
+import sys
 import tempfile
 import time
 import weakref
@@ -118,4 +119,6 @@ def _end(folder: Path, lock: BaseFileLock, owner_pid: int, keep_resumable: bool)
         (folder / _LOCK_FILE).unlink()
     lock.release()
     with suppress(OSError):
+        if sys.platform == "win32":  # There the file cannot be deleted while anyone has the lock.
+            (folder / _LOCK_FILE).unlink(missing_ok=True)
         folder.rmdir()
