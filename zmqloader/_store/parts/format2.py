@@ -98,7 +98,7 @@ class Format2Part:
         return (layout.form, tuple(layout.kinds)), columns
 
     def columns(self, name: str, lengths: bool) -> Iterator[tuple[int, list[Any] | None]]:
-        for number in filter(self._columns.get, self._columns):
+        for number in filter(self._columns.get, self._columns if self._source.can_prefetch else ()):
             self._source.prefetch(*self._column_extent(number)[1:], urgent=False)
         for number, size in self._columns.items():
             column = column_in(self._column_cell(number), name, lengths) if size else None
