@@ -1,5 +1,6 @@
-"""Finds how much memory this process can use, which in a container may be less than it sees."""
+"""Finds how much memory this process can use, which a container may limit, and maps new memory."""
 
+import mmap
 import os
 import sys
 from contextlib import suppress
@@ -38,3 +39,10 @@ def free_memory(available: int) -> int:
                 cached = (counts.get(f"{prefix}{kind}_file", 0) for kind in ("active", "inactive"))
                 available = min(available, free + sum(map(int, cached)))
     return available
+
+
+def private_map(size: int) -> mmap.mmap:
+    """Return new memory that no other process shares, not even a fork."""
+    # Windows has no forks, and charges a copy-on-write map to the page file twice.
+    access = mmap.ACCESS_WRITE if sys.platform == "win32" else mmap.ACCESS_COPY
+    return mmap.mmap(-1, size, access=access)

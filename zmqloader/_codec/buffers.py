@@ -18,6 +18,8 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from zmqloader._base.memory import private_map
+
 Bytes: TypeAlias = NDArray[np.uint8]
 
 ALIGNMENT = 64
@@ -90,7 +92,7 @@ def _fresh_pages(size: int) -> mmap.mmap:
     # delays the first batch. MAP_POPULATE is quicker than taking a fault for each page.
     if sys.platform == "linux" and size <= _LARGEST_POPULATED:
         return mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
-    return mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    return private_map(size)
 
 
 def _aligned(size: int) -> Bytes:

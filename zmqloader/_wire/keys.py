@@ -2,11 +2,13 @@
 
 import os
 import secrets
+import sys
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from zmqloader._base.errors import ZmqLoaderError
+from zmqloader._base.files import open_to_read
 
 _SHORTEST_KEY = 32
 
@@ -34,7 +36,8 @@ def load_key(key_file: str | os.PathLike[str] | None) -> Key:
         if not os.path.exists(path):
             create_key_file(path)
     try:
-        secret = path.read_bytes().strip()
+        with open(path, "rb", opener=open_to_read) as file:
+            secret = file.read().strip()
     except FileNotFoundError:
         raise ZmqLoaderError(
             f"the key file {path} does not exist. Copy the one that the other side uses, "
@@ -54,19 +57,44 @@ def create_key_file(path: Path) -> bool:
     """Write a new key with mode 0600. Return False, and change nothing, if the file exists."""
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        # Ranks that start together all try to create the default file. A hard link to a finished
-        # file lets exactly one of them succeed, and none can read half a key.
-        with tempfile.NamedTemporaryFile("w", dir=path.parent, prefix=".key-") as draft:
-            draft.write(secrets.token_hex(32) + "\n")
-            draft.flush()
-            os.fsync(draft.fileno())
-            try:
-                os.link(draft.name, path)
-            except FileExistsError:
-                return False
+        # Ranks that start together all try to create the default file. Exactly one of them gives
+        # that name to a finished file, and so none can read half a key.
+        descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".key-")
+        try:
+            with open(descriptor, "wb") as file:
+                file.write(secrets.token_hex(32).encode() + b"\n")
+                file.flush()
+                os.fsync(descriptor)
+            return _name_if_free(draft, path)
+        finally:
+            Path(draft).unlink(missing_ok=True)
     except OSError as error:
         raise ZmqLoaderError(
             f"cannot write the key file {path}: {error}. "
             "The key can be kept anywhere, and named in ZMQLOADER_KEY_FILE."
         ) from None
+
+
+def _name_if_free(draft: str, path: Path) -> bool:
+    try:
+        if sys.platform == "win32":
+            os.rename(draft, path)  # There it never replaces a file.
+        else:
+            _link_or_rename(draft, path)
+    except FileExistsError:
+        return False
     return True
+
+
+def _link_or_rename(draft: str, path: Path) -> None:
+    try:
+        os.link(draft, path)
+    except FileExistsError:
+        raise
+    except OSError:  # The file system has no hard links.
+        from filelock import FileLock
+
+        with FileLock(path.with_name(f".{path.name}.lock")):
+            if os.path.lexists(path):
+                raise FileExistsError from None
+            os.rename(draft, path)

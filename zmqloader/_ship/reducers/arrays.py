@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 
 from zmqloader._base import torch_private
+from zmqloader._base.memory import private_map
 from zmqloader._ship.reducers.job_contents import CannotTravel, JobContents
 from zmqloader._ship.reducers.memory import Mappings, Span, allocated_size, is_storage, pinned
 from zmqloader._ship.reducers.open_files import MappedFiles
@@ -309,7 +310,7 @@ def _rebuild_ctype(memory: Any, offset: int, kind: Any, lengths: list[int]) -> A
 
 
 def _rebuild_map(data: bytes, position: int | None) -> mmap.mmap:
-    mapped = mmap.mmap(-1, len(data) or 1, access=mmap.ACCESS_COPY)
+    mapped = private_map(len(data) or 1)
     mapped.write(data)
     if position is None:
         mapped.close()
