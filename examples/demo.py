@@ -14,6 +14,7 @@ from PIL import Image, ImageDraw
 
 RANKS = 2
 IMAGES_PER_CLASS = 500
+LOOPBACK = {"linux": "lo", "darwin": "lo0"}  # On Windows, its name depends on the language.
 ZMQLOADER = [sys.executable, "-m", "zmqloader"]
 
 
@@ -44,14 +45,14 @@ def start(stack: ExitStack, command: list, **options: object) -> subprocess.Pope
 
 
 def rank_environment(rank: int) -> dict[str, str]:
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
     environment = {
         **os.environ,
         **dict.fromkeys(["RANK", "LOCAL_RANK"], str(rank)),
         **dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(RANKS)),
-        **dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], loopback),
         "OMP_NUM_THREADS": "1",
     }
+    if loopback := LOOPBACK.get(sys.platform):
+        environment.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
     if not os.access("/dev/shm", os.W_OK):
         environment["NCCL_SHM_DISABLE"] = "1"
     return environment

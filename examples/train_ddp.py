@@ -48,8 +48,9 @@ def join_ranks(init_method: str) -> torch.device:
     )
     if gpus:
         torch.cuda.set_device(device)
-    # NCCL needs a GPU for each rank.
-    backend = "nccl" if gpus >= int(os.environ["LOCAL_WORLD_SIZE"]) else "gloo"
+    # NCCL needs a GPU for each rank, and Windows does not have it.
+    has_nccl = dist.is_nccl_available() and gpus >= int(os.environ["LOCAL_WORLD_SIZE"])
+    backend = "nccl" if has_nccl else "gloo"
     dist.init_process_group(backend, init_method, rank=rank, world_size=world_size)
     return device
 

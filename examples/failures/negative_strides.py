@@ -1,6 +1,7 @@
 """Flipping npz video frames on two DDP ranks. Torch refuses a numpy view that steps backwards."""
 
 import os
+import sys
 import tempfile
 from pathlib import Path
 
@@ -38,15 +39,17 @@ def train(rank, loader_class, folder):
 
 
 def scenario(loader_class):
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    if loopback := {"linux": "lo", "darwin": "lo0"}.get(sys.platform):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
     rng = np.random.default_rng(0)
     with tempfile.TemporaryDirectory() as folder:
         for number in range(8):
             np.savez(
                 f"{folder}/{number}.npz", frames=rng.integers(0, 256, (3, 96, 128, 3), np.uint8)
             )
+        method = "fork" if sys.platform == "linux" else "spawn"
         torch.multiprocessing.start_processes(
-            train, (loader_class, Path(folder)), RANKS, start_method="fork"
+            train, (loader_class, Path(folder)), RANKS, start_method=method
         )
     return "trained on flipped clips"
 

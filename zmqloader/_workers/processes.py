@@ -37,6 +37,24 @@ control_channels: weakref.WeakSet[Any] = weakref.WeakSet()
 # forked meanwhile would inherit the ends of that process's channels, and keep them open.
 start_lock = threading.RLock()
 _DEADLOCKED_CHECKS = 3
+# On Windows, a process that crashes has such a status as its exit code.
+_LEAST_WINDOWS_STATUS = 0x40000000
+_WINDOWS_STATUSES = {
+    0x40000015: "STATUS_FATAL_APP_EXIT",
+    0x80000003: "STATUS_BREAKPOINT",
+    0xC0000005: "STATUS_ACCESS_VIOLATION",
+    0xC0000006: "STATUS_IN_PAGE_ERROR",
+    0xC0000017: "STATUS_NO_MEMORY",
+    0xC000001D: "STATUS_ILLEGAL_INSTRUCTION",
+    0xC0000094: "STATUS_INTEGER_DIVIDE_BY_ZERO",
+    0xC00000FD: "STATUS_STACK_OVERFLOW",
+    0xC000012D: "STATUS_COMMITMENT_LIMIT: the paging file is too small",
+    0xC0000135: "STATUS_DLL_NOT_FOUND",
+    0xC000013A: "STATUS_CONTROL_C_EXIT",
+    0xC0000142: "STATUS_DLL_INIT_FAILED",
+    0xC0000374: "STATUS_HEAP_CORRUPTION",
+    0xC0000409: "STATUS_STACK_BUFFER_OVERRUN, which abort() also gives",
+}
 
 
 def new_name() -> bytes:
@@ -152,6 +170,9 @@ class Exit(NamedTuple):
             return "had been stopped by a signal, and was killed"
         if self.was_deadlocked:
             return "hung in a deadlock"
+        if self.code >= _LEAST_WINDOWS_STATUS:
+            meaning = _WINDOWS_STATUSES.get(self.code)
+            return f"exited with code 0x{self.code:08X}" + (f" ({meaning})" if meaning else "")
         if self.code >= 0:
             return f"exited with code {self.code}"
         name = next((s.name for s in signal.Signals if s == -self.code), f"signal {-self.code}")
