@@ -82,7 +82,7 @@ class HostPath(NamedTuple):
         for name, folder in sorted(_folders(module)):
             if not name or str(value).startswith(folder):
                 with suppress(ValueError):  # it is on another drive
-                    relative[name] = os.path.relpath(value, folder)
+                    relative[name] = os.path.relpath(value, folder).replace(os.sep, "/")
         return cls(value, relative)
 
     def choose(self, own: Any, module: str) -> Any:

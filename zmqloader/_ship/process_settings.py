@@ -37,10 +37,14 @@ _RANK_VARIABLES = """
 """.split()
 # These describe one host's installation. OpenCV and torch set the last three as they load.
 _NEVER_SENT = re.compile(r"ZMQLOADER_.*|PYTHONPATH|LD_LIBRARY_PATH|QT_QPA_.*|TORCHINDUCTOR_.*")
+if sys.platform == "win32":  # There libraries add the folders of their DLLs to PATH.
+    _NEVER_SENT = re.compile(f"PATH|{_NEVER_SENT.pattern}")
 
 
 def _first_environment() -> dict[str, str]:
     """Return the environment that this process started with, or failing that the present one."""
+    if sys.platform == "win32":  # There `os.environ` is a copy of this dict.
+        return {name.upper(): value for name, value in sys.modules["nt"].environ.items()}
     with suppress(OSError, ValueError):  # a program that sets its title overwrites the original
         entries = os.fsdecode(Path("/proc/self/environ").read_bytes()).removesuffix("\0")
         return dict(entry.split("=", 1) for entry in entries.split("\0"))
@@ -84,6 +88,11 @@ class ProcessSettings:
         now = {name: value for name, value in os.environ.items() if not _NEVER_SENT.fullmatch(name)}
         first = {n: v for n, v in _FIRST_ENVIRONMENT.items() if not _NEVER_SENT.fullmatch(n)}
         changed = {name for name, _ in now.items() ^ first.items()}
+        if sys.platform == "win32":
+            # Windows keeps a name in capitals, but a pool on Linux needs the spelling in the code.
+            strings = set(strings)
+            changed |= {name for name in strings if name.upper() in changed}
+            now |= {name: now[name.upper()] for name in strings if name.upper() in now}
         loggers = {"": logging.root, **logging.root.manager.loggerDict}
         return cls(
             variables={name: now.get(name) for name in sorted(changed.union(_RANK_VARIABLES))},

@@ -13,6 +13,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path, WindowsPath
 from typing import Any
 
 from zmqloader._base.errors import PoolError, warn
@@ -95,6 +96,7 @@ class ValueReducer:
             _name(type(threading.Lock())): partial(_reduce_lock, _new_lock),
             _name(type(threading.RLock())): partial(_reduce_lock, threading.RLock),
             _name(type(functools.cache(len))): _reduce_cached_function,
+            _name(WindowsPath): lambda path: (Path, (path.as_posix(),)),  # for a pool on Linux
             _name(queue.SimpleQueue): lambda q: (type(q), ()) if q.empty() else NotImplemented,
             _name(random.SystemRandom): lambda _: (random.SystemRandom, ()),
             _name(struct.Struct): lambda value: (struct.Struct, (value.format,)),

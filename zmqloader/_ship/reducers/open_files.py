@@ -36,6 +36,7 @@ class File(NamedTuple):
         folder = os.getcwd()
         paths = [path, *([os.fsdecode(alias)] if isinstance(alias, str | os.PathLike) else [])]
         paths += [name.removeprefix(os.path.join(folder, "")) for name in paths]
+        paths = [name if os.path.isabs(name) else name.replace(os.sep, "/") for name in paths]
         changed_at = os.stat(path).st_mtime_ns
         return cls(attribute, tuple(dict.fromkeys(paths)), folder, _fingerprint(path), changed_at)
 
