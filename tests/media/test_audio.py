@@ -57,6 +57,12 @@ def test_aac_is_read_with_pyav(tmp_path):
         assert_same(crop, whole[:, start : start + 8000].copy())
 
 
+def test_tags_need_not_be_utf8():
+    data = m4a(5000)
+    assert b"Lavf" in data
+    assert_same(audio.Decode()(data.replace(b"Lavf", b"L\xe0vf")), audio.Decode()(data))
+
+
 def test_whole_numbers_from_pyav_are_scaled():
     np.testing.assert_allclose(audio.Decode()(m4a(5000, codec="alac")), tones(5000, 2).T, atol=1e-4)
 

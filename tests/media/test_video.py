@@ -74,6 +74,13 @@ def test_a_seek_that_fails_falls_back_on_the_start(tmp_path, monkeypatch):
     assert_same(dataset[0]["video"], plain_movie(data)[19::10].copy())
 
 
+def test_tags_need_not_be_utf8(tmp_path):
+    data = movie(8)
+    assert b"Lavf" in data and b"VideoHandler" in data
+    tagged = data.replace(b"Lavf", b"L\xe0vf").replace(b"VideoHandler", b"Vid\xe9oHandler")
+    assert_same(stored(tmp_path, tagged)[0]["video"], plain_movie(data))
+
+
 @pytest.mark.parametrize("degrees", [90, 180, -90])
 def test_a_turned_video_comes_upright(tmp_path, degrees):
     data = movie(8, turn=degrees)

@@ -8,7 +8,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from zmqloader._base.extras import import_extra
+from zmqloader._base.extras import import_extra, open_container
 from zmqloader._store.media import Media
 
 # In other encodings a frame depends on those before it, so a seek would give other values.
@@ -74,10 +74,10 @@ def _blocks(file: IO[bytes], needs_pyav: bool) -> Iterator[tuple[int, NDArray[np
     """Decode from the start. Yield the rate with each block of the shape (frames, channels)."""
     if needs_pyav:
         av = import_extra("av", "video", "reading AAC, MP4 or WebM sound")
-        with av.open(file) as container:
+        with open_container(av, file) as container:
             if not container.streams.audio:
                 raise ValueError("it holds no sound")
-            container.streams.audio[0].thread_count = 1
+            container.streams.audio[0].codec_context.thread_count = 1
             for frame in container.decode(audio=0):
                 yield frame.sample_rate, _as_floats(frame)
     else:

@@ -18,7 +18,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from zmqloader._base.extras import import_extra
+from zmqloader._base.extras import import_extra, open_container
 from zmqloader._store.images import sizes_of
 from zmqloader._store.media import Media
 
@@ -129,15 +129,10 @@ def _av() -> Any:
 
 @contextmanager
 def _opened(video: Media) -> Iterator[Any]:
-    # A playlist could make FFmpeg read other files, so no protocol is allowed.
-    options = {"protocol_whitelist": "none"}
-    with (
-        video.open() as file,
-        _av().open(file, container_options=options, metadata_errors="ignore") as container,
-    ):
+    with video.open() as file, open_container(_av(), file) as container:
         if not container.streams.video:
             raise ValueError("it holds no video")
-        container.streams.video[0].thread_count = 1
+        container.streams.video[0].codec_context.thread_count = 1
         yield container
 
 
