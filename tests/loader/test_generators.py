@@ -97,6 +97,11 @@ PROJECT = {
 }
 
 
+def spawned(generator):
+    """Before numpy 1.25, a generator has no children."""
+    return generator.spawn(1)[0] if hasattr(np.random.Generator, "spawn") else generator
+
+
 def draws_of(dataset, epochs=2, **arguments):
     """Return each field's values over the epochs."""
     loader = ZmqLoader(dataset, 2, generator=torch.Generator().manual_seed(0), **arguments)
@@ -210,7 +215,7 @@ class Hidden:
             "bit generator": np.random.Generator(self.bits).random(),
             "sequence": np.random.default_rng(self.sequence.spawn(1)[0]).random(),
             "read-only dict": self.frozen["step"](),
-            "spawned": self.parent.spawn(1)[0].random(),
+            "spawned": spawned(self.parent).random(),
         }
 
 
@@ -390,7 +395,7 @@ class Crowd:
         drawn += [pickle.loads(pickle.dumps(one[1 + 80])).random() for one in (python, modern)]
         drawn += [one[0].random() for one in (python, legacy, modern)]
         drawn += [modern[index + 100].bit_generator.random_raw(), self.bits.random_raw()]
-        drawn += [legacy[index + 100].choice(1000), modern[index + 120].spawn(1)[0].random()]
+        drawn += [legacy[index + 100].choice(1000), spawned(modern[index + 120]).random()]
         self.bound[2:] = self.bound[2:] or [python[150].random]
         drawn += [draw() for draw in self.bound] + [twin.random() for twin in self.twins]
         return {"drawn": np.array([*drawn, *shuffled], np.float64)}
