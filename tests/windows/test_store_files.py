@@ -6,7 +6,7 @@ import os
 import numpy as np
 import pytest
 from stores import files_in, merge, verified, write
-from support import WINDOWS
+from support import WINDOWS, run, write_script
 
 from zmqloader import StoreDataset, StoreError
 
@@ -148,6 +148,18 @@ def test_a_pack_leaves_only_a_file_of_the_size_of_its_data(tmp_path, resume_key)
     assert os.listdir(tmp_path) == ["store"]
     assert files_in(tmp_path / "store") == ["data.mdb"]
     assert (tmp_path / "store/data.mdb").stat().st_size < 100_000
+
+
+def test_a_program_that_ends_with_an_open_writer_leaves_nothing(tmp_path):
+    script = """
+        from zmqloader import StoreWriter
+
+        writer = StoreWriter("store")
+        for _ in range(20):
+            writer.write(bytes(10**6))
+    """
+    run(write_script(tmp_path, script), cwd=tmp_path)
+    assert os.listdir(tmp_path) == ["script.py"]
 
 
 def test_a_store_that_outgrows_the_first_map_has_the_size_of_its_data(tmp_path):

@@ -22,19 +22,18 @@ _OPEN_EXISTING = 3
 
 def open_to_read(path: str | Path, flags: int = os.O_RDONLY) -> int:
     """Return a descriptor of a file, which others may rename or delete while it is open."""
-    if sys.platform != "win32":
-        return os.open(path, flags)
-    path = os.fspath(path)
-    handle = _create_file(path, _winapi.GENERIC_READ, _SHARE_ALL, None, _OPEN_EXISTING, 0, None)
-    if handle == HANDLE(-1).value:
-        error = ctypes.WinError(ctypes.get_last_error())
-        error.filename = path
-        raise error
-    try:
-        return msvcrt.open_osfhandle(handle, os.O_RDONLY | os.O_NOINHERIT)
-    except OSError:
-        _winapi.CloseHandle(handle)
-        raise
+    if sys.platform == "win32":
+        path = os.fspath(path)
+        handle = _create_file(path, _winapi.GENERIC_READ, _SHARE_ALL, None, _OPEN_EXISTING, 0, None)
+        if handle == HANDLE(-1).value:
+            code = ctypes.get_last_error()
+            raise OSError(None, ctypes.FormatError(code).strip(), path, code)
+        try:
+            return msvcrt.open_osfhandle(handle, os.O_RDONLY | os.O_NOINHERIT)
+        except OSError:
+            _winapi.CloseHandle(handle)
+            raise
+    return os.open(path, flags)
 
 
 def delete(path: Path, bin_folder: Path) -> None:

@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -52,7 +52,10 @@ class Staging:
             raise StoreError(
                 f"another process is packing the same samples to {location}, in {self.folder}"
             ) from None
-        self._end = weakref.finalize(self, _end, self.folder, lock, os.getpid(), key is not None)
+        # Windows cannot delete a file that LMDB has open, so these are called first.
+        self.closers: list[Callable[[], None]] = []
+        arguments = self.folder, lock, os.getpid(), key is not None, self.closers
+        self._end = weakref.finalize(self, _end, *arguments)
         self.remove_abandoned(keep_resumable=True)
 
     def clear(self) -> None:
@@ -108,9 +111,17 @@ def _clear(folder: Path) -> None:
             path.unlink()
 
 
-def _end(folder: Path, lock: BaseFileLock, owner_pid: int, keep_resumable: bool) -> None:
+def _end(
+    folder: Path,
+    lock: BaseFileLock,
+    owner_pid: int,
+    keep_resumable: bool,
+    closers: Sequence[Callable[[], None]] = (),
+) -> None:
     if os.getpid() != owner_pid:  # A fork, such as a DataLoader's worker, must leave it alone.
         return
+    for close in closers:
+        close()
     if keep_resumable and (folder / JOURNAL_FILE).exists():
         lock.release()
         return

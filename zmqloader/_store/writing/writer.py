@@ -191,6 +191,7 @@ class Writer:
             self._add_staged_parts()
             path = self._staged(len(self._parts))
             self._part = PartFile(path, self._classes, durable=bool(self._journal))
+            self._staging.closers[:] = [self._part.close]
         return self._part
 
     def _end_chunk(self, is_last: bool = False) -> None:
