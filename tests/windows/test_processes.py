@@ -6,6 +6,8 @@ import re
 import subprocess
 import sys
 import time
+from contextlib import closing
+from multiprocessing.shared_memory import SharedMemory
 
 import psutil
 import pytest
@@ -61,6 +63,16 @@ def test_a_worker_has_one_blas_thread():
 
 
 @on_windows
+def test_persistent_workers_see_what_shared_memory_holds_at_iter():
+    with closing(SharedMemory(create=True, size=8)) as memory:
+        dataset = Computed(1, lambda _: memory.buf[0])
+        with ZmqLoader(dataset, None, num_workers=1, persistent_workers=True) as loader:
+            for value in 1, 2:
+                memory.buf[0] = value
+                assert list(loader) == [value]
+
+
+@on_windows
 def test_a_killed_trainer_in_a_virtual_environment_leaves_no_worker(tmp_path):
     """There python.exe only starts the real interpreter, as its child."""
     script = """
@@ -92,7 +104,5 @@ def test_a_killed_trainer_in_a_virtual_environment_leaves_no_worker(tmp_path):
 
 @on_windows
 def test_the_demo():
-    """It has one rank here, because under Wine gloo hangs in any all_reduce between two."""
-    program = "import demo; demo.RANKS = 1; demo.main()"
-    output = run([sys.executable, "-c", program], cwd=ROOT / "examples").stdout
+    output = run([sys.executable, ROOT / "examples/demo.py"], seconds=2 * DEADLINE).stdout
     assert float(re.search(r"epoch 5 .* accuracy ([\d.]+)%", output)[1]) > 80

@@ -232,6 +232,8 @@ def _is_shared_ctype(value: Any) -> bool:
 
 def _is_shared(owner: Any) -> bool:
     """Recognise shared memory on a system that does not list its mappings."""
+    if type(owner) is mmap.mmap:  # A SharedMemory has such a map. Only the repr tells the access.
+        return sys.platform != "linux" and "ACCESS_DEFAULT" in repr(owner)
     return bool(owner.is_shared()) if is_storage(owner) else _is_shared_ctype(owner)
 
 
