@@ -14,7 +14,7 @@ from hypothesis import HealthCheck, settings
 from packing import Packer
 from placements import any_copy, anywhere, pool, private_default_key, workers  # noqa: F401
 from s3 import s3, s3_server  # noqa: F401
-from support import DEADLINE, Pool, wait_until
+from support import DEADLINE, WINDOWS, Pool, wait_until
 
 settings.register_profile(
     "seeded",
@@ -80,7 +80,7 @@ def leftovers():
     def holdings():
         children = {child.pid for child in me.children()}
         threads = {thread.ident for thread in threading.enumerate()}
-        return children, threads, set(os.listdir("/proc/self/fd"))
+        return children, threads, set(() if WINDOWS else os.listdir("/proc/self/fd"))
 
     before = holdings()
     return lambda: wait_until(

@@ -38,7 +38,7 @@ def quiet_hashes(dataset, batch_size=2):
 
 
 def _spawned_workers(parent, count):
-    with suppress(psutil.Error):
+    with suppress(psutil.Error, OSError):  # A child may be starting or ending.
         workers = [c for c in parent.children() if "run_worker" in "".join(c.cmdline())]
         return len(workers) == count and (workers or True)
 

@@ -106,7 +106,7 @@ def test_a_train_or_a_mask_can_be_a_class(packer):
 )
 def test_an_ambiguous_folder_names_the_flag_that_settles_it(packer, files, message, flags, count):
     error = packer.error(files)
-    assert message in error
+    assert message in error.replace(os.sep, "/")
     assert flags in error
     assert len(packer((), *flags.split())) == count
 

@@ -144,7 +144,7 @@ def test_a_pools_workers_end_with_it(start_pool, ending):
         == 2
     )
     family = psutil.Process(pool.process.pid).children(recursive=True)
-    pool.process.send_signal(ending)
+    os.kill(pool.process.pid, ending)
     assert pool.process.wait(DEADLINE) == (KILLED if ending == KILL else 0)
     wait_until(lambda: not any(map(is_alive, family)), "the workers are gone")
     assert "Traceback" not in pool.log()

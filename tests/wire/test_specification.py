@@ -14,7 +14,7 @@ from zmqloader._wire import messages
 from zmqloader._wire.messages import KINDS_BY_CODE, PROTOCOL_VERSION, ProtocolError
 from zmqloader._wire.signing import Session, wrap_unsigned
 
-PAGE = (ROOT / "docs/wire-protocol.md").read_text()
+PAGE = (ROOT / "docs/wire-protocol.md").read_text(encoding="utf-8")
 
 
 def test_the_page_describes_this_version():
