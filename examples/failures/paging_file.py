@@ -14,7 +14,7 @@ class Frames(Dataset):
 
     def __getitem__(self, index):
         frame = np.full((224, 224, 3), index, np.uint8)
-        return frame, "torch" in sys.modules, psutil.Process().memory_info().rss
+        return frame, "torch._C" in sys.modules, psutil.Process().memory_info().rss
 
 
 def scenario(loader_class):

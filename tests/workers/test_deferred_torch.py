@@ -25,7 +25,7 @@ class Numbers({base}):
         return 4
 
     def __getitem__(self, index):
-        return {sample}, "torch" in sys.modules
+        return {sample}, "torch._C" in sys.modules
 
 def make_loader():
     return DataLoader(Numbers(), generator=torch.Generator())
@@ -39,7 +39,7 @@ from torch.utils.data import DataLoader, Dataset, random_split
 """
 NOISE = "np.random.rand(3)"
 # The search for the globals that a job uses cannot follow this.
-HIDDEN = "getattr(sys._getframe(), 'f_glo' + 'bals')['to' + 'rch']"
+HIDDEN = "getattr(sys._getframe(), 'f_glo' + 'bals')['TORCH'.lower()]"
 
 
 @pytest.fixture
@@ -113,6 +113,45 @@ def test_stand_ins_that_a_module_uses_as_it_is_imported(batches_of):
         assert batches_of(imports, "BASE", sample)[1][0][0].tolist() == [6, 9]
     finally:
         del torch.utils.data.Dataset.factor
+
+
+def test_a_module_that_keeps_stand_ins_and_imports_torch_later(batches_of):
+    imports = """
+        import functools
+        from torch.utils.data import Dataset, Subset
+
+        KINDS = (Dataset, list)
+
+        @functools.singledispatch
+        def kind_of(value):
+            return 0
+
+        kind_of.register(Dataset, lambda value: 1)
+        kind_of.register(Subset, lambda value: 2)
+    """
+    sample = (
+        "(isinstance(self, KINDS), kind_of(self), kind_of(Subset(self, [])), kind_of(self + self))"
+    )
+    first, *_ = batches_of(imports, "Dataset", sample)[0]
+    assert [field.tolist() for field in first] == [[True] * 2, [1] * 2, [2] * 2, [1] * 2]
+
+
+def test_dataset_is_the_same_class_after_torch_is_imported_in_mid_epoch(tmp_path):
+    late = f"index < 2 or {HIDDEN}.utils.data.Subset.__base__ is KINDS[0]"
+    imports, sample = USUAL + "KINDS = (Dataset, list)", f"{late}, isinstance(self, KINDS)"
+    (tmp_path / "own.py").write_text(MODULE.format(imports=imports, base="Dataset", sample=sample))
+    script = """
+        from own import Numbers
+        from zmqloader import ZmqLoader
+        print(list(ZmqLoader(Numbers(), None, num_workers=1, multiprocessing_context="spawn")))
+    """
+    expected = [[True, True, index >= 2] for index in range(4)]
+    assert run(write_script(tmp_path, script)).stdout == f"{expected}\n"
+
+
+def test_code_that_looks_for_torch_among_the_modules_finds_it(batches_of):
+    batches = batches_of("", "object", "sys.modules.get('torch') is not None")
+    assert all(found.all() for found, _ in batches)
 
 
 def test_the_stand_ins_match_this_torch():

@@ -40,7 +40,7 @@ def test_batches_equal_dataloaders_and_nothing_is_left(method, leftovers):
 @pytest.mark.parametrize("batch_size", [None, 2])
 def test_a_spawned_worker_does_without_torch_in_under_80_mb(tmp_path, batch_size):
     def describe_worker(sample):
-        return *sample, "torch" in sys.modules, psutil.Process().memory_info().rss
+        return *sample, "torch._C" in sys.modules, psutil.Process().memory_info().rss
 
     (tmp_path / "images/a").mkdir(parents=True)
     for number in range(12):
@@ -103,7 +103,7 @@ def test_ranks_under_mp_spawn_fork_unless_told_otherwise(tmp_path):
                 return 1
 
             def __getitem__(self, _):
-                return self, "torch" in sys.modules
+                return self, "torch._C" in sys.modules
 
         def train(_):
             for context in None, "spawn":

@@ -7,7 +7,7 @@ SCRIPT = """
 
     def started_by(**options):
         def is_forked(_):
-            return "torch" in sys.modules
+            return "torch._C" in sys.modules
 
         [answer] = ZmqLoader([0], num_workers=1, collate_fn=is_forked, **options)
         return "fork" if answer else "spawn"

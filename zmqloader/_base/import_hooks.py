@@ -11,7 +11,7 @@ Callback = Callable[[Any], None]
 
 
 def when_imported(name: str, callback: Callback) -> None:
-    """Call `callback` with the top-level module `name` once that has been imported.
+    """Call `callback` with the module `name` once that has been imported.
 
     If the module is in `sys.modules` already, the call is made now.
     """

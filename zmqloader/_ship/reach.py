@@ -295,6 +295,9 @@ class Reach:
             own = [function.__globals__.get("__name__", "")] * ("__name__" in code.names)
             for name in *own, *sorted(code.strings):
                 self._hold(sys.modules.get(name), may_be_searched=True)
+        if "modules" in code.names and "torch" in code.strings:
+            # DataLoader's workers always have torch in `sys.modules`. This makes ours import it.
+            self._send(Place("torch"), "__name__", "torch")
 
     def _read_import(self, module: str, names: frozenset[str]) -> None:
         if is_importable(module):

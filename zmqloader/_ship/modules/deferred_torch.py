@@ -3,7 +3,10 @@
 Most datasets derive from torch's `Dataset`, and their modules import torch for that alone. While a
 job is loaded, such a module gets stand-ins. The job's pickle then gives it the real thing for each
 global that its code uses. Any other use of a stand-in imports torch, and whenever torch is
-imported, the real objects take the stand-ins' places.
+imported, the real objects take the stand-ins' places in the module.
+
+`Dataset` is never replaced, as a tuple or a registry may hold it. Instead torch adopts this
+module's class as its own, so that a process only ever has one.
 """
 
 import builtins
@@ -37,7 +40,9 @@ T_co = TypeVar("T_co", covariant=True)
 
 
 class Dataset(Generic[T_co]):
-    """Stands in for torch's `Dataset` as a base class. It has the same two methods."""
+    """This is torch's `Dataset`, before torch is imported. It has the same two methods."""
+
+    __module__ = DATASET_MODULE
 
     def __getitem__(self, index: Any) -> T_co:
         raise NotImplementedError("Subclasses of Dataset should implement __getitem__.")
@@ -65,6 +70,10 @@ class _Deferred:
             if path in _MODULES or path in _CALLABLES:
                 return _Deferred(path)
         return getattr(_real(self._deferred_path), name)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return type(_real(self._deferred_path))
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(_real(self._deferred_path), name, value)
@@ -123,7 +132,9 @@ def torch_deferred() -> Iterator[None]:
         return original(name, globals, locals, fromlist, level)
 
     _is_deferring = "torch" not in sys.modules and importlib.util.find_spec("torch") is not None
-    when_imported("torch", _replace_stand_ins)
+    if _is_deferring:
+        when_imported(DATASET_MODULE, _adopt_dataset)
+        when_imported("torch", _replace_stand_ins)
     builtins.__import__ = import_
     try:
         yield
@@ -142,17 +153,20 @@ def _real(path: str) -> Any:
     return functools.reduce(getattr, path.split(".")[1:], importlib.import_module("torch"))
 
 
-def _replace_stand_ins(torch: Any) -> None:
-    real = torch.utils.data.Dataset
-    for name, value in list(vars(Dataset).items()):
-        if _UNPATCHED.get(name, _UNPATCHED) is not value:
-            setattr(real, name, value)
-    for kind in Dataset.__subclasses__():
-        kind.__bases__ = tuple(real if base is Dataset else base for base in kind.__bases__)
+def _adopt_dataset(module: Any) -> None:
+    """Put our class into the module that defines `Dataset`, before any other module has seen it."""
+    own, module.Dataset = module.Dataset, Dataset
+    for name, value in vars(own).items():
+        is_patched = vars(Dataset).get(name) is not _UNPATCHED.get(name)
+        if not is_patched and not isinstance(value, types.GetSetDescriptorType):
+            setattr(Dataset, name, value)
+    for kind in own.__subclasses__():
+        kind.__bases__ = tuple(Dataset if base is own else base for base in kind.__bases__)
+
+
+def _replace_stand_ins(_torch: Any) -> None:
     for module in list(sys.modules.values()):
         if type(module) is types.ModuleType and _is_users(namespace := vars(module)):
             for name, value in list(namespace.items()):
-                if value is Dataset:
-                    namespace[name] = real
-                elif type(value) is _Deferred:
+                if type(value) is _Deferred:
                     namespace[name] = _real(value._deferred_path)
