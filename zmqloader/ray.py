@@ -11,10 +11,12 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
+from zmqloader._base.extras import install_advice
+
 try:
     import ray
 except ImportError as error:
-    raise ImportError("zmqloader.ray needs Ray: install zmqloader with its `ray` extra") from error
+    raise ImportError(install_advice("zmqloader.ray", "ray", error)) from error
 
 from zmqloader._base.errors import PoolError
 from zmqloader._client.discovery import GroupClosed, PoolGroup

@@ -16,5 +16,5 @@ print(zmqloader.ray.start_pools.__name__)
 
 def test_ray_is_an_attribute_or_says_what_to_install():
     advice, name = run([sys.executable, "-c", CODE]).stdout.splitlines()
-    assert "install zmqloader with its `ray` extra" in advice
+    assert "pip install 'zmqloader[ray]'" in advice
     assert name == "start_pools"

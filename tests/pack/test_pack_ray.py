@@ -34,4 +34,4 @@ def test_without_a_cluster_none_is_started(tmp_path):
 def test_without_ray_the_remedy_is_named(tmp_path):
     write_files(tmp_path, ["in/0.png"])
     arguments = "pack", tmp_path / "in", tmp_path / "store", "--ray"
-    assert "its `ray` extra" in fail(*arguments, prepare=lambda: sys.modules.update(ray=None))
+    assert "'zmqloader[ray]'" in fail(*arguments, prepare=lambda: sys.modules.update(ray=None))

@@ -30,4 +30,4 @@ def test_pools_on_ray_are_killed_restarted_and_scaled():
 
 def test_without_ray_the_remedy_is_named():
     code = "import sys; sys.modules['ray'] = None; import zmqloader.ray"
-    assert "with its `ray` extra" in run([sys.executable, "-c", code], check=False).stderr
+    assert "pip install 'zmqloader[ray]'" in run([sys.executable, "-c", code], check=False).stderr

@@ -12,10 +12,14 @@ def import_extra(module: str, extra: str, purpose: str) -> Any:
     try:
         return import_module(module)
     except ImportError as error:
-        raise StoreUnavailable(
-            f"{purpose} needs the {extra} extra ({error}). Install it for {sys.executable} with: "
-            f"pip install 'zmqloader[{extra}]'"
-        ) from None
+        raise StoreUnavailable(install_advice(purpose, extra, error)) from None
+
+
+def install_advice(purpose: str, extra: str, error: ImportError) -> str:
+    return (
+        f"{purpose} needs the {extra} extra ({error}). Install it for {sys.executable} with: "
+        f"pip install 'zmqloader[{extra}]'"
+    )
 
 
 def open_container(av: Any, file: IO[bytes]) -> Any:

@@ -80,7 +80,9 @@ def _parse_spec(spec: object) -> PoolSpec:
     try:
         return addresses.parse_address(spec)  # type: ignore[arg-type]
     except ValueError as error:
-        raise ValueError(f"{error}, or the path of a folder that pools announce in") from None
+        raise ValueError(
+            f"{error}, or the path of a folder that pools announce in, such as ./pools"
+        ) from None
 
 
 def key_for(specs: Iterable[PoolSpec], key_file: str | os.PathLike[str] | None) -> Key | None:

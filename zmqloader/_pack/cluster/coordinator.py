@@ -13,6 +13,7 @@ from typing import Any
 import cloudpickle
 
 from zmqloader._base.errors import StoreError
+from zmqloader._base.extras import import_extra
 from zmqloader._base.version import __version__
 from zmqloader._pack.cluster.slice_task import Assignment, PackedSlice, pack_slice
 from zmqloader._pack.cluster.workspace import PLAN, Workspace
@@ -45,10 +46,7 @@ def workspace_for(src: Path, split: str | None, location: str, mode: Mode) -> Wo
 @contextmanager
 def connected_to_ray() -> Iterator[None]:
     """Connect to the running cluster. It never starts one."""
-    try:
-        import ray
-    except ImportError:
-        raise StoreError("--ray needs Ray: install zmqloader with its `ray` extra") from None
+    ray = import_extra("ray", "ray", "--ray")
     if ray.is_initialized():
         yield
         return
