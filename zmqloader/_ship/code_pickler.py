@@ -66,7 +66,8 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             # As a str, the name is the module's own `__file__` unless the code came from a .pyc
             # file, and pickle would write those two cases differently.
             filename = os.fsencode(value.co_filename)
-            return _restore_code, (*self.dispatch_table[kind](value), filename)
+            nameless = value.replace(co_filename="")
+            return _restore_code, (*self.dispatch_table[kind](nameless), filename)
         if (reduced := annotations.reduce_hint(value)) is not NotImplemented:
             return reduced
         if place := places.place_of_singleton(value):
@@ -147,10 +148,21 @@ def _forwards_attributes(kind: type) -> bool:
 def _reduce_forwarder(value: Any) -> Any:
     if type(value) in cloudpickle.Pickler.dispatch_table:
         return NotImplemented
+    if sys.version_info < (3, 11) and _is_plain(type(value)):
+        # There, `__reduce_ex__` would ask `__getattr__` for `__getstate__`.
+        return object.__new__, (type(value),), dict(vars(value)), None, None, _set_attributes
     reduced = value.__reduce_ex__(5)
     if isinstance(reduced, tuple) and 2 < len(reduced) < 6 and type(reduced[2]) is dict:
         return *(*reduced, None, None)[:5], _set_attributes
     return reduced
+
+
+def _is_plain(kind: type) -> bool:
+    """Return True if an instance is only its `__dict__`, and has no pickling of its own."""
+    added = {name for base in kind.__mro__[:-1] for name in vars(base)}
+    own_ways = "__new__", "__getstate__", "__reduce__", "__reduce_ex__"
+    has_slots = any(vars(base).get("__slots__") for base in kind.__mro__)
+    return "__dict__" in added and added.isdisjoint(own_ways) and not has_slots
 
 
 def _set_attributes(value: Any, attributes: dict[str, Any]) -> None:
