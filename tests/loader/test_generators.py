@@ -423,7 +423,7 @@ def test_the_trainers_generators_go_on_as_if_nothing_had_been_loaded():
             legacy.normal()  # This leaves a spare number.
         load(crowd)
         drawn = [one.normal() for one in crowd.legacy + crowd.modern + crowd.twins]
-        drawn += [one.spawn(1)[0].random() for one in crowd.modern]
+        drawn += [spawned(one).random() for one in crowd.modern]
         return drawn + [one.random() for one in crowd.python], set(map(type, crowd.python))
 
     assert after(draws_of) == after(lambda crowd: None)
