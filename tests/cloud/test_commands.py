@@ -69,7 +69,7 @@ def test_the_first_examples_of_the_manual(s3, tmp_path):
     page = (ROOT / "docs/cloud.md").read_text().replace("s3://bucket/", s3.url(""))
     commands, example = re.findall(r"(?ms)^```\w+\n(.*?)^```", page)[:2]
     write_files(tmp_path, {f"photos/{'ab'[n % 2]}/{n}.jpg": jpeg(48, 32, n) for n in range(4)})
-    pack, info = (line.split()[1:] for line in commands.splitlines()[1:])
+    pack, info = (line.split()[1:] for line in commands.splitlines())
     s3.cli(*pack, cwd=tmp_path)
     assert re.search(r"(?s)train.lmdb.*\b4\b.*image", s3.cli(*info).stdout)
     names = "from zmqloader import *; from zmqloader import vision; crop = vision.CenterCrop(8)\n"
