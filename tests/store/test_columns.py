@@ -30,6 +30,12 @@ def test_columns_and_lengths_are_those_of_the_samples(tmp_path, monkeypatch, cou
     assert_same(dataset.lengths("text"), numbers % 5)
 
 
+def test_a_system_without_fadvise_reads_columns(tmp_path, monkeypatch):
+    monkeypatch.delattr("os.posix_fadvise", raising=False)
+    pack(samples(20, 5000), tmp_path / "store")
+    assert_same(StoreDataset(tmp_path / "store").column("label"), np.arange(20) % 3)
+
+
 def test_the_samples_are_not_read(tmp_path, monkeypatch):
     rows = ({"audio": sound(8000 + 160 * n), "label": n} for n in range(100))
     pack(rows, tmp_path / "store", audio=["audio"])

@@ -1,5 +1,6 @@
 """Appending and merging keep every sample, and what each label means."""
 
+import gc
 import os
 import pickle
 import shutil
@@ -258,6 +259,7 @@ def test_a_part_that_is_missing_short_or_another_is_refused(tmp_path):
     os.truncate(one, 9000)
     with pytest.raises(StoreError, match=f"{one.name} has 9,000 of its"):
         StoreDataset(store)
+    gc.collect()  # Windows may keep the name while a reader has the file open.
     one.unlink()
     with pytest.raises(StoreError, match=f"lacks its part parts/{one.name}"):
         StoreDataset(store)

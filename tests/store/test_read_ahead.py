@@ -59,6 +59,5 @@ def test_a_system_without_pread_or_fadvise_reads_the_same(store, monkeypatch):
     monkeypatch.delattr(os, "pread", raising=False)
     monkeypatch.delattr(os, "posix_fadvise", raising=False)
     dataset = StoreDataset(store, fields=["n"])
-    assert dataset.column("n").tolist() == list(range(400))
     loader = ZmqLoader(dataset, 64, sampler=ShardSampler(dataset, block_size=16))
     assert sorted(n for (batch,) in loader for n in batch.tolist()) == list(range(400))
