@@ -403,7 +403,8 @@ def test_each_rank_has_its_own_settings_and_classes(pool, libraries, tmp_path):
 
     def train(rank):
         command = [sys.executable, "train.py", placements(pool), "argument"]
-        return json.loads(run(command, cwd=tmp_path, env=environment(**common, RANK=rank)).stdout)
+        done = run(command, cwd=tmp_path, env=environment(**common, RANK=rank))
+        return json.loads(done.stdout.splitlines()[-1])  # In torch 2.8, Gloo prints a line too.
 
     with ThreadPoolExecutor(2) as threads:
         ranks = list(threads.map(train, "01"))
