@@ -6,6 +6,7 @@ that number, runs an epoch, and yields the list of that epoch's batches.
 
 import hashlib
 import json
+import multiprocessing
 import random
 import sys
 import traceback
@@ -47,6 +48,8 @@ def answer(value):
 
 
 def main(epochs):
+    if sys.version_info >= (3, 14):  # The batches to match are those of a DataLoader that forks.
+        multiprocessing.set_start_method("fork", force=True)
     answer(list(CASES))
     for line in sys.stdin:
         for seed in random.seed, np.random.seed, torch.manual_seed:
