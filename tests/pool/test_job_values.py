@@ -9,6 +9,7 @@ import functools
 import gc
 import gzip
 import io
+import itertools
 import math
 import mmap
 import multiprocessing
@@ -230,6 +231,12 @@ def test_a_tensor_that_moves_leaves_its_job_valid(monkeypatch, as_in_old_torch):
         assert got.tiny.resize_(MB)[:3].tolist() == [1, 1, 1]
     finally:
         gc.enable()
+
+
+def test_a_counter_goes_on_from_where_it_was():
+    next(plain := itertools.count())
+    got = Dump(plain=plain, stepped=itertools.count(-1, 0.5)).load()
+    assert [next(got.plain), next(got.stepped), next(got.stepped)] == [1, -1, -0.5]
 
 
 def test_equal_jobs_have_equal_bytes_in_any_process(tmp_path):

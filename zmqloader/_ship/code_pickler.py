@@ -4,10 +4,12 @@ Those that the other process cannot import are pickled by value, with their code
 nothing that differs between two processes which have run the same code.
 """
 
+import ast
 import builtins
 import functools
 import gc
 import importlib
+import itertools
 import os
 import pickle
 import sys
@@ -68,6 +70,9 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             filename = os.fsencode(value.co_filename)
             nameless = value.replace(co_filename="")
             return _restore_code, (*self.dispatch_table[kind](nameless), filename)
+        if kind is itertools.count:  # Python 3.14 cannot pickle it. Only its text tells its state.
+            with suppress(ValueError):  # It counts in something other than plain numbers.
+                return kind, tuple(ast.literal_eval(f"[{repr(value)[len('count(') : -1]}]"))
         if (reduced := annotations.reduce_hint(value)) is not NotImplemented:
             return reduced
         if place := places.place_of_singleton(value):
