@@ -1,7 +1,9 @@
 """These tests pack npz and npy files."""
 
+import gc
 import io
 import os
+import time
 
 import numpy as np
 import pytest
@@ -31,6 +33,24 @@ def test_one_npz_per_sample(packer):
     samples[2]["extra"] = np.zeros(0, bool)
     files = {f"{n}.npz": npz(np.savez_compressed, **sample) for n, sample in enumerate(samples)}
     assert_same(list(packer(files)), samples)
+
+
+def test_threads_that_switch_while_they_parse_headers(packer):
+    """A finalizer that closes a file lets another thread run, as this callback does."""
+
+    def let_another_thread_run(phase, info):
+        time.sleep(1e-5)
+
+    files = {f"{n:03}.npz": npz(a=np.array([n]), b=np.zeros((n, 2))) for n in range(100)}
+    thresholds = gc.get_threshold()
+    gc.callbacks.append(let_another_thread_run)
+    gc.set_threshold(3, 10**9, 10**9)
+    try:
+        dataset = packer(files, "--workers=4")
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.remove(let_another_thread_run)
+    assert [sample["a"].item() for sample in dataset] == list(range(100))
 
 
 def test_one_npy_per_sample_with_or_without_labels(packer):

@@ -13,6 +13,7 @@ import pickle
 import shutil
 import struct
 import tempfile
+import threading
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -39,6 +40,8 @@ _READ_ERRORS = (
     OSError, EOFError, ValueError, KeyError, SyntaxError, TypeError, RuntimeError,
     zipfile.BadZipFile, zlib.error,
 )  # fmt: skip
+# A header is a Python literal. Python 3.11.0 to 3.11.7 fail if two threads parse at the same time.
+_parsing = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -57,12 +60,15 @@ class ArrayReader:
     @classmethod
     def open(cls, key: str, stream: IO[bytes]) -> "ArrayReader":
         version = npy.read_magic(stream)
-        if version == (1, 0):
-            return cls(key, *npy.read_array_header_1_0(stream), stream)
-        size = int.from_bytes(stream.read(4), "little")
-        if version not in ((2, 0), (3, 0)) or size > _LONGEST_HEADER:
+        prefix = stream.read(2 if version == (1, 0) else 4)
+        size = int.from_bytes(prefix, "little")
+        if version not in ((1, 0), (2, 0), (3, 0)) or size > _LONGEST_HEADER:
             raise BadFile(f"the array {key!r} has an unknown version of the npy format")
-        header = ast.literal_eval(stream.read(size).decode("latin1" if version[0] == 2 else "utf8"))
+        text = stream.read(size)
+        with _parsing:
+            if version == (1, 0):
+                return cls(key, *npy.read_array_header_1_0(io.BytesIO(prefix + text)), stream)
+            header = ast.literal_eval(text.decode("latin1" if version[0] == 2 else "utf8"))
         dtype = npy.descr_to_dtype(header["descr"])
         return cls(key, header["shape"], header["fortran_order"], dtype, stream)
 
