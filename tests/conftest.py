@@ -2,6 +2,7 @@ import itertools
 import multiprocessing
 import os
 import pathlib
+import signal
 import sys
 import threading
 from contextlib import ExitStack, closing
@@ -24,6 +25,9 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+# A shell's `&` makes this process, and all that it starts, ignore the Ctrl-C that some tests send.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # The DataLoader that tests compare with must fork on Python 3.14 too, as they give it lambdas.
 # `set_start_method` would also hide the new default from zmqloader.
