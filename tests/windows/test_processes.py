@@ -3,6 +3,7 @@
 import faulthandler
 import os
 import re
+import signal
 import subprocess
 import sys
 import time
@@ -11,7 +12,7 @@ from multiprocessing.shared_memory import SharedMemory
 
 import psutil
 import pytest
-from samples import Computed
+from samples import Computed, first_time
 from support import DEADLINE, ROOT, WINDOWS, environment, is_alive, run, wait_until, write_script
 
 from zmqloader import PoolError, ZmqLoader
@@ -43,6 +44,17 @@ def test_a_sample_that_crashes_its_workers():
     report = report_on(lambda: faulthandler._read_null())
     assert "3 workers died making batch 1" in report
     assert "0xC0000005 (STATUS_ACCESS_VIOLATION)" in report
+
+
+@on_windows
+def test_sigterm_does_not_count_as_a_crash(tmp_path):
+    def read(index):
+        if any(first_time(tmp_path / f"death {number}") for number in range(3)):
+            os.kill(os.getpid(), signal.SIGTERM)
+        return index
+
+    assert list(ZmqLoader(Computed(1, read), None, num_workers=1, timeout=DEADLINE)) == [0]
+    assert len(list(tmp_path.iterdir())) == 3
 
 
 @on_windows

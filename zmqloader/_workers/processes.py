@@ -37,6 +37,8 @@ control_channels: weakref.WeakSet[Any] = weakref.WeakSet()
 # forked meanwhile would inherit the ends of that process's channels, and keep them open.
 start_lock = threading.RLock()
 _DEADLOCKED_CHECKS = 3
+# These are the exit codes after SIGKILL and SIGTERM. On Windows, the code is the signal's number.
+_KILLED_CODES = (signal.SIGTERM,) if sys.platform == "win32" else (-9, -signal.SIGTERM)
 # On Windows, a process that crashes has such a status as its exit code.
 _LEAST_WINDOWS_STATUS = 0x40000000
 _WINDOWS_STATUSES = {
@@ -162,7 +164,7 @@ class Exit(NamedTuple):
 
         SIGKILL and SIGTERM are likely to come from outside the process, so they do not count.
         """
-        return self.was_deadlocked or self.code not in (-9, -signal.SIGTERM)
+        return self.was_deadlocked or self.code not in _KILLED_CODES
 
     def describe(self) -> str:
         """Return the words that follow "worker 1 (pid 4121)" in a message."""
