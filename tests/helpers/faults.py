@@ -40,7 +40,9 @@ def quiet_hashes(dataset, batch_size=2):
 def _spawned_workers(parent, count):
     with suppress(psutil.Error, OSError):  # A child may be starting or ending.
         workers = [c for c in parent.children() if "run_worker" in "".join(c.cmdline())]
-        return len(workers) == count and (workers or True)
+        # Under Wine, psutil takes a process that has no creation time yet for another one later.
+        if all(abs(time.time() - worker.create_time()) < 86400 for worker in workers):
+            return len(workers) == count and (workers or True)
 
 
 def workers_under(pid, count=2):

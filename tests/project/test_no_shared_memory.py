@@ -60,7 +60,7 @@ def test_two_rank_ddp(tmp_path, placement):
 def test_the_same_trace_catches_dataloader(tmp_path):
     script = """
         from torch.utils.data import DataLoader
-        list(DataLoader(range(2), num_workers=1))
+        list(DataLoader(range(2), num_workers=1, multiprocessing_context="fork"))
     """
     run(in_container(traced(write_script(tmp_path, script), tmp_path / "trace"), shm="rw"))
     assert {"/dev/shm", "SCM_RIGHTS"} <= set(FORBIDDEN.findall((tmp_path / "trace").read_text()))

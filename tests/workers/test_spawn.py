@@ -157,7 +157,8 @@ def test_it_needs_neither_ipc_nor_any_unix_only_call(tmp_path):
                 return index
 
         batches = iter(ZmqLoader(Numbers(), None, num_workers=2, multiprocessing_context="spawn"))
-        print({c.laddr.ip for c in psutil.Process().net_connections() if c.status == "LISTEN"})
+        mine = [c for c in psutil.net_connections() if c.pid == os.getpid()]
+        print({c.laddr.ip for c in mine if c.status == "LISTEN"})
         print(list(batches))
     """
     done = run(
