@@ -34,11 +34,11 @@ def idle_port():
 
 def test_a_pool_listens_on_one_port_and_by_default_on_loopback(pool):
     server = psutil.Process(pool.process.pid)
+    pids = {process.pid for process in (server, *server.children(recursive=True))}
     listening = [
         f"tcp://{held.laddr.ip}:{held.laddr.port}"
-        for process in (server, *server.children(recursive=True))
-        for held in process.net_connections()
-        if held.status == psutil.CONN_LISTEN
+        for held in psutil.net_connections()
+        if held.pid in pids and held.status == psutil.CONN_LISTEN
     ]
     assert listening == [pool.address]
     assert serve.make_context("serve", []).params["bind"] == "tcp://127.0.0.1:5555"
