@@ -34,6 +34,7 @@ LEFT_OUT = {
         workers/test_few_descriptors.py
         workers/test_lifetime.py
         workers/test_recovery.py::test_*stopped_*
+        workers/test_recovery.py::test_a_replacement_killed_while_starting
         workers/test_recovery.py::test_a_worker_killed_in_the_middle_of_sending
         workers/test_recovery.py::test_sigterm_*
         workers/test_retry_limits.py

@@ -46,10 +46,39 @@ def signal_workers(find, count, number):
 
 
 @pytest.mark.parametrize("count", [1, 2])
-def test_killed_workers(group, quiet, count):
+def test_killed_workers(group, quiet, count, tmp_path):
     arguments, find = group
-    kill = signal_workers(find, count, KILL)
-    assert hashes(seeded(DATASET, **arguments), dict.fromkeys([0, 10, 11, 40], kill)) == quiet
+
+    def read(index, dataset=DATASET):
+        (tmp_path / str(os.getpid())).touch()
+        return dataset[index]
+
+    def find_connected():
+        """One that dies before it connects is replaced only once the loop asks for a batch."""
+        workers = find()
+        markers = [tmp_path / str(worker.pid) for worker in workers]
+        wait_until(lambda: all(map(os.path.exists, markers)), "each worker has read a sample")
+        return workers
+
+    kill = signal_workers(find_connected, count, KILL)
+    loader = seeded(Computed(len(DATASET), read), **arguments)
+    assert hashes(loader, dict.fromkeys([0, 10, 11, 40], kill)) == quiet
+
+
+def test_a_replacement_killed_while_starting(monkeypatch, quiet, tmp_path, caplog):
+    def run(worker, original=Worker.run):
+        if (tmp_path / "killed").exists() and first_time(tmp_path / "died"):
+            os.kill(os.getpid(), KILL)
+        original(worker)
+
+    def kill():
+        first = workers_under(os.getpid())[0]
+        (tmp_path / "killed").touch()
+        first.kill()
+        wait_until(lambda: "while starting" in caplog.text, "its replacement has died")
+
+    monkeypatch.setattr(Worker, "run", run)
+    assert hashes(seeded(DATASET, num_workers=2), {10: kill}) == quiet
 
 
 @pytest.mark.parametrize("count", [1, 2])
