@@ -15,6 +15,8 @@ from typing import Any
 
 import numpy as np
 
+# A class that defines one of these has its own way of being pickled.
+PICKLING_METHODS = frozenset({"__reduce__", "__reduce_ex__", "__getstate__", "__setstate__"})
 # The classes that came with this process's job, by their number in its pickle.
 job_classes: dict[int, type] = {}
 # For each of them, the id of the trainer's original. Ranks that share a job each have their own.

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
+from zmqloader._ship.attributes import attribute_items
 from zmqloader._ship.modules.user_code import is_library
 from zmqloader._ship.reducers.annotations import FORWARD_REFERENCES, as_before_3_14
 
@@ -111,20 +112,7 @@ def _references(value: Any) -> Iterator[tuple[str, Any]]:
             yield "bases", value.__bases__
     else:
         yield "class", kind
-        yield from as_before_3_14(value, attributes_of(value))
-
-
-def attributes_of(value: Any) -> Iterator[tuple[str, Any]]:
-    """Yield the contents of an object's `__dict__` and slots, bypassing its `__getattr__`."""
-    with suppress(AttributeError, TypeError):
-        attributes = object.__getattribute__(value, "__dict__")
-        yield from ((str(name), item) for name, item in list(attributes.items()))
-    for base in type(value).__mro__:
-        if "__slots__" in vars(base):
-            for name, slot in vars(base).items():
-                if isinstance(slot, types.MemberDescriptorType):
-                    with suppress(AttributeError):
-                        yield name, slot.__get__(value)
+        yield from as_before_3_14(value, attribute_items(value))
 
 
 def _function_references(function: types.FunctionType) -> Iterator[tuple[str, Any]]:

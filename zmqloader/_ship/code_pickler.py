@@ -165,7 +165,7 @@ def _reduce_forwarder(value: Any) -> Any:
 def _is_plain(kind: type) -> bool:
     """Return True if an instance is only its `__dict__`, and has no pickling of its own."""
     added = {name for base in kind.__mro__[:-1] for name in vars(base)}
-    own_ways = "__new__", "__getstate__", "__reduce__", "__reduce_ex__"
+    own_ways = pickling.PICKLING_METHODS | {"__new__"}
     has_slots = any(vars(base).get("__slots__") for base in kind.__mro__)
     return "__dict__" in added and added.isdisjoint(own_ways) and not has_slots
 

@@ -17,6 +17,7 @@ from pathlib import Path, WindowsPath
 from typing import Any
 
 from zmqloader._base.errors import PoolError, warn
+from zmqloader._codec.pickling import PICKLING_METHODS
 from zmqloader._ship.reducers import file_readers, library_state
 from zmqloader._ship.reducers.arrays import ArrayReducer
 from zmqloader._ship.reducers.containers import rule_for_container
@@ -43,7 +44,6 @@ _REFUSED = {
     "multiprocessing.synchronize.Condition": _ONE_HOST,
     "multiprocessing.synchronize.Semaphore": _ONE_HOST,
 }
-_PICKLING_METHODS = {"__reduce__", "__reduce_ex__", "__getstate__", "__setstate__"}
 _STREAMS = "stdout", "stderr", "__stdout__", "__stderr__"
 
 # Whatever keeps these objects alive in the trainer may not be part of the job.
@@ -146,7 +146,7 @@ class ValueReducer:
         for base in kind.__mro__:
             if _name(base) in self._inherited:
                 return self._inherited[_name(base)]
-            if not _PICKLING_METHODS.isdisjoint(vars(base)):
+            if not PICKLING_METHODS.isdisjoint(vars(base)):
                 break
         return rule_for_container(kind) or rule_for_holder(kind, self._contents)
 

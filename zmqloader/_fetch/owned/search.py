@@ -23,7 +23,7 @@ import numpy as np
 from zmqloader._codec.pickling import global_generators
 from zmqloader._fetch.generators import is_generator, states_of
 from zmqloader._fetch.job import Job
-from zmqloader._fetch.object_graph import Search, attributes_of, names_in
+from zmqloader._fetch.object_graph import Search, names_in
 from zmqloader._fetch.owned.containers import (
     CONTAINERS,
     forget_cheap_overviews,
@@ -37,6 +37,7 @@ from zmqloader._fetch.owned.libraries import package_of, places_in
 from zmqloader._fetch.owned.process_ids import names_keyed_by_id
 from zmqloader._fetch.owned.scan import scan
 from zmqloader._fetch.owned.watchlist import CACHED_FUNCTION, Added, Watchlist
+from zmqloader._ship.attributes import attribute_items
 from zmqloader._ship.modules.user_code import is_library
 
 _MAX_MADE_LATER = 20_000
@@ -180,7 +181,7 @@ class GeneratorSearch(Search):
         if path.startswith("[") and not hasattr(kind, "seek"):  # A file is read by position.
             self.has_iterator |= hasattr(kind, "__next__")
         if "__slots__" in vars(kind):
-            for name, held in attributes_of(value):
+            for name, held in attribute_items(value):
                 if held is None or is_generator(held):
                     self._watchlist.watch_place(
                         f"{path}.{name}", partial(getattr, value, name, None)

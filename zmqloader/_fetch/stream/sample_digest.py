@@ -17,7 +17,7 @@ import numpy as np
 import xxhash
 
 from zmqloader._base.errors import ZmqLoaderError, warn
-from zmqloader._fetch.object_graph import attributes_of
+from zmqloader._ship.attributes import attribute_items
 
 # These limits keep the cost small beside that of making a sample.
 _ALL_SAMPLES_UP_TO = 256
@@ -173,5 +173,5 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
         for key in sorted(islice(keys, _MOST_VALUES), key=ascii):
             yield f"[{key!a}]", value[key]
     elif not isinstance(value, type | ModuleType):
-        for name, attribute in sorted(dict(attributes_of(value)).items()):
+        for name, attribute in sorted(dict(attribute_items(value)).items()):
             yield f".{name}", attribute

@@ -12,9 +12,10 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from zmqloader._codec.pickling import PICKLING_METHODS
+
 _STANDARD = OrderedDict, defaultdict, Counter, dict, list
-_OWN_WAY = {"__reduce__", "__reduce_ex__", "__getstate__", "__setstate__"}
-_OWN_WAY |= {"__getnewargs__", "__getnewargs_ex__"}
+_OWN_WAY = PICKLING_METHODS | {"__getnewargs__", "__getnewargs_ex__"}
 _CALLED_TO_FILL = {"__new__", "__setitem__", "append", "extend", "__getattribute__"}
 _NEW_OBJECT = copyreg.__newobj__  # type: ignore[attr-defined]
 

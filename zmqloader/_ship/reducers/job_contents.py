@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from zmqloader._ship.attributes import attribute_items
 from zmqloader._ship.modules.user_code import is_library
 
 _ATOMS = {str, bytes, int, float, bool, type(None), types.CodeType, types.FrameType}
@@ -77,7 +78,7 @@ def _children(value: Any, thorough: bool) -> Iterator[tuple[str, Any]]:
             yield from ((f"{value.__name__}.{name}", item) for name, item in vars(value).items())
             yield from (("", base) for base in value.__bases__)
     elif not issubclass(kind, types.ModuleType):
-        yield from _attributes(value)
+        yield from ((f".{name}", item) for name, item in attribute_items(value))
         if issubclass(kind, dict):
             yield from _items(dict.__len__(value), iter(dict.items(value)), thorough)
             return
@@ -109,18 +110,6 @@ def _is_plain(value: Any, depth: int = 4) -> bool:
         return type(value) in (list, tuple, dict) and not value
     children = itertools.islice(_children(value, False), _LONGEST_FULLY_READ)
     return all(_is_plain(child, depth - 1) for _, child in children)
-
-
-def _attributes(value: Any) -> Iterator[tuple[str, Any]]:
-    with suppress(AttributeError, TypeError):
-        attributes = object.__getattribute__(value, "__dict__")
-        yield from ((f".{name}", item) for name, item in list(attributes.items()))
-    for base in type(value).__mro__:
-        if "__slots__" in vars(base):
-            for name, slot in vars(base).items():
-                if isinstance(slot, types.MemberDescriptorType):
-                    with suppress(AttributeError):
-                        yield f".{name}", slot.__get__(value)
 
 
 def _function_children(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
