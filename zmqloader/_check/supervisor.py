@@ -4,10 +4,8 @@ They get SIGKILL, so no `finally` block, exit handler or signal handler can take
 end of training, and save a model.
 """
 
-import ctypes
 import fcntl
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Iterable
@@ -16,20 +14,18 @@ from contextlib import suppress
 import psutil
 
 from zmqloader._check.events import LOADER_SECONDS, PATH_VARIABLE, Event, read_new_events
-from zmqloader._workers.processes import die_with_parent
+from zmqloader._workers.processes import adopt_orphans, die_with_parent
 
 _POLL_SECONDS = 0.05
 _RANK_SECONDS = 30.0  # how long a rank may stay silent after another has stopped
 _CLEAN_UP_SECONDS = 2.0
-_PR_SET_CHILD_SUBREAPER = 36
 # These processes remove the program's shared memory after it has died, and then exit.
 _CLEANERS = "multiprocessing.resource_tracker", "torch_shm_manager"
 
 
 def run_checked(command: list[str], environment: dict[str, str]) -> tuple[list[Event], int | None]:
     """Return the program's events, and its exit code or None if it had to be stopped."""
-    if sys.platform == "linux":  # A process whose parent has died then becomes our child.
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
+    adopt_orphans()
     with tempfile.NamedTemporaryFile(prefix="zmqloader-check-") as file:
         # A trainer that has stopped waits for this lock, so it exits even if we are killed.
         fcntl.flock(file, fcntl.LOCK_EX)

@@ -32,7 +32,7 @@ from zmqloader._store import catalog
 from zmqloader._workers.crash_log import CrashLog
 from zmqloader._workers.forked.file_positions import FilePositions
 from zmqloader._workers.forked.inherited import Inheritance
-from zmqloader._workers.forking import Parent
+from zmqloader._workers.forking import AdoptingParent, Parent
 from zmqloader._workers.processes import run_and_exit
 from zmqloader._workers.spawner import new_interpreter
 from zmqloader._workers.template import serve_workers
@@ -85,7 +85,7 @@ class Loaded(NamedTuple):
 
 def run_blank(channel: socket.socket) -> None:
     """Run the blank process."""
-    parent = Parent(channel)
+    parent = AdoptingParent(channel)
     _prepare_libraries()
     parent.serve(lambda request: parent.fork(request.name, partial(_run_program, request)))
 

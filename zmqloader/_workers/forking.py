@@ -13,7 +13,7 @@ import signal
 import socket
 import struct
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import chain
 from typing import Any, NamedTuple
@@ -27,6 +27,7 @@ from zmqloader._workers.processes import (
     Ending,
     Exit,
     WorkerProcess,
+    adopt_orphans,
     control_channels,
     die_with_parent,
     flush_output,
@@ -201,12 +202,16 @@ class Parent:
                 child.end(how)
 
     def _reap(self) -> None:
-        """Report each child that has exited. A process that the user's code started is left."""
-        for pid in list(self._children):
-            exited, status = os.waitpid(pid, os.WNOHANG)
-            if exited:
+        """Report each child that has exited."""
+        for pid, status in self._poll_children():
+            if child := self._children.pop(pid, None):
                 self._close_output_pipes(pid)
-                self.report(self._children.pop(pid).collect_exit(os.waitstatus_to_exitcode(status)))
+                self.report(child.collect_exit(os.waitstatus_to_exitcode(status)))
+
+    def _poll_children(self) -> Iterator[tuple[int, int]]:
+        """Yield what `waitpid` says of each child. One that the user's code started is left."""
+        for pid in list(self._children):
+            yield os.waitpid(pid, os.WNOHANG)
 
     def _end_children(self) -> None:
         """Tell each child to stop, and kill those that have not exited after GRACE_SECONDS."""
@@ -222,6 +227,22 @@ class Parent:
             child.end(Ending.KILL)
             os.waitpid(pid, 0)
             self._close_output_pipes(pid)
+
+
+class AdoptingParent(Parent):
+    """A parent that also reaps the orphans below it. It must run none of the user's code.
+
+    They would otherwise go to process 1, and in a container that seldom reaps them.
+    """
+
+    def __init__(self, channel: socket.socket) -> None:
+        super().__init__(channel)
+        adopt_orphans()
+
+    def _poll_children(self) -> Iterator[tuple[int, int]]:
+        with suppress(ChildProcessError):  # It has no child left.
+            while (exited := os.waitpid(-1, os.WNOHANG))[0]:
+                yield exited
 
 
 def _fork(main: Callable[[], None]) -> int:

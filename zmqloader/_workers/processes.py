@@ -27,7 +27,7 @@ from zmqloader._workers.forked.deadlocks import is_deadlocked
 FORKS_BY_DEFAULT = sys.platform == "linux"  # on macOS, system libraries crash after a fork
 NAME_SIZE = 24
 GRACE_SECONDS = 2.0  # how long a worker that is told to stop may take to finish its batch
-_PR_SET_PDEATHSIG = 1
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
 
 # A control channel is a socket or pipe from the owner to its template or to a spawned worker. When
@@ -188,6 +188,12 @@ def die_with_parent() -> None:
     """
     if _prctl is not None:
         _prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+
+
+def adopt_orphans() -> None:
+    """Have Linux make this process the parent of any process below it whose own parent ends."""
+    if _prctl is not None:
+        _prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
 
 
 def pose_as_child_process(worker_id: int) -> None:
