@@ -43,6 +43,16 @@ def environment(**changes):
     return {**os.environ, "PYTHONPATH": str(HELPERS), **changes}
 
 
+def ray_variables(folder):
+    """For a Ray that keeps its files in `folder`."""
+    return {
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_TMPDIR": str(folder),
+        "HOME": str(folder),
+        "RAY_worker_niceness": "0",  # At Ray's default of 15, other tests starve its workers.
+    }
+
+
 def run(command, *, check=True, seconds=DEADLINE, **options):
     options.setdefault("env", environment())
     done = subprocess.run(

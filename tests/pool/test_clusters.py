@@ -5,7 +5,7 @@ import sys
 import tempfile
 
 import pytest
-from support import PROGRAMS, environment, in_container, need, run
+from support import PROGRAMS, environment, in_container, need, ray_variables, run
 
 SECONDS = 200
 pytestmark = pytest.mark.timeout(SECONDS + 30)
@@ -23,7 +23,7 @@ def test_two_ranks_and_two_pools_on_four_hosts(tmp_path):
 def test_pools_on_ray_are_killed_restarted_and_scaled():
     with tempfile.TemporaryDirectory() as folder:  # short, as Ray keeps sockets in it
         program = [sys.executable, PROGRAMS / "on_ray.py", folder]
-        settings = environment(RAY_USAGE_STATS_ENABLED="0", RAY_TMPDIR=folder, HOME=folder)
+        settings = environment(**ray_variables(folder))
         done = run(in_container(program, "rw", alone=True), seconds=SECONDS, env=settings)
     assert {"restarted", "scaled", "lost a node"} <= set(done.stdout.splitlines())
 
