@@ -16,7 +16,7 @@ import pytest
 import zmq
 from faults import hashes, pool_processes, quiet_hashes, seeded
 from samples import Computed, block_until, first_time, noisy
-from support import DEADLINE, cli_error, environment, run, wait_until, write_script
+from support import DEADLINE, cli_error, environment, is_alive, run, wait_until, write_script
 from torch.utils.data import get_worker_info
 
 from zmqloader import PoolError, ZmqLoader
@@ -232,6 +232,20 @@ def test_a_pool_whose_blank_process_dies_says_so_and_exits(start_pool):
     pool_processes(pool, "blank", 1)[0].kill()
     assert pool.process.wait(DEADLINE) == 1
     assert "that this pool's jobs are forked from has died" in pool.log()
+
+
+def test_a_pool_that_dies_before_a_job_has_started_leaves_no_traceback(start_pool):
+    pool = start_pool()
+    (blank,) = pool_processes(pool, "blank", 1)
+    blank.suspend()  # as if it were still importing torch
+    with ZmqLoader(noisy(4), pools=pool.address) as loader:
+        _epoch = iter(loader)
+        wait_until(lambda: pool.status()["job_bytes"], "the job has been opened")
+        pool.process.kill()
+        pool.process.wait(DEADLINE)
+    blank.resume()
+    wait_until(lambda: not is_alive(blank), "the blank process has ended")
+    assert "Traceback" not in pool.log()
 
 
 def test_no_part_of_a_start_is_taken_for_a_hang(pool, caplog):

@@ -137,8 +137,11 @@ class _ProgramProcess:
         """Open this process's control channel. Its secret name shows the server who it is."""
         crash_log.enable_dumps()
         channel = socket.socket(socket.AF_UNIX)
-        channel.connect(self._address)
-        channel.sendall(name)
+        try:
+            channel.connect(self._address)
+            channel.sendall(name)
+        except ConnectionError:  # The server has ended since it asked for this process.
+            sys.exit()
         return Parent(channel)
 
     def _handle(self, request: Piece | DropParts | StartTemplate) -> None:
