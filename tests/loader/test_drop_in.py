@@ -99,6 +99,7 @@ def with_worker_seeds(dataset, **chosen):
 STOPS = st.sampled_from([(None, None), (2, None)])
 
 
+@pytest.mark.timeout(300)
 @settings(max_examples=50)
 @given(arguments(iterable=False), STOPS)
 def test_worker_seeding_gives_dataloaders_batches_bit_for_bit(chosen, stops):
@@ -107,6 +108,7 @@ def test_worker_seeding_gives_dataloaders_batches_bit_for_bit(chosen, stops):
     assert_same(history(with_worker_seeds, dataset, chosen, stops), expected)
 
 
+@pytest.mark.timeout(300)
 @settings(max_examples=30)
 @given(arguments(iterable=False), STOPS)
 def test_batch_seeding_gives_dataloaders_order_and_random_state(chosen, stops):
